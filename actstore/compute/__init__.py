@@ -1,0 +1,3 @@
+"""Where work runs: Dask, NumPy or CuPy, and progress."""
+
+__all__: list[str] = []

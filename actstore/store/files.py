@@ -1,0 +1,127 @@
+"""The files under a store's root, at any fsspec URL."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+import google_crc32c
+import pandas as pd
+from fsspec.implementations.local import LocalFileSystem
+
+from actstore.messages import ActstoreError, DamagedStoreError
+
+Location = str | os.PathLike[str]
+PARTIAL_SUFFIX = ".partial"
+
+
+def checksum(data: Any) -> int:
+    return int(google_crc32c.value(data))
+
+
+def write_durably(path: Path, pieces: Iterable[Any]) -> None:
+    """Replace a local file in one step, and return once it would survive a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        with open(partial, "wb") as stream:
+            stream.writelines(pieces)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+class Files:
+    """Reads and writes by path relative to the root. A file appears whole or not at all."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = os.fspath(location)
+        try:
+            self._fs, self._root = fsspec.url_to_fs(self.location)
+        except (ImportError, ValueError) as error:
+            raise ActstoreError(f"Cannot open {self.location}: {error}.") from error
+        self.local_path = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
+
+    def exists(self, path: str = "") -> bool:
+        return bool(self._fs.exists(self._full(path)))
+
+    def names_in(self, path: str = "") -> list[str]:
+        self._fs.invalidate_cache()
+        entries = self._fs.ls(self._full(path), detail=False) if self.exists(path) else []
+        names = (entry.rstrip("/").rpartition("/")[2] for entry in entries)
+        return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        with self._reporting_loss(path), self._fs.open(self._full(path), "rb", cache_type="none") as stream:
+            yield stream
+
+    def read(self, path: str) -> bytes:
+        with self.open(path) as stream:
+            return stream.read()
+
+    def write(self, path: str, *pieces: Any) -> None:
+        if self.local_path:
+            write_durably(Path(self._full(path)), pieces)
+        else:
+            self._fs.pipe_file(self._full(path), b"".join(pieces))
+
+    def delete(self, path: str) -> None:
+        """Delete a file or a whole folder, if it is there."""
+        if self.exists(path):
+            self._fs.rm(self._full(path), recursive=True)
+
+    def write_document(self, path: str, content: Any) -> None:
+        """Write JSON with a checksum of its content."""
+        self.write(path, json.dumps({"checksum": _content_checksum(content), "content": content}, indent=1).encode())
+
+    def read_document(self, path: str) -> Any:
+        data = self.read(path)
+        try:
+            document = json.loads(data)
+            if document["checksum"] == _content_checksum(document["content"]):
+                return document["content"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise self.damaged(path, "cannot be parsed") from error
+        raise self.damaged(path, "fails its checksum")
+
+    def read_table(self, path: str, expected_checksum: int) -> pd.DataFrame:
+        data = self.read(path)
+        if checksum(data) != expected_checksum:
+            raise self.damaged(path, "fails its checksum")
+        return pd.read_parquet(io.BytesIO(data))
+
+    def damaged(self, path: str, cause: str) -> DamagedStoreError:
+        return DamagedStoreError(
+            f"The store {self.location} is damaged: {path} {cause}.\n"
+            f"Run `actstore verify {self.location} --repair`, then the extract command again."
+        )
+
+    @contextmanager
+    def _reporting_loss(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise self.damaged(path, "is missing") from error
+
+    def _full(self, path: str) -> str:
+        return f"{self._root.rstrip('/')}/{path}".rstrip("/")
+
+
+def encode_table(table: pd.DataFrame) -> bytes:
+    return bytes(table.to_parquet(index=False, compression="zstd"))
+
+
+def _content_checksum(content: Any) -> int:
+    return checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

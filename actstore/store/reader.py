@@ -1,0 +1,58 @@
+"""Reads any rows of one layer, and only the chunks that hold them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from actstore.messages import UnfinishedStoreError
+from actstore.store.files import Files
+from actstore.store.plan import ModelPlan
+from actstore.store.records import PartitionRecord
+from actstore.store.shards import Shard
+
+
+class LayerReader:
+    """A finished layer. Small enough to send to a worker, and safe to share between threads."""
+
+    def __init__(
+        self, files: Files, plan: ModelPlan, records: Sequence[PartitionRecord], component: str, layer: int
+    ) -> None:
+        self._records = [record[component, layer] for record in records if (component, layer) in record]
+        if len(self._records) < plan.n_partitions:
+            raise UnfinishedStoreError(
+                f"The extraction of {plan.label} is unfinished: {component} layer {layer} has {len(self._records)} "
+                f"of {plan.n_partitions} partitions. Run the same extract command again to finish it."
+            )
+        self._files, self._plan, self._component, self._layer = files, plan, component, layer
+        self.width = plan.components[component].width
+
+    def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """The `(len(rows), dim)` float32 values of stored rows, which may be in any order. Row -1 is NaN."""
+        if out is None:
+            out = np.empty((len(rows), self.width), np.float32)
+        out[rows < 0] = np.nan
+        order = np.argsort(rows, kind="stable")[np.count_nonzero(rows < 0) :]
+        partitions, rows_in_partition = np.divmod(rows[order], self._plan.partition_rows)
+        for run in _runs(partitions):
+            self._read_partition(int(partitions[run.start]), rows_in_partition[run], order[run], out)
+        return out
+
+    def _read_partition(self, partition: int, rows: np.ndarray, targets: np.ndarray, out: np.ndarray) -> None:
+        chunks, rows_in_chunk = np.divmod(rows, self._plan.components[self._component].chunk_rows)
+        runs = _runs(chunks)
+        shard = Shard(self._files, self._plan, self._component, self._layer, partition)
+        values = shard.read_chunks(self._records[partition], [int(chunks[run.start]) for run in runs])
+        consecutive = bool(np.all(np.diff(rows) == 1) and np.all(np.diff(targets) == 1))
+        for run, chunk in zip(runs, values, strict=True):
+            if consecutive:  # slices copy once, where index arrays copy twice
+                target, row, count = targets[run.start], rows_in_chunk[run.start], run.stop - run.start
+                out[target : target + count] = chunk[row : row + count]
+            else:
+                out[targets[run]] = chunk[rows_in_chunk[run]]
+
+
+def _runs(ascending: np.ndarray) -> list[slice]:
+    """The stretches of equal values."""
+    starts = np.flatnonzero(np.diff(ascending, prepend=-1)).tolist()
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(ascending)])]

@@ -1,0 +1,101 @@
+"""One Zarr v3 shard: a layer's rows of one partition.
+
+    chunk, crc32c | chunk, crc32c | ... | every chunk's crc32c again | index, crc32c
+
+The last two parts are the footer. Zarr readers skip the repeated checksums, since the index does not point at them.
+The completion record holds the footer's checksum, so any chunk can be traced to the record without reading the others.
+"""
+
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from actstore.store.files import Files, checksum
+from actstore.store.plan import Component, ModelPlan
+
+BLOSC: dict[str, Any] = {"cname": "zstd", "clevel": 1}
+_ABSENT = np.iinfo(np.uint64).max
+
+
+class ShardRecord(NamedTuple):
+    size: int
+    checksum: int
+
+
+class Shard:
+    def __init__(self, files: Files, plan: ModelPlan, component: str, layer: int, partition: int) -> None:
+        self._files = files
+        self._component = plan.components[component]
+        self._n_slots = plan.partition_rows // self._component.chunk_rows
+        self._n_chunks = -(-len(plan.rows_of(partition)) // self._component.chunk_rows)
+        self._name = f"({plan.label}, {component}, layer {layer})"
+        self.path = plan.shard_path(component, layer, partition)
+
+    def write(self, values: np.ndarray) -> ShardRecord:
+        """Write `(rows, dim)` values durably."""
+        chunk_rows = self._component.chunk_rows
+        index = np.full((self._n_slots, 2), _ABSENT, "<u8")
+        checksums = np.zeros(self._n_slots, "<u4")
+        pieces, offset = [], 0
+        for chunk in range(self._n_chunks):
+            data = _encode(values[chunk * chunk_rows : (chunk + 1) * chunk_rows], self._component)
+            checksums[chunk] = checksum(data)
+            index[chunk] = offset, len(data) + 4
+            pieces += [data, checksums[chunk : chunk + 1].tobytes()]
+            offset += len(data) + 4
+        footer = checksums.tobytes() + index.tobytes() + checksum(index.tobytes()).to_bytes(4, "little")
+        self._files.write(self.path, *pieces, footer)
+        return ShardRecord(offset + len(footer), _footer_checksum(footer))
+
+    def read_chunks(self, record: ShardRecord, chunks: list[int]) -> Iterator[np.ndarray]:
+        """The `(chunk_rows, dim)` values of each chunk, checked against the completion record."""
+        with self._files.open(self.path) as stream:
+            checksums, index = self._read_footer(stream, record)
+            for chunk in chunks:
+                offset, size = index[chunk]
+                stream.seek(offset)
+                data = np.frombuffer(stream.read(size), np.uint8)
+                if not checksum(data[:-4]) == int.from_bytes(data[-4:].tobytes(), "little") == checksums[chunk]:
+                    raise self._files.damaged(self.path, f"{self._name} fails the checksum of chunk {chunk}")
+                yield _decode(data[:-4], self._component)
+
+    def check(self, record: ShardRecord, *, every_chunk: bool) -> None:
+        """Raise unless the size and footer, and if asked all the values, are as recorded."""
+        for _ in self.read_chunks(record, list(range(self._n_chunks)) if every_chunk else []):
+            pass
+
+    def _read_footer(self, stream: IO[bytes], record: ShardRecord) -> tuple[list[int], list[list[int]]]:
+        size = stream.seek(0, 2)
+        if size != record.size:
+            raise self._files.damaged(self.path, f"{self._name} has {size:,} bytes, not the {record.size:,} written")
+        stream.seek(size - (20 * self._n_slots + 4))
+        footer = stream.read()
+        index = footer[4 * self._n_slots : -4]
+        if _footer_checksum(footer) != record.checksum or checksum(index).to_bytes(4, "little") != footer[-4:]:
+            raise self._files.damaged(self.path, f"{self._name} is not the shard that was written")
+        return np.frombuffer(footer, "<u4", self._n_slots).tolist(), np.frombuffer(index, "<u8").reshape(-1, 2).tolist()
+
+
+def _footer_checksum(footer: bytes) -> int:
+    # Without the index's own checksum: a CRC over data and that data's CRC no longer depends on the data.
+    return checksum(footer[:-4])
+
+
+def _encode(rows: np.ndarray, component: Component) -> np.ndarray:
+    if len(rows) < component.chunk_rows:
+        rows = np.pad(rows, ((0, component.chunk_rows - len(rows)), (0, 0)), constant_values=np.nan)
+    rows = np.ascontiguousarray(rows, component.dtype)
+    if component.compressed:
+        from numcodecs import Blosc
+
+        return np.frombuffer(Blosc(**BLOSC, shuffle=Blosc.SHUFFLE).encode(rows), np.uint8)
+    return rows.reshape(-1).view(np.uint8)
+
+
+def _decode(data: np.ndarray, component: Component) -> np.ndarray:
+    if component.compressed:
+        from numcodecs import Blosc
+
+        data = np.frombuffer(Blosc().decode(data), np.uint8)
+    return data.view(component.dtype).reshape(component.chunk_rows, component.width)
