@@ -1,0 +1,143 @@
+"""Resolves the models, layers, heads and rows that a user asks for against what a store holds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from actstore.messages import ActstoreError, require_choice
+from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
+from actstore.query.groups import POOLS, Groups
+from actstore.query.source import Source
+from actstore.query.units import UNITS, Columns, select_units
+from actstore.query.where import parse_where
+from actstore.store.plan import ModelPlan
+
+
+@dataclass(frozen=True)
+class StoredUnits:
+    """Subwords, words or texts, each with the stored rows that `pool` makes its vector from."""
+
+    items: np.ndarray
+    rows: Groups
+    pool: str
+
+
+@dataclass(frozen=True)
+class HeadChoice:
+    """Some attention heads side by side, or the mean of all."""
+
+    n_heads: int
+    heads: tuple[int, ...] | None  # None for the mean
+
+    def __str__(self) -> str:
+        return "mean" if self.heads is None else ",".join(map(str, self.heads))
+
+    def width(self, full_width: int) -> int:
+        return full_width // self.n_heads * (1 if self.heads is None else len(self.heads))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        by_head = values.reshape(len(values), self.n_heads, values.shape[1] // self.n_heads)
+        if self.heads is None:
+            return by_head.mean(axis=1)
+        return by_head[:, list(self.heads)].reshape(len(values), self.width(values.shape[1]))
+
+
+def choose_models(source: Source, model: Names | None) -> list[ModelPlan]:
+    """The named models, or all of them with checkpoints in order of step. `name` stands for every `name@revision`."""
+    labels = source.labels()
+    if not labels:
+        raise ActstoreError(f"{source.location} holds no model yet. Run `actstore extract`.")
+
+    def in_order(chosen: list[str]) -> list[ModelPlan]:
+        plans = [source.plan(label) for label in chosen]
+        return sorted(plans, key=lambda plan: (plan.label.partition("@")[0], plan.step is None, plan.step or 0))
+
+    plans: dict[str, ModelPlan] = {}
+    for name in parse_names(model or []):
+        label = name if name in labels else name.rstrip("/").rpartition("/")[2].lower()
+        matches = [label] if label in labels else [other for other in labels if other.startswith(f"{label}@")]
+        plans |= {plan.label: plan for plan in in_order(matches or [require_choice("model", name, labels)])}
+    return list(plans.values()) or in_order(labels)
+
+
+def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, skip_absent: bool = False) -> list[int]:
+    stored = plan.components[require_choice(f"component of {plan.label}", component, plan.components)]
+    if layers is None:
+        return stored.layers
+    wanted = parse_numbers("layers", layers)
+    wanted = [layer for layer in wanted if layer != 0 or stored.first_layer == 0] or wanted
+    absent = [layer for layer in wanted if layer not in stored.layers]
+    if absent and not skip_absent:
+        extractable = all(stored.first_layer <= layer <= stored.last_layer for layer in absent)
+        raise ActstoreError(
+            f"{plan.label} has no {component} layer {format_numbers(absent)} in this store. "
+            f"Valid choices: {format_numbers(stored.layers)}."
+            + (f" Add it with `actstore extract --layers {format_numbers(absent)}`." if extractable else "")
+        )
+    return [layer for layer in wanted if layer in stored.layers]
+
+
+def choose_heads(plan: ModelPlan, component: str, heads: Numbers | None) -> HeadChoice | None:
+    if heads is None:
+        return None
+    n_heads = plan.components[component].heads
+    if n_heads is None:
+        raise ActstoreError(f"{component} has no heads. Choose them with the component attn.")
+    if isinstance(heads, str) and heads in ("mean", "each"):
+        return HeadChoice(n_heads, None if heads == "mean" else tuple(range(n_heads)))
+    chosen = [require_choice(f"head of {plan.label}", head, range(n_heads)) for head in parse_numbers("heads", heads)]
+    return HeadChoice(n_heads, tuple(chosen))
+
+
+def default_unit(plan: ModelPlan) -> str:
+    return "text" if plan.recipe.unit == "text" else "word"
+
+
+def choose_units(source: Source, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> StoredUnits:
+    """The units that pass both `where` and the extraction's own filter, if the stored rows give them exactly."""
+    require_choice("unit", unit, UNITS)
+    recipe = plan.recipe
+    pool = require_choice("pool", pool or recipe.pool or "last", POOLS)
+    corpus, alignment = source.corpus(), source.alignment(plan)
+    units = select_units(corpus, alignment, unit, parse_where(recipe.where, where))
+    if not holds_pooled_rows(plan):
+        return StoredUnits(units.items, rows_of_tokens(source, plan, units.groups, unit, pool), pool)
+
+    # Each stored row blends several tokens, so it answers only the question that made it.
+    further = None if str(parse_where(where)) == recipe.where else parse_where(where)
+    keeps_units_whole = Columns(corpus, alignment.tokens, unit).levels(further) <= {unit, "text"}
+    stored_items = source.table(plan, "rows")["item"].to_numpy()
+    rows = np.searchsorted(stored_items, units.items).clip(max=len(stored_items) - 1)
+    if (unit, pool) != (recipe.unit, recipe.pool) or not keeps_units_whole or any(stored_items[rows] != units.items):
+        raise _not_stored(plan, unit, pool)
+    return StoredUnits(units.items, Groups.of_singles(np.where(units.groups.sizes > 0, rows, -1)), pool)
+
+
+def holds_pooled_rows(plan: ModelPlan) -> bool:
+    """Whether rows stand for whole words or texts, as opposed to single tokens."""
+    return plan.recipe.pool in ("mean", "max") or plan.recipe.backend == "array"
+
+
+def rows_of_tokens(source: Source, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:
+    """The stored rows of the tokens that `pool` needs."""
+    tokens = tokens.needed_for(pool)
+    if plan.recipe.unit == "subword" and plan.recipe.where is None:
+        return tokens
+    held = source.table(plan, "rows")["token"].to_numpy()
+    row_of_token = np.full(len(source.table(plan, "tokens")), -1)
+    row_of_token[held[held >= 0]] = np.flatnonzero(held >= 0)
+    rows = row_of_token[tokens.members]
+    if (rows < 0).any():
+        raise _not_stored(plan, unit, pool)
+    return Groups(tokens.offsets, rows)
+
+
+def _not_stored(plan: ModelPlan, unit: str, pool: str) -> ActstoreError:
+    recipe = plan.recipe
+    flags = f"--unit {recipe.unit}" + f" --pool {recipe.pool}" * bool(recipe.pool)
+    flags += f' --where "{recipe.where}"' * bool(recipe.where)
+    wanted = "subwords" if unit == "subword" else f"{unit}s pooled by {pool}"
+    return ActstoreError(
+        f"{plan.label} was extracted with {flags}, and its rows cannot give these {wanted} exactly. "
+        "Extract it again under another --name with --unit subword, which allows every pooling and filter."
+    )

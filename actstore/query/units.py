@@ -1,0 +1,122 @@
+"""Which of a model's tokens make up each subword, word or text that passes a filter."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.tables import Corpus
+from actstore.messages import unknown_choice
+from actstore.query.groups import Groups
+from actstore.query.where import Column, Where
+
+UNITS = ("subword", "word", "text")
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """How one model read the corpus: a row per token, and for each word its `first_token` and `stop_token`."""
+
+    tokens: pd.DataFrame
+    words: pd.DataFrame
+
+    def tokens_of_words(self, words: np.ndarray) -> Groups:
+        return Groups.of_ranges(self.words["first_token"].to_numpy()[words], self.words["stop_token"].to_numpy()[words])
+
+
+@dataclass(frozen=True)
+class Units:
+    items: np.ndarray  # row numbers in the table of tokens, words or texts
+    groups: Groups  # each item's tokens
+
+
+class Columns:
+    """The columns that `where` can name, each belonging to texts, words or subwords."""
+
+    def __init__(self, corpus: Corpus, tokens: pd.DataFrame | None, unit: str) -> None:
+        self._corpus = corpus
+        self._tables = {"text": corpus.texts, "word": corpus.words, "subword": tokens}
+        levels = {
+            "subword": [] if tokens is None else list(tokens),
+            "word": [*corpus.words, "lower"],
+            "text": list(corpus.texts),
+        }
+        # Where tables share a name, such as `start`, the unit's own wins.
+        order = sorted(levels, key=lambda level: level == unit)
+        self._level_of = {name: level for level in order for name in levels[level]} | {"text": "text"}
+
+    def levels(self, where: Where | None) -> set[str]:
+        names = sorted(where.names) if where else []
+        for name in names:
+            if name not in self._level_of:
+                raise unknown_choice("column", name, self._level_of, "Text values need quotes, as in upos == 'VERB'.")
+        return {self._level_of[name] for name in names}
+
+    def passing(self, where: Where | None, **rows: np.ndarray) -> np.ndarray:
+        """Evaluate a filter on rows given by their `text`, `word` and `subword` numbers. Word -1 has no values."""
+        if where is None:
+            return np.ones(len(rows["text"]), bool)
+        self.levels(where)
+        return where.evaluate({name: self.values(name, rows[self._level_of[name]]) for name in where.names})
+
+    def values(self, name: str, rows: np.ndarray) -> Column:
+        if name == "text":
+            return rows
+        column = self._corpus.lower if name == "lower" else self._tables[self._level_of[name]][name].array
+        absent = rows < 0
+        if not isinstance(column, pd.Categorical):
+            values = np.asarray(column)[rows]
+            return np.where(absent, np.nan, values) if absent.any() else values
+        if absent.any():
+            column = column if "" in column.categories else column.add_categories([""])
+            return column.take(rows, allow_fill=True, fill_value="")
+        return column[rows]
+
+
+def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where | None) -> Units:
+    """The units that pass `where`, with their passing tokens. Pooled units lose special tokens unless it names them."""
+    columns = Columns(corpus, alignment.tokens, unit)
+    special = alignment.tokens["special"].to_numpy()
+    poolable = np.ones_like(special) if where and "special" in where.names else ~special
+    if unit == "word":
+        return _select_words(corpus, alignment, columns, where, poolable)
+    passing = _passing_tokens(corpus, alignment, columns, where)
+    if unit == "subword":
+        items = np.flatnonzero(passing)
+        return Units(items, Groups.of_singles(items))
+    tokens = np.flatnonzero(passing & poolable)
+    groups = Groups.of_sizes(np.bincount(alignment.tokens["text"].to_numpy()[tokens], None, len(corpus.texts)), tokens)
+    whole_texts = columns.levels(where) <= {"text"}
+    items = np.flatnonzero(columns.passing(where, text=np.arange(len(groups))) if whole_texts else groups.sizes)
+    return Units(items, groups.take(items))
+
+
+def _select_words(
+    corpus: Corpus, alignment: Alignment, columns: Columns, where: Where | None, poolable: np.ndarray
+) -> Units:
+    words, texts = np.arange(len(corpus.words)), corpus.words["text"].to_numpy()
+    if "subword" not in columns.levels(where):
+        items = np.flatnonzero(columns.passing(where, text=texts, word=words))
+        groups = alignment.tokens_of_words(items)
+        return Units(items, groups.keep_members(poolable[groups.members]))
+    groups = alignment.tokens_of_words(words)
+    owners = groups.owners
+    passing = columns.passing(where, text=texts[owners], word=owners, subword=groups.members)
+    groups = groups.keep_members(passing & poolable[groups.members])
+    items = np.flatnonzero(groups.sizes)
+    return Units(items, groups.take(items))
+
+
+def _passing_tokens(corpus: Corpus, alignment: Alignment, columns: Columns, where: Where | None) -> np.ndarray:
+    texts = alignment.tokens["text"].to_numpy()
+    tokens = np.arange(len(texts))
+    if "word" not in columns.levels(where):
+        return columns.passing(where, text=texts, subword=tokens)
+    # A token can lie in several words or in none. It passes if it does with any of them.
+    in_words = alignment.tokens_of_words(np.arange(len(corpus.words)))
+    wordless = np.flatnonzero(np.bincount(in_words.members, None, len(tokens)) == 0)
+    pair_tokens = np.concatenate([in_words.members, wordless])
+    pair_words = np.concatenate([in_words.owners, np.full(len(wordless), -1)])
+    passing = np.zeros(len(tokens), bool)
+    passing[pair_tokens[columns.passing(where, text=texts[pair_tokens], word=pair_words, subword=pair_tokens)]] = True
+    return passing

@@ -1,0 +1,154 @@
+"""The `where` language: comparisons, `in`, `and`, `or` and `not`. Parsed with `ast`, never run as code."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.messages import ActstoreError, notify
+
+MAX_CHARACTERS = 100_000
+MAX_DEPTH = 32
+
+Column = np.ndarray | pd.Categorical
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_LISTS = (ast.List, ast.Tuple, ast.Set)
+_EXAMPLE = "Example: upos in ('NOUN', 'VERB') and not start == 0"
+
+
+class Where:
+    """A parsed filter. `names` are the columns it reads."""
+
+    def __init__(self, expression: str) -> None:
+        if len(expression) > MAX_CHARACTERS:
+            raise ActstoreError(f"The where expression is over the limit of {MAX_CHARACTERS:,} characters.")
+        try:
+            self._tree = ast.parse(expression.strip(), mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise ActstoreError(f"Cannot parse where {expression[:200]!r}: {error}. {_EXAMPLE}") from error
+        _check_condition(self._tree, depth=1)
+        self.names = {node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)}
+
+    def __str__(self) -> str:
+        return ast.unparse(self._tree)
+
+    def evaluate(self, columns: Mapping[str, Column]) -> np.ndarray:
+        """Which rows pass, given equally long columns for all of `names`."""
+        return _evaluate(self._tree, columns)
+
+
+def parse_where(*expressions: str | None) -> Where | None:
+    """The filter that holds where all the given ones do, or None if none is given."""
+    parts = list(dict.fromkeys(str(Where(text)) for text in expressions if text and text.strip()))
+    return Where(" and ".join(f"({part})" for part in parts)) if parts else None
+
+
+def _check_condition(node: ast.expr, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ActstoreError(f"The where expression is over the limit of {MAX_DEPTH} levels of nesting.")
+    match node:
+        case ast.BoolOp(values=operands):
+            for operand in operands:
+                _check_condition(operand, depth + 1)
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            _check_condition(operand, depth + 1)
+        case ast.Compare(left=first, ops=relations, comparators=others):
+            for relation, (left, right) in zip(relations, pairwise([first, *others]), strict=True):
+                _check_comparison(left, relation, right)
+        case ast.Name():
+            pass
+        case _:
+            raise _not_allowed(node)
+
+
+def _check_comparison(left: ast.expr, relation: ast.cmpop, right: ast.expr) -> None:
+    if isinstance(relation, ast.In | ast.NotIn):
+        if not (isinstance(left, ast.Name) and isinstance(right, _LISTS)):
+            raise ActstoreError(f"In where, `in` takes a column on its left and a list on its right. {_EXAMPLE}")
+        values = right.elts
+    else:
+        values = [side for side in (left, right) if not isinstance(side, ast.Name)]
+        if type(relation) not in _COMPARISONS:
+            raise _not_allowed(relation)
+    for value in values:
+        _literal(value)
+    if not isinstance(left, ast.Name) and not isinstance(right, ast.Name):
+        raise ActstoreError(f"In where, each comparison needs a column, written without quotes. {_EXAMPLE}")
+
+
+def _literal(node: ast.expr) -> str | float:
+    match node:
+        case ast.Constant(value=str() | int() | float() as value):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return -number
+    raise _not_allowed(node)
+
+
+def _not_allowed(node: ast.AST) -> ActstoreError:
+    return ActstoreError(
+        "where allows only columns, quoted text, numbers, comparisons, `in`, `and`, `or` and `not`, "
+        f"but this one has a Python `{type(node).__name__}` where none can stand. {_EXAMPLE}"
+    )
+
+
+def _evaluate(node: ast.expr, columns: Mapping[str, Column]) -> np.ndarray:
+    match node:
+        case ast.BoolOp(op=connective, values=operands):
+            combine = operator.and_ if isinstance(connective, ast.And) else operator.or_
+            return reduce(combine, (_evaluate(operand, columns) for operand in operands))
+        case ast.UnaryOp(operand=operand):
+            return ~_evaluate(operand, columns)
+        case ast.Compare(left=first, ops=relations, comparators=others):
+            pairs = zip(relations, pairwise([first, *others]), strict=True)
+            return reduce(operator.and_, (_compare(left, how, right, columns) for how, (left, right) in pairs))
+        case ast.Name(id=name) if columns[name].dtype == bool:
+            return np.asarray(columns[name])
+    raise ActstoreError(f"In where, {ast.unparse(node)} is not true or false by itself: compare it with a value.")
+
+
+def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: Mapping[str, Column]) -> np.ndarray:
+    if isinstance(left, ast.Name) and isinstance(right, ast.Name):
+        if _holds_text(columns[left.id]) != _holds_text(columns[right.id]):
+            raise ActstoreError(f"In where, {left.id} and {right.id} cannot be compared: only one of them is text.")
+        return _COMPARISONS[type(relation)](np.asarray(columns[left.id]), np.asarray(columns[right.id]))
+
+    name, other = (left.id, right) if isinstance(left, ast.Name) else (ast.unparse(right), left)
+    column = columns[name]
+    literals = [_literal(value) for value in (other.elts if isinstance(other, _LISTS) else [other])]
+    for literal in literals:
+        if isinstance(literal, str) != _holds_text(column):
+            kind = "text, so put the value in quotes" if _holds_text(column) else "numbers, so leave out the quotes"
+            raise ActstoreError(f"In where, {name} cannot be compared with {literal!r}: it holds {kind}.")
+
+    # Text is compared once per distinct value.
+    values = np.asarray(column.categories, object) if isinstance(column, pd.Categorical) else column
+    if _holds_text(column) and isinstance(relation, ast.Eq | ast.NotEq | ast.In | ast.NotIn):
+        _mention_absent(name, set(literals) - set(values) - {""})
+    if isinstance(relation, ast.In | ast.NotIn):
+        passes = pd.Series(values).isin(literals).to_numpy() ^ isinstance(relation, ast.NotIn)
+    else:
+        operands = (values, literals[0]) if other is right else (literals[0], values)
+        passes = _COMPARISONS[type(relation)](*operands)
+    return passes[column.codes] if isinstance(column, pd.Categorical) else passes
+
+
+def _holds_text(column: Column) -> bool:
+    return isinstance(column, pd.Categorical)
+
+
+def _mention_absent(name: str, absent: set[Any]) -> None:
+    if absent:
+        notify(f"In where, {name} is never {' or '.join(map(repr, sorted(absent)[:5]))}. Check spelling and case.")
