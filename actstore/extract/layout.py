@@ -1,0 +1,111 @@
+"""Decides a model's rows, components and partitions, and holds a rerun to what the store already has."""
+
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.tables import Corpus
+from actstore.messages import ActstoreError
+from actstore.options import Numbers, format_numbers, parse_numbers
+from actstore.query.groups import Groups
+from actstore.query.units import Alignment, select_units
+from actstore.query.where import parse_where
+from actstore.store.files import Files
+from actstore.store.plan import Component, ModelPlan, Recipe, power_of_two_below, read_plan, stored_labels
+from actstore.store.records import read_record_or_nothing
+
+_USUAL_PARTITION_BYTES, _MOST_PARTITION_BYTES = 512 << 20, 4 << 30
+_FEWEST_USUAL_ROWS, _MOST_ROWS = 8192, 65536
+
+
+@dataclass(frozen=True)
+class RowLayout:
+    """The rows to store, each a group of tokens, and the tables that describe them."""
+
+    rows: Groups
+    tables: dict[str, pd.DataFrame]
+
+
+def lay_out_rows(corpus: Corpus, alignment: Alignment, recipe: Recipe) -> RowLayout:
+    units = select_units(corpus, alignment, recipe.unit, parse_where(recipe.where))
+    if not len(units.groups.members):
+        raise ActstoreError(f"No token passes --where {recipe.where}." if recipe.where else "The corpus has no tokens.")
+    pool = recipe.pool or "last"
+    if recipe.unit == "text":
+        labels = pd.DataFrame({"text": units.items.astype(np.int32)})
+    else:
+        table = alignment.tokens if recipe.unit == "subword" else corpus.words
+        labels = (
+            table.select_dtypes(["number", "bool"]) if recipe.unit == "subword" else table[["text", "start", "end"]]
+        )
+        labels = labels.iloc[units.items].reset_index(drop=True)
+    rows = labels.assign(item=units.items, token=units.groups.ends(pool) if pool in ("first", "last") else -1)
+    return RowLayout(
+        units.groups.needed_for(pool), {"tokens": alignment.tokens, "words": alignment.words, "rows": rows}
+    )
+
+
+def choose_layers(axes: dict[str, range], layers: Numbers | None) -> dict[str, list[int]]:
+    """The wanted layers of each component. Layer 0 is skipped where there is none, and a lone layer is always taken."""
+    if layers is None:
+        return {component: list(axis) for component, axis in axes.items()}
+    wanted = sorted(parse_numbers("layers", layers))
+    chosen = {}
+    for component, axis in axes.items():
+        lone = len(axis) == 1 and "." in component
+        if not lone and (
+            absent := [layer for layer in wanted if layer not in axis and (layer or len(axes) == 1 == len(wanted))]
+        ):
+            raise ActstoreError(
+                f"This model has no {component} layer {format_numbers(absent)}. Valid choices: {format_numbers(axis)}."
+            )
+        chosen[component] = list(axis) if lone else [layer for layer in wanted if layer in axis]
+    return {component: own for component, own in chosen.items() if own}
+
+
+def partition_rows_for(row_bytes: int, max_memory: int | None) -> int:
+    """Half a gigabyte's worth of rows, or more for wide models so that their files stay few."""
+    most_bytes = min(_MOST_PARTITION_BYTES, max_memory // 8 if max_memory else _MOST_PARTITION_BYTES)
+    rows = min(max(_USUAL_PARTITION_BYTES / row_bytes, _FEWEST_USUAL_ROWS), most_bytes / row_bytes, _MOST_ROWS)
+    return max(power_of_two_below(rows), 64)
+
+
+def existing_plan(files: Files, label: str, recipe: Recipe) -> ModelPlan | None:
+    """The plan to go on with, or None to make one. A plan with nothing written under it binds nobody."""
+    if label not in stored_labels(files):
+        return None
+    plan = read_plan(files, label)
+    if not any(read_record_or_nothing(files, plan, partition) for partition in range(plan.n_partitions)):
+        return None
+    stored = asdict(plan.recipe)
+    differences = [
+        f"{name.replace('_', '-')} is {stored[name]}, not {value}"
+        for name, value in asdict(recipe).items()
+        if stored[name] != value
+    ]
+    if differences:
+        raise label_taken(files, label, f"other settings ({'; '.join(differences)})")
+    return plan
+
+
+def label_taken(files: Files, label: str, what: str) -> ActstoreError:
+    return ActstoreError(
+        f"{files.location} already holds {label} with {what}. Store this one under another --name, "
+        f"or first run `actstore remove {files.location} --model {label}`."
+    )
+
+
+def with_components(plan: ModelPlan, components: dict[str, Component]) -> ModelPlan:
+    """The plan with further components and layers. What it has keeps its dtype and chunks."""
+    merged = dict(plan.components)
+    for name, component in components.items():
+        known = merged.get(name, component)
+        merged[name] = replace(known, layers=sorted({*known.layers, *component.layers}))
+    return replace(plan, components=merged)
+
+
+def library_versions(*names: str) -> dict[str, Any]:
+    return {name: version(name) for name in ("actstore", "numpy", "zarr", *names)}
