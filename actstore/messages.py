@@ -2,7 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -24,6 +25,23 @@ class DamagedStoreError(ActstoreError):
 def notify(message: str) -> None:
     """Tell the user something: on stderr, unless the `actstore` logger is configured otherwise."""
     logging.getLogger("actstore").warning(message)
+
+
+@contextmanager
+def without_repeated_notices() -> Iterator[None]:
+    """For work that says the same thing about every model, seed or fold."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        known = record.msg in said
+        said.add(record.msg)
+        return not known
+
+    logging.getLogger("actstore").addFilter(is_new)
+    try:
+        yield
+    finally:
+        logging.getLogger("actstore").removeFilter(is_new)
 
 
 def require_choice(kind: str, value: T, choices: Iterable[T]) -> T:

@@ -1,3 +1,3 @@
-"""Where work runs: Dask, NumPy or CuPy, and progress."""
+"""Where work runs: the Dask cluster, NumPy or CuPy, and progress."""
 
 __all__: list[str] = []

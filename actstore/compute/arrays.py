@@ -1,18 +1,14 @@
 """NumPy or CuPy behind one interface, so that numerical code is written once."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from actstore.messages import ActstoreError, notify
-from actstore.options import Numbers, parse_numbers
-
 Array = Any  # lives where its backend computes
-Gpus = Numbers | None
 
 
 @dataclass(frozen=True)
@@ -23,60 +19,50 @@ class ArrayBackend:
     sparse: Any
     to_host: Callable[[Array], np.ndarray]
     solve_triangular: Callable[..., Array]
-    raising_linalg_errors: Callable[[], AbstractContextManager[Any]]
-
-    def to_float64(self, values: np.ndarray) -> Array:
-        """A device copy of host values, widened after the transfer."""
-        return self.xp.asarray(values).astype(self.xp.float64)
+    eigen: Callable[[Array, int], tuple[np.ndarray, np.ndarray]]
+    """A symmetric matrix's eigenvalues and, as rows, so many of its eigenvectors: on the host, largest first."""
+    on_gpu: bool
 
 
 @contextmanager
 def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
-    """CuPy on a GPU, or NumPy for None."""
+    """CuPy on a GPU, or NumPy for None. Device arrays must not outlive the block."""
     if gpu is None:
         import scipy.sparse
 
-        yield ArrayBackend(np, scipy.sparse, np.asarray, _solve_triangular, nullcontext)
+        yield ArrayBackend(
+            np, scipy.sparse, np.asarray, _solve_triangular, partial(_eigen, np, np.asarray), on_gpu=False
+        )
         return
     import cupy
     import cupyx
     import cupyx.scipy.linalg
     import cupyx.scipy.sparse
 
-    with cupy.cuda.Device(gpu):
-        # CuPy ignores a failed factorisation unless asked.
-        raising = lambda: cupyx.errstate(linalg="raise")  # noqa: E731
-        yield ArrayBackend(cupy, cupyx.scipy.sparse, cupy.asnumpy, cupyx.scipy.linalg.solve_triangular, raising)
-
-
-def choose_gpu(gpus: Gpus, count_gpus: Callable[[], int], advice: str) -> int | None:
-    """The GPU that `--gpus` asks for: by default the first where there is one. None is the CPU."""
-    if gpus == "none":
-        return None
-    available = count_gpus()
-    if gpus is None:
-        return 0 if available else None
-    wanted = list(range(available)) if gpus == "all" else parse_numbers("GPUs", gpus)
-    if not wanted or not all(0 <= gpu < available for gpu in wanted):
-        raise ActstoreError(f"--gpus {gpus} was given, but {available} GPUs can be used. {advice}, or use --gpus none.")
-    if len(wanted) > 1:
-        notify(f"A command runs on one GPU: using GPU {wanted[0]}.")
-    return wanted[0]
-
-
-def choose_cupy_gpu(gpus: Gpus) -> int | None:
-    return choose_gpu(gpus, _count_cupy_gpus, "Install actstore with the cuda12 or cuda13 extra")
-
-
-def _count_cupy_gpus() -> int:
-    if find_spec("cupy") is None:
-        return 0
-    import cupy
-
-    return int(cupy.cuda.runtime.getDeviceCount()) if cupy.cuda.is_available() else 0
+    # A stream per job lets one job's copies overlap another's arithmetic.
+    # CuPy ignores a failed factorisation unless asked to raise.
+    with cupy.cuda.Device(gpu), cupy.cuda.Stream() as stream, cupyx.errstate(linalg="raise"):
+        yield ArrayBackend(
+            cupy,
+            cupyx.scipy.sparse,
+            cupy.asnumpy,
+            cupyx.scipy.linalg.solve_triangular,
+            partial(_eigen, cupy, cupy.asnumpy),
+            on_gpu=True,
+        )
+        cupy.get_default_memory_pool().free_all_blocks(stream)  # the pool keeps memory per stream
 
 
 def _solve_triangular(matrix: np.ndarray, right: np.ndarray, **options: Any) -> np.ndarray:
     import scipy.linalg
 
     return scipy.linalg.solve_triangular(matrix, right, check_finite=False, **options)
+
+
+def _eigen(
+    xp: Any, to_host: Callable[[Array], np.ndarray], matrix: Array, vectors: int
+) -> tuple[np.ndarray, np.ndarray]:
+    if not vectors:
+        return to_host(xp.linalg.eigvalsh(matrix))[::-1], np.zeros((0, len(matrix)))
+    values, columns = xp.linalg.eigh(matrix)
+    return to_host(values)[::-1], to_host(columns[:, -vectors:]).T[::-1].copy()

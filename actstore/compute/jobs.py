@@ -1,7 +1,10 @@
-"""Runs independent jobs as one Dask graph."""
+"""Runs independent jobs as one Dask graph, and hands over each result as it is ready."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import dask
 import psutil
@@ -9,28 +12,99 @@ from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 
-from actstore.compute.progress import progress_bar
+from actstore.compute.cluster import Cluster
+from actstore.messages import ActstoreError
 
 T = TypeVar("T")
 _MOST_JOBS_AT_ONCE = 8
+_BYTES_PER_CORE = 1 << 30
 
 
-def run_jobs(description: str, jobs: Sequence[Callable[[], T]], *, bytes_per_job: int, on_gpu: bool) -> list[T]:
-    """Each job's result, in order. Jobs share this process's cores, unless the caller has a Dask client open."""
-    import scipy.linalg  # noqa: F401  (its BLAS must be loaded before threads can be limited)
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    """`finish` is called with the results of `parts`, which may run on different workers."""
 
-    # Several jobs with few BLAS threads each beat one with many: reading and bookkeeping overlap with arithmetic.
-    fit_in_memory = psutil.virtual_memory().available // 2 // bytes_per_job
-    at_once = max(1, min(len(jobs), 2 if on_gpu else CPU_COUNT, _MOST_JOBS_AT_ONCE, fit_in_memory))
-    tasks = [dask.delayed(_call, pure=False)(dask.delayed(job, traverse=False, pure=False)) for job in jobs]
-    with progress_bar(description, len(jobs), "layers") as bar:
-
-        def advance(*_: Any) -> None:
-            bar.update()
-
-        with threadpool_limits(max(1, CPU_COUNT // at_once), user_api="blas"), Callback(posttask=advance):
-            return list(dask.compute(*tasks, num_workers=at_once))
+    finish: Callable[..., T]
+    parts: Sequence[Callable[[], Any]] = ()
+    memory: int = 0  # about the most bytes it holds at once
 
 
-def _call(job: Callable[[], T]) -> T:
-    return job()
+def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T], object]) -> None:
+    """Call `receive` in this thread with each job's position and result, in the order that they finish."""
+    run = uuid.uuid4().hex
+    tasks = []
+    for index, job in enumerate(jobs):
+        parts = [_task(part, ("part-" + run, index, number)) for number, part in enumerate(job.parts)]
+        tasks.append(_task(job.finish, ("job-" + run, index), *parts))
+    if cluster.client:
+        _run_on_workers(cluster.client, tasks, receive)
+    elif jobs:
+        _run_here(tasks, _jobs_at_once(cluster, jobs), receive)
+
+
+def prefetched(read: Callable[[Any], T], items: Iterable[Any], ahead: int = 1) -> Iterator[T]:
+    """`map(read, items)`, with the next results being read in other threads while one is used."""
+    with ThreadPoolExecutor(ahead, "actstore-reader") as readers:
+        waiting: list[Future[T]] = []
+        for item in items:
+            waiting.append(readers.submit(read, item))
+            if len(waiting) > ahead:
+                yield waiting.pop(0).result()
+        while waiting:
+            yield waiting.pop(0).result()
+
+
+class _Boxed:
+    """Keeps Dask from looking inside a function, or holding on to its result."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+    def __call__(self, *parts: "_Boxed") -> "_Boxed":
+        return _Boxed(self.content(*(part.content for part in parts)))
+
+
+def _task(function: Callable[..., Any], key: tuple[Any, ...], *parts: Any) -> Any:
+    return dask.delayed(_Boxed(function), name=str(key), traverse=False)(*parts, dask_key_name=key)
+
+
+def _jobs_at_once(cluster: Cluster, jobs: Sequence[Job[T]]) -> int:
+    """Small jobs run side by side, so that reading overlaps arithmetic. Large ones keep every core busy alone."""
+    budget = min(CPU_COUNT * _BYTES_PER_CORE, psutil.virtual_memory().available // 2)
+    fitting = budget // max(1, *(job.memory for job in jobs))
+    return max(1, min(len(jobs), CPU_COUNT if cluster.gpu is None else 2, _MOST_JOBS_AT_ONCE, fitting))
+
+
+def _run_here(tasks: list[Any], at_once: int, receive: Callable[[int, Any], object]) -> None:
+    import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
+
+    wanted = {task.key for task in tasks}
+
+    def deliver(key: Any, result: _Boxed, *_: Any) -> None:
+        if key in wanted:
+            content, result.content = result.content, None
+            receive(key[1], content)
+
+    with threadpool_limits(max(1, CPU_COUNT // at_once), user_api="blas"):
+        callbacks = [Callback(posttask=deliver)._callback]
+        dask.compute(*tasks, scheduler="threads", num_workers=at_once, optimize_graph=False, callbacks=callbacks)
+
+
+def _run_on_workers(client: Any, tasks: list[Any], receive: Callable[[int, Any], object]) -> None:
+    from distributed import KilledWorker, as_completed
+
+    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "100GB"}):
+        futures = client.compute(tasks, optimize_graph=False)
+    positions = {future.key: index for index, future in enumerate(futures)}
+    try:
+        for future in as_completed(futures, loop=client.loop):
+            result = future.result()
+            future.release()
+            receive(positions[future.key], result.content)
+    except KilledWorker as error:
+        raise ActstoreError(
+            "Workers kept dying on one task, most likely for lack of memory. What finished is kept: "
+            "run the command again with fewer or larger workers."
+        ) from error
+    finally:
+        client.cancel(futures)

@@ -1,14 +1,16 @@
-"""The corpus: texts, the words in them, and annotations of both."""
+"""The corpus: texts, the words and spans in them, and annotations of all three."""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import keyword
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,30 +19,39 @@ from pandas.api.types import union_categoricals
 TEXT_COLUMNS = ["text"]
 WORD_COLUMNS = ["text", "start", "end", "form"]
 TOKEN_COLUMNS = ["text", "position", "token_id", "special", "start", "end"]
-_RESERVED = {"model", "layer", "token", "dim", "head", "step", "revision", "lower", *WORD_COLUMNS, *TOKEN_COLUMNS}
+CHAT_COLUMNS = ["role", "turn", "last_turn"]
+RANGE_COLUMNS = ["text", "start", "end", "start2", "end2"]
+# Span tables that are not named after a task: the rows of a user's table, and the messages of chats.
+TARGET_WORDS, TARGET_SPANS, TURNS = "target_words", "target_spans", "turns"
+_AXES = ["model", "layer", "token", "dim", "head", "step", "revision"]
+_BOOKKEEPING = ["lower", "sentence", "source_file", "source_index"]
+_RESERVED = {*_AXES, *_BOOKKEEPING, *WORD_COLUMNS, *TOKEN_COLUMNS, *RANGE_COLUMNS}
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Texts and words, each with its annotations as further columns.
+    """Texts, words and named tables of spans, each with its annotations as further columns.
 
-    `texts.text` is the string. `words.text` is a row number of `texts`, and `start` and `end` count its characters.
+    `texts.text` is the string. Elsewhere `text` is a row number of `texts`, and `start` and `end` count its characters.
     String annotations are categorical, with `""` where there is no value.
     """
 
     name: str
     texts: pd.DataFrame
     words: pd.DataFrame
+    spans: Mapping[str, pd.DataFrame] = field(default_factory=dict)
 
     @cached_property
     def identity(self) -> str:
-        """A hash of the texts and words alone: annotations can change without changing what a model reads."""
+        """A hash of what a model reads: annotations can change without changing it."""
         digest = hashlib.sha256(f"{len(self.texts)},{len(self.words)}".encode())
-        for strings in (self.texts["text"], self.words["form"]):
+        turns = [self.spans[TURNS]] if TURNS in self.spans else []
+        for strings in (self.texts["text"], self.words["form"], *(table["role"] for table in turns)):
             for first in range(0, len(strings), 100_000):
                 digest.update(("\0".join(strings.iloc[first : first + 100_000].tolist()) + "\0").encode())
-        for column in ("text", "start", "end"):
-            digest.update(self.words[column].to_numpy("<i4").tobytes())
+        for table in (self.words, *turns):
+            for column in ("text", "start", "end"):
+                digest.update(table[column].to_numpy("<i4").tobytes())
         return digest.hexdigest()[:32]
 
     @cached_property
@@ -48,28 +59,83 @@ class Corpus:
         """Each word's form in lower case: its word type."""
         return map_categories(self.words["form"].array, str.lower)
 
+    @property
+    def sentence_of_word(self) -> np.ndarray:
+        """A rising number per sentence: the text's own, unless texts are whole documents."""
+        return self.words["sentence" if "sentence" in self.words else "text"].to_numpy()
+
+    def words_in(self, text: Any, start: Any, end: Any) -> tuple[np.ndarray, np.ndarray]:
+        """For each range, the first word that overlaps it and the one after the last."""
+        return overlapping_rows(self.words, text, start, end)
+
+    def span_of_words(self, first: Any, last: Any) -> pd.DataFrame:
+        """`text`, `start` and `end` of the ranges from each first word to each last."""
+        text, start, end = (self.words[name].to_numpy() for name in ("text", "start", "end"))
+        return pd.DataFrame({"text": text[first], "start": start[first], "end": end[last]})
+
     def keep_texts(self, keep: np.ndarray) -> Corpus:
         """The corpus of the texts where `keep` is true, numbered anew."""
         renumbered = (np.cumsum(keep) - 1).astype(np.int32)
-        words = self.words[keep[self.words["text"].to_numpy()]].reset_index(drop=True)
-        words["text"] = renumbered[words["text"].to_numpy()]
-        return replace(self, texts=self.texts[keep].reset_index(drop=True), words=words)
+
+        def kept(table: pd.DataFrame) -> pd.DataFrame:
+            table = table[keep[table["text"].to_numpy()]].reset_index(drop=True)
+            return table.assign(text=renumbered[table["text"].to_numpy()])
+
+        spans = {name: kept(table) for name, table in self.spans.items()}
+        return replace(self, texts=self.texts[keep].reset_index(drop=True), words=kept(self.words), spans=spans)
 
 
 def concatenate(name: str, parts: Sequence[Corpus]) -> Corpus:
     first_texts = np.cumsum([0, *(len(part.texts) for part in parts[:-1])]).tolist()
-    words = [part.words.assign(text=part.words["text"] + first) for part, first in zip(parts, first_texts, strict=True)]
-    return Corpus(name, _stack([part.texts for part in parts]), _stack(words))
+
+    def joined(tables: list[pd.DataFrame | None]) -> pd.DataFrame:
+        pairs = zip(tables, first_texts, strict=True)
+        return stack_tables([table.assign(text=table["text"] + first) for table, first in pairs if table is not None])
+
+    span_names = dict.fromkeys(name for part in parts for name in part.spans)
+    spans = {name: joined([part.spans.get(name) for part in parts]) for name in span_names}
+    return Corpus(name, stack_tables([part.texts for part in parts]), joined([part.words for part in parts]), spans)
 
 
-def map_categories(values: pd.Categorical, convert: Callable[[str], str]) -> pd.Categorical:
-    """Apply `convert` once per distinct value."""
-    converted = pd.Categorical([convert(value) for value in values.categories])
-    return pd.Categorical.from_codes(converted.codes[values.codes], dtype=converted.dtype, validate=False)
+def overlapping_rows(table: pd.DataFrame, text: Any, start: Any, end: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For each range, the run of a table's rows, which are in corpus order, that overlap it."""
+
+    def place(text: Any, offset: Any) -> np.ndarray:
+        return (np.asarray(text, np.int64) << 32) + np.asarray(offset, np.int64)
+
+    # The words of a multiword token can share one range, so their pieces need not rise.
+    ends = np.maximum.accumulate(place(table["text"], table["end"]))
+    starts = np.minimum.accumulate(place(table["text"], table["start"])[::-1])[::-1]
+    first = np.searchsorted(ends, place(text, start), side="right")
+    return first, np.maximum(first, np.searchsorted(starts, place(text, end), side="left"))
+
+
+def map_categories(values: pd.Categorical, convert: Callable[[Any], str]) -> pd.Categorical:
+    """Apply `convert` once per distinct value. A missing value becomes the empty string."""
+    spelt = [convert(value) for value in values.categories.tolist()] + [""] * bool((values.codes < 0).any())
+    codes, categories = pd.factorize(pd.Index(spelt, dtype="str"))
+    return pd.Categorical.from_codes(codes.astype(np.int32)[values.codes], categories, validate=False)
 
 
 def repeated(value: str, count: int) -> pd.Categorical:
     return pd.Categorical.from_codes(np.zeros(count, np.int8), [value])
+
+
+def spell_number(number: Any) -> str:
+    if isinstance(number, bool | np.bool_):
+        return str(number)
+    return str(int(number)) if float(number).is_integer() else repr(float(number))
+
+
+def spell_set(members: Iterable[str]) -> str:
+    return json.dumps(sorted(set(members)), ensure_ascii=False)
+
+
+def as_strings(column: Any) -> pd.Categorical:
+    """A column of either kind as categorical strings."""
+    if isinstance(column, pd.Categorical):
+        return column
+    return map_categories(pd.Categorical(np.asarray(column)), spell_number)
 
 
 def column_name(name: str) -> str:
@@ -80,13 +146,13 @@ def column_name(name: str) -> str:
     return cleaned
 
 
-def _stack(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def stack_tables(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Tables one below the other. A column that a table lacks has no value there."""
-    dtypes = {name: table[name].dtype for table in tables for name in table}
-    columns = {}
-    for name, dtype in dtypes.items():
-        if isinstance(dtype, pd.CategoricalDtype):
-            columns[name] = union_categoricals([t[name].array if name in t else repeated("", len(t)) for t in tables])
+    columns: dict[str, Any] = {}
+    for name in dict.fromkeys(name for table in tables for name in table):
+        if any(name in table and isinstance(table[name].dtype, pd.CategoricalDtype) for table in tables):
+            pieces = [as_strings(t[name].array) if name in t else repeated("", len(t)) for t in tables]
+            columns[name] = union_categoricals([piece for piece in pieces if len(piece)] or pieces[:1])
         else:
             columns[name] = np.concatenate([t[name] if name in t else np.full(len(t), np.nan) for t in tables])
     return pd.DataFrame(columns, copy=False)

@@ -22,9 +22,10 @@ class Estimate:
     """The most that downloads take on disk at once."""
 
     def __str__(self) -> str:
+        download = format_bytes(self.download_bytes) if self.download_bytes else "nothing"
         return (
             f"{self.tokens:,} tokens to run, {format_bytes(self.disk_bytes)} of disk to write, "
-            f"{format_bytes(self.download_bytes)} to download, about {format_bytes(self.memory_bytes)} of memory"
+            f"{download} to download, about {format_bytes(self.memory_bytes)} of memory"
         )
 
     @classmethod

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from actstore.compute.arrays import choose_gpu
+from actstore.compute.gpus import choose_gpus
 from actstore.extract import loading
 from actstore.extract.backends.hooks import HookRunner
 from actstore.extract.backends.lens import LensRunner, wrap_in_bridge
@@ -71,7 +71,7 @@ class SavedModel(Model):
         if self.backend != "hf" and find_spec(self.backend.replace("-", "_")) is None:
             raise ActstoreError(f"--backend {self.backend} needs its package: install actstore's {self.backend} extra.")
         self.config = loading.load_config(checkpoint, settings.trust_remote_code)
-        gpu = choose_gpu(settings.gpus, torch.cuda.device_count, "Install a CUDA build of PyTorch")
+        gpu = next(iter(choose_gpus(settings.gpus, "torch")), None)
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         self._saved_dtype = self.config.dtype or torch.float32
         automatic = "float32" if gpu is None else _dtype_name(self._saved_dtype)

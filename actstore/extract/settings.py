@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dask.utils import parse_bytes
 
-from actstore.compute.arrays import Gpus
+from actstore.compute.cluster import Placement
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, parse_names, parse_numbers
 from actstore.query.groups import POOLS
@@ -16,7 +16,7 @@ BACKENDS = ("hf", "transformer-lens", "nnsight")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractSettings:
+class ExtractSettings(Placement):
     """Keyword arguments of `extract_activations`. Each is also a flag of `actstore extract`."""
 
     components: Names = ("resid",)
@@ -55,8 +55,6 @@ class ExtractSettings:
     """Such as `"20GB"`: the device memory to stay within, by offloading weights."""
     partition_rows: int | None = None
     """Rows per partition, a power of two. Default: from a memory budget. Fixed at a model's first extraction."""
-    gpus: Gpus = None
-    """A GPU number, or `"none"`. Default: the first GPU, where there is one."""
     trust_remote_code: bool = False
     """Allow a model's repository to run its own Python code."""
     delete_downloads: bool = False
@@ -69,6 +67,7 @@ class ExtractSettings:
     """The text encoding of the data files."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_choice("unit", self.unit, UNITS)
         require_choice("pool", self.pool or "last", POOLS)
         require_choice("spacing", self.spacing, ("natural", "words"))

@@ -3,12 +3,15 @@
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS
 from actstore.query.selection import choose_models
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
 from actstore.store.records import planned_points
 from actstore.store.root import FORMAT_VERSION
+from actstore.tasks.overview import describe_tasks
 
 COMPONENT_MEANINGS = {
     "resid": "layer 0 enters the first block; layer l leaves block l (TransformerLens's blocks.{l-1}.hook_resid_post)",
@@ -32,9 +35,11 @@ def describe(source: Source) -> dict[str, Any]:
             "splits": {
                 name: int(n) for name, n in corpus.texts["split"].value_counts(sort=False).items() if name and n
             },
+            "words_per_text": _spread(np.bincount(corpus.words["text"], minlength=len(corpus.texts))),
             "text_columns": [name for name in corpus.texts if name not in TEXT_COLUMNS],
             "word_columns": [name for name in corpus.words if name not in WORD_COLUMNS],
         },
+        "tasks": describe_tasks(corpus),
         "models": {plan.label: _describe_model(source, plan) for plan in plans},
     }
 
@@ -51,7 +56,7 @@ def _describe_model(source: Source, plan: ModelPlan) -> dict[str, Any]:
         "rows": plan.n_rows,
         "bytes": sum(shard.size for record in records for shard in record.values()),
         "tokens": len(source.table(plan, "tokens")),
-        "tokens_per_word": float(tokens_per_word.mean()),
+        "tokens_per_word": {**_spread(tokens_per_word.to_numpy()), "share_split": float((tokens_per_word > 1).mean())},
         "words_without_token": int((tokens_per_word == 0).sum()),
         "revision": plan.revision,
         "step": plan.step,
@@ -67,4 +72,14 @@ def _describe_model(source: Source, plan: ModelPlan) -> dict[str, Any]:
             }
             for name, component in plan.components.items()
         },
+    }
+
+
+def _spread(counts: np.ndarray) -> dict[str, float]:
+    counts = counts if len(counts) else np.zeros(1, int)
+    return {
+        "mean": float(counts.mean()),
+        "median": float(np.median(counts)),
+        "min": int(counts.min()),
+        "max": int(counts.max()),
     }

@@ -8,7 +8,7 @@ from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
 from actstore.query.groups import POOLS, Groups
 from actstore.query.source import Source
-from actstore.query.units import UNITS, Columns, select_units
+from actstore.query.units import UNITS, Columns, select_units, tokens_of_ranges
 from actstore.query.where import parse_where
 from actstore.store.plan import ModelPlan
 
@@ -111,6 +111,18 @@ def choose_units(source: Source, plan: ModelPlan, unit: str, pool: str | None, w
     if (unit, pool) != (recipe.unit, recipe.pool) or not keeps_units_whole or any(stored_items[rows] != units.items):
         raise _not_stored(plan, unit, pool)
     return StoredUnits(units.items, Groups.of_singles(np.where(units.groups.sizes > 0, rows, -1)), pool)
+
+
+def choose_ranges(
+    source: Source, plan: ModelPlan, pool: str, where: str | None, text: np.ndarray, start: np.ndarray, end: np.ndarray
+) -> Groups:
+    """The stored rows that `pool` makes each range's vector from."""
+    if holds_pooled_rows(plan):
+        raise _not_stored(plan, "span", pool)
+    tokens = tokens_of_ranges(
+        source.corpus(), source.alignment(plan), parse_where(plan.recipe.where, where), text, start, end
+    )
+    return rows_of_tokens(source, plan, tokens, "span", pool)
 
 
 def holds_pooled_rows(plan: ModelPlan) -> bool:

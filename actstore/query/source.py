@@ -1,6 +1,7 @@
 """Everything that queries and probes know of a store: its catalogue, its tables and its layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,7 @@ from actstore.store.files import Files, Location
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
 from actstore.store.reader import LayerReader
 from actstore.store.records import PartitionRecord, read_records
-from actstore.store.root import read_corpus, read_manifest
+from actstore.store.root import is_store, read_corpus, read_identity, read_manifest
 
 
 class Source:
@@ -23,6 +24,10 @@ class Source:
         self._corpus: tuple[dict[str, Any], Corpus] | None = None
         self._tables: dict[tuple[str, int], pd.DataFrame] = {}
         read_manifest(self._files)
+
+    def presence_check(self) -> Callable[[], bool]:
+        """A function that tells, in any process, whether this store is there."""
+        return partial(_holds_corpus, self._files, read_identity(self._files))
 
     def labels(self) -> list[str]:
         return stored_labels(self._files)
@@ -51,3 +56,7 @@ class Source:
     def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, LayerReader]:
         records = self.records(plan)
         return {layer: LayerReader(self._files, plan, records, component, layer) for layer in layers}
+
+
+def _holds_corpus(files: Files, identity: str) -> bool:
+    return is_store(files) and read_identity(files) == identity

@@ -1,11 +1,12 @@
 """Which of a model's tokens make up each subword, word or text that passes a filter."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import Corpus
+from actstore.corpus.tables import Corpus, column_name, overlapping_rows
 from actstore.messages import unknown_choice
 from actstore.query.groups import Groups
 from actstore.query.where import Column, Where
@@ -31,12 +32,15 @@ class Units:
 
 
 class Columns:
-    """The columns that `where` can name, each belonging to texts, words or subwords."""
+    """The columns that `where` can name, each belonging to texts, words, subwords or a table of spans."""
 
-    def __init__(self, corpus: Corpus, tokens: pd.DataFrame | None, unit: str) -> None:
+    def __init__(
+        self, corpus: Corpus, tokens: pd.DataFrame | None, unit: str, spans: pd.DataFrame | None = None
+    ) -> None:
         self._corpus = corpus
-        self._tables = {"text": corpus.texts, "word": corpus.words, "subword": tokens}
+        self._tables: dict[str, Any] = {"text": corpus.texts, "word": corpus.words, "subword": tokens, "span": spans}
         levels = {
+            "span": [] if spans is None else list(spans),
             "subword": [] if tokens is None else list(tokens),
             "word": [*corpus.words, "lower"],
             "text": list(corpus.texts),
@@ -45,24 +49,29 @@ class Columns:
         order = sorted(levels, key=lambda level: level == unit)
         self._level_of = {name: level for level in order for name in levels[level]} | {"text": "text"}
 
+    def resolve(self, name: str) -> tuple[str, str]:
+        """A column's own spelling and its level. Letter case matters only where it tells columns apart."""
+        matches = [known for known in self._level_of if known.lower() in (name.lower(), column_name(name.lower()))]
+        if name not in self._level_of and len(matches) != 1:
+            raise unknown_choice("column", name, self._level_of, "Text values need quotes, as in upos == 'VERB'.")
+        name = name if name in self._level_of else matches[0]
+        return name, self._level_of[name]
+
     def levels(self, where: Where | None) -> set[str]:
-        names = sorted(where.names) if where else []
-        for name in names:
-            if name not in self._level_of:
-                raise unknown_choice("column", name, self._level_of, "Text values need quotes, as in upos == 'VERB'.")
-        return {self._level_of[name] for name in names}
+        return {self.resolve(name)[1] for name in sorted(where.names)} if where else set()
 
     def passing(self, where: Where | None, **rows: np.ndarray) -> np.ndarray:
         """Evaluate a filter on rows given by their `text`, `word` and `subword` numbers. Word -1 has no values."""
         if where is None:
             return np.ones(len(rows["text"]), bool)
-        self.levels(where)
-        return where.evaluate({name: self.values(name, rows[self._level_of[name]]) for name in where.names})
+        return where.evaluate({name: self.values(name, **rows) for name in sorted(where.names)})
 
-    def values(self, name: str, rows: np.ndarray) -> Column:
+    def values(self, name: str, **rows_by_level: np.ndarray) -> Column:
+        name, level = self.resolve(name)
+        rows = rows_by_level[level]
         if name == "text":
             return rows
-        column = self._corpus.lower if name == "lower" else self._tables[self._level_of[name]][name].array
+        column = self._corpus.lower if name == "lower" else self._tables[level][name].array
         absent = rows < 0
         if not isinstance(column, pd.Categorical):
             values = np.asarray(column)[rows]
@@ -89,6 +98,18 @@ def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where |
     whole_texts = columns.levels(where) <= {"text"}
     items = np.flatnonzero(columns.passing(where, text=np.arange(len(groups))) if whole_texts else groups.sizes)
     return Units(items, groups.take(items))
+
+
+def tokens_of_ranges(
+    corpus: Corpus, alignment: Alignment, where: Where | None, text: np.ndarray, start: np.ndarray, end: np.ndarray
+) -> Groups:
+    """For each range of characters, the tokens that overlap it and pass `where`."""
+    tokens = alignment.tokens[["text", "start", "end"]]
+    covering = np.flatnonzero(tokens["start"].to_numpy() < tokens["end"].to_numpy())
+    runs = Groups.of_ranges(*overlapping_rows(tokens.iloc[covering], text, start, end))
+    groups = Groups(runs.offsets, covering[runs.members])
+    passing = _passing_tokens(corpus, alignment, Columns(corpus, alignment.tokens, "subword"), where)
+    return groups.keep_members(passing[groups.members])
 
 
 def _select_words(

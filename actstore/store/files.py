@@ -24,12 +24,18 @@ def checksum(data: Any) -> int:
 
 
 def write_durably(path: Path, pieces: Iterable[Any]) -> None:
-    """Replace a local file in one step, and return once it would survive a power cut."""
+    with durable_stream(path) as stream:
+        stream.writelines(pieces)
+
+
+@contextmanager
+def durable_stream(path: Path) -> Iterator[IO[bytes]]:
+    """Replaces a local file in one step, and ends once that would survive a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         with open(partial, "wb") as stream:
-            stream.writelines(pieces)
+            yield stream
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(path)

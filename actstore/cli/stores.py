@@ -1,0 +1,116 @@
+"""Commands that make, inspect and change stores."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from actstore.cli import options as o
+from actstore.cli.options import given, option
+from actstore.messages import ActstoreError, format_bytes
+
+
+def extract(
+    model: Annotated[str, option("A short name (see `actstore models`), Hub id or folder.", "NAME")],
+    data: o.Data = None,
+    more_data: o.MoreData = None,
+    store: Annotated[str, typer.Option(help="A path or fsspec URL.", metavar="PATH")] = "activations.zarr",
+    components: Annotated[list[str] | None, option("resid (default), attn, attn_out, mlp_out.", "A,B")] = None,
+    layers: o.Layers = None,
+    revisions: Annotated[list[str] | None, option("Hub revisions or checkpoint folders, or patterns.", "A,B")] = None,
+    random_init: Annotated[bool | None, option("Use untrained weights.", None, "--random-init")] = None,
+    name: Annotated[str | None, option("The model's label in the store.", "LABEL")] = None,
+    unit: Annotated[str | None, option("word and text pool before writing.", "subword|word|text")] = None,
+    pool: Annotated[str | None, option("For word and text. Default: last.", "last|first|mean|max")] = None,
+    where: Annotated[str | None, option("Store only the rows that pass this filter.", "EXPR")] = None,
+    spacing: Annotated[str | None, option("words puts a space before every word.", "natural|words")] = None,
+    bos: Annotated[bool | None, option("Start each text with a BOS token if it has none.", None, "--bos")] = None,
+    final_norm: Annotated[
+        bool | None, option("Take the last layer after the final norm.", None, "--final-norm")
+    ] = None,
+    context: Annotated[str | None, option("What the model reads at once.", "text|document")] = None,
+    max_length: Annotated[int | None, option("Read longer texts in windows of so many tokens.", "N")] = None,
+    dtype: Annotated[str | None, option("How values are stored.", "auto|float32|float16")] = None,
+    compute_dtype: Annotated[str | None, option("auto, float32, bfloat16 or float16.", "DTYPE")] = None,
+    backend: Annotated[str | None, option("hf (default), transformer-lens or nnsight.", "NAME")] = None,
+    batch_tokens: Annotated[int | None, option("Tokens per forward pass.", "N")] = None,
+    max_memory: Annotated[str | None, option("Offload weights to stay within this, such as 20GB.", "SIZE")] = None,
+    partition_rows: Annotated[int | None, option("Rows per partition, a power of two.", "N")] = None,
+    limit: Annotated[int | None, option("Use only this many texts.", "TEXTS")] = None,
+    dry_run: Annotated[bool, option("Print tokens, disk and memory, and stop.", None, "--dry-run")] = False,
+    trust_remote_code: Annotated[
+        bool | None, option("Let the model run its own code.", None, "--trust-remote-code")
+    ] = None,
+    delete_downloads: Annotated[
+        bool | None, option("Delete each download after use.", None, "--delete-downloads")
+    ] = None,
+    format: o.Format = None,
+    encoding: o.Encoding = None,
+    text_column: o.TextColumn = None,
+    workers: o.Workers = None,
+    gpus: o.Gpus = None,
+    scheduler: o.Scheduler = None,
+) -> None:
+    """Run a model over a corpus and store its activations."""
+    settings = given(locals(), "model", "data", "more_data", "store", "dry_run")
+    from actstore.extract.run import estimate_extraction, extract_activations
+
+    if dry_run:
+        estimate = estimate_extraction(model, all_data(data, more_data), store, **settings)
+        print(f"{', '.join(estimate.labels)}: {estimate}.")
+    else:
+        labels = extract_activations(model, all_data(data, more_data), store, **settings).models
+        print(f"{store} holds {', '.join(labels)}.")
+
+
+def all_data(data: list[str] | None, more: list[str] | None) -> list[str] | None:
+    if more and not data:
+        raise ActstoreError(f"Unexpected argument {more[0]!r}. Files follow --data, and the store --store.")
+    if more and data and (len(data) > 1 or "=" in data[0]):
+        raise ActstoreError(f"Cannot tell which --data or split {more[0]!r} belongs to. Give it a --data of its own.")
+    return [*data, *(more or [])] if data else None
+
+
+def models() -> None:
+    """List the short model names. Any Hub id or local folder works too."""
+    from actstore.extract.names import SHORT_NAMES
+
+    print("\n".join(f"{name:<24}{repository}" for name, repository in SHORT_NAMES.items()))
+
+
+def info(store: o.StoreArgument, as_json: Annotated[bool, option("Print JSON.", None, "--json")] = False) -> None:
+    """Describe a store's corpus, tasks and models."""
+    from actstore.query import open_store
+    from actstore.report.terminal import print_info
+
+    description = open_store(store).info()
+    if as_json:
+        print(json.dumps(description, indent=1))
+    else:
+        print_info(description)
+
+
+def verify(
+    store: o.StoreArgument,
+    repair: Annotated[bool, option("Mark what is damaged, for extract to redo.", None, "--repair")] = False,
+) -> None:
+    """Check every file of a store against its checksums."""
+    from actstore.store import verify_store
+
+    found = verify_store(store, repair=repair)
+    if not found.ok:
+        print("\n".join(found.problems))
+        advice = "Run" if repair else f"Run `actstore verify {store} --repair` if any file is damaged, then"
+        raise ActstoreError(f"{store} is not whole. {advice} the extract command again.")
+    print(f"{store} is whole: {found.shards:,} shards, {format_bytes(found.bytes)}.")
+
+
+def remove(store: o.StoreArgument, model: Annotated[str, option("The model's label.", "LABEL")]) -> None:
+    """Delete one model's activations from a store."""
+    from actstore.store import remove_model
+
+    remove_model(store, model)
+    print(f"Removed {model} from {store}.")
+
+
+COMMANDS = [extract, models, info, verify, remove]

@@ -1,0 +1,133 @@
+"""A design bound to one model and probe: the rows that each fold trains and is scored on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from actstore.messages import ActstoreError, notify
+from actstore.probes.design import Design, TaskData
+from actstore.probes.features import Subset
+from actstore.probes.kinds import Probe
+from actstore.probes.problem import CALIBRATION, TRAIN, VALIDATION, Target
+from actstore.probes.settings import ProbeSettings
+from actstore.probes.splits import Fold
+from actstore.query.source import Source
+from actstore.store.plan import ModelPlan
+
+_TEST = "test:"
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """One fit. By role, its examples as positions in the design, and their rows."""
+
+    positions: dict[str, np.ndarray]
+    subsets: dict[str, Subset]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for rounds whose statistics can be shared."""
+        return repr({role: subset.digest() for role, subset in self.subsets.items()})
+
+    @property
+    def tests(self) -> dict[str, str]:
+        """Each test set's name and role."""
+        return {role.removeprefix(_TEST): role for role in self.positions if role.startswith(_TEST)}
+
+    def classes(self, values: np.ndarray) -> np.ndarray:
+        """The label of each of a probe's class numbers."""
+        return np.unique(values[self.positions[TRAIN]])
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    design: Design
+    probe: Probe
+    rounds: list[Round]
+
+    @classmethod
+    def of(cls, design: Design, probe: Probe, rows: Sequence[Subset], settings: ProbeSettings) -> Experiment:
+        """`rows` are the examples' rows in each store."""
+        probe.check_takes(design.data)
+        sets_threshold = settings.wants_threshold and settings.calibrate is None
+        rounds = [_round(design, fold, rows, probe.chooses(settings) or sets_threshold) for fold in design.folds]
+        for own in rounds:
+            _check_trainable(design.data, own)
+        return cls(design, probe, rounds)
+
+    def targets(self, fold: int, first: int, keep_weights: bool) -> list[Target]:
+        """The task, then its control. `first` is the position that the task will have among a job's targets."""
+        labels, own = self.design.data.labels, self.rounds[fold]
+
+        def target(values: np.ndarray, is_control: bool) -> Target:
+            n_outputs, positive = len(labels.names) or 1, None
+            if labels.kind == "class":
+                classes = own.classes(values)
+                numbers = np.full(len(labels.names), -1, np.int32)
+                numbers[classes] = np.arange(len(classes))
+                values, n_outputs = numbers[values], len(classes)
+                if self.design.data.positive is not None and not is_control:
+                    positive = int(numbers[self.design.data.positive])
+            return Target(
+                kind=labels.kind,
+                n_outputs=n_outputs,
+                train=values[own.positions[TRAIN]],
+                validation=values[own.positions[VALIDATION]] if VALIDATION in own.positions else None,
+                positive=positive,
+                seed=self.design.seed,
+                control_of=first if is_control else None,
+                keep_weights=keep_weights and not is_control,
+            )
+
+        control = self.design.control
+        return [target(labels.values, False), *([] if control is None else [target(control, True)])]
+
+
+def rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: str | None) -> list[Subset]:
+    """Each store's rows for a task. Further stores are pooled as the first is."""
+    rows = [data.samples[0].rows_in(*copies[0], pool)]
+    if data.shape in ("word", "text"):
+        pool = rows[0].parts[0].pool
+    rows += [data.samples[store].rows_in(*copies[store], pool, store) for store in range(1, len(copies))]
+    if lacking := sum(np.count_nonzero(~own.has_rows) for own in rows):
+        filtered = " that passes the filter" * bool(data.samples[0].token_filter or copies[0][1].recipe.where)
+        notify(
+            f"{data.task.name}: {lacking:,} examples have no token{filtered} in {copies[0][1].label} and are left out."
+        )
+    return rows
+
+
+def _round(design: Design, fold: Fold, rows: Sequence[Subset], needs_validation: bool) -> Round:
+    usable = np.concatenate([own.has_rows for own in rows])
+    masks = {TRAIN: fold.train, VALIDATION: fold.validation, CALIBRATION: design.calibration}
+    masks |= {_TEST + name: mask for name, mask in fold.tests.items()}
+    if needs_validation and not (fold.validation & usable).any():
+        notify("No dev split is free, so an eighth of train validates instead of training.")
+        masks |= {TRAIN: fold.train & ~fold.spare, VALIDATION: fold.spare}
+    optional = {CALIBRATION, *([] if needs_validation else [VALIDATION])}
+    positions, subsets = {}, {}
+    for role, mask in masks.items():
+        if len(own := np.flatnonzero(mask & usable)):
+            store = design.data.store[own[0]]
+            positions[role] = own
+            subsets[role] = rows[store].take(own - np.searchsorted(design.data.store, store))
+        elif role not in optional:
+            raise ActstoreError(
+                f"{design.data.task.name} has no {role.removeprefix(_TEST)} examples among its {usable.sum():,}. "
+                "Use more data or a wider filter, or draw the splits anew with --split-by or --folds."
+            )
+    return Round(positions, subsets)
+
+
+def _check_trainable(data: TaskData, own: Round) -> None:
+    if data.labels.kind != "class":
+        return
+    classes = own.classes(data.labels.values)
+    if len(classes) < 2:
+        raise ActstoreError(f"All training examples of {data.task.name} are {data.labels.names[classes[0]]!r}.")
+    if data.positive is not None and data.positive not in classes:
+        raise ActstoreError(f"No training example of {data.task.name} is {data.labels.names[data.positive]!r}.")

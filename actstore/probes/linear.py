@@ -1,0 +1,76 @@
+"""Fitted linear maps, and running them over the rows that they are scored on."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from actstore.compute.arrays import Array, ArrayBackend
+from actstore.probes.features import Block, LayerFeatures
+from actstore.probes.problem import Outcome, Prediction, Target, Work, decide
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Predictor(Protocol):
+    def predict(self, values: Array, shared: dict[int, Array]) -> Prediction:
+        """From a block of every view's columns. `shared` lasts for the block, for work that predictors can share."""
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """`weight` and `bias` such that the scores are `x @ weight.T + bias` for raw activations `x`."""
+
+
+@dataclass(frozen=True)
+class LinearMap:
+    """Scores are `(x[:, columns] - origin) @ weight + bias`, in float64."""
+
+    backend: ArrayBackend
+    target: Target
+    columns: slice
+    origin: Array
+    weight: Array
+    bias: Array
+    cutoff: float = 0.0
+
+    def predict(self, values: Array, shared: dict[int, Array]) -> Prediction:
+        if id(self.origin) not in shared:
+            shared[id(self.origin)] = values[:, self.columns] - self.origin
+        scores = shared[id(self.origin)] @ self.weight + self.bias
+        return decide(self.backend, scores, self.target.kind, self.target.positive, self.cutoff)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        weight, origin, bias = map(self.backend.to_host, (self.weight, self.origin, self.bias))
+        return raw_weights(weight.T, origin, bias)
+
+
+def raw_weights(weight: np.ndarray, origin: np.ndarray, bias: np.ndarray) -> dict[str, np.ndarray]:
+    # The bias follows from the rounded weights, so that a large mean still cancels.
+    rounded = np.ascontiguousarray(weight, np.float32)
+    return {"weight": rounded, "bias": bias.astype(np.float64) - rounded @ origin.astype(np.float64)}
+
+
+def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[Block]) -> dict[K, Prediction]:
+    parts: dict[K, list[Prediction]] = defaultdict(list)
+    for block in blocks:
+        shared: dict[int, Array] = {}
+        for key, predictor in predictors.items():
+            parts[key].append(predictor.predict(block.values, shared))
+    return {key: Prediction.joined(own) for key, own in parts.items()}
+
+
+def outcomes_of(
+    backend: ArrayBackend, work: Work, features: LayerFeatures, predictors: Mapping[tuple[int, int], Predictor]
+) -> dict[tuple[int, int], Outcome]:
+    """Score predictors, which are keyed by view and target, on every subset but train."""
+    outcomes = {
+        (view, target): Outcome(features.layer, view, target, weights=own.weights() if keep else None)
+        for (view, target), own in predictors.items()
+        for keep in [work.targets[target].keep_weights]
+    }
+    for role, subset in work.subsets.items():
+        if wanted := {key: own for key, own in predictors.items() if work.targets[key[1]].is_scored_on(role)}:
+            for key, prediction in predict_all(wanted, features.blocks(subset, backend)).items():
+                outcomes[key].predictions[role] = prediction
+    return outcomes

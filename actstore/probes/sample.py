@@ -1,0 +1,121 @@
+"""The examples of a task that a selection keeps, and the stored rows behind them."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.tables import as_strings
+from actstore.messages import ActstoreError, notify
+from actstore.probes.features import PartRows, Subset
+from actstore.query.groups import Groups
+from actstore.query.selection import choose_ranges, choose_units
+from actstore.query.source import Source
+from actstore.query.units import Columns
+from actstore.query.where import parse_where
+from actstore.store.plan import ModelPlan
+from actstore.tasks.examples import Examples
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Knows no tokenizer, so that every model is probed on the same examples."""
+
+    examples: Examples
+    token_filter: str | None  # a `where` about an example's tokens, as opposed to the example
+
+    @classmethod
+    def of(cls, task: str, examples: Examples, source: Source, plan: ModelPlan, where: str | None) -> Sample:
+        columns, rows = _columns_of(examples, source.table(plan, "tokens"))
+        keep, token_filter = np.ones(len(examples), bool), None
+        for expression in (plan.recipe.where, where):
+            if columns.levels(parsed := parse_where(expression)) <= set(rows):
+                keep &= columns.passing(parsed, **rows)
+            elif expression is where:
+                token_filter = where
+        if unlabelled := np.count_nonzero(keep & ~examples.is_labelled):
+            notify(f"{task}: {unlabelled:,} of {keep.sum():,} {examples.shape}s have no label and are left out.")
+        keep &= examples.is_labelled
+        if not keep.any():
+            filters = " and ".join(filter(None, (plan.recipe.where, where)))
+            raise ActstoreError(
+                f"{task} has no examples in {source.location}" + f" where {filters}" * bool(filters) + "."
+            )
+        return cls(examples.take(np.flatnonzero(keep)), token_filter)
+
+    @property
+    def digest(self) -> str:
+        """Changes with any annotation that decides which rows these examples are."""
+        examples, words = self.examples, self.examples.corpus.words
+        ranges = [offsets for part in examples.parts for offsets in (part.start, part.end)]
+        filtered = [words[name] for name in words if name.lower() in (self.token_filter or "").lower()]
+        return digest_of(examples.text, *ranges, *filtered)
+
+    def frequent(self, task: str, min_count: int) -> Sample:
+        """The examples whose form and label each occur `min_count` times. A whole text's form is not counted."""
+        if min_count == 1:
+            return self
+        examples = self.examples
+        counted = [as_strings(examples.labels), *([] if examples.shape == "text" else [examples.forms()])]
+        keep = np.all([np.bincount(column.codes)[column.codes] >= min_count for column in counted], axis=0)
+        if not keep.any():
+            raise ActstoreError(
+                f"{task} has no example whose form and label occur {min_count} times. Lower --min-count."
+            )
+        notify(f"{task}: --min-count {min_count} leaves out {np.count_nonzero(~keep):,} of {len(keep):,} examples.")
+        return replace(self, examples=examples.take(np.flatnonzero(keep)))
+
+    def column(self, name: str) -> pd.Categorical:
+        """Each example's value in a column of its own, its word's or its text's."""
+        columns, rows = _columns_of(self.examples, None)
+        if columns.resolve(name)[1] not in rows:
+            raise ActstoreError(f"{name} is a column of words, so it cannot group {self.examples.shape}s.")
+        return as_strings(columns.values(name, **rows))
+
+    def rows_in(self, source: Source, plan: ModelPlan, pool: str | None, store: int = 0) -> Subset:
+        """An example gets no rows where it has no token, or none that passes the filter."""
+        examples = self.examples
+        if not examples.parts:
+            return Subset((_unit_rows(source, plan, "text", examples.text, pool, self.token_filter),), store)
+        parts = []
+        for part in examples.parts:
+            if part.words is not None:
+                parts.append(_unit_rows(source, plan, "word", part.words, pool, self.token_filter))
+            else:
+                ranges = examples.text, part.start, part.end
+                rows = choose_ranges(source, plan, pool or "mean", self.token_filter, *ranges)
+                parts.append(PartRows(rows, pool or "mean"))
+        return Subset(tuple(parts), store)
+
+
+def digest_of(*columns: Any) -> str:
+    digest = hashlib.sha256()
+    for column in map(pd.Series, columns):
+        same_width = column.astype(np.int64) if pd.api.types.is_integer_dtype(column) else column
+        digest.update(pd.util.hash_pandas_object(same_width, index=False).to_numpy("<u8").tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _columns_of(examples: Examples, tokens: pd.DataFrame | None) -> tuple[Columns, dict[str, np.ndarray]]:
+    """The columns that a filter can name, and the examples' rows at each level where they have exactly one."""
+    rows = {"text": examples.text}
+    if examples.anchor is not None:
+        rows["word"] = examples.anchor
+    if examples.columns is not None:
+        rows["span"] = np.arange(len(examples))
+    own = "text" if examples.shape == "text" else "word" if examples.columns is None else "span"
+    return Columns(examples.corpus, tokens, own, examples.columns), rows
+
+
+def _unit_rows(
+    source: Source, plan: ModelPlan, unit: str, items: np.ndarray, pool: str | None, where: str | None
+) -> PartRows:
+    units = choose_units(source, plan, unit, pool, where)
+    with_empty = Groups.of_sizes(np.append(units.rows.sizes, 0), units.rows.members)
+    positions = np.searchsorted(units.items, items)
+    positions[np.append(units.items, -1)[positions] != items] = len(units.items)
+    return PartRows(with_empty.take(positions), units.pool)

@@ -1,0 +1,126 @@
+"""The settings of probes and analyses."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from actstore.compute.cluster import Placement
+from actstore.messages import ActstoreError, require_choice
+from actstore.options import Names, Numbers, parse_numbers
+from actstore.query.groups import POOLS
+from actstore.query.where import parse_where
+
+MAX_FOLDS, MAX_SEEDS = 100, 100
+DEFAULT_FPR = 0.01
+# These choose which results to compute, or where, and change none of them.
+_NOT_IN_RUN = {"model", "component", "layers", "heads", "workers", "gpus", "scheduler", "seeds", "test", "calibrate"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection(Placement):
+    """Which activations to analyse. Keyword arguments of every analysis, and flags of its command."""
+
+    model: Names | None = None
+    """Labels of stored models. Default: all."""
+    component: Names = "resid"
+    """One or more stored components."""
+    layers: Numbers | None = None
+    """Such as `[0, 6]` or `"0,4-8"`. Default: all that are stored."""
+    heads: Numbers | None = None
+    """For `attn`: head numbers, taken side by side; `"mean"`; or `"each"` for a result per head."""
+    where: str | None = None
+    """A filter such as `"upos == 'VERB'"`."""
+    pool: str | None = None
+    """`last`, `first`, `mean` or `max`. Default: `last` for words and texts, `mean` for spans."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("pool", self.pool or "last", POOLS)
+        where = parse_where(self.where)
+        object.__setattr__(self, "where", str(where) if where else None)
+
+    def spelt_out(self, *, defaults: bool) -> dict[str, Any]:
+        """The settings that define a run. Its hash leaves out defaults, so that new settings rename no old run."""
+        own = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
+        return {n: value for n, (value, usual) in own.items() if n not in _NOT_IN_RUN and (defaults or value != usual)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings(Selection):
+    """Keyword arguments of `fit_probes`. Each is also a flag of `actstore probe`."""
+
+    alpha: float | str = "auto"
+    """The L2 penalty of `ridge` and `logistic`. `auto` chooses it on validation rows."""
+    intercept: bool = True
+    """Whether `ridge` has an intercept."""
+    control: str = "type"
+    """The control task: a random label per word `type`, the labels in a random order (`shuffle`), or `none`."""
+    min_count: int = 1
+    """Keep examples whose form and label each occur this often."""
+    split_by: str | None = None
+    """`given`, or draw splits by `text` or `example`. Default: given where there are any, otherwise by text."""
+    group_by: str | None = None
+    """A column whose groups stay together in splits, folds and the bootstrap."""
+    folds: int | None = None
+    """Cross-validate over all examples in this many folds."""
+    seeds: Numbers = 0
+    """Each seed draws its own splits, control labels and initial weights."""
+    test: Any = ()
+    """Further splits, or stores of the same model, to test on."""
+    calibrate: Any = None
+    """A split or store whose negative examples set the threshold. Default: the validation rows."""
+    positive: str | None = None
+    """The class that AUROC and recall are about. Default: of two classes, the later in sort order."""
+    fpr: float | None = None
+    """The false positive rate that the threshold allows. Default: 0.01."""
+    save_probes: str = "auto"
+    """`all`, `none`, or `auto` for those of up to two million weights."""
+    head_predictions: bool = False
+    """With `heads="each"`, keep every head's predictions and probes too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("control", self.control, ("type", "shuffle", "none"))
+        require_choice("way to split", self.split_by or "given", ("given", "text", "example"))
+        require_choice("--save-probes value", self.save_probes, ("auto", "all", "none"))
+        object.__setattr__(self, "alpha", _parse_alpha(self.alpha))
+        object.__setattr__(self, "positive", None if self.positive is None else str(self.positive))
+        if self.min_count < 1:
+            raise ActstoreError(f"--min-count must be at least 1, not {self.min_count}.")
+        if self.folds is not None and not 2 <= self.folds <= MAX_FOLDS:
+            raise ActstoreError(f"--folds must be from 2 to {MAX_FOLDS}, not {self.folds}.")
+        if len(self.seed_list) > MAX_SEEDS or min(self.seed_list) < 0:
+            raise ActstoreError(f"--seeds takes up to {MAX_SEEDS} numbers from 0, such as 0-4.")
+        if self.fpr is not None and not 0 <= self.fpr < 1:
+            raise ActstoreError(f"--fpr is a share from 0 to below 1, such as 0.01, not {self.fpr}.")
+        if self.folds and (self.tests or self.calibrate is not None or self.split_by == "given"):
+            raise ActstoreError("--folds draws its own test sets: leave out --test, --calibrate and --split-by given.")
+        if self.group_by and self.split_by == "example":
+            raise ActstoreError("--split-by example would part the groups of --group-by. Leave one of them out.")
+
+    @property
+    def seed_list(self) -> list[int]:
+        return parse_numbers("seeds", self.seeds)
+
+    @property
+    def tests(self) -> list[Any]:
+        several = isinstance(self.test, Sequence) and not isinstance(self.test, str | os.PathLike)
+        return list(self.test) if several else [self.test] * (self.test is not None)
+
+    @property
+    def wants_threshold(self) -> bool:
+        return self.positive is not None or self.fpr is not None
+
+    def for_workers(self) -> Self:
+        return replace(self, scheduler=None, test=(), calibrate=None)
+
+
+def _parse_alpha(alpha: float | str) -> float | str:
+    try:
+        if alpha == "auto" or 0 < float(alpha) < math.inf:
+            return alpha if alpha == "auto" else float(alpha)
+    except ValueError:
+        pass
+    raise ActstoreError(f"--alpha must be auto or a number above 0, such as 0.01, not {alpha!r}.")

@@ -1,0 +1,99 @@
+"""What all figures share: style, panels, lines by layer and heatmaps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+STYLE: dict[str, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+    "lines.linewidth": 1.5,
+    "lines.markersize": 3,
+    "text.parse_math": False,  # labels are users' text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "actstore",
+    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
+}
+MOST_PANELS = 48
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31"]  # colour-blind safe
+_MOST_TICK_LABELS, _MOST_WRITTEN_CELLS = 40, 200
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+def panels(count: int, *, columns: int = 3, width: float = 3.5, height: float = 2.7) -> tuple[Figure, list[Axes]]:
+    count = min(count, MOST_PANELS)
+    columns = 2 if count == 4 and columns == 3 else min(columns, count)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(max(width * columns, 4.8), height * rows + 0.3), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def colours(count: int) -> list[Any]:
+    return _COLOURS[:count] if count <= len(_COLOURS) else list(colormaps["turbo"](np.linspace(0.05, 0.95, count)))
+
+
+def by_layer(axes: Axes, title: str, quantity: str) -> None:
+    axes.set(title=title, xlabel="layer", ylabel=quantity)
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
+    axes.grid(axis="y")
+
+
+def legend_below(figure: Figure) -> None:
+    entries = {
+        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if entries:
+        columns = max(1, int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, entries)))))
+        figure.set_figheight(figure.get_figheight() + 0.2 * (len(entries) // columns))
+        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=min(columns, len(entries)))
+
+
+def heatmap(axes: Axes, table: pd.DataFrame, title: str, quantity: str, *, digits: int = 2, **image: Any) -> None:
+    """The table's index runs down and its columns across, each labelled with its name."""
+    values = table.to_numpy(float)
+    drawn = axes.imshow(values, **{"cmap": "viridis", **image}, aspect="auto", interpolation="none")
+    axes.figure.colorbar(drawn, ax=axes, label=quantity, aspect=30, pad=0.02)
+    axes.set(title=title, xlabel=table.columns.name or "", ylabel=table.index.name or "")
+    for axis, labels in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
+        spelt = [shortened(str(label)) for label in labels]
+        across = axis is axes.xaxis
+        upright = across and max(map(len, spelt)) > 3
+        every = -(-len(spelt) // (_MOST_TICK_LABELS if upright or not across else 17))
+        axis.set_ticks(range(0, len(spelt), every), spelt[::every], rotation=90 * upright, fontsize=8)
+    axes.spines[:].set_visible(False)
+    if values.size <= _MOST_WRITTEN_CELLS and values.shape[1] <= 17:
+        for (row, column), value in np.ndenumerate(values):
+            if np.isfinite(value):
+                is_dark = np.dot(drawn.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.5
+                text = f"{value:.{digits}f}".replace("0.", ".", abs(value) < 1 and values.shape[1] > 8)
+                axes.text(
+                    column,
+                    row,
+                    text,
+                    ha="center",
+                    va="center",
+                    size=6.5,
+                    color="white" if is_dark else "black",
+                    in_layout=False,
+                )
+
+
+def shortened(text: str, most: int = 28) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"

@@ -1,0 +1,122 @@
+"""Figures of one run's scores."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from actstore.report.curves import base_model, is_per_head, main_curves, over_seeds, quantity, series_names
+from actstore.report.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
+
+_MOST_CURVES_WITH_CONTROLS = 4
+_MOST_CHECKPOINTS_NAMED = 12
+
+
+def probe_figures(scores: pd.DataFrame, summary: pd.DataFrame) -> Iterator[Plot]:
+    table = over_seeds(scores)
+    main = main_curves(table)
+    if len(main):
+        main = main.assign(series=series_names(main))
+        caption = "Bands: 95% bootstrap intervals. Dashed: the control task. Dotted: the majority class."
+        yield Plot("accuracy", f"{quantity(main).capitalize()} by layer", caption, _lines(main, "score", None))
+        for column, title, caption in (
+            ("selectivity", "Selectivity", "The task's score less its control task's: what memorising cannot explain."),
+            ("auroc", "AUROC", "How well the probe's score ranks the positive class."),
+            ("separability_gap", "Linear separability gap", "The nonlinear probe's score less ridge's."),
+        ):
+            if len(own := main[main[column].notna()]):
+                yield Plot(
+                    column,
+                    f"{title} by layer",
+                    caption,
+                    _lines(own, column, title if column == "auroc" else title.lower()),
+                )
+    yield from _head_maps(table[is_per_head(table)])
+    yield from _training(table[table["step"].notna() & ~is_per_head(table)])
+    if len(main) and main["task"].nunique() > 2:
+        yield _task_maps(main)
+        yield _depths(main_curves(summary))
+
+
+def _lines(table: pd.DataFrame, column: str, label: str | None) -> Figure:
+    colour_of = dict(zip(table["series"].unique(), colours(table["series"].nunique()), strict=True))
+    tasks = table.groupby("task", sort=False)
+    figure, axes_list = panels(len(tasks))
+    for axes, (task, rows) in zip(axes_list, tasks, strict=False):
+        by_layer(axes, shortened(task), label or quantity(rows))
+        for series, curve in rows.sort_values("layer", kind="stable").groupby("series", sort=False):
+            colour = colour_of[series]
+            axes.plot(curve["layer"], curve[column], marker="o", color=colour, label=series)
+            if column == "score":
+                axes.fill_between(curve["layer"], curve["low"], curve["high"], color=colour, alpha=0.18, linewidth=0)
+                if len(colour_of) <= _MOST_CURVES_WITH_CONTROLS:
+                    axes.plot(curve["layer"], curve["control"], linestyle="--", linewidth=1, color=colour)
+        if column == "score" and np.ptp(rows["majority_accuracy"].to_numpy(float)) < 0.005:
+            axes.axhline(rows["majority_accuracy"].mean(), linestyle=":", linewidth=1, color="grey")
+    legend_below(figure)
+    return figure
+
+
+def _head_maps(table: pd.DataFrame) -> Iterator[Plot]:
+    if not len(table):
+        return
+    table = table.assign(
+        series=series_names(table, ("model", "task", "component", "probe", "test")), head=table["head"].astype(int)
+    )
+    maps = table.groupby("series", sort=False)
+    figure, axes_list = panels(len(maps), columns=2, width=5.2, height=3.8)
+    for axes, (series, rows) in zip(axes_list, maps, strict=False):
+        title = series if table["task"].nunique() > 1 else f"{series}, {rows['task'].iloc[0]}"
+        heatmap(axes, rows.pivot(index="layer", columns="head", values="score")[::-1], title, quantity(rows))
+    yield Plot("heads", "Attention heads", "A probe on each head's output alone.", figure)
+
+
+def _training(table: pd.DataFrame) -> Iterator[Plot]:
+    if not len(table):
+        return
+    table = table.assign(base=base_model(table))
+    table = table[table.groupby("base")["step"].transform("nunique") > 1]
+    if not len(table):
+        return
+    table = table.assign(
+        series=series_names(table, ("base", "component", "head", "probe", "test")) + ", " + table["task"]
+    )
+    groups = table.groupby("series", sort=False)
+    figure, axes_list = panels(len(groups), columns=2, width=5.0, height=3.0)
+    for axes, (series, rows) in zip(axes_list, groups, strict=False):
+        by_layer(axes, series, quantity(rows))
+        checkpoints = rows.sort_values("layer").groupby(["step", "model"])
+        named = set(np.linspace(0, len(checkpoints) - 1, _MOST_CHECKPOINTS_NAMED).round())
+        for index, ((step, _), curve) in enumerate(checkpoints):
+            colour = colormaps["viridis_r"](0.1 + 0.9 * index / max(len(checkpoints) - 1, 1))
+            axes.plot(curve["layer"], curve["score"], marker="o", color=colour, label=f"{step:,}" * (index in named))
+        axes.legend(title="step", loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
+    yield Plot("training", "Over training", "A curve per checkpoint, from light to dark.", figure)
+
+
+def _task_maps(table: pd.DataFrame) -> Plot:
+    maps = table.groupby("series", sort=False)
+    figure, axes_list = panels(len(maps), columns=2, width=5.4, height=1.0 + 0.25 * table["task"].nunique())
+    for axes, (series, rows) in zip(axes_list, maps, strict=False):
+        grid = rows.pivot(index="task", columns="layer", values="score").rename_axis(index=None)
+        heatmap(axes, grid, series, quantity(rows), vmin=max(table["score"].min(), 0), vmax=table["score"].max())
+    return Plot("tasks", "Tasks by layer", "The same scores, on one colour scale.", figure)
+
+
+def _depths(summary: pd.DataFrame) -> Plot:
+    groups = summary.assign(series=series_names(summary)).groupby("series", sort=False)
+    figure, axes_list = panels(len(groups), height=1.0 + 0.28 * summary["task"].nunique())
+    for axes, (series, rows) in zip(axes_list, groups, strict=False):
+        depths = rows.groupby("task")[["expected_layer", "center_of_gravity"]].mean().sort_values("expected_layer")
+        places = np.arange(len(depths))
+        for shift, column, label, colour in zip(
+            (-0.2, 0.2), depths, ("expected layer", "centre of gravity"), colours(2), strict=True
+        ):
+            axes.barh(places + shift, depths[column], 0.4, label=label, color=colour)
+        axes.set(title=series, xlabel="layer", ylim=(len(depths) - 0.4, -0.6))
+        axes.set_yticks(places, map(shortened, depths.index))
+    legend_below(figure)
+    caption = "Where a task's gains arise, and where its score is consolidated. A curve that never rises has neither."
+    return Plot("depths", "Expected layer and centre of gravity", caption, figure)

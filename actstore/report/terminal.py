@@ -1,0 +1,112 @@
+"""Prints results and store descriptions."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from actstore.messages import format_bytes
+from actstore.options import format_numbers
+from actstore.report.tables import Listing, dimensionality_listings, score_listings, summary_listing
+from actstore.results import Results
+
+_MOST_CURVES_PRINTED = 12
+_LABELS_SHOWN = 4
+
+
+def print_listings(listings: Iterable[Listing]) -> None:
+    # Never narrowed for a pipe, and wrapped rather than cut in a terminal: a cut number is a wrong one.
+    console = Console(width=None if sys.stdout.isatty() else 10_000, highlight=False)
+    for listing in listings:
+        if not len(listing.table):
+            continue
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for name, cells in listing.table.items():
+            is_number = cells.astype(str).str.fullmatch(r"[-–0-9.,/*% ]*").all()
+            table.add_column(Text(str(name)), justify="right" if is_number else "left", overflow="fold")
+        for row in listing.table.itertuples(index=False):
+            table.add_row(*(Text(str(cell)) for cell in row))
+        console.print(Text(listing.title, style="bold"), table, sep="")
+        console.print(Text(f"{listing.caption}\n" if listing.caption else "", style="dim"))
+
+
+def print_results(results: Results) -> None:
+    scores, dimensionality = results.scores, results.dimensionality
+    for _, rows in scores.groupby("run", sort=False):
+        listings = list(score_listings(rows))
+        print_listings(listings if len(listings) <= _MOST_CURVES_PRINTED else [])
+        print_listings([summary_listing(results.table("summary", run=rows["run"].iloc[0]))])
+    for _, rows in dimensionality.groupby("run", sort=False):
+        print_listings(dimensionality_listings(rows))
+
+
+def print_info(info: dict[str, Any]) -> None:
+    print_listings(_info_listings(info))
+
+
+def _info_listings(info: dict[str, Any]) -> Iterator[Listing]:
+    corpus = info["corpus"]
+    lengths = corpus["words_per_text"]
+    facts = {
+        "texts": f"{corpus['texts']:,}" + f" ({_counts(corpus['splits'])})" * bool(corpus["splits"]),
+        "words": f"{corpus['words']:,} (per text: {_spread(lengths)})",
+        "word columns": ", ".join(corpus["word_columns"]),
+        "text columns": ", ".join(corpus["text_columns"]),
+    }
+    yield _facts(f"{info['store']} (format {info['format_version']})", "corpus", corpus["name"], facts)
+    tasks = [
+        {
+            "task": name,
+            "shape": task["shape"],
+            "examples": f"{task['examples']:,}",
+            "splits": _counts(task["splits"]),
+            "labels": "a number" if task["kind"] == "number" else f"{task['n_labels']:,}",
+            "most frequent": _counts(dict(list(task["labels"].items())[:_LABELS_SHOWN])),
+        }
+        for name, task in info["tasks"].items()
+    ]
+    yield Listing("Tasks", "", pd.DataFrame(tasks))
+    for label, model in info["models"].items():
+        yield _facts(label, "from", str(model["provenance"]["model"] or "an array"), _model_facts(model))
+
+
+def _model_facts(model: dict[str, Any]) -> dict[str, str]:
+    recipe, words = model["recipe"], model["tokens_per_word"]
+    state = f"UNFINISHED: {model['partitions_done']:,} of {model['partitions']:,} partitions"
+    settings = (
+        f"{name.replace('_', '-')} {value}".removesuffix(" True")
+        for name, value in recipe.items()
+        if value and name != "where"
+    )
+    facts = {
+        "commit": model["provenance"].get("commit") or "",
+        "state": ("complete" if model["complete"] else state)
+        + f", {model['rows']:,} rows, {format_bytes(model['bytes'])}",
+        "settings": ", ".join(settings),
+        "extracted where": recipe["where"] or "",
+        "tokens": f"{model['tokens']:,} (per word: {_spread(words)}; "
+        f"{words['share_split']:.1%} of words have several, and {model['words_without_token']:,} have none)",
+    }
+    for name, own in model["components"].items():
+        heads = f" in {own['heads']} heads" if own["heads"] else ""
+        facts[name] = (
+            f"layers {format_numbers(own['layers'])}, width {own['width']:,}{heads}, {own['dtype']}: {own['meaning']}"
+        )
+    return facts
+
+
+def _facts(title: str, heading: str, value: str, facts: dict[str, str]) -> Listing:
+    return Listing(title, "", pd.DataFrame([item for item in facts.items() if item[1]], columns=[heading, value]))
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name[:24]} {count:,}" for name, count in counts.items())
+
+
+def _spread(counts: dict[str, float]) -> str:
+    return f"mean {counts['mean']:.2f}, median {counts['median']:g}, {counts['min']} to {counts['max']}"

@@ -1,0 +1,71 @@
+"""Results as users read them."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from actstore.messages import ActstoreError, require_choice
+from actstore.results.folder import ResultsFolder
+from actstore.results.summary import summarise
+from actstore.results.tables import TABLES, typed
+from actstore.store.files import Location
+
+
+class Results:
+    """The tables of a results folder as DataFrames: all its rows, or those of the call that returned this."""
+
+    def __init__(self, folder: ResultsFolder, only: dict[str, list] | None = None) -> None:
+        self._folder, self._only = folder, only
+
+    def __repr__(self) -> str:
+        return f"<actstore results in {self.path}>"
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def runs(self) -> dict[str, Any]:
+        """What each value of the `run` column stands for."""
+        return {run: entry for run, entry in self._folder.runs().items() if not self._only or run in self._only["run"]}
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        return self.table("scores")
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self.table("summary")
+
+    @property
+    def examples(self) -> pd.DataFrame:
+        return self.table("examples")
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        return self.table("predictions")
+
+    @property
+    def dimensionality(self) -> pd.DataFrame:
+        return self.table("dimensionality")
+
+    def table(self, name: str, **equal: Any) -> pd.DataFrame:
+        """Any table by its file's name, such as `table("predictions", task="upos", layer=6)`."""
+        only = {**(self._only or {}), **{column: [value] for column, value in equal.items()}}
+        if require_choice("table", name, TABLES) == "summary":
+            scores = self._folder.read("scores", only)
+            return typed(summarise(scores)) if len(scores) else pd.DataFrame(columns=TABLES[name].key)
+        return self._folder.read(name, only)
+
+
+def open_results(folder: Location) -> Results:
+    """Open a folder that probes or analyses were sent to."""
+    opened = ResultsFolder(folder)
+    if not opened.exists:
+        raise ActstoreError(
+            f"There are no results in {folder}. Run `actstore probe` or `actstore pca` with --out {folder}."
+        )
+    opened.runs()
+    opened.merge()
+    return Results(opened)

@@ -1,0 +1,78 @@
+"""Labels as a probe sees them: a class, a set of properties, or a number."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import union_categoricals
+
+from actstore.corpus.tables import as_strings, spell_number, spell_set
+from actstore.messages import ActstoreError
+from actstore.tasks.examples import parse_set
+
+MOST_NUMERIC_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Labels:
+    kind: str  # "class", "set" or "number"
+    names: list[str]  # of the classes or properties, sorted
+    values: np.ndarray  # class numbers, (examples, properties) booleans, or floats
+
+    @classmethod
+    def of(cls, task: str, columns: Sequence[Any], typed: str | None) -> Labels:
+        """The labels of one or more corpora, end to end. `typed` is `regression` or `class` where the user said."""
+        if typed == "regression":
+            return cls("number", [], np.concatenate([_numbers(task, column) for column in columns]))
+        spelt = union_categoricals([_strings(task, column, typed) for column in columns]).remove_unused_categories()
+        sets = [parse_set(label) for label in spelt.categories]
+        if typed is None and sets and all(members is not None for members in sets):
+            names = sorted({name for members in sets for name in members or ()})
+            table = np.array([[name in (members or ()) for name in names] for members in sets], bool)
+            return cls("set", names, table[spelt.codes])
+        names = sorted(spelt.categories)
+        return cls("class", names, spelt.reorder_categories(names).codes.astype(np.int32))
+
+    def spell(self, values: np.ndarray) -> pd.Categorical:
+        return spell_labels(self.kind, self.names, values)
+
+
+def spell_labels(kind: str, names: list[str], values: np.ndarray) -> pd.Categorical:
+    if kind == "class":
+        return pd.Categorical.from_codes(values, pd.Index(names, dtype="str"))
+    distinct, codes = np.unique(values, axis=0, return_inverse=True)
+    spelt = [spell_number(row) if kind == "number" else spell_set(np.array(names)[row]) for row in distinct]
+    return pd.Categorical.from_codes(codes.ravel(), pd.Index(spelt, dtype="str"))
+
+
+def looks_continuous(column: Any) -> bool:
+    if isinstance(column, pd.Categorical):
+        return False
+    distinct = pd.Series(column).dropna().unique()
+    return len(distinct) > MOST_NUMERIC_CLASSES
+
+
+def _strings(task: str, column: Any, typed: str | None) -> pd.Categorical:
+    if typed is None and looks_continuous(column):
+        raise ActstoreError(
+            f"{task} holds over {MOST_NUMERIC_CLASSES} different numbers. "
+            f"Write {task}:regression to predict the number, or {task}:class to treat each as a class."
+        )
+    return as_strings(column)
+
+
+def _numbers(task: str, column: Any) -> np.ndarray:
+    if not isinstance(column, pd.Categorical):
+        return np.asarray(column, np.float64)
+    column = column.remove_unused_categories()
+    numbers = np.asarray(pd.to_numeric(column.categories, errors="coerce"), np.float64)
+    if len(unreadable := column.categories[~np.isfinite(numbers)]):
+        raise ActstoreError(
+            f"{task}:regression needs numbers, but {task} holds {unreadable[0]!r}. "
+            "Write numbers with a decimal point and no other marks, and leave a cell empty where there is none."
+        )
+    return numbers[column.codes]

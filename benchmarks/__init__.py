@@ -1,0 +1,1 @@
+"""Times actstore beside its alternatives. `docs/benchmarks.md` has the method and the figures."""

@@ -1,0 +1,40 @@
+"""`python -m benchmarks [NAME ...]`"""
+
+import argparse
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import Bench, describe_machine
+
+USUAL = ["extraction", "ridge", "reading"]
+ON_REQUEST = ["pca", "trained", "service", "scale", "offload", "gpu"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help=f"Default: {', '.join(USUAL)}, and gpu where there is one. Also: {', '.join(ON_REQUEST)}.",
+    )
+    parser.add_argument(
+        "--work", type=Path, default=Path(".bench"), help="Where stores are made, and kept for next time."
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--models", default="gpt2,bert-base", help="For extraction. The others use the first.")
+    parser.add_argument("--no-peers", action="store_true", help="Leave out TransformerLens, nnsight and himalaya.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - {*USUAL, *ON_REQUEST}:
+        parser.error(f"unknown benchmark {unknown.pop()}")
+
+    from actstore.compute.gpus import count_gpus
+
+    bench = Bench(arguments.work.absolute(), arguments.repeats, arguments.models.split(","), not arguments.no_peers)
+    bench.work.mkdir(parents=True, exist_ok=True)
+    print(describe_machine(bench))
+    for name in arguments.names or USUAL + ["gpu"] * bool(count_gpus("torch")):
+        import_module(f"benchmarks.{name}").run(bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Every `resid` layer of a real model on the CPU: actstore to a durable store, the others only to memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import transformers
+
+from actstore.corpus import Corpus, load_corpus
+from actstore.extract import extract_activations, job
+from actstore.extract.families import FAMILIES
+from actstore.extract.names import hub_id
+from benchmarks.harness import Bench, print_comparison, timed
+
+BATCH, N_BATCHES = 32, 20
+_BARE_LENGTH, _BARE_ROWS = 128, 16
+
+
+def run(bench: Bench) -> None:
+    corpus = load_corpus(bench.gum)
+    # Runs of consecutive sentences from all over the corpus, so that batches are padded as they would be in all of it.
+    starts = np.linspace(0, len(corpus.texts) - BATCH, N_BATCHES).astype(int)
+    corpus = corpus.keep_texts(np.isin(np.arange(len(corpus.texts)), starts[:, None] + np.arange(BATCH)))
+    transformers.logging.set_verbosity_error()
+    for name in bench.models:
+        _compare(bench, hub_id(name), corpus)
+
+
+def time_extraction(bench: Bench, model: Any, corpus: Corpus, **settings: Any) -> float:
+    """From the first batch to the last completion record."""
+    seconds, compute = [], job.compute_partitions
+
+    def timed_compute(*arguments: Any) -> None:
+        seconds.append(timed(lambda: compute(*arguments)))
+
+    with bench.scratch() as folder, patch.object(job, "compute_partitions", timed_compute):
+        extract_activations(model, corpus, folder / "store.zarr", **settings)
+    return seconds[0]
+
+
+@torch.inference_mode()
+def bare_forward(model: Any, ids: torch.Tensor, rows: int = _BARE_ROWS) -> None:
+    """As many tokens, in full rows: no padding, no hooks, no head, no cache, and nothing kept."""
+    whole = len(ids) // _BARE_LENGTH * _BARE_LENGTH
+    for batch in (*ids[:whole].view(-1, _BARE_LENGTH).split(rows), ids[None, whole:]):
+        if batch.numel():
+            model(input_ids=batch, use_cache=False)
+    if ids.is_cuda:
+        torch.cuda.synchronize()
+
+
+def _compare(bench: Bench, name: str, corpus: Corpus) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+    texts = corpus.texts["text"].tolist()
+    encoded = tokenizer(texts)["input_ids"]
+    ids = torch.tensor([token for own in encoded for token in own])
+
+    def padded(order: Any) -> list[Any]:
+        batches = np.reshape(order, (-1, BATCH))
+        return [tokenizer([texts[text] for text in batch], padding=True, return_tensors="pt") for batch in batches]
+
+    in_order, by_length = padded(range(len(texts))), padded(np.argsort([len(own) for own in encoded]))
+    others: dict[str, Callable[[], object]] = {"bare forward pass": partial(bare_forward, model, ids)}
+    if getattr(model.config, "activation_function", None) == "gelu_new":
+        fused = transformers.AutoModel.from_pretrained(name, activation_function="gelu_pytorch_tanh").eval()
+        others["bare forward pass with actstore's fused GELU"] = partial(bare_forward, fused, ids)
+    others["output_hidden_states, padded batches of 32"] = partial(_hidden_states, model, in_order)
+    if bench.peers:
+        others["output_hidden_states, sorted by length"] = partial(_hidden_states, model, by_length)
+        others["TransformerLens, padded batches of 32"] = _lens(name, model.config.num_hidden_layers, in_order)
+        others["nnsight, padded batches of 32"] = _nnsight(name, in_order)
+    bare_forward(model, ids[:1024])
+    contenders = {"actstore": partial(time_extraction, bench, name, corpus, gpus="none")}
+    seconds = bench.medians(contenders | {label: partial(timed, action) for label, action in others.items()})
+    blocks = model.get_submodule(FAMILIES[model.config.model_type].blocks)
+    operations = 2 * len(ids) * sum(weight.numel() for weight in blocks.parameters())
+    print_comparison(
+        f"Extraction: {name}, {len(texts)} sentences, {len(ids):,} tokens",
+        seconds,
+        lambda own: f"{len(ids) / own:5.0f} tokens/s, {operations / own / bench.matmul_rate:.0%} of matrix multiply",
+    )
+
+
+@torch.inference_mode()
+def _hidden_states(model: Any, batches: list[Any]) -> None:
+    for batch in batches:
+        states = model(**batch, output_hidden_states=True, use_cache=False).hidden_states
+        torch.stack([layer[batch["attention_mask"].bool()] for layer in states])
+
+
+def _lens(name: str, n_layers: int, batches: list[Any]) -> Callable[[], None]:
+    from transformer_lens import TransformerBridge
+
+    bridge = TransformerBridge.boot_transformers(name, device="cpu")
+    hooks = ["blocks.0.hook_in", *(f"blocks.{layer}.hook_out" for layer in range(n_layers))]
+
+    @torch.no_grad()
+    def extract() -> None:
+        for batch in batches:
+            mask = batch["attention_mask"]
+            _, cache = bridge.run_with_cache(
+                batch["input_ids"], attention_mask=mask, names_filter=hooks, stop_at_layer=n_layers
+            )
+            torch.stack([cache[hook][mask.bool()] for hook in hooks])
+
+    return extract
+
+
+def _nnsight(name: str, batches: list[Any]) -> Callable[[], None]:
+    import nnsight
+
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
+    envoy = nnsight.NNsight(model)
+    blocks = envoy.get(FAMILIES[model.config.model_type].blocks)
+
+    def extract() -> None:
+        for batch in batches:
+            states = []
+            with torch.no_grad(), envoy.trace(**batch, use_cache=False) as tracer:
+                states.append(blocks[0].input)
+                for block in blocks:
+                    states.append(block.output)
+                tracer.stop()
+            torch.stack([layer[batch["attention_mask"].bool()] for layer in states])
+
+    return extract

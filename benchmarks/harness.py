@@ -1,0 +1,117 @@
+"""Interleaved timing, the corpus, and what the machine itself can do."""
+
+import os
+import platform
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+GUM_FILES = [f"ud/en_gum-2.5/en_gum-ud-{split}.conllu.gz" for split in ("train", "dev", "test")]
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: Path
+    repeats: int
+    models: list[str]
+    peers: bool
+
+    @property
+    def gum(self) -> list[str]:
+        """UD English-GUM 2.5: from ACTSTORE_CORPORA, or else downloaded."""
+        root = os.environ.get("ACTSTORE_CORPORA")
+        return [f"{root}/{name}" for name in GUM_FILES] if root else ["ud:en_gum@r2.5"]
+
+    def gum_store(self) -> Path:
+        from actstore.extract import extract_activations
+
+        extract_activations(self.models[0], self.gum, self.work / "gum.zarr", spacing="words", final_norm=True)
+        return self.work / "gum.zarr"
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        folder = Path(tempfile.mkdtemp(dir=self.work))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder)
+
+    def medians(self, contenders: Mapping[str, Callable[[], float]], repeats: int | None = None) -> dict[str, float]:
+        """Each contender returns its seconds. They take turns, so that a change in the machine's load hits all."""
+        seconds: dict[str, list[float]] = {name: [] for name in contenders}
+        for _ in range(repeats or self.repeats):
+            for name, contender in contenders.items():
+                seconds[name].append(contender())
+        return {name: statistics.median(own) for name, own in seconds.items()}
+
+    @cached_property
+    def matmul_rate(self) -> float:
+        """Floating-point operations a second, in float32."""
+        square = np.ones((3000, 3000), np.float32)
+        other = square.copy()
+        return 2 * 3000**3 / min(timed(lambda: square @ other) for _ in range(5))
+
+    @cached_property
+    def disk_rate(self) -> float:
+        """Bytes a second, written durably."""
+        piece = os.urandom(1 << 24)
+        with self.scratch() as folder, open(folder / "data", "wb") as stream:
+            return 64 * len(piece) / timed(lambda: (stream.writelines([piece] * 64), stream.flush(), os.fsync(stream)))
+
+
+def timed(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    resident: int  # peak bytes, summed over the process and its children
+    anonymous: int  # the same without file mappings, which the system can drop at any time
+
+
+def run_command(*arguments: object) -> Usage:
+    """Run `actstore` as a user would, as a whole process."""
+    start, resident, anonymous = time.perf_counter(), 0, 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen([sys.executable, "-m", "actstore", *map(str, arguments)], stdout=log, stderr=log)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                uses = [own.memory_info() for own in (process, *process.children(recursive=True))]
+                resident = max(resident, sum(use.rss for use in uses))
+                anonymous = max(anonymous, sum(use.rss - getattr(use, "shared", 0) for use in uses))
+            time.sleep(0.05)
+        if process.returncode:
+            log.seek(0)
+            raise subprocess.SubprocessError(log.read())
+    return Usage(time.perf_counter() - start, resident, anonymous)
+
+
+def print_comparison(title: str, seconds: Mapping[str, float], note: Callable[[float], str] = lambda _: "") -> None:
+    """The first entry is actstore's."""
+    ours = next(iter(seconds.values()))
+    print(f"\n{title}")
+    for index, (name, own) in enumerate(seconds.items()):
+        ratio = f"actstore at {own / ours:.2f}x" if index else ""
+        print(f"  {name:<46}{own:9.3f} s  {ratio:<20}{note(own)}", flush=True)
+
+
+def describe_machine(bench: Bench) -> str:
+    return (
+        f"{platform.machine()}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 1e9:.0f} GB; "
+        f"float32 matrix multiply {bench.matmul_rate / 1e9:.0f} GFLOP/s; durable writes {bench.disk_rate / 1e6:.0f} MB/s; "
+        f"medians of {bench.repeats}"
+    )

@@ -1,0 +1,95 @@
+"""Lemma and inflection with controls over every layer: actstore as a whole process from disk, the others from RAM."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import RidgeClassifier
+
+from actstore import open_store
+from actstore.probes import open_results
+from benchmarks.harness import Bench, print_comparison, run_command, timed
+
+ALPHA, TASKS = 0.01, ("inflection", "lemma")
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """The rows of a probe run, selected anew through the public interface."""
+
+    values: np.ndarray  # (layer, example, dim)
+    split: np.ndarray
+    labels: dict[str, np.ndarray]  # by task, and by task and `control`
+
+    @classmethod
+    def of(cls, store: Path, model: str, examples: pd.DataFrame) -> "InMemory":
+        words = open_store(store).select(model)[0]
+        first = examples[examples["task"] == examples["task"].iloc[0]]
+        places = pd.MultiIndex.from_arrays([words["text"].values, words["start"].values])
+        words = words.isel(token=places.get_indexer(pd.MultiIndex.from_frame(first[["text", "start"]])))
+        split, types = first["split"].to_numpy(), pd.factorize(words["lower"].values)[0]
+        labels = {}
+        for task, own in examples.groupby("task"):
+            labels[task] = own["label"].to_numpy(str)
+            labels[f"{task} control"] = np.random.default_rng(0).choice(
+                labels[task][split == "train"], types.max() + 1
+            )[types]
+        return cls(words.values, split, labels)
+
+
+def run(bench: Bench) -> None:
+    store, model = bench.gum_store(), bench.models[0]
+    command = "probe", store, "--model", model, "--tasks", ",".join(TASKS), "--alpha", ALPHA, "--gpus", "none"
+
+    def ours() -> float:
+        with bench.scratch() as out:
+            return run_command(*command, "--out", out).seconds
+
+    with bench.scratch() as out:
+        run_command(*command, "--out", out)
+        results = open_results(out)
+        rows, predictions = InMemory.of(store, model, results.examples), results.predictions
+    contenders = {"actstore": ours, "scikit-learn RidgeClassifier, float32": partial(_sweep, rows, _scikit_learn)}
+    if bench.peers:
+        contenders["himalaya Ridge, float32"] = partial(_sweep, rows, _himalaya)
+    n_train, n_test = (np.count_nonzero(rows.split == name) for name in ("train", "test"))
+    title = f"Ridge: {model}, {len(rows.values)} layers, {n_train:,} train and {n_test:,} test words"
+    print_comparison(title, bench.medians(contenders))
+    for task in TASKS:
+        agreement = []
+        for layer, values in enumerate(rows.values):
+            train, test = (values[rows.split == name].astype(np.float64) for name in ("train", "test"))
+            expected = _scikit_learn(train, [rows.labels[task][rows.split == "train"]], test)[0]
+            own = predictions[(predictions["task"] == task) & (predictions["layer"] == layer)]
+            agreement.append(np.mean(own["predicted"].to_numpy(str) == expected))
+        print(f"  {task}: agrees with float64 scikit-learn on {min(agreement):.2%} of test words at the worst layer")
+
+
+def _sweep(rows: InMemory, fit: Callable[[np.ndarray, list[np.ndarray], np.ndarray], list[np.ndarray]]) -> float:
+    labels, seconds = [own[rows.split == "train"] for own in rows.labels.values()], 0.0
+    for values in rows.values:
+        seconds += timed(partial(fit, values[rows.split == "train"], labels, values[rows.split == "test"]))
+    return seconds
+
+
+def _scikit_learn(train: np.ndarray, labels: list[np.ndarray], test: np.ndarray) -> list[np.ndarray]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of ill-conditioned matrices, in float32
+        return [RidgeClassifier(alpha=ALPHA).fit(train, own).predict(test) for own in labels]
+
+
+def _himalaya(train: np.ndarray, labels: list[np.ndarray], test: np.ndarray) -> list[np.ndarray]:
+    """All four label sets as the targets of one fit, which is what it is made for."""
+    from himalaya.ridge import Ridge
+
+    codes = [pd.factorize(own)[0] for own in labels]
+    firsts = np.cumsum([0, *(own.max() + 1 for own in codes)])
+    targets = np.zeros((len(train), firsts[-1]), np.float32)
+    for first, own in zip(firsts, codes, strict=False):
+        targets[np.arange(len(train)), first + own] = 1
+    scores = Ridge(alpha=ALPHA, fit_intercept=True).fit(train, targets).predict(test)
+    return [own.argmax(axis=1) for own in np.split(scores, firsts[1:-1], axis=1)]
