@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from actstore.corpus import Corpus, load_corpus
-from actstore.extract import extract_activations, job
+from actstore.extract import engines, extract_activations
 from actstore.extract.families import FAMILIES
 from actstore.extract.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
@@ -31,12 +31,12 @@ def run(bench: Bench) -> None:
 
 def time_extraction(bench: Bench, model: Any, corpus: Corpus, **settings: Any) -> float:
     """From the first batch to the last completion record."""
-    seconds, compute = [], job.compute_partitions
+    seconds, compute = [], engines.compute_partitions
 
     def timed_compute(*arguments: Any) -> None:
         seconds.append(timed(lambda: compute(*arguments)))
 
-    with bench.scratch() as folder, patch.object(job, "compute_partitions", timed_compute):
+    with bench.scratch() as folder, patch.object(engines, "compute_partitions", timed_compute):
         extract_activations(model, corpus, folder / "store.zarr", **settings)
     return seconds[0]
 

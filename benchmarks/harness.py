@@ -112,6 +112,6 @@ def print_comparison(title: str, seconds: Mapping[str, float], note: Callable[[f
 def describe_machine(bench: Bench) -> str:
     return (
         f"{platform.machine()}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 1e9:.0f} GB; "
-        f"float32 matrix multiply {bench.matmul_rate / 1e9:.0f} GFLOP/s; durable writes {bench.disk_rate / 1e6:.0f} MB/s; "
+        f"matrix multiply {bench.matmul_rate / 1e9:.0f} GFLOP/s; durable writes {bench.disk_rate / 1e6:.0f} MB/s; "
         f"medians of {bench.repeats}"
     )

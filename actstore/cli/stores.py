@@ -113,4 +113,43 @@ def remove(store: o.StoreArgument, model: Annotated[str, option("The model's lab
     print(f"Removed {model} from {store}.")
 
 
-COMMANDS = [extract, models, info, verify, remove]
+def annotate(
+    store: o.StoreArgument,
+    data: Annotated[list[str], option("A file or folder; repeatable.", "FILE")],
+    more_data: o.MoreData = None,
+    replace: Annotated[bool | None, option("Take new values over stored ones.", None, "--replace")] = None,
+    format: o.Format = None,
+    encoding: o.Encoding = None,
+    text_column: o.TextColumn = None,
+) -> None:
+    """Add labels for texts that a store holds, without running a model."""
+    settings = given(locals(), "data", "more_data")
+    from actstore.store import annotate
+
+    annotate(data=all_data(data, more_data), **settings)
+    print(f"`actstore info {store}` lists the tasks that it can now answer.")
+
+
+def query(
+    store: o.StoreArgument,
+    out: Annotated[str, option("A .npy, .safetensors, .parquet or .zarr.", "FILE")],
+    model: o.Models = None,
+    component: Annotated[str | None, option("Default: resid.", "NAME")] = None,
+    layers: o.Layers = None,
+    heads: Annotated[str | None, option("For attn: some heads side by side, or their mean.", "0,3|mean")] = None,
+    where: o.Where = None,
+    unit: Annotated[
+        str | None, option("Default: word, or text where only that is stored.", "subword|word|text")
+    ] = None,
+    pool: Annotated[str | None, option("Default: last.", "last|first|mean|max")] = None,
+    join: Annotated[str | None, option("outer pads models of unequal shape with NaN.", "exact|outer")] = None,
+) -> None:
+    """Write a selection to a file, as (model, layer, token, dim) float32."""
+    settings = given(locals(), "store", "out")
+    from actstore.query import export, open_store
+
+    selection = open_store(store).select(**settings)
+    print(f"Wrote {dict(selection.sizes)} to {' and '.join(map(str, export(selection, out)))}.")
+
+
+COMMANDS = [extract, models, info, annotate, verify, remove, query]

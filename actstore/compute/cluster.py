@@ -64,7 +64,9 @@ class _Check:
 
 
 @contextmanager
-def open_cluster(placement: Placement, library: str, *, threads_per_worker: int = 1) -> Iterator[Cluster]:
+def open_cluster(
+    placement: Placement, library: str, *, threads_per_worker: int = 1, start_workers: bool = True
+) -> Iterator[Cluster]:
     """`library` is `torch` or `cupy`: the one that has to find the GPUs."""
     scheduler = placement.scheduler
     if scheduler is None and placement.workers is None and placement.gpus in (None, "all", "none"):
@@ -75,7 +77,7 @@ def open_cluster(placement: Placement, library: str, *, threads_per_worker: int 
         return
     gpus = choose_gpus(placement.gpus, library)
     n_workers = placement.workers or (0 if placement.gpus is None or len(gpus) < 2 else len(gpus))
-    if not n_workers:
+    if not n_workers or not start_workers:
         yield Cluster(None, gpus[0] if gpus else None, 1, CPU_COUNT)
         return
     cores = max(1, CPU_COUNT // n_workers)
@@ -131,7 +133,7 @@ def _local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any
     # BLAS reads its thread count when it loads, which is before a worker's own `env` applies.
     early = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **dict.fromkeys(_THREAD_VARIABLES, cores)}
     with (
-        _restoring_environment([*early, "PYTHONHASHSEED"]),
+        _restoring_environment([*early, "PYTHONHASHSEED", "__DASK_PARENT_PID"]),
         dask.config.set({"distributed.nanny.pre-spawn-environ": early}),
         SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL) as cluster,
         Client(cluster, set_as_default=False) as client,

@@ -4,11 +4,12 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, chain
 
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import Corpus
+from actstore.corpus.tables import RANGE_COLUMNS, Corpus
 
 Range = tuple[int, int]
 
@@ -19,6 +20,7 @@ class CorpusBuilder:
         self._ranges = {"text": array("i"), "start": array("i"), "end": array("i")}
         self._text_columns: dict[str, _StringColumn] = defaultdict(_StringColumn)
         self._word_columns: dict[str, _StringColumn] = defaultdict(_StringColumn)
+        self._spans: dict[str, list[dict[str, int | str]]] = defaultdict(list)
 
     def add(
         self,
@@ -41,13 +43,33 @@ class CorpusBuilder:
         self._ranges["end"].extend(end for _, end in ranges)
         self._texts.append(text)
 
+    def add_words(
+        self, forms: Sequence[str], word_labels: Mapping[str, Sequence[str]], **text_labels: str
+    ) -> list[Range]:
+        """Add a text that is known only as words, with a space between each two. Returns their ranges."""
+        ends = accumulate(len(form) + 1 for form in forms)
+        ranges = [(end - 1 - len(form), end - 1) for form, end in zip(forms, ends, strict=True)]
+        self.add(" ".join(forms), ranges, word_labels, text_labels)
+        return ranges
+
+    def add_span(self, table: str, *ranges: Range, **labels: str) -> None:
+        """Label one range, or a pair of them, in the text that was added last."""
+        offsets = (len(self._texts) - 1, *chain(*ranges))
+        self._spans[table].append({**dict(zip(RANGE_COLUMNS, offsets, strict=False)), **labels})
+
     def build(self, name: str) -> Corpus:
         """The corpus so far, without the annotations that never had a value."""
         ranges = {column: np.frombuffer(values, np.int32) for column, values in self._ranges.items()}
         forms = self._word_columns["form"].finish(len(ranges["text"]))
         words = {**ranges, "form": forms, **_finish(self._word_columns, len(forms))}
         texts = {"text": self._texts, **_finish(self._text_columns, len(self._texts))}
-        return Corpus(name, pd.DataFrame(texts), pd.DataFrame(words, copy=False))
+        spans = {table: span_table(pd.DataFrame(rows)) for table, rows in self._spans.items()}
+        return Corpus(name, pd.DataFrame(texts), pd.DataFrame(words, copy=False), spans)
+
+
+def span_table(table: pd.DataFrame) -> pd.DataFrame:
+    """Ranges as whole numbers, and the other columns as categorical strings."""
+    return table.astype({name: np.int32 if name in RANGE_COLUMNS else "category" for name in table})
 
 
 class _StringColumn:

@@ -17,11 +17,17 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` ma
 class DataFile:
     path: Path
     encoding: str = "utf-8"
+    text_column: str | None = None
 
     @property
     def plain_name(self) -> str:
         """The name in lower case, without `.gz`."""
         return self.path.name.lower().removesuffix(".gz")
+
+    @property
+    def stem(self) -> str:
+        """The name without its endings."""
+        return Path(self.path.name[: len(self.plain_name)]).stem
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line with its number from 1, without its line ending or a byte order mark."""

@@ -23,9 +23,22 @@ CHAT_COLUMNS = ["role", "turn", "last_turn"]
 RANGE_COLUMNS = ["text", "start", "end", "start2", "end2"]
 # Span tables that are not named after a task: the rows of a user's table, and the messages of chats.
 TARGET_WORDS, TARGET_SPANS, TURNS = "target_words", "target_spans", "turns"
+EDGES = "edges"  # from edge-probing files, which do not name their task
 _AXES = ["model", "layer", "token", "dim", "head", "step", "revision"]
-_BOOKKEEPING = ["lower", "sentence", "source_file", "source_index"]
+_BOOKKEEPING = ["lower", "sentence"]
 _RESERVED = {*_AXES, *_BOOKKEEPING, *WORD_COLUMNS, *TOKEN_COLUMNS, *RANGE_COLUMNS}
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "dev": "dev",
+    "val": "dev",
+    "valid": "dev",
+    "validation": "dev",
+    "development": "dev",
+    "testa": "dev",
+    "test": "test",
+    "testb": "test",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +76,33 @@ class Corpus:
     def sentence_of_word(self) -> np.ndarray:
         """A rising number per sentence: the text's own, unless texts are whole documents."""
         return self.words["sentence" if "sentence" in self.words else "text"].to_numpy()
+
+    def sentences(self) -> pd.DataFrame:
+        """A row per sentence: its words from `first` to `stop`, and its `split`, `sent_id` and `document`."""
+        first = np.flatnonzero(np.diff(self.sentence_of_word, prepend=-1))
+        text = self.words["text"].to_numpy()[first]
+        table = pd.DataFrame({"text": text, "first": first, "stop": np.append(first, len(self.words))[1:]})
+        for name in ("split", "sent_id", "document"):
+            own = (
+                self.words[name].array[first]
+                if name in self.words
+                else self.texts[name].array[text]
+                if name in self.texts
+                else None
+            )
+            table[name] = "" if own is None else np.asarray(as_strings(own), object)
+        return table
+
+    def with_spans(self, name: str, table: pd.DataFrame) -> Corpus:
+        """With these spans in place of those that the table of that name has in the same sentences."""
+
+        def sentence(spans: pd.DataFrame) -> np.ndarray:
+            first, _ = self.words_in(spans["text"], spans["start"], spans["end"])
+            return self.sentence_of_word[first.clip(max=len(self.words) - 1)]
+
+        if name in self.spans:
+            table = stack_tables([self.spans[name][~np.isin(sentence(self.spans[name]), sentence(table))], table])
+        return replace(self, spans={**self.spans, name: table.sort_values("text", kind="stable", ignore_index=True)})
 
     def words_in(self, text: Any, start: Any, end: Any) -> tuple[np.ndarray, np.ndarray]:
         """For each range, the first word that overlaps it and the one after the last."""
@@ -131,6 +171,17 @@ def spell_set(members: Iterable[str]) -> str:
     return json.dumps(sorted(set(members)), ensure_ascii=False)
 
 
+def parse_set(label: str) -> list[str] | None:
+    """The members of a label that is spelt as a JSON list of strings."""
+    if not (label.startswith("[") and label.endswith("]")) or label.count("[") > 100:
+        return None
+    try:
+        members = json.loads(label)
+    except ValueError:
+        return None
+    return members if all(isinstance(member, str) for member in members) else None
+
+
 def as_strings(column: Any) -> pd.Categorical:
     """A column of either kind as categorical strings."""
     if isinstance(column, pd.Categorical):
@@ -144,6 +195,16 @@ def column_name(name: str) -> str:
     if cleaned in _RESERVED or keyword.iskeyword(cleaned) or not cleaned.isidentifier():
         return f"col_{cleaned}"
     return cleaned
+
+
+def split_name(name: str) -> str:
+    return SPLIT_NAMES.get(name.strip().lower(), name.strip())
+
+
+def split_in(name: str) -> str | None:
+    """The split that a whole part of a file's name spells: None if none does, and "" if several do."""
+    splits = {SPLIT_NAMES[part] for part in re.split(r"[\W_]+", name.lower()) if part in SPLIT_NAMES}
+    return None if not splits else splits.pop() if len(splits) == 1 else ""
 
 
 def stack_tables(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:

@@ -25,7 +25,8 @@ from actstore.query.groups import blocks
 from actstore.query.store import Store, open_store
 from actstore.query.units import Alignment
 from actstore.store.files import Files, Location, checksum
-from actstore.store.plan import Component, ModelPlan, check_label, chunk_rows_for
+from actstore.store.locks import model_lock
+from actstore.store.plan import Component, ModelPlan, Recipe, check_label, chunk_rows_for
 from actstore.store.root import is_store, save_corpus
 from actstore.store.writer import missing_work, remove_model_files, save_plan, write_partition
 
@@ -66,13 +67,29 @@ def add_activations(
     settings = ExtractSettings(unit=require_choice("unit", unit, ("word", "text")), pool=pool)
     corpus = corpus_for(files, data, settings)
     array = _LayeredArray(values, layers, len(corpus.words if unit == "word" else corpus.texts), unit)
+    check_label(name)
     fingerprint, present = array.scan()
-    recipe = settings.recipe("array", array.dtype)
-    stored = existing_plan(files, check_label(name), recipe)
+    save_corpus(files, corpus)
+    with model_lock(files, name):
+        _write(files, corpus, array, name, component, step, settings.recipe("array", array.dtype), fingerprint, present)
+    return open_store(store)
+
+
+def _write(
+    files: Files,
+    corpus: Corpus,
+    array: "_LayeredArray",
+    name: str,
+    component: str,
+    step: int | None,
+    recipe: Recipe,
+    fingerprint: str,
+    present: np.ndarray,
+) -> None:
+    stored = existing_plan(files, name, recipe)
     if stored and (stored.provenance["fingerprint"] != fingerprint or component not in stored.components):
         raise label_taken(files, name, "other values")
-
-    layout = lay_out_rows(corpus, _one_token_per_row(corpus, unit, present), recipe)
+    layout = lay_out_rows(corpus, _one_token_per_row(corpus, recipe.unit, present), recipe)
     row_bytes = array.width * np.dtype(array.dtype).itemsize
     partition_rows = partition_rows_for(row_bytes * len(array.layers), None)
     provenance = {"model": None, "fingerprint": fingerprint, "stamp": None, "versions": library_versions()}
@@ -87,14 +104,12 @@ def add_activations(
         compressed=False,
         chunk_rows=chunk_rows_for(row_bytes, partition_rows),
     )
-    save_corpus(files, corpus)
     if stored is None:
         remove_model_files(files, name)
     plan = save_plan(files, with_components(plan, {component: spec}), layout.tables)
     for partition, points in missing_work(files, plan).items():
         rows = slice(plan.rows_of(partition).start, plan.rows_of(partition).stop)
         write_partition(files, plan, partition, {point: array.read(point[1], rows) for point in points})
-    return open_store(store)
 
 
 class _LayeredArray:

@@ -3,16 +3,19 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from actstore.compute.cluster import Cluster
 from actstore.compute.progress import progress_bar
 from actstore.corpus.tables import Corpus
 from actstore.extract.backends.hooks import unknown_component, unsupported_component
-from actstore.extract.backends.runner import Runner, standard_layers
+from actstore.extract.backends.runner import standard_layers
 from actstore.extract.batching import Batching
+from actstore.extract.engines import Engine, open_engine
 from actstore.extract.estimate import Estimate
 from actstore.extract.families import COMPONENTS
 from actstore.extract.layout import (
@@ -26,18 +29,19 @@ from actstore.extract.layout import (
     with_components,
 )
 from actstore.extract.models import Model
-from actstore.extract.partitions import PartitionTask, compute_partitions
+from actstore.extract.partitions import PartitionTask
 from actstore.extract.settings import ExtractSettings
 from actstore.extract.tokenising import leading_token, tokenise
-from actstore.extract.trial import Trial, run_trial
+from actstore.extract.trial import Inspection, Trial, inspect_model
 from actstore.extract.windows import Windows
 from actstore.messages import ActstoreError, notify
 from actstore.options import parse_names
 from actstore.store.files import Files
+from actstore.store.locks import model_lock
 from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan, stored_labels
 from actstore.store.records import Point, planned_points
-from actstore.store.root import save_corpus
-from actstore.store.writer import intact_shards, missing_work, remove_model_files, save_plan
+from actstore.store.root import is_store, save_corpus
+from actstore.store.writer import has_tables, intact_shards, missing_work, remove_model_files, save_plan
 
 _NEAR_FLOAT16_LIMIT = 65504 / 4
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -76,24 +80,50 @@ class Job:
         memory = min(memory, self._settings.max_memory_bytes or memory)
         return Estimate([self._model.label], tokens * max(missing.values()) // n_rows, disk, download, memory, download)
 
-    def run(self) -> None:
-        label, stamp = self._model.label, self._model.origin()["stamp"]
-        if self._plan and not self._missing_rows and stamp and stamp == self._plan.provenance["stamp"]:
-            save_corpus(self._files, self._corpus)
-            notify(f"{label} is already in {self._files.location}: nothing to do.")
-            return
-        windows = Windows(self._layout.tables["tokens"], self._max_length, self._architecture.causal)
-        self._mention_odd_texts(windows)
-        with self._model.running() as (runner, fingerprint):
-            if self._plan and self._plan.provenance["fingerprint"] != fingerprint:
-                raise label_taken(self._files, label, "other weights")
-            self._axes = {name: runner.layers_of(name) for name in self._axes}
-            self._layers = choose_layers(self._axes, self._settings.layers)
-            members = self._layout.rows.members
-            sample = windows.holding(members[np.linspace(0, len(members) - 1, 8).astype(int)])
-            trial = run_trial(runner, self._wanted_points(), sample)
-            plan = self._save_plan(trial, fingerprint, runner)
-            self._compute(plan, runner, trial, windows)
+    def run(self, cluster: Cluster) -> None:
+        files, label = self._files, self._model.label
+        with ExitStack() as lock:
+            # A new store is made only once the model has passed its trial, and until then there is nothing to lock.
+            if existed := is_store(files):
+                lock.enter_context(model_lock(files, label))
+                self._plan = existing_plan(files, label, self._recipe)
+                vars(self).pop("_missing_rows", None)
+            if self._is_done():
+                save_corpus(files, self._corpus)
+                notify(f"{label} is already in {files.location}: nothing to do.")
+                return
+            if self._plan and not has_tables(files, self._plan, self._layout.tables):
+                raise label_taken(files, label, "other tokens (its tokenizer or filtered column changed)")
+            windows = Windows(self._layout.tables["tokens"], self._max_length, self._architecture.causal)
+            self._mention_odd_texts(windows)
+            with open_engine(self._model, cluster) as engine:
+                inspection = self._inspect(engine, windows)
+                save_corpus(files, self._corpus)
+                if not existed:
+                    lock.enter_context(model_lock(files, label))
+                    if existing_plan(files, label, self._recipe):
+                        raise ActstoreError(f"Another process has just written {label}. Run the command again.")
+                self._compute(self._save_plan(inspection), engine, inspection, windows)
+        self._model.clean_up()
+
+    def _is_done(self) -> bool:
+        plan, stamp = self._plan, self._model.origin()["stamp"]
+        if plan is None or self._missing_rows or not stamp or stamp != plan.provenance["stamp"]:
+            return False
+        return all(self._files.exists(plan.table_path(name)) for name in plan.tables)
+
+    def _inspect(self, engine: Engine, windows: Windows) -> Inspection:
+        members = self._layout.rows.members
+        sample = windows.holding(members[np.linspace(0, len(members) - 1, 8).astype(int)])
+        unfinished = planned_points(self._plan) if self._plan else []
+        inspection = engine.call(partial(inspect_model, list(self._axes), self._settings.layers, unfinished, sample))
+        if self._plan and self._plan.provenance["fingerprint"] != inspection.fingerprint:
+            raise label_taken(self._files, self._model.label, "other weights")
+        self._axes, self._layers = inspection.axes, choose_layers(inspection.axes, self._settings.layers)
+        if inspection.trial.slower_than_usual:
+            layout = "sorted by length" if inspection.trial.pads else "of equal length"
+            notify(f"Batching changed this model's values in a trial, so batches will hold texts {layout}: slower.")
+        return inspection
 
     def _expected_axis(self, component: str) -> range:
         """Exact for the standard components; for a backend's own, a guess until the model is loaded."""
@@ -134,7 +164,7 @@ class Job:
         tokenizer = self._model.tokenizer()
         leading = leading_token(tokenizer, self._model.config, self._recipe.bos)
         definition = tokenizer.backend_tokenizer.to_str() if getattr(tokenizer, "is_fast", False) else ""
-        key = hashlib.sha256(f"{leading} {definition}".encode()).hexdigest()
+        key = hashlib.sha256(f"{leading} {definition} {tokenizer.chat_template}".encode()).hexdigest()
         if key not in self._layouts:
             alignment = tokenise(self._corpus, tokenizer, self._recipe.spacing, leading)
             self._layouts[key] = lay_out_rows(self._corpus, alignment, self._recipe)
@@ -144,8 +174,6 @@ class Job:
             raise ActstoreError(
                 f"The tokenizer gives ids beyond the model's {vocabulary:,}: they do not belong together."
             )
-        if self._plan and not all(self._plan.read_table(self._files, n).equals(t) for n, t in layout.tables.items()):
-            raise label_taken(self._files, self._model.label, "other tokens (its tokenizer or filtered column changed)")
         return layout
 
     def _partition_rows(self) -> int:
@@ -167,7 +195,8 @@ class Job:
                 f"{windows.long_texts:,} texts are over {self._max_length} tokens, and are read in overlapping windows."
             )
 
-    def _save_plan(self, trial: Trial, fingerprint: str, runner: Runner) -> ModelPlan:
+    def _save_plan(self, inspection: Inspection) -> ModelPlan:
+        trial, fingerprint = inspection.trial, inspection.fingerprint
         model, partition_rows = self._model, self._partition_rows()
         libraries = ["torch", "transformers", "tokenizers", *([model.backend] if model.backend != "hf" else [])]
         provenance = {
@@ -175,7 +204,7 @@ class Job:
             "fingerprint": fingerprint,
             "model_type": self._architecture.model_type,
             "window_length": self._max_length,
-            "device": runner.device.type,
+            "device": inspection.device,
             "versions": library_versions(*libraries),
         }
         plan = self._plan or ModelPlan(
@@ -190,7 +219,6 @@ class Job:
             {},
         )
         plan = with_components(plan, {name: self._component(name, trial, partition_rows) for name in self._layers})
-        save_corpus(self._files, self._corpus)
         if self._plan is None:
             remove_model_files(self._files, model.label)
             self._mention_twins(fingerprint)
@@ -221,7 +249,7 @@ class Job:
             if other.provenance["fingerprint"] == fingerprint and other.revision != self._model.revision:
                 notify(f"Warning: {self._model.label} and {label} have identical weights.")
 
-    def _compute(self, plan: ModelPlan, runner: Runner, trial: Trial, windows: Windows) -> None:
+    def _compute(self, plan: ModelPlan, engine: Engine, inspection: Inspection, windows: Windows) -> None:
         work = missing_work(self._files, plan)
 
         def tasks() -> Iterator[PartitionTask]:
@@ -232,8 +260,8 @@ class Job:
         if not work:
             notify(f"{plan.label} is already in {self._files.location}: nothing to do.")
             return
-        batch_tokens = self._settings.batch_tokens or _BATCH_TOKENS.get(runner.device.type, _BATCH_TOKENS["cpu"])
-        batching = Batching(batch_tokens, trial.pack_width, trial.pads)
-        total = sum(len(window) for task in tasks() for window in task.windows)
+        batch_tokens = self._settings.batch_tokens or _BATCH_TOKENS.get(inspection.device, _BATCH_TOKENS["cpu"])
+        batching = Batching(batch_tokens, inspection.trial.pack_width, inspection.trial.pads)
+        total = sum(task.n_tokens for task in tasks())
         with progress_bar(f"Extracting {plan.label}", total, "tokens") as bar:
-            compute_partitions(self._files, plan, runner, batching, tasks(), bar.update)
+            engine.compute(self._files, plan, batching, tasks(), bar.update)

@@ -6,13 +6,13 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from actstore.compute.gpus import choose_gpus
 from actstore.extract import loading
 from actstore.extract.backends.hooks import HookRunner
 from actstore.extract.backends.lens import LensRunner, wrap_in_bridge
@@ -57,10 +57,16 @@ class Model(ABC):
     def running(self) -> AbstractContextManager[tuple[Runner, str]]:
         """A runner, and the fingerprint of its weights."""
 
+    def clean_up(self) -> None:  # noqa: B027
+        """Called once its activations are stored."""
+
 
 class SavedModel(Model):
-    def __init__(self, name: str, checkpoint: Checkpoint, settings: ExtractSettings, tokenizer: Any) -> None:
-        self._checkpoint, self._settings, self._tokenizer = checkpoint, settings, tokenizer
+    def __init__(
+        self, name: str, checkpoint: Checkpoint, settings: ExtractSettings, tokenizer: Any, gpu: int | None
+    ) -> None:
+        self._checkpoint, self._tokenizer = checkpoint, tokenizer
+        self._settings = replace(settings, scheduler=None)  # a client cannot be sent to a worker
         self._downloads = bool(checkpoint.commit) and not checkpoint.has_weights and not settings.random_init
         self.revision = checkpoint.revision
         self.step = None if settings.random_init else step_of(checkpoint.revision or checkpoint.folder.name)
@@ -71,7 +77,6 @@ class SavedModel(Model):
         if self.backend != "hf" and find_spec(self.backend.replace("-", "_")) is None:
             raise ActstoreError(f"--backend {self.backend} needs its package: install actstore's {self.backend} extra.")
         self.config = loading.load_config(checkpoint, settings.trust_remote_code)
-        gpu = next(iter(choose_gpus(settings.gpus, "torch")), None)
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         self._saved_dtype = self.config.dtype or torch.float32
         automatic = "float32" if gpu is None else _dtype_name(self._saved_dtype)
@@ -119,7 +124,9 @@ class SavedModel(Model):
             elif self.backend == "nnsight":
                 model = wrap_in_envoy(model)
             yield _RUNNERS[self.backend](model, self.architecture, settings.final_norm), fingerprint
-        if self._downloads and settings.delete_downloads:
+
+    def clean_up(self) -> None:
+        if self._downloads and self._settings.delete_downloads:
             self._checkpoint.delete_download()
 
 
@@ -150,6 +157,9 @@ class LoadedModel(Model):
             "revisions": settings.revisions,
             "random_init": settings.random_init,
             "max_memory": settings.max_memory,
+            "workers": settings.workers,
+            "gpus": settings.gpus is not None,
+            "scheduler": settings.scheduler is not None,
             "backend": settings.backend not in (None, self.backend),
             "compute_dtype": settings.compute_dtype not in ("auto", self.compute_dtype),
         }.items():
@@ -183,12 +193,12 @@ class LoadedModel(Model):
                 module.training = training
 
 
-def find_models(model: Any, settings: ExtractSettings, tokenizer: Any) -> list[Model]:
+def find_models(model: Any, settings: ExtractSettings, tokenizer: Any, gpu: int | None) -> list[Model]:
     if not isinstance(model, str | os.PathLike):
         return [LoadedModel(model, settings, tokenizer)]
     name = os.fspath(model)
     checkpoints = find_checkpoints(name, settings.revisions)
-    return [SavedModel(name, checkpoint, settings, tokenizer) for checkpoint in checkpoints]
+    return [SavedModel(name, checkpoint, settings, tokenizer, gpu) for checkpoint in checkpoints]
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -26,12 +26,16 @@ class PartitionTask:
     rows: Groups  # the tokens that make each row
     windows: Sequence[Window]
 
+    @property
+    def n_tokens(self) -> int:
+        return sum(map(len, self.windows))
 
-class _Rows:
+
+class PartitionRows:
     """A partition's rows while they are gathered."""
 
     def __init__(self, plan: ModelPlan, task: PartitionTask) -> None:
-        self._plan, self._sizes = plan, task.rows.sizes
+        self._plan, self._task, self._sizes = plan, task, task.rows.sizes
         self._pool = plan.recipe.pool if self._sizes.max() > 1 else None
         order = np.argsort(task.rows.members, kind="stable")
         self._tokens, self._rows = task.rows.members[order], task.rows.owners[order]
@@ -59,7 +63,11 @@ class _Rows:
 
         return collect
 
-    def finish(self) -> dict[Point, np.ndarray]:
+    def write(self, files: Files) -> None:
+        plan, task = self._plan, self._task
+        write_partition(files, plan, task.partition, self._finish() if task.windows else _no_tokens(plan, task))
+
+    def _finish(self) -> dict[Point, np.ndarray]:
         """Host arrays in the stored dtype, with NaN for rows that have no token. Refuses any other NaN or infinity."""
         finished = {}
         for component, layer in sorted(self._buffers, key=lambda point: point[1]):
@@ -103,28 +111,33 @@ def compute_partitions(
 ) -> None:
     """One partition is written while the next is computed, and no more than those two are in memory."""
 
-    def write(task: PartitionTask, rows: _Rows) -> None:
-        write_partition(files, plan, task.partition, rows.finish() if task.windows else _no_tokens(plan, task))
-
     writing: Future[None] | None = None
     with ThreadPoolExecutor(1, "actstore-writer") as writer:
         for task in tasks:
-            while (rows := _gather(plan, runner, batching, task, advance)) is None:
-                batching = replace(batching, batch_tokens=batching.batch_tokens // 2)
-                notify(f"Out of GPU memory: going on with --batch-tokens {batching.batch_tokens}.")
-                torch.cuda.empty_cache()
+            rows, batching = gather_partition(plan, runner, batching, task, advance)
             if writing:
                 writing.result()
-            writing = writer.submit(write, task, rows)
+            writing = writer.submit(rows.write, files)
         if writing:
             writing.result()
 
 
+def gather_partition(
+    plan: ModelPlan, runner: Runner, batching: Batching, task: PartitionTask, advance: Callable[[int], object]
+) -> tuple[PartitionRows, Batching]:
+    """The rows, and the batching that turned out to fit."""
+    while (rows := _gather(plan, runner, batching, task, advance)) is None:
+        batching = replace(batching, batch_tokens=batching.batch_tokens // 2)
+        notify(f"Out of GPU memory: going on with --batch-tokens {batching.batch_tokens}.")
+        torch.cuda.empty_cache()
+    return rows, batching
+
+
 def _gather(
     plan: ModelPlan, runner: Runner, batching: Batching, task: PartitionTask, advance: Callable[[int], object]
-) -> _Rows | None:
+) -> PartitionRows | None:
     """None if a smaller batch is needed."""
-    rows, done = _Rows(plan, task), 0
+    rows, done = PartitionRows(plan, task), 0
     for batch in batching.batches(task.windows):
         try:
             runner.run(batch, task.points, rows.collector(batch))

@@ -23,7 +23,7 @@ class Pieces:
         first, last = first[touches], last[touches]
         # A piece of another length than its range, such as `zu` for `zum`, maps only as a whole.
         by_character = self.end - self.start == self.corpus_end - self.corpus_start
-        mapped = np.zeros((2, len(start)), np.int32)
+        mapped = np.zeros((2, len(start)), np.int64)
         mapped[0, touches] = self.corpus_start[first] + by_character[first] * (start[touches] - self.start[first]).clip(
             0
         )
@@ -39,6 +39,7 @@ class Rendering:
     word_start: np.ndarray
     word_end: np.ndarray
     pieces: Pieces
+    messages: pd.DataFrame | None = None  # for chats: each message's `start`, `end`, `role`, `turn` and `last_turn`
 
 
 def string_starts(strings: list[str]) -> np.ndarray:

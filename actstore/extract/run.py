@@ -1,14 +1,19 @@
 """The entry points of extraction."""
 
+import os
+import uuid
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
-from actstore.corpus.load import SAMPLE, Data, load_corpus
+from actstore.compute.cluster import Cluster, open_cluster
+from actstore.corpus.load import SAMPLE, Data, Reading, read_data, shaped
 from actstore.corpus.tables import Corpus
 from actstore.extract.estimate import Estimate, check_disk
 from actstore.extract.settings import ExtractSettings
-from actstore.messages import notify
+from actstore.messages import notify, without_repeated_notices
 from actstore.query.store import Store, open_store
-from actstore.store.files import Files, Location
+from actstore.store.files import LOCKS, Files, Location
 from actstore.store.root import check_fits, is_store, read_corpus, read_manifest
 
 DEFAULT_STORE = "activations.zarr"
@@ -21,18 +26,21 @@ def extract_activations(
 
     Args:
         model: A short name, Hub id or folder, or a model loaded with transformers, TransformerLens or nnsight.
-        data: Files, each optionally written `SPLIT=FILE`. Default: the store's corpus, or else the bundled sample.
+        data: Anything that `load_corpus` takes. Default: the store's corpus, or else the bundled sample.
         store: A path or fsspec URL.
         tokenizer: A tokenizer to use in place of the model's own.
         **settings: Any field of `ExtractSettings`, such as `components=["resid", "attn"]` or `layers="0-6"`.
     """
-    files = Files(store)
-    jobs, estimate = _prepare(model, data, files, tokenizer, ExtractSettings(**settings))
-    if estimate.tokens:
-        notify(f"Estimate: {estimate}.")
-    check_disk(files, estimate)
-    for job in jobs:
-        job.run()
+    files, options = Files(store), ExtractSettings(**settings)
+    corpus = corpus_for(files, data, options)
+    with _cluster_for(model, options, start=True) as cluster, without_repeated_notices():
+        _require_shared(files, cluster)
+        jobs, estimate = _prepare(model, corpus, files, tokenizer, options, cluster)
+        if estimate.tokens:
+            notify(f"Estimate: {estimate}.")
+        check_disk(files, estimate)
+        for job in jobs:
+            job.run(cluster)
     return open_store(store)
 
 
@@ -40,29 +48,53 @@ def estimate_extraction(
     model: Any, data: Data | None = None, store: Location = DEFAULT_STORE, *, tokenizer: Any = None, **settings: Any
 ) -> Estimate:
     """What `extract_activations` would cost with the same arguments. Loads no weights and writes nothing."""
-    return _prepare(model, data, Files(store), tokenizer, ExtractSettings(**settings))[1]
+    files, options = Files(store), ExtractSettings(**settings)
+    corpus = corpus_for(files, data, options)
+    with _cluster_for(model, options, start=False) as cluster:
+        return _prepare(model, corpus, files, tokenizer, options, cluster)[1]
 
 
 def corpus_for(files: Files, data: Data | None, settings: ExtractSettings) -> Corpus:
-    if data is None and is_store(files):
-        data = read_corpus(files, read_manifest(files))
-        notify(f"No --data given: using the store's corpus, {data.name}.")
-    elif data is None:
+    if data is None and not is_store(files):
         data = SAMPLE
         notify("No --data given: using the bundled English sample, whose annotations are model-labelled.")
-    corpus = load_corpus(data, format=settings.format, encoding=settings.encoding, limit=settings.limit)
+    reading = (
+        Reading(None, []) if data is None else read_data(data, settings.format, settings.encoding, settings.text_column)
+    )
+    corpus = reading.corpus
+    if corpus is None and is_store(files):
+        corpus = read_corpus(files, read_manifest(files))
+        notify(
+            f"{'No --data given' if data is None else '--data holds no text'}: using the store's corpus, {corpus.name}."
+        )
+    corpus = shaped(reading.annotating(corpus), settings.context, settings.limit)
     check_fits(files, corpus)
     return corpus
 
 
+def _cluster_for(model: Any, settings: ExtractSettings, start: bool) -> AbstractContextManager[Cluster]:
+    if not isinstance(model, str | os.PathLike):
+        return nullcontext(Cluster(None, None))  # a loaded model runs where it is
+    return open_cluster(settings, "torch", threads_per_worker=2, start_workers=start)
+
+
+def _require_shared(files: Files, cluster: Cluster) -> None:
+    """Fails now, and not once a model has loaded, where the store cannot be written or workers cannot see it."""
+    marker = f"{LOCKS}/visible-{uuid.uuid4().hex}"
+    if cluster.client or files.local_path is None:
+        with files.temporary(marker):
+            cluster.require_on_workers(partial(files.exists, marker), files.location)
+
+
 def _prepare(
-    model: Any, data: Data | None, files: Files, tokenizer: Any, settings: ExtractSettings
+    model: Any, corpus: Corpus, files: Files, tokenizer: Any, settings: ExtractSettings, cluster: Cluster
 ) -> tuple[list[Any], Estimate]:
-    corpus = corpus_for(files, data, settings)
-    # After the corpus is read, so that a bad file is refused without waiting for torch.
+    # Not before now, so that a bad file is refused without waiting for torch.
     from actstore.extract.job import Job
     from actstore.extract.models import find_models
 
     layouts: dict[str, Any] = {}
-    jobs = [Job(files, corpus, found, settings, layouts) for found in find_models(model, settings, tokenizer)]
+    jobs = [
+        Job(files, corpus, found, settings, layouts) for found in find_models(model, settings, tokenizer, cluster.gpu)
+    ]
     return jobs, Estimate.total([job.estimate() for job in jobs], settings.delete_downloads)

@@ -65,6 +65,10 @@ class ExtractSettings(Placement):
     """The format of the data files. Default: from their names and first lines."""
     encoding: str = "utf-8"
     """The text encoding of the data files."""
+    text_column: str | None = None
+    """The column of a table that holds the text. Default: `messages`, `text`, `sentence`, `statement` or `prompt`."""
+    context: str = "text"
+    """`document` makes each text a whole document."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import Corpus
+from actstore.corpus.tables import TURNS, Corpus
+from actstore.extract.chats import label_tokens, render_chats
 from actstore.extract.rendering import Rendering, render, string_starts
-from actstore.messages import ActstoreError
+from actstore.messages import ActstoreError, notify
 from actstore.query.groups import blocks
 from actstore.query.units import Alignment
 
@@ -36,24 +37,37 @@ def leading_token(tokenizer: Any, config: Any, bos: bool) -> int | None:
 def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) -> Alignment:
     if not getattr(tokenizer, "is_fast", False):
         raise ActstoreError("This tokenizer gives no character offsets. Use a model that has a tokenizer.json.")
-    special_ids = _special_ids(tokenizer)
-    word_texts = corpus.words["text"].to_numpy()
+    special_ids, turns = _special_ids(tokenizer), corpus.spans.get(TURNS)
+    templated = turns is not None and bool(tokenizer.chat_template)
+    if turns is not None and spacing != "natural":
+        raise ActstoreError("Chats are read as their template writes them. Leave out --spacing words.")
+    if turns is not None and not templated:
+        notify(
+            "This tokenizer has no chat template, so chats are written as `User: ...` and `Assistant: ...` paragraphs."
+        )
     token_tables, word_tables, n_tokens = [], [], 0
     for block in blocks(len(corpus.texts), _TEXTS_AT_ONCE):
-        words = corpus.words.iloc[slice(*np.searchsorted(word_texts, [block.start, block.stop]))]
-        rendering = render(
-            corpus.texts["text"].iloc[block].tolist(), words.assign(text=words["text"] - block.start), spacing
-        )
-        tokens = _encode(tokenizer, rendering, leading, special_ids)
+        texts, words = corpus.texts["text"].iloc[block].tolist(), _rows_in(corpus.words, block)
+        if turns is None:
+            rendering = render(texts, words, spacing)
+        else:
+            rendering = render_chats(tokenizer, texts, words, _rows_in(turns, block), block.start)
+        tokens = _encode(tokenizer, rendering, leading, special_ids, add_special_tokens=not templated)
         tokens["text"] += block.start
         _check_offsets(tokenizer, tokens, corpus)
         word_tables.append(_align_words(tokens, rendering) + n_tokens)
-        tokens["start"], tokens["end"] = rendering.pieces.to_corpus(
-            tokens["start"].to_numpy(), tokens["end"].to_numpy()
-        )
-        token_tables.append(tokens)
+        if turns is not None:
+            tokens = label_tokens(tokens, rendering.messages, sorted(turns["role"].unique()))
+        start, end = rendering.pieces.to_corpus(tokens["start"].to_numpy(), tokens["end"].to_numpy())
+        token_tables.append(tokens.assign(start=start.astype(np.int32), end=end.astype(np.int32)))
         n_tokens += len(tokens)
     return Alignment(pd.concat(token_tables, ignore_index=True), pd.concat(word_tables, ignore_index=True))
+
+
+def _rows_in(table: pd.DataFrame, texts: slice) -> pd.DataFrame:
+    """The rows of some texts, with `text` counting from the first of those."""
+    rows = table.iloc[slice(*np.searchsorted(table["text"].to_numpy(), np.array([texts.start, texts.stop], np.int32)))]
+    return rows.assign(text=rows["text"] - texts.start)
 
 
 def _special_ids(tokenizer: Any) -> list[int]:
@@ -64,10 +78,13 @@ def _special_ids(tokenizer: Any) -> list[int]:
     return sorted(ids)
 
 
-def _encode(tokenizer: Any, rendering: Rendering, leading: int | None, special_ids: list[int]) -> pd.DataFrame:
+def _encode(
+    tokenizer: Any, rendering: Rendering, leading: int | None, special_ids: list[int], add_special_tokens: bool
+) -> pd.DataFrame:
     """A row per token, with `start` and `end` in the rendering's offsets. Special tokens cover nothing."""
     encoded = tokenizer(
         rendering.strings,
+        add_special_tokens=add_special_tokens,
         return_offsets_mapping=True,
         return_attention_mask=False,
         return_token_type_ids=False,

@@ -8,8 +8,10 @@ import torch
 
 from actstore.extract.backends.runner import BLOCK_OUT, Runner
 from actstore.extract.batching import PACK_WIDTH, Batch
+from actstore.extract.layout import choose_layers
 from actstore.extract.windows import Window
-from actstore.messages import ActstoreError, notify
+from actstore.messages import ActstoreError
+from actstore.options import Numbers
 from actstore.store.records import Point
 
 _Values = dict[Point, torch.Tensor]
@@ -22,6 +24,30 @@ class Trial:
     peaks: dict[str, float]  # the largest magnitude seen
     pack_width: int
     pads: bool
+    slower_than_usual: bool
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What only a loaded model can tell."""
+
+    fingerprint: str
+    device: str
+    axes: dict[str, range]  # each component's layers
+    trial: Trial
+
+
+def inspect_model(
+    components: list[str],
+    layers: Numbers | None,
+    further: list[Point],
+    sample: Sequence[Window],
+    runner: Runner,
+    fingerprint: str,
+) -> Inspection:
+    axes = {name: runner.layers_of(name) for name in components}
+    asked = [(name, layer) for name, own in choose_layers(axes, layers).items() for layer in own]
+    return Inspection(fingerprint, runner.device.type, axes, run_trial(runner, sorted({*asked, *further}), sample))
 
 
 def trial_windows(windows: Sequence[Window], pack_width: int) -> list[Window]:
@@ -56,13 +82,8 @@ def run_trial(runner: Runner, points: Collection[Point], sample: Sequence[Window
     packed = [*([window] for window in others[:-1]), [others[-1], last]]
     packs = runner.can_pack and batching_changes_nothing(packed)
     pads = packs or batching_changes_nothing([[window] for window in (*others, last)])
-    if not pads or (runner.can_pack and not packs):
-        layout = "sorted by length" if pads else "of equal length"
-        notify(
-            f"Batching changed this model's values in a trial, so batches will hold texts {layout}, which is slower."
-        )
     widths = {component: alone[component, layer].shape[1] for component, layer in points}
-    return Trial(widths, peaks, pack_width if packs else 0, pads)
+    return Trial(widths, peaks, pack_width if packs else 0, pads, not pads or (runner.can_pack and not packs))
 
 
 def _capture(runner: Runner, batch: Batch, points: Collection[Point]) -> _Values:

@@ -75,6 +75,7 @@ class Curve:
         names = data.labels.names
         return {
             **{name: row[name] for name in (*self.keys[0], "layer")},
+            "context": "document" if "sentence" in data.samples[0].examples.corpus.words else "text",
             "shape": data.shape,
             "kind": data.labels.kind,
             "labels": [names[code] for code in own.classes(data.labels.values)]

@@ -21,6 +21,11 @@ class StoredUnits:
     rows: Groups
     pool: str
 
+    def with_rows(self) -> "StoredUnits":
+        """Without the units that have no token."""
+        kept = np.flatnonzero(self.rows.sizes)
+        return self if len(kept) == len(self.items) else StoredUnits(self.items[kept], self.rows.take(kept), self.pool)
+
 
 @dataclass(frozen=True)
 class HeadChoice:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from actstore.options import Names, Numbers
+from actstore.messages import ActstoreError
+from actstore.options import Names, Numbers, format_numbers
+from actstore.query.batches import Batches, Shuffling
 from actstore.query.describe import describe
-from actstore.query.selection import choose_models
+from actstore.query.selection import choose_layers, choose_models, choose_units
 from actstore.query.source import Source
+from actstore.query.where import parse_where
 from actstore.store.files import Location
 
 if TYPE_CHECKING:
     import xarray as xr
+
+_FEWEST_RUNS_IN_BUFFER = 1024
 
 
 class Store:
@@ -67,10 +73,64 @@ class Store:
 
         return select(self._source, Request(model, component, layers, heads, unit, pool, where, join))
 
+    def batches(
+        self,
+        model: str | None = None,
+        layer: int | None = None,
+        batch_size: int = 4096,
+        seed: int = 0,
+        *,
+        component: str = "resid",
+        unit: str | None = None,
+        pool: str | None = None,
+        where: str | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        start: int = 0,
+        drop_last: bool = False,
+        buffer_bytes: int = 256 << 20,
+    ) -> Batches:
+        """Every row of one layer once, as shuffled `(rows, dim)` float32 batches that are read ahead of use.
+
+        Args:
+            model: Needed where the store has several, as `layer` is.
+            seed: The same seed gives the same batches. Use another for each epoch.
+            unit: Default: the one that is stored. Special tokens are left out unless `where` names `special`.
+            rank: Which of `world_size` processes this is. Each gets other rows, and the same number of batches.
+            start: Skip this many batches, to resume from the `position` of an earlier iteration.
+            drop_last: Give only full batches.
+            buffer_bytes: How much is shuffled row by row at once. Up to three buffers are in memory.
+        """
+        plans = choose_models(self._source, model)
+        layers = choose_layers(plans[0], component, layer)
+        if len(plans) > 1 or len(layers) > 1:
+            choices = ", ".join(plan.label for plan in plans) if len(plans) > 1 else f"layers {format_numbers(layers)}"
+            raise ActstoreError(f"batches reads one layer of one model. Choose among {choices}.")
+        plan, unit = plans[0], unit or plans[0].recipe.unit
+        named = parse_where(plan.recipe.where, where)
+        if unit == "subword" and not (named and "special" in named.names):
+            where = str(parse_where(where, "not special"))
+        units = choose_units(self._source, plan, unit, pool, where).with_rows()
+        stored = plan.components[component]
+        buffer_rows = buffer_bytes // (4 * stored.width)
+        run_rows = min(stored.chunk_rows, max(1, buffer_rows // _FEWEST_RUNS_IN_BUFFER))
+        shuffling = Shuffling(batch_size, seed, rank, world_size, drop_last, run_rows, buffer_rows)
+        return Batches(self._source.readers(plan, component, layers)[layers[0]], units, shuffling, start)
+
 
 def open_store(store: Location) -> Store:
     """Open a store by its path or fsspec URL."""
     return Store(Source(store))
+
+
+def export(selection: xr.DataArray, out: Location) -> list[Path]:
+    """Stream a selection to a `.npy`, `.safetensors`, `.parquet` or `.zarr`, and return the files written.
+
+    The first two cannot hold coordinates, so those go beside them in `NAME.tokens.parquet`.
+    """
+    from actstore.query.streaming import write_selection
+
+    return write_selection(selection, out)
 
 
 def source_of(store: Store | Location) -> Source:

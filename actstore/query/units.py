@@ -83,9 +83,13 @@ class Columns:
 
 
 def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where | None) -> Units:
-    """The units that pass `where`, with their passing tokens. Pooled units lose special tokens unless it names them."""
+    """The units that pass `where`, with their passing tokens.
+
+    Pooled units lose special tokens, and a chat template's own, unless `where` names `special`.
+    """
     columns = Columns(corpus, alignment.tokens, unit)
     special = alignment.tokens["special"].to_numpy()
+    special = special | (alignment.tokens["turn"].to_numpy() < 0) if "turn" in alignment.tokens else special
     poolable = np.ones_like(special) if where and "special" in where.names else ~special
     if unit == "word":
         return _select_words(corpus, alignment, columns, where, poolable)

@@ -4,7 +4,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from actstore.messages import ActstoreError, DamagedStoreError
 
 Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+LOCKS = ".locks"
 
 
 def checksum(data: Any) -> int:
@@ -54,19 +55,21 @@ class Files:
     def __init__(self, location: Location) -> None:
         self.location = os.fspath(location)
         try:
-            self._fs, self._root = fsspec.url_to_fs(self.location)
+            self._fs, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)  # others write too
         except (ImportError, ValueError) as error:
-            raise ActstoreError(f"Cannot open {self.location}: {error}.") from error
+            advice = " Install actstore with the s3 extra." * self.location.startswith("s3")
+            raise ActstoreError(f"Cannot open {self.location}: {error}.{advice}") from error
         self.local_path = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
     def exists(self, path: str = "") -> bool:
-        return bool(self._fs.exists(self._full(path)))
+        with self._reaching():
+            return bool(self._fs.exists(self._full(path)))
 
     def names_in(self, path: str = "") -> list[str]:
-        self._fs.invalidate_cache()
-        entries = self._fs.ls(self._full(path), detail=False) if self.exists(path) else []
+        with self._reaching():
+            entries = self._fs.ls(self._full(path), detail=False) if self.exists(path) else []
         names = (entry.rstrip("/").rpartition("/")[2] for entry in entries)
-        return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX))
+        return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX) and name != LOCKS)
 
     @contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
@@ -74,14 +77,35 @@ class Files:
             yield stream
 
     def read(self, path: str) -> bytes:
-        with self.open(path) as stream:
-            return stream.read()
+        with self._reporting_loss(path):
+            return bytes(self._fs.cat_file(self._full(path)))
 
     def write(self, path: str, *pieces: Any) -> None:
         if self.local_path:
             write_durably(Path(self._full(path)), pieces)
         else:
-            self._fs.pipe_file(self._full(path), b"".join(pieces))
+            with self._reaching():
+                self._fs.pipe_file(self._full(path), b"".join(pieces))
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write a file unless it exists, and tell whether it was written."""
+        with self._reaching(), suppress(FileExistsError):
+            self._fs.pipe_file(self._full(path), data, mode="create")
+            return True
+        return False
+
+    @contextmanager
+    def temporary(self, path: str) -> Iterator[None]:
+        """An empty file that lasts for the block, and leaves no folder behind that it alone needed."""
+        made = [folder for folder in Path(self._full(path)).parents if self.local_path and not folder.exists()]
+        self.write(path, b"")
+        try:
+            yield
+        finally:
+            self.delete(path)
+            with suppress(OSError):
+                for folder in made:
+                    folder.rmdir()
 
     def delete(self, path: str) -> None:
         """Delete a file or a whole folder, if it is there."""
@@ -116,10 +140,20 @@ class Files:
 
     @contextmanager
     def _reporting_loss(self, path: str) -> Iterator[None]:
+        with self._reaching():
+            try:
+                yield
+            except FileNotFoundError as error:
+                raise self.damaged(path, "is missing") from error
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
         try:
             yield
-        except FileNotFoundError as error:
-            raise self.damaged(path, "is missing") from error
+        except Exception as error:  # each kind of storage has its own errors for credentials and connections
+            if self.local_path or isinstance(error, ActstoreError):
+                raise
+            raise ActstoreError(f"Cannot reach {self.location}: {error}") from error
 
     def _full(self, path: str) -> str:
         return f"{self._root.rstrip('/')}/{path}".rstrip("/")

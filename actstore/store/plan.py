@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.messages import ActstoreError, require_choice
+from actstore.messages import ActstoreError, DamagedStoreError, require_choice
 from actstore.store.files import Files
 
 _CHUNK_BYTES = 256 * 1024  # an upper bound; a chunk is the least that a read fetches and checks
@@ -116,7 +116,16 @@ def stored_labels(files: Files) -> list[str]:
 
 def read_plan(files: Files, label: str) -> ModelPlan:
     require_choice("model", label, stored_labels(files))
-    content = files.read_document(f"models/{label}/plan.json")
+    try:
+        return plan_from(label, files.read_document(f"models/{label}/plan.json"))
+    except DamagedStoreError as error:
+        advice = (
+            f"Nothing can stand in for it: run `actstore remove {files.location} --model {label}`, and extract again."
+        )
+        raise DamagedStoreError(f"{str(error).splitlines()[0]} {advice}") from error
+
+
+def plan_from(label: str, content: dict[str, Any]) -> ModelPlan:
     components = {name: Component(**fields) for name, fields in content["components"].items()}
     # The folder names the model, so a renamed or copied folder never points at another's files.
     return ModelPlan(**{**content, "label": label, "recipe": Recipe(**content["recipe"]), "components": components})

@@ -22,7 +22,8 @@ class LayerReader:
         if len(self._records) < plan.n_partitions:
             raise UnfinishedStoreError(
                 f"The extraction of {plan.label} is unfinished: {component} layer {layer} has {len(self._records)} "
-                f"of {plan.n_partitions} partitions. Run the same extract command again to finish it."
+                f"of {plan.n_partitions} partitions. Run the same extract command again to finish it, "
+                "or name the models and layers that are finished."
             )
         self._files, self._plan, self._component, self._layer = files, plan, component, layer
         self.width = plan.components[component].width

@@ -6,11 +6,13 @@ from typing import Any
 import pandas as pd
 
 from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS, Corpus
-from actstore.messages import ActstoreError, UnfinishedStoreError, notify
+from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
 from actstore.store.files import Files, checksum, encode_table
+from actstore.store.locks import corpus_lock
 
 FORMAT_VERSION = 1
 CORPUS_MANIFEST = "corpus/manifest.json"
+_SPANS = "spans_"
 _NO_CHILDREN = {"kind": "inline", "must_understand": False, "metadata": {}}
 
 
@@ -52,34 +54,48 @@ def read_corpus(files: Files, manifest: dict[str, Any]) -> Corpus:
         pd.concat([tables[name] for name in (f"{unit}s", f"{unit}_labels") if name in tables], axis=1)
         for unit in ("text", "word")
     )
-    return Corpus(manifest["name"], texts, words)
+    spans = {name.removeprefix(_SPANS): table for name, table in tables.items() if name.startswith(_SPANS)}
+    return Corpus(manifest["name"], texts, words, spans)
 
 
 def check_fits(files: Files, corpus: Corpus) -> None:
     """Refuse a place that holds anything but this corpus's store."""
+    has_files = bool(files.names_in())  # first, since another process may be creating the store
     if not is_store(files):
-        if files.names_in():
+        if has_files:
             raise ActstoreError(f"{files.location} exists and is not a store. Choose another --store.")
     elif read_identity(files) != corpus.identity:
         raise ActstoreError(
             f"{files.location} holds another corpus, and a store has one. Give the same files in the same order "
-            "with the same --limit, leave out --data to use the stored corpus, or choose another --store."
+            "with the same --limit and --context, leave out --data to use the stored corpus, or choose another "
+            "--store. `actstore annotate` adds labels for texts that it has."
         )
 
 
 def save_corpus(files: Files, corpus: Corpus) -> None:
     """Create the store, or bring its annotations up to date. Writes only what is missing or has changed."""
     check_fits(files, corpus)
+    with corpus_lock(files):
+        write_corpus(files, corpus)
+
+
+def write_corpus(files: Files, corpus: Corpus) -> None:
+    """For whoever holds the corpus lock."""
+    check_fits(files, corpus)
     if not is_store(files):
         _write_group(files, "zarr.json", {"actstore": {"format_version": FORMAT_VERSION, "corpus": corpus.identity}})
-    if files.exists(CORPUS_MANIFEST):
-        stored = read_corpus(files, read_manifest(files))
-        texts, words = _merge(stored.texts, corpus.texts), _merge(stored.words, corpus.words)
-        if texts is stored.texts and words is stored.words:
+    if stored := _stored_corpus(files):
+        changes = [
+            _changes(stored.texts, corpus.texts),
+            _changes(stored.words, corpus.words),
+            _changes(stored.spans, corpus.spans),
+        ]
+        if not any(changes):
             return
-        name = stored.name
+        name, spans = stored.name, {**stored.spans, **changes[2]}
+        texts, words = stored.texts.assign(**changes[0]), stored.words.assign(**changes[1])
     else:
-        name, texts, words = corpus.name, corpus.texts, corpus.words
+        name, texts, words, spans = corpus.name, corpus.texts, corpus.words, dict(corpus.spans)
         _write_group(files, "models/zarr.json", {})
         # Declared childless, so that Zarr does not take the tables for broken arrays.
         _write_group(files, "corpus/zarr.json", {}, consolidated_metadata=_NO_CHILDREN)
@@ -88,26 +104,37 @@ def save_corpus(files: Files, corpus: Corpus) -> None:
         "words": words[WORD_COLUMNS],
         "text_labels": texts.drop(columns=TEXT_COLUMNS),
         "word_labels": words.drop(columns=WORD_COLUMNS),
+        **{_SPANS + key: table for key, table in spans.items()},
     }
     entries = {key: _write_table(files, key, table) for key, table in tables.items() if len(table.columns)}
     files.write_document(CORPUS_MANIFEST, {"name": name, "identity": corpus.identity, "tables": entries})
 
 
-def _merge(stored: pd.DataFrame, given: pd.DataFrame) -> pd.DataFrame:
-    """The stored table with the given one's new and changed columns: the same object where there are none."""
+def _stored_corpus(files: Files) -> Corpus | None:
+    try:
+        return read_corpus(files, read_manifest(files)) if files.exists(CORPUS_MANIFEST) else None
+    except DamagedStoreError as error:
+        notify(f"{str(error).splitlines()[0]} Writing the corpus anew: repeat any `actstore annotate` afterwards.")
+        return None
+
+
+def _changes(stored: Any, given: Any) -> dict[str, Any]:
+    """The given columns, or tables of spans, that are new or differ. One that holds no value replaces nothing."""
     added = [name for name in given if name not in stored]
     changed = [
         name
         for name in given
-        if name in stored
-        and not stored[name].astype(object).equals(given[name].astype(object))
-        and not given[name].eq("").all()
+        if name in stored and not _same(stored[name], given[name]) and not given[name].eq("").to_numpy().all()
     ]
     if added:
         notify(f"Adding annotations to the stored corpus: {', '.join(added)}.")
     if changed:
-        notify(f"Replacing stored annotations that differ in --data: {', '.join(changed)}.")
-    return stored.assign(**{name: given[name] for name in added + changed}) if added or changed else stored
+        notify(f"Updating stored annotations: {', '.join(changed)}.")
+    return {name: given[name] for name in added + changed}
+
+
+def _same(stored: Any, given: Any) -> bool:
+    return bool(stored.equals(given) or stored.astype(object).equals(given.astype(object)))
 
 
 def _write_table(files: Files, name: str, table: pd.DataFrame) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from actstore.compute.progress import progress_bar
 from actstore.messages import DamagedStoreError, UnfinishedStoreError
 from actstore.store.files import Files, Location
+from actstore.store.locks import model_lock
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
 from actstore.store.records import PartitionRecord, planned_points, read_record, write_record
 from actstore.store.root import read_corpus, read_identity, read_manifest
@@ -44,11 +45,17 @@ def verify_store(store: Location, *, repair: bool = False) -> Verification:
     if not labels:
         found.problems.append("No model has been extracted.")
     for label in labels:
-        with _noting(found):
+        with model_lock(files, label) if repair else nullcontext(), _noting(found):
             plan = read_plan(files, label)
             _verify_shards(files, plan, found, repair)
-            tables = {name: plan.read_table(files, name) for name in plan.tables}
-            _verify_zarr_tree(files, render_tree(plan, tables["rows"]), found, repair)
+            tables = {}
+            for name in plan.tables:
+                with _noting(found):
+                    tables[name] = plan.read_table(files, name)
+                if repair and name not in tables:
+                    files.delete(plan.table_path(name))
+            if "rows" in tables:
+                _verify_zarr_tree(files, render_tree(plan, tables["rows"]), found, repair)
     return found
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from actstore.messages import DamagedStoreError, require_choice
 from actstore.store.files import Files, Location, checksum, encode_table
+from actstore.store.locks import model_lock
 from actstore.store.plan import ModelPlan, stored_labels
 from actstore.store.records import PartitionRecord, Point, planned_points, read_record_or_nothing, write_record
 from actstore.store.root import read_identity
@@ -30,6 +31,16 @@ def save_plan(files: Files, plan: ModelPlan, tables: Mapping[str, pd.DataFrame])
     plan = replace(plan, tables=checksums)
     plan.save(files)
     return plan
+
+
+def has_tables(files: Files, plan: ModelPlan, tables: Mapping[str, pd.DataFrame]) -> bool:
+    """Whether these are the tables that the plan was made with. A lost one is known by its checksum alone."""
+    return all(
+        plan.read_table(files, name).equals(table)
+        if files.exists(plan.table_path(name))
+        else checksum(encode_table(table)) == plan.tables[name]
+        for name, table in tables.items()
+    )
 
 
 def intact_shards(files: Files, plan: ModelPlan, partition: int) -> PartitionRecord:
@@ -69,4 +80,5 @@ def remove_model(store: Location, model: str) -> None:
     """Delete one model's activations from a store."""
     files = Files(store)
     read_identity(files)
-    remove_model_files(files, require_choice("model", model, stored_labels(files)))
+    with model_lock(files, require_choice("model", model, stored_labels(files))):
+        remove_model_files(files, model)

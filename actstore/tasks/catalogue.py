@@ -6,13 +6,22 @@ from functools import partial
 
 import numpy as np
 
-from actstore.corpus.tables import RANGE_COLUMNS, TARGET_SPANS, TARGET_WORDS, TURNS, Corpus, column_name
+from actstore.corpus.tables import (
+    EDGES,
+    RANGE_COLUMNS,
+    TARGET_SPANS,
+    TARGET_WORDS,
+    TURNS,
+    Corpus,
+    column_name,
+    parse_set,
+)
 from actstore.messages import unknown_choice
 from actstore.tasks import edges, morphology
 from actstore.tasks.examples import Examples, Part
 
 Builder = Callable[[], Examples]
-_NOT_LABELS = {*RANGE_COLUMNS, "form", "split", "sent_id", "sentence", "dep_head", "source_file", "source_index"}
+_NOT_LABELS = {*RANGE_COLUMNS, "form", "split", "sent_id", "sentence", "dep_head", "document"}
 _TYPES = ("regression", "class")
 _NEEDS = {
     "upos": "CoNLL-U with a UPOS column",
@@ -56,8 +65,12 @@ def available_tasks(corpus: Corpus) -> dict[str, Builder]:
             tasks |= {column: partial(_targets, corpus, name, column) for column in table if column not in _NOT_LABELS}
         elif name != TURNS:
             tasks[name] = partial(Examples.of_spans, corpus, table)
-            if name in ("srl", "spr") and "start2" in table:
+            if name in ("srl", "spr", EDGES) and "start2" in table:
                 tasks[f"{name}:argument"] = partial(_argument_alone, corpus, name)
+    if EDGES in spans and "start2" in spans[EDGES]:
+        labels = set(spans[EDGES]["label"].unique())
+        if labels <= {"0", "1"} or all(parse_set(label) is not None for label in labels):
+            tasks["coref" if labels <= {"0", "1"} else "spr"] = tasks[EDGES]
     return tasks
 
 

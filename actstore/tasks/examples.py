@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -84,14 +83,3 @@ class Examples:
             for p in self.parts
         ]
         return pd.Categorical([" | ".join(both) for both in zip(*pieces, strict=True)] if pieces else strings)
-
-
-def parse_set(label: str) -> list[str] | None:
-    """The members of a label that is spelt as a JSON list of strings."""
-    if not (label.startswith("[") and label.endswith("]")) or label.count("[") > 100:
-        return None
-    try:
-        members = json.loads(label)
-    except ValueError:
-        return None
-    return members if all(isinstance(member, str) for member in members) else None

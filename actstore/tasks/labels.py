@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from actstore.corpus.tables import as_strings, spell_number, spell_set
+from actstore.corpus.tables import as_strings, parse_set, spell_number, spell_set
 from actstore.messages import ActstoreError
-from actstore.tasks.examples import parse_set
 
 MOST_NUMERIC_CLASSES = 20
 
@@ -50,10 +49,11 @@ def spell_labels(kind: str, names: list[str], values: np.ndarray) -> pd.Categori
 
 
 def looks_continuous(column: Any) -> bool:
-    if isinstance(column, pd.Categorical):
-        return False
-    distinct = pd.Series(column).dropna().unique()
-    return len(distinct) > MOST_NUMERIC_CLASSES
+    """Whether a column is many different numbers, perhaps with a few other values such as `NA` among them."""
+    if not isinstance(column, pd.Categorical):
+        return pd.Series(column).nunique() > MOST_NUMERIC_CLASSES
+    numeric = column.remove_unused_categories().categories.str.fullmatch(r"[-+−]?[0-9][0-9., ]*([eE][-+]?[0-9]+)?%?")
+    return bool(numeric.sum() > max(MOST_NUMERIC_CLASSES, 0.8 * len(numeric)))
 
 
 def _strings(task: str, column: Any, typed: str | None) -> pd.Categorical:

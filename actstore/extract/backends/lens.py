@@ -39,6 +39,11 @@ class LensRunner(Runner):
         super().__init__(bridge.original_model, architecture, final_norm)
         self._bridge = bridge
         self._hooks = list(bridge.hook_dict)
+        # In BERT-style models `ln_final` is part of the output head, and `hook_attn_out` comes after the norm.
+        last_norm = getattr(getattr(bridge, "ln_final", None), "original_component", None)
+        self._has_final_norm = any(module is last_norm for module in self.base.modules())
+        is_post_norm = architecture.family and architecture.family.post_norms
+        self._block_hooks = _BLOCK_HOOKS | ({"attn_out": "attn.o.hook_out"} if is_post_norm else {})
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
         emit_once = countdown(points, emit)
@@ -71,13 +76,13 @@ class LensRunner(Runner):
         component, layer = point
         if point == ("resid", 0):
             name = "blocks.0.hook_in"
-        elif point == ("resid", self.architecture.n_layers) and self.final_norm and "ln_final.hook_out" in self._hooks:
+        elif point == ("resid", self.architecture.n_layers) and self.final_norm and self._has_final_norm:
             name = "ln_final.hook_out"
         else:
             name = (
                 component
                 if component in self._hooks
-                else f"blocks.{layer - 1}.{_BLOCK_HOOKS.get(component, component)}"
+                else f"blocks.{layer - 1}.{self._block_hooks.get(component, component)}"
             )
         if name not in self._hooks:
             raise ActstoreError(f"TransformerLens has no {name} in this model, so {component} is not available.")

@@ -1,6 +1,7 @@
 """The nnsight backend: any module path is a component."""
 
 import re
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -19,7 +20,9 @@ from actstore.store.records import Point
 def wrap_in_envoy(model: Any) -> Any:
     from nnsight import NNsight
 
-    return NNsight(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Module .* has a submodule named")
+        return NNsight(model)
 
 
 class TraceRunner(HookRunner):
@@ -29,6 +32,7 @@ class TraceRunner(HookRunner):
         super().__init__(envoy._module, architecture, final_norm)
         self._envoy, self.root = envoy, envoy._module
         self._paths = {module: path for path, module in self.root.named_modules()}
+        self._envoys = {own._module: own for own in envoy.modules()}
         self._orders: dict[frozenset[Point], list[Point]] = {}
         self.can_pack = self.can_pack and not hasattr(envoy, "pipeline")  # a pipeline makes its own masks
 
@@ -36,7 +40,7 @@ class TraceRunner(HookRunner):
         taps = [(point, self.tap(point)) for point in self._in_execution_order(points)]
         if any(tap.call for _, tap in taps):
             raise ActstoreError("The nnsight backend cannot read a block that serves several layers. Use --backend hf.")
-        sources = [(point, self._envoy_of(tap.module), tap.side) for point, tap in taps]
+        sources = [(point, self._envoys[tap.module], tap.side) for point, tap in taps]
         values: dict[Point, torch.Tensor] = {}
         with torch.no_grad(), self._envoy.trace(**self.inputs(batch)) as tracer:
             for point, envoy, side in sources:
@@ -76,9 +80,6 @@ class TraceRunner(HookRunner):
         path = component if component in modules or match is None else match[1]
         side = "output" if path == component or match is None else match[2] or "output"
         return Tap(modules[path], side) if path in modules else None
-
-    def _envoy_of(self, module: torch.nn.Module) -> Any:
-        return self._envoy.get(self._paths[module]) if self._paths[module] else self._envoy
 
     def _in_execution_order(self, points: Collection[Point]) -> list[Point]:
         """A trace must ask for values in the order that they are computed."""

@@ -1,4 +1,4 @@
-"""CoNLL-U, the format of Universal Dependencies."""
+"""CoNLL-U, the format of Universal Dependencies, and Universal Propositions 1.0, which adds columns to it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,10 @@ import numpy as np
 
 from actstore.corpus.builder import CorpusBuilder, Range
 from actstore.corpus.datafile import DataFile
+from actstore.corpus.formats.entities import Mentions
 from actstore.corpus.tables import Corpus, column_name, map_categories
 
-_ID, _FORM, _LEMMA, _UPOS, _XPOS, _FEATS, _HEAD, _DEPREL, _, _MISC = range(10)
+_ID, _FORM, _LEMMA, _UPOS, _XPOS, _FEATS, _HEAD, _DEPREL, _, _MISC, _ROLESET, _ARGUMENTS = range(12)
 _LABEL_FIELDS = {"upos": _UPOS, "xpos": _XPOS, "feats": _FEATS, "dep_head": _HEAD, "deprel": _DEPREL}
 _MULTIWORD_ID = re.compile(r"([0-9]+)-([0-9]+)")
 _EMPTY_NODE_ID = re.compile(r"[0-9]+\.[0-9]+")
@@ -34,6 +35,7 @@ class _Sentence:
     words: list[list[str]] = field(default_factory=list)
     word_lines: list[int] = field(default_factory=list)
     words_promised: int = 0
+    brackets: list[tuple[int, str, int, int]] = field(default_factory=list)  # line, Entity=, first word, stop word
 
 
 def looks_like_conllu(lines: Sequence[str]) -> bool:
@@ -43,11 +45,12 @@ def looks_like_conllu(lines: Sequence[str]) -> bool:
 
 def read_conllu(file: DataFile) -> Corpus:
     builder = CorpusBuilder()
-    document = ""
+    document, mentions = "", Mentions(file)
     for sentence in _sentences(file):
-        document = sentence.comments.get("newdoc id", document)
+        unnamed = f"{file.stem}-{sentence.tokens[0].line}" if "newdoc" in sentence.comments else document
+        document = sentence.comments.get("newdoc id") or sentence.comments.get("newdoc_id") or unnamed
         text, ranges = _locate_words(sentence)
-        fields = list(zip(*sentence.words, strict=True))
+        fields = list(zip(*sentence.words, strict=False))
         labels = {name: ["" if value == "_" else value for value in fields[i]] for name, i in _LABEL_FIELDS.items()}
         # An underscore means "no lemma", except for the word that is an underscore.
         lemmas = ["" if word[_LEMMA] == "_" != word[_FORM] else word[_LEMMA] for word in sentence.words]
@@ -57,6 +60,13 @@ def read_conllu(file: DataFile) -> Corpus:
             {"form": fields[_FORM], "lemma": lemmas, **labels},
             {"sent_id": sentence.comments.get("sent_id", ""), "document": document},
         )
+        for first, last, entity, label in mentions.of(sentence.brackets, sentence.comments.get("global.Entity")):
+            builder.add_span("ner", (ranges[first][0], ranges[last][1]), label=label, entity=entity)
+        if any(len(word) > _ROLESET for word in sentence.words):
+            for predicate, argument, role in _propositions(file, sentence):
+                builder.add_span(
+                    "srl", ranges[predicate], ranges[argument], label=role, roleset=sentence.words[predicate][_ROLESET]
+                )
     corpus = builder.build(file.plain_name)
     _expand_columns(corpus)
     return corpus
@@ -79,7 +89,7 @@ def _sentences(file: DataFile) -> Iterator[_Sentence]:
 
 def _add_line(file: DataFile, sentence: _Sentence, number: int, line: str) -> None:
     fields = [value.strip(" ") for value in line.rstrip("\t ").split("\t")]
-    if len(fields) != 10:
+    if len(fields) < 10:
         raise file.error(number, f"CoNLL-U has 10 tab-separated columns, but this line has {len(fields)}.")
     if not fields[_FORM]:
         raise file.error(number, "the FORM column is empty.")
@@ -100,6 +110,9 @@ def _add_line(file: DataFile, sentence: _Sentence, number: int, line: str) -> No
     else:
         advice = " Sentences need a blank line between them." if fields[_ID] == "1" else ""
         raise file.error(number, f"expected word ID {expected}, found {fields[_ID]!r}.{advice}")
+    if "Entity=" in fields[_MISC]:
+        brackets = next((item[7:] for item in fields[_MISC].split("|") if item.startswith("Entity=")), "")
+        sentence.brackets.append((number, brackets, int(expected) - 1, len(sentence.words)))
     if word_count:
         space_after = "SpaceAfter=No" not in fields[_MISC].split("|")
         sentence.tokens.append(_Token(number, fields[_FORM], space_after, word_count))
@@ -114,6 +127,26 @@ def _checked(file: DataFile, sentence: _Sentence) -> _Sentence:
         if word[_HEAD] not in valid_heads:
             raise file.error(line, f"HEAD must be 0, _ or a word ID of this sentence, not {word[_HEAD]!r}.")
     return sentence
+
+
+def _propositions(file: DataFile, sentence: _Sentence) -> Iterator[tuple[int, int, str]]:
+    """Each predicate, the head word of each of its arguments, and that argument's role."""
+    predicates = [
+        index for index, word in enumerate(sentence.words) if word[_ROLESET:_ARGUMENTS] not in ([], ["_"], [""])
+    ]
+    for word, line in zip(sentence.words, sentence.word_lines, strict=True):
+        if (len(word) < _ARGUMENTS + len(predicates) and predicates) or set(word[_ARGUMENTS + len(predicates) :]) - {
+            "_",
+            "",
+        }:
+            raise file.error(
+                line,
+                f"this line has {len(word)} columns. CoNLL-U has 10, and Universal Propositions has 11 and one "
+                f"for each predicate, of which this sentence has {len(predicates)}.",
+            )
+    for column, predicate in enumerate(predicates, start=_ARGUMENTS):
+        roles = enumerate(word[column] for word in sentence.words)
+        yield from ((predicate, index, role) for index, role in roles if role not in ("_", "", "V", "C-V"))
 
 
 def _locate_words(sentence: _Sentence) -> tuple[str, list[Range]]:

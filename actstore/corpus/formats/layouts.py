@@ -1,0 +1,139 @@
+"""A user's table as a corpus. A row labels a text, a chat, a target word, or a span of characters."""
+
+import re
+import unicodedata
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.builder import CorpusBuilder
+from actstore.corpus.formats.cells import is_missing, typed_column
+from actstore.corpus.formats.chats import add_chat, holds_chats
+from actstore.corpus.formats.rows import TEXT_HEADINGS, Rows, no_text_column, plain_heading
+from actstore.corpus.tables import CHAT_COLUMNS, TARGET_SPANS, TARGET_WORDS, Corpus, as_strings, column_name
+from actstore.messages import ActstoreError, notify
+
+_INDEX_HEADINGS = ("target_index", "word_index")
+_SPAN_HEADINGS = [("start", "end"), ("span_start", "span_end"), ("char_start", "char_end"), ("start_char", "end_char")]
+_SECOND_SPAN = ("start2", "end2")
+_TARGET_HEADINGS = ("word_form", "target_word", "word", "target", "form", "span")
+
+
+def corpus_of(rows: Rows, name: str, text_column: str | None) -> Corpus:
+    """A text per row, even where rows repeat one."""
+    table = rows.table
+    if not len(table):
+        return CorpusBuilder().build(name)
+    text_name = _text_heading(rows, text_column)
+    index = [heading for heading in _INDEX_HEADINGS if heading in table][:1]
+    offsets = [] if index else list(next((pair for pair in _SPAN_HEADINGS if set(pair) <= set(table)), ()))
+    offsets += _SECOND_SPAN if offsets and set(_SECOND_SPAN) <= set(table) else ()
+    is_chat = holds_chats(text_name, table[text_name].iloc[0])
+    corpus = _read_texts(rows, text_name, is_chat, trim=rows.is_spelt and not offsets).build(name)
+    columns = {}
+    for heading in table.columns.drop([text_name, *index, *offsets]):
+        own = f"col_{heading}" if is_chat and heading in CHAT_COLUMNS else column_name(heading)
+        values = typed_column(rows, heading)
+        if not (isinstance(values, pd.Categorical) and (values == "").all()):
+            columns[own] = values
+    if not index and not offsets:
+        return replace(corpus, texts=corpus.texts.assign(**columns))
+    places = _target_words(rows, corpus, index[0]) if index else _target_spans(rows, corpus, offsets)
+    return replace(corpus, spans={**corpus.spans, TARGET_WORDS if index else TARGET_SPANS: places.assign(**columns)})
+
+
+def _text_heading(rows: Rows, text_column: str | None) -> str:
+    found = [name for name in ([plain_heading(text_column)] if text_column else TEXT_HEADINGS) if name in rows.table]
+    if not found:
+        raise no_text_column(rows.source, text_column, rows.table.columns)
+    if len(found) > 1 and found[0] not in TEXT_HEADINGS[:2]:
+        raise ActstoreError(f"{rows.source} has the columns {' and '.join(found)}. Choose one with --text-column.")
+    if len(found) > 1:
+        notify(f"{rows.source}: reading the column {found[0]}, not {found[1]}. --text-column chooses another.")
+    return found[0]
+
+
+def _read_texts(rows: Rows, heading: str, is_chat: bool, trim: bool) -> CorpusBuilder:
+    builder, trimmed = CorpusBuilder(), 0
+    for number, cell in rows.table[heading].items():
+        if is_chat:
+            add_chat(builder, rows, number, cell)
+            continue
+        if is_missing(cell) or (isinstance(cell, str) and not cell.strip()):
+            raise rows.error(number, f"the {heading} is empty. Fill it in or delete the row.")
+        if not isinstance(cell, str) or re.search("[\0\ud800-\udfff]", cell):
+            raise rows.error(number, f"the {heading} must be text, not {str(cell)[:60]!a}.")
+        trimmed += trim and cell != cell.strip()
+        builder.add(cell.strip() if trim else cell)
+    if trimmed:
+        notify(f"{rows.source}: dropped the spaces around {trimmed:,} texts. JSON lines and Parquet keep them.")
+    return builder
+
+
+def _whole_numbers(rows: Rows, heading: str) -> np.ndarray:
+    numbers = pd.to_numeric(rows.table[heading].astype(str).str.strip(), errors="coerce")
+    if len(wrong := rows.table[heading][~(numbers % 1 == 0) | (numbers.abs() >= 2**31)]):
+        advice = f"Rename the column {heading} if it is no position in the text."
+        raise rows.error(wrong.index[0], f"{heading} must be a whole number, not {wrong.iloc[0]!r}. {advice}")
+    return numbers.to_numpy(np.int32)
+
+
+def _target_words(rows: Rows, corpus: Corpus, heading: str) -> pd.DataFrame:
+    index, counts = _whole_numbers(rows, heading), np.bincount(corpus.words["text"], minlength=len(corpus.texts))
+    if len(wrong := np.flatnonzero((index < 0) | (index >= counts))):
+        cause = (
+            f"{heading} is {index[wrong[0]]}, but the text has {counts[wrong[0]]} words between spaces, counted from 0."
+        )
+        raise rows.error(rows.table.index[wrong[0]], cause)
+    words, forms = np.cumsum(counts) - counts + index, corpus.words["form"].array
+    _check_spelling(rows, forms[words], forms[(words - 1).clip(0)], f"{heading} counts words between spaces from 0")
+    if punctuated := sum(unicodedata.category(form[-1])[0] == "P" and form[0].isalnum() for form in forms[words]):
+        notify(
+            f"{rows.source}: {punctuated:,} target words end in punctuation, which is then their last subword. "
+            "Put a space before it, or give start and end columns instead."
+        )
+    return corpus.span_of_words(words, words)
+
+
+def _target_spans(rows: Rows, corpus: Corpus, headings: list[str]) -> pd.DataFrame:
+    texts, offsets = corpus.texts["text"], [_whole_numbers(rows, heading) for heading in headings]
+    rule = "spans count characters from 0, and leave out the end"
+    for start, end in zip(offsets[::2], offsets[1::2], strict=True):
+        if len(wrong := np.flatnonzero((start < 0) | (start >= end) | (end > texts.str.len().to_numpy()))):
+            row = wrong[0]
+            cause = f"{start[row]} to {end[row]} is no span of this text's {len(texts[row]):,} characters: {rule}."
+            raise rows.error(rows.table.index[row], cause)
+
+    def spelt(start_shift: int, end_shift: int) -> list[str]:
+        places = zip(texts, offsets[0] + start_shift, offsets[1] + end_shift, strict=True)
+        return [text[max(start, 0) : end] for text, start, end in places]
+
+    for shifted in (spelt(0, 1), spelt(-1, 0), spelt(-1, -1)):
+        _check_spelling(rows, spelt(0, 0), shifted, rule)
+    names = ("start", "end", *_SECOND_SPAN)
+    return pd.DataFrame({"text": np.arange(len(texts), dtype=np.int32), **dict(zip(names, offsets, strict=False))})
+
+
+def _check_spelling(rows: Rows, found: Any, found_if_shifted: Any, rule: str) -> None:
+    """Where the table also spells its targets, positions that are off by one show."""
+
+    def letters(strings: Any) -> np.ndarray:
+        return np.array([re.sub(r"\W", "", string.lower()) for string in strings], object)
+
+    for heading in (name for name in _TARGET_HEADINGS if name in rows.table):
+        spelt = letters(as_strings(typed_column(rows, heading)))
+        agrees, agrees_if_shifted = spelt == letters(found), spelt == letters(found_if_shifted)
+        if agrees_if_shifted.sum() > max(agrees.sum(), len(spelt) / 2):
+            row = np.flatnonzero(agrees_if_shifted & ~agrees)[0]
+            raise rows.error(
+                rows.table.index[row],
+                f"the target is {found[row]!r}, but {heading} says {found_if_shifted[row]!r}: {rule}.",
+            )
+        if len(spelt) / 2 < agrees.sum() < len(spelt):
+            first = rows.table.index[~agrees][0]
+            notify(
+                f"Warning: in {rows.source}, {np.sum(~agrees):,} targets differ from {heading}, "
+                f"first in {rows.counted_in} {first}."
+            )

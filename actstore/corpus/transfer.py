@@ -1,0 +1,104 @@
+"""Carries annotations from one corpus over to the same sentences in another."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.tables import TURNS, WORD_COLUMNS, Corpus, as_strings, stack_tables
+from actstore.corpus.targets import with_targets_on_words
+from actstore.messages import ActstoreError, notify
+
+_KEYS = (["document", "forms"], ["split", "forms"], ["forms"], ["string"])  # a repeated sentence finds its own first
+_NOT_CARRIED = {*WORD_COLUMNS, "sent_id", "document"}
+
+
+def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool) -> Corpus:
+    """`base` with what `given` says of the sentences that both have: the same words, or the same text."""
+    pairs = _match_sentences(base, given)
+    if not len(pairs):
+        raise ActstoreError(f"None of the {len(given.texts):,} texts of {given.name} is in the store's corpus.")
+    if unmatched := len(given.texts) - pairs["text_given"].nunique():
+        notify(f"{unmatched:,} of {len(given.texts):,} texts are not in the store word for word, and are left out.")
+    same_words = pairs[pairs["forms"] == pairs["forms_given"]]
+    sizes = (same_words["stop"] - same_words["first"]).to_numpy()
+    within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    word_of = np.full(len(given.words), -1)
+    word_of[np.repeat(same_words["first_given"].to_numpy(), sizes) + within] = (
+        np.repeat(same_words["first"].to_numpy(), sizes) + within
+    )
+    carried = np.flatnonzero(word_of >= 0)
+    result = replace(base, words=_filled(base.words, given.words.iloc[carried], word_of[carried], overwrite))
+    if "sentence" not in base.words:
+        result = replace(
+            result, texts=_filled(base.texts, given.texts.iloc[pairs["text_given"]], pairs["text"], overwrite)
+        )
+    elif labels := sorted(set(given.texts) - _NOT_CARRIED - {"split"}):
+        notify(
+            f"The store's texts are whole documents, so labels of single sentences are left out: {', '.join(labels)}."
+        )
+    for name, table in given.spans.items():
+        if name != TURNS and len(moved := _moved_spans(base, given, table, pairs, word_of)):
+            result = result.with_spans(name, moved)
+    return with_targets_on_words(result)
+
+
+def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
+    own, theirs = _sentences(base), _sentences(given).add_suffix("_given")
+    matched = []
+    for keys in _KEYS:
+        given_keys = [f"{key}_given" for key in keys]
+        own["repeat"], theirs["repeat"] = own.groupby(keys).cumcount(), theirs.groupby(given_keys).cumcount()
+        matched.append(own.merge(theirs, left_on=[*keys, "repeat"], right_on=[*given_keys, "repeat"]))
+        own, theirs = (
+            own[~own["first"].isin(matched[-1]["first"])],
+            theirs[~theirs["first_given"].isin(matched[-1]["first_given"])],
+        )
+    return pd.concat(matched, ignore_index=True)
+
+
+def _sentences(corpus: Corpus) -> pd.DataFrame:
+    table, forms = corpus.sentences(), corpus.words["form"].tolist()
+    table["forms"] = ["\0".join(forms[first:stop]) for first, stop in zip(table["first"], table["stop"], strict=True)]
+    whole = corpus.texts["text"].to_numpy(object)[table["text"]]
+    return table.assign(string=table["forms"] if "sentence" in corpus.words else whole)
+
+
+def _filled(table: pd.DataFrame, given: pd.DataFrame, rows: Any, overwrite: bool) -> pd.DataFrame:
+    """The table with the values of `given` at `rows`."""
+    rows, columns, kept = np.asarray(rows), {}, {}
+    for name in (name for name in given if name not in _NOT_CARRIED):
+        covers_all = len(rows) == len(table) and name not in table
+        pieces = [given[[name]]] if covers_all else [table.filter([name]), given[[name]]]
+        both = stack_tables(pieces)[name].array
+        new = np.arange(len(given)) + len(both) - len(given)
+        spelt = np.asarray(as_strings(both), object)
+        differs = np.zeros(len(rows), bool) if covers_all else (spelt[rows] != "") & (spelt[rows] != spelt[new])
+        taken = covers_all | ((spelt[new] != "") & (overwrite | ~differs))
+        kept[name] = 0 if overwrite else np.count_nonzero(differs & (spelt[new] != ""))
+        sources = np.arange(len(table))
+        sources[rows[taken]] = new[taken]
+        columns[name] = both[sources]
+    if any(kept.values()):
+        listed = ", ".join(f"{name} ({count:,})" for name, count in kept.items() if count)
+        notify(f"Kept the stored values where the new ones differ: {listed}. --replace takes the new ones.")
+    return table.assign(**columns)
+
+
+def _moved_spans(
+    base: Corpus, given: Corpus, table: pd.DataFrame, pairs: pd.DataFrame, word_of: np.ndarray
+) -> pd.DataFrame:
+    """By characters where the texts are equal, and by words where only those are."""
+    matches = pairs.drop_duplicates("text_given").set_index("text_given")
+    table = table[table["text"].isin(matches.index)].reset_index(drop=True)
+    match = matches.loc[table["text"]]
+    by_words = (match["string"] != match["string_given"]).to_numpy() | ("sentence" in base.words)
+    moved = table.assign(text=match["text"].to_numpy(np.int32))
+    for start, end in (pair for pair in (("start", "end"), ("start2", "end2")) if pair[0] in table):
+        first, stop = given.words_in(table["text"], table[start], table[end])
+        words = base.span_of_words(word_of[first.clip(max=len(word_of) - 1)], word_of[stop - 1])
+        moved[start], moved[end] = (
+            np.where(by_words, words[own], table[name]) for own, name in (("start", start), ("end", end))
+        )
+    return moved

@@ -1,0 +1,81 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.decomposition import PCA
+
+from actstore.probes import fit_pca, fit_probes
+from actstore.results.saved import components_path, load_arrays
+from tests.support import strict_cupy
+from tests.support.data import given_splits, planted_classes, text_store
+
+
+def dimensionalities(values):
+    cumulative = PCA().fit(values.astype(np.float64)).explained_variance_ratio_.cumsum()
+    return [int(np.argmax(cumulative >= share)) + 1 for share in (0.5, 0.7, 0.9)]
+
+
+def test_components_are_those_of_scikit_learn(store):
+    values = (np.random.default_rng(0).normal(size=(5000, 80)) * np.geomspace(5, 0.5, 80) + 1e4).astype(np.float32)
+    results = fit_pca(text_store(store, values))
+    row, reference = results.dimensionality.iloc[0], PCA(50, svd_solver="full").fit(values.astype(np.float64))
+    assert [row["id50"], row["id70"], row["id90"], row["outlier_rows"]] == [*dimensionalities(values), 0]
+    arrays, _ = load_arrays(components_path(results.path, row))
+    np.testing.assert_allclose(arrays["components"], reference.components_, atol=1e-5)
+    np.testing.assert_allclose(arrays["explained_variance"][:50], reference.explained_variance_)
+    np.testing.assert_allclose(arrays["mean"], reference.mean_)
+
+
+@pytest.mark.parametrize("outlier", [0, 613])
+def test_a_massive_row_is_reported_with_the_figures_without_it(outlier, store, notices):
+    values = np.random.default_rng(0).normal(size=(1000, 40)).astype(np.float32)
+    values[outlier] *= 1000
+    results = fit_pca(text_store(store, values))
+    row = results.dimensionality.iloc[0]
+    assert (row["id90"], row["outlier_rows"]) == (1, 1)
+    assert [row[f"id{share}_without_outliers"] for share in (50, 70, 90)] == dimensionalities(
+        np.delete(values, outlier, 0)
+    )
+    assert load_arrays(components_path(results.path, row))[0]["outliers"].tolist() == [[outlier]]
+    assert f"text {outlier}:" in notices.text
+
+
+def test_a_task_chooses_the_rows(tiny_store, sample):
+    assert (
+        fit_pca(tiny_store, "Tense", model="gpt2", layers=1).dimensionality["n_rows"][0]
+        == (sample.words["Tense"] != "").sum()
+    )
+
+
+@pytest.mark.parametrize("device", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def test_cupy_gives_the_results_of_numpy(device, store, monkeypatch):
+    values, labels = planted_classes(6000, 24, 400, layers=2, offset=5)
+    values[:, 3] *= 500
+    columns = {
+        "many": labels,
+        "two": labels < "c0200",
+        "size": values[0, :, 0],
+        "tags": [[own[-1], own[-2]] for own in labels],
+    }
+    opened = text_store(store, values, split=given_splits(6000), **columns)
+    if device == "stand-in":
+        strict_cupy.install(monkeypatch)
+    for analyse in (
+        lambda gpus: fit_probes(opened, "many,two,size:regression,tags", gpus=gpus).scores,
+        lambda gpus: fit_probes(opened, "many,two", alpha=1, intercept=False, gpus=gpus).scores,
+        lambda gpus: fit_pca(opened, gpus=gpus).dimensionality,
+    ):
+        before = strict_cupy.DeviceArray.transfers
+        pd.testing.assert_frame_equal(analyse("all"), analyse("none"), atol=2e-3)
+        assert device == "real" or strict_cupy.DeviceArray.transfers > before
+
+
+def test_the_stand_in_catches_mixed_arrays():
+    device = strict_cupy.DeviceArray(np.ones(3))
+    for mistake in (
+        lambda: device + np.ones(3),
+        lambda: np.ones(3) @ device,
+        lambda: np.asarray(device),
+        lambda: np.sqrt(device),
+    ):
+        with pytest.raises(TypeError):
+            mistake()

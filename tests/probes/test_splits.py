@@ -1,0 +1,152 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics
+from sklearn.linear_model import RidgeClassifier
+
+from actstore import ActstoreError
+from actstore.extract import add_activations, extract_activations
+from actstore.probes import ProbeSettings, fit_probes
+from actstore.probes import metrics as own_metrics
+from actstore.probes.splits import split_examples
+from actstore.results.summary import depth_statistics
+from actstore.tasks.labels import Labels
+from tests.support.data import given_splits, planted_classes, text_store
+
+
+@given(st.lists(st.integers(0, 5), min_size=10, max_size=200), st.integers(0, 3))
+def test_drawn_splits_are_stratified(classes, seed):
+    labels, count = Labels("class", [], np.array(classes)), len(classes)
+    names = split_examples(pd.Categorical([""] * count), np.arange(count), labels, ProbeSettings(), seed, [], []).names
+    for own in (names, *(names[labels.values == label] for label in set(classes))):
+        for name, share in (("train", 0.7), ("dev", 0.1), ("test", 0.2)):
+            assert abs(np.sum(own == name) - share * len(own)) <= 1.5
+
+
+def test_drawn_splits_keep_texts_whole_and_are_the_same_for_every_model(tiny_store, notices):
+    results = fit_probes(tiny_store, "upos", layers=0, seeds="0,1")
+    assert results.examples.groupby("text")["split"].nunique().max() == 1
+    assert results.scores["run"].nunique() == 1
+    assert results.scores.groupby("seed")["n_test"].nunique().max() == 1
+    assert results.table("splits").groupby("example")["split"].nunique().max() == 2
+    assert results.scores["seed_sd"][0] == pytest.approx(results.scores["accuracy"][:2].std())
+    assert notices.text.count("Splits drawn 70/10/20 by text") == 1
+    assert (
+        fit_probes(tiny_store, "upos", layers=0, split_by="example").examples.groupby("text")["split"].nunique().max()
+        == 3
+    )
+
+
+def test_dev_trains_without_train_and_gives_up_rows_only_when_something_is_chosen(store, notices):
+    values, labels = planted_classes(200, 4, 2)
+    opened = text_store(store, values, label=labels, split=["valid"] * 160 + ["TEST"] * 40)
+    fixed, chosen = (fit_probes(opened, "label", alpha=alpha) for alpha in (1, "auto"))
+    assert (fixed.scores["n_train"][0], chosen.scores["n_train"][0]) == (160, 140)
+    assert (fixed.summary["best_by"][0], chosen.summary["best_by"][0]) == ("test", "validation")
+    assert "dev trains" in notices.text
+
+
+def test_folds_keep_groups_together_and_test_every_example_once(store):
+    values, labels = planted_classes(120, 6, 2, noise=3)
+    pair = np.arange(120) // 2
+    results = fit_probes(text_store(store, values, label=labels, Pair=pair), "label", folds=4, group_by="Pair", alpha=2)
+    folds, expected = results.examples["split"].to_numpy(), np.empty(120, object)
+    assert (folds[::2] == folds[1::2]).all()
+    for fold in set(folds):
+        reference = RidgeClassifier(2).fit(values[0, folds != fold].astype(np.float64), labels[folds != fold])
+        expected[folds == fold] = reference.predict(values[0, folds == fold])
+    assert results.predictions.sort_values("example")["predicted"].tolist() == expected.tolist()
+    assert results.scores["accuracy"][0] == pytest.approx(np.mean(expected == labels))
+
+
+def test_what_is_left_out_is_counted_and_leaks_are_warned_of(tiny, store, notices):
+    rows = [("a b", 0, "x", "train"), ("a b", 1, "y", "train"), ("a b", 0, "x", "test"), ("b a", 0, "y", "test")] * 2
+    rows += [("b b", 0, "", "test"), ("b b", 1, "rare", "test"), *[("\ufffd b", 0, "x", "test")] * 2]
+    table = pd.DataFrame(rows, columns=["Sentence", "Target Index", "Word Class", "split"])
+    scores = fit_probes(
+        extract_activations(tiny("bert"), table, store), "Word Class", min_count=2, alpha=1, layers=0
+    ).scores
+    assert (scores["task"][0], scores["n_train"][0], scores["n_test"][0]) == ("word_class", 4, 4)
+    for part in ("1 of 12 words have no label", "leaves out 1 of 11", "2 examples have no token", "1 identical texts"):
+        assert part in notices.text
+
+
+def test_transfer_and_thresholds(store, tmp_path, notices):
+    values, labels = planted_classes(1500, 6, 2, noise=2)
+    split, x = np.where(np.arange(1000) < 900, given_splits(1000), "ood"), values[0].astype(np.float64)
+    own = text_store(store, values[:, :1000], label=labels[:1000], split=split)
+    other = text_store(tmp_path / "other.zarr", values[:, 1000:1300], label=labels[1000:1300])
+    benign = text_store(tmp_path / "benign.zarr", values[:, 1300:])
+    settings = {"alpha": 1, "positive": "c0000", "fpr": 0.1}
+    scores = fit_probes(own, "label", test=["ood", other], **settings).scores.set_index("n_test")
+    reference = RidgeClassifier(1).fit(x[:1000][split == "train"], labels[:1000][split == "train"])
+    score, positive = -reference.decision_function(x), labels == "c0000"
+    dev = np.flatnonzero(split == "dev")
+    threshold = np.quantile(score[dev][~positive[dev]], 0.9, method="inverted_cdf")
+    for rows in (np.flatnonzero(split == "test"), np.arange(900, 1000), np.arange(1000, 1300)):
+        row, flagged = scores.loc[len(rows)], score[rows] > threshold + 1e-9
+        assert row["accuracy"] == pytest.approx(reference.score(x[rows], labels[rows]))
+        assert row["auroc"] == pytest.approx(metrics.roc_auc_score(positive[rows], score[rows]))
+        assert row["threshold"] == pytest.approx(threshold)
+        assert (row["recall"], row["fpr"]) == pytest.approx(
+            (flagged[positive[rows]].mean(), flagged[~positive[rows]].mean())
+        )
+    calibrated = fit_probes(own, "label", calibrate=benign, **settings).scores
+    assert calibrated["threshold"][0] == pytest.approx(np.sort(score[1300:])[-21])
+
+
+def test_another_store_must_hold_the_same_model_read_the_same_way(tiny, tiny_store, sample, store):
+    extract_activations(tiny("gpt2", 1), sample, store, layers=0, limit=20)
+    with pytest.raises(ActstoreError, match="no model with the weights"):
+        fit_probes(tiny_store, "upos", model="gpt2", layers=0, test=store)
+    extract_activations(tiny("gpt2"), None, store, layers=0, name="same", bos=True)
+    with pytest.raises(ActstoreError, match="another --bos"):
+        fit_probes(tiny_store, "upos", model="gpt2", layers=0, test=store)
+
+
+def test_the_interval_resamples_texts_not_words():
+    correct, texts = np.repeat(np.arange(100) % 2, 50).astype(float), np.repeat(np.arange(100), 50)
+    low, high = own_metrics.Bootstrap(texts, 0).mean_interval(correct)
+    assert (low, high) == pytest.approx((0.5 - 1.96 * 0.05, 0.5 + 1.96 * 0.05), abs=0.015)
+
+
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), min_size=2, max_size=30))
+def test_auroc_with_ties(pairs):
+    positive, score = map(np.array, zip(*pairs, (True, 1), (False, 1), strict=True))
+    assert own_metrics.auroc(positive, score) == pytest.approx(metrics.roc_auc_score(positive, score))
+
+
+def test_expected_layer_and_centre_of_gravity_by_hand():
+    # Best so far: .5 .7 .7 .8, so the gains are .2 0 .1 and the heights 0 .2 .2 .3.
+    assert depth_statistics(np.arange(4), np.array([0.5, 0.7, 0.6, 0.8])) == pytest.approx((0.5 / 0.3, 1.5 / 0.7))
+    assert np.isnan(depth_statistics(np.arange(3), np.array([0.9, 0.9, 0.1]))).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tasks": "upo"}, "Did you mean 'upos'"),
+        ({"probes": "svm"}, "Valid choices: ridge"),
+        ({"alpha": "0"}, "above 0"),
+        ({"split_by": "given"}, "needs a train or dev split"),
+        ({"where": "upos == 'NOUN'"}, "same label"),
+        ({"where": "text < 2"}, "no (test|validation) examples"),
+        ({"where": "text < 0"}, "no examples"),
+        ({"group_by": "speaker"}, "Unknown column 'speaker'"),
+        ({"test": "ood"}, "Unknown split 'ood'"),
+        ({"positive": "noun"}, "Did you mean 'NOUN'"),
+        ({"fpr": 0.1}, "--positive"),
+    ],
+)
+def test_mistakes_leave_no_results(tiny_store, tmp_path, settings, message):
+    with pytest.raises(ActstoreError, match=message):
+        fit_probes(tiny_store, **{"tasks": "upos", "out": tmp_path / "results", **settings})
+    assert not (tmp_path / "results").exists()
+
+
+def test_a_store_of_words_cannot_give_spans(store, write):
+    opened = add_activations(np.ones((2, 3)), store, name="m", data=write("a.ptb", "(NP (X a)) (VP (X b))"))
+    with pytest.raises(ActstoreError, match="--unit subword"):
+        fit_probes(opened, "constituent")

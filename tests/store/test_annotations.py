@@ -1,0 +1,64 @@
+import pandas as pd
+import pytest
+
+from actstore import ActstoreError, open_store
+from actstore.corpus import load_corpus
+from actstore.extract import extract_activations
+from actstore.query.store import source_of
+from actstore.store import annotate
+from tests.support.data import conllu, snapshot, spans_of
+
+TREEBANK = conllu(
+    ["# newdoc", "# sent_id = a", "1|Hi|hi|INTJ;SpaceAfter=No", "2|!|!|PUNCT"],
+    ["# sent_id = b", "1|Ann|Ann|PROPN", "2|sat|sit|VERB"],
+)
+
+
+@pytest.mark.parametrize("context", ["text", "document"])
+def test_trees_and_stand_off_files_join_a_store_without_a_model(context, tiny, write, store, notices):
+    extract_activations(tiny("gpt2"), write("a.conllu", TREEBANK), store, context=context)
+    before = snapshot(store / "models")
+    annotate(store, write("a.ptb", "(S (NP (NNP Ann)) (VP (VBD sat))) (X (NN Other))"))
+    annotate(store, write("b.ptb", "(INTJ (UH Hi) (. !))"))
+    annotate(
+        store,
+        write(
+            "a.conllup",
+            "# global.columns = ID UP:PRED UP:ARGHEADS UP:ARGSPANS\n# sent_id = b\n1\t_\t_\t_\n2\tsit.01\tA1:1\tA1:1-1\n",
+        ),
+    )
+    corpus = source_of(store).corpus()
+    assert sorted(spans_of(corpus, "constituent")) == [("Ann", "NP"), ("Ann sat", "S"), ("Hi!", "INTJ"), ("sat", "VP")]
+    assert spans_of(corpus, "srl") == [("sat", "Ann", "A1")]
+    assert open_store(store).select()["xpos"].values.tolist() == ["UH", ".", "NNP", "VBD"]
+    assert "1 of 2 texts are not in the store" in notices.text
+    assert snapshot(store / "models") == before
+
+
+def test_labels_of_texts_are_added_and_replaced_only_on_request(tiny, store, notices):
+    extract_activations(tiny("gpt2"), pd.DataFrame({"text": ["a b", "c d", "e"], "mood": ["x", "y", ""]}), store)
+    update = pd.DataFrame({"text": ["e", "c d"], "mood": ["z", "w"], "size": [1, 2]})
+    annotate(store, update)
+    assert open_store(store).texts[["mood", "size"]].fillna({"size": -1}).values.tolist() == [
+        ["x", -1],
+        ["y", 2],
+        ["z", 1],
+    ]
+    assert "mood (1). --replace" in notices.text
+    annotate(store, update, replace=True)
+    assert open_store(store).texts["mood"].tolist() == ["x", "w", "z"]
+    with pytest.raises(ActstoreError, match="None of the 2 texts"):
+        annotate(store, ["not there", "nor this"])
+
+
+def test_the_trees_of_gum_are_the_words_of_its_treebank(corpora):
+    from actstore.corpus.transfer import transfer_annotations
+
+    trees = load_corpus(corpora / "gum_const")
+    joined = transfer_annotations(load_corpus(corpora / "ud/en_gum-2.16"), trees, overwrite=False)
+
+    def unspaced(corpus):
+        return sorted((text.replace(" ", ""), label) for text, label in spans_of(corpus, "constituent"))
+
+    assert len(joined.spans["constituent"]) == len(trees.spans["constituent"])
+    assert len(set(unspaced(joined)) ^ set(unspaced(trees))) < 10  # a few multiword tokens are not spelt by their words

@@ -1,0 +1,92 @@
+"""Runs `extract` in forked children that die, or find the disk full, at chosen moments.
+
+`python -m tests.support.crashing MODEL STORE FAULT MOMENT...` prints, for each moment, what a reader then saw.
+"""
+
+import builtins
+import errno
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import transformers.models.gpt2.modeling_gpt2  # noqa: F401
+import zarr  # noqa: F401
+
+import actstore.extract.job  # noqa: F401  (loaded once, before any fork)
+from actstore import ActstoreError, open_store
+from actstore.cli import main
+from actstore.store import files
+
+
+class Faulty:
+    """Counts each file's writing, renaming and what follows as steps, and fails at one of them."""
+
+    def __init__(self, fault, moment):
+        self.fault, self.left = fault, moment
+        replace = Path.replace
+        files.open = self.open
+        Path.replace = lambda path, target: (self.step(), replace(path, target), self.step())[1]
+
+    def open(self, path, mode):
+        stream = builtins.open(path, mode)  # noqa: SIM115
+        if self.left <= 1:
+            stream.write(b"half of a file")
+            stream.flush()
+        self.step()
+        return stream
+
+    def step(self):
+        self.left -= 1
+        if self.left <= 0 and self.fault == "full disk":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if self.left == 0:
+            os.kill(os.getpid(), {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT}[self.fault])
+
+
+def extract(model, store, fault=None, moment=10**9):
+    """The child's exit status, and how many steps it took if it ended well."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        faulty = Faulty(fault, moment)
+        try:
+            main(["extract", "--model", model, "--store", str(store), "--limit", "60", "--partition-rows", "256"])
+        except SystemExit as stop:
+            os.write(writing, str(moment - faulty.left).encode())
+            os._exit(1 if stop.code else 0)
+        os._exit(99)
+    os.close(writing)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return status, int(os.read(reading, 20) or 0)
+
+
+def reads(store):
+    try:
+        return open_store(store).select().values.tobytes()
+    except ActstoreError:
+        return None
+
+
+if __name__ == "__main__":
+    model, folder, fault, *moments = sys.argv[1:]
+    _, steps = extract(model, Path(folder, "clean.zarr"))
+    clean, reports = reads(Path(folder, "clean.zarr")), []
+    for moment in moments:
+        store = Path(folder, "store.zarr")
+        shutil.rmtree(store, ignore_errors=True)
+        # Up to the last step before the last record is in place.
+        status, _ = extract(model, store, fault, 1 + int(float(moment) * (steps - 2)))
+        between = reads(store)
+        resumed, _ = extract(model, store)
+        reports.append(
+            {
+                "failed": status != 0 and status != 99,
+                "read as whole in between": between is not None and (fault != "ctrl-c" or between != clean),
+                "resumed to the clean values": resumed == 0 and clean is not None and reads(store) == clean,
+                "files written by a second rerun": extract(model, store)[1],
+                "partial files left": len(list(store.rglob("*.partial"))),
+            }
+        )
+    print(json.dumps(reports))
