@@ -83,18 +83,18 @@ class Usage:
     anonymous: int  # the same without file mappings, which the system can drop at any time
 
 
-def run_command(*arguments: object) -> Usage:
-    """Run `actstore` as a user would, as a whole process."""
+def run_command(*arguments: object, watch_memory: bool = False) -> Usage:
+    """Run `actstore` as a user would, as a whole process. Watching its memory takes a little of its time."""
     start, resident, anonymous = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen([sys.executable, "-m", "actstore", *map(str, arguments)], stdout=log, stderr=log)
-        while process.poll() is None:
+        while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
                 uses = [own.memory_info() for own in (process, *process.children(recursive=True))]
                 resident = max(resident, sum(use.rss for use in uses))
                 anonymous = max(anonymous, sum(use.rss - getattr(use, "shared", 0) for use in uses))
             time.sleep(0.05)
-        if process.returncode:
+        if process.wait():
             log.seek(0)
             raise subprocess.SubprocessError(log.read())
     return Usage(time.perf_counter() - start, resident, anonymous)

@@ -1,6 +1,8 @@
 """The `actstore` and `extract` programs."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -45,6 +47,7 @@ def extract_main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(program: typer.Typer, name: str, arguments: Sequence[str] | None) -> None:
+    atexit.register(gc.freeze)  # spares the last collection, which takes half a second with these libraries loaded
     try:
         program(arguments, prog_name=name)
     except ActstoreError as error:

@@ -10,7 +10,7 @@ import dask
 import psutil
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from actstore.compute.cluster import Cluster
 from actstore.messages import ActstoreError
@@ -78,14 +78,17 @@ def _jobs_at_once(cluster: Cluster, jobs: Sequence[Job[T]]) -> int:
 def _run_here(tasks: list[Any], at_once: int, receive: Callable[[int, Any], object]) -> None:
     import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
 
-    wanted = {task.key for task in tasks}
+    wanted, blas = {task.key for task in tasks}, ThreadpoolController().select(user_api="blas")
 
     def deliver(key: Any, result: _Boxed, *_: Any) -> None:
         if key in wanted:
             content, result.content = result.content, None
+            wanted.remove(key)
+            if 0 < len(wanted) < at_once:  # the last jobs get the cores that are now free
+                blas.limit(limits=CPU_COUNT // len(wanted))
             receive(key[1], content)
 
-    with threadpool_limits(max(1, CPU_COUNT // at_once), user_api="blas"):
+    with blas.limit(limits=max(1, CPU_COUNT // at_once)):
         callbacks = [Callback(posttask=deliver)._callback]
         dask.compute(*tasks, scheduler="threads", num_workers=at_once, optimize_graph=False, callbacks=callbacks)
 

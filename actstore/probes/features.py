@@ -89,9 +89,13 @@ class LayerFeatures:
             vectors = self.vectors(subset.take(rows))
             return rows, vectors, np.sqrt(np.max([np.vecdot(values, values) for values in vectors], axis=0))
 
-        size, ahead = (_GPU_BLOCK_ROWS, _GPU_READERS) if backend.on_gpu else (BLOCK_ROWS, 1)
+        size, ahead = block_rows(backend), _GPU_READERS if backend.on_gpu else 1
         for rows, vectors, norms in prefetched(read, blocks(len(subset), size), ahead):
             yield Block(rows, combine(backend.xp, [backend.xp.asarray(part) for part in vectors], self.views), norms)
+
+
+def block_rows(backend: ArrayBackend) -> int:
+    return _GPU_BLOCK_ROWS if backend.on_gpu else BLOCK_ROWS
 
 
 def combine(xp: Any, vectors: list[Array], views: int = 1) -> Array:

@@ -12,13 +12,13 @@ from actstore.probes.linear import raw_weights
 from actstore.probes.problem import Prediction
 from actstore.query.groups import blocks
 
-_CLASSES_AT_ONCE = 256
+_CLASSES_AT_ONCE, _NARROWEST_PANEL = 256, 192
 _ROUNDING_MARGIN = 1.001
 
 
 class Whitener:
     def __init__(self, backend: ArrayBackend, factor: Array, columns: slice, mean: Array, intercept: bool) -> None:
-        xp = backend.xp
+        self._xp = xp = backend.xp
         inverse = backend.solve_triangular(factor, xp.eye(len(factor)), lower=True, overwrite_b=True)
         self.columns, self.matrix = columns, inverse.T.astype(np.float32)
         # Rows are always centred before the float32 product. Without an intercept, the mean is put back after it.
@@ -27,9 +27,16 @@ class Whitener:
         self.offset = (inverse @ (self.origin - mean)).astype(np.float32) + self.whitened_mean
 
     def __call__(self, values: Array) -> Array:
-        whitened = (values[:, self.columns] - self.origin) @ self.matrix
+        whitened = self.times_matrix(values[:, self.columns] - self.origin)
         whitened += self.offset
         return whitened
+
+    def times_matrix(self, rows: Array) -> Array:
+        """In panels of columns, which skips most of the triangular matrix's zeros."""
+        product = self._xp.empty(rows.shape, np.float32)
+        for panel in blocks(len(self.matrix), max(_NARROWEST_PANEL, len(self.matrix) // 8)):
+            product[:, panel] = rows[:, : panel.stop] @ self.matrix[: panel.stop, panel]
+        return product
 
 
 class WhitenedClasses:
@@ -38,7 +45,7 @@ class WhitenedClasses:
         xp = backend.xp
         classes = xp.empty(sums.shape, np.float32)
         for block in blocks(len(sums), 4 * _CLASSES_AT_ONCE):
-            classes[block] = sums[block].astype(np.float32) @ whiten.matrix
+            classes[block] = whiten.times_matrix(sums[block].astype(np.float32))
             classes[block] += counts[block, None].astype(np.float32) * whiten.whitened_mean
         norms = backend.to_host(xp.sqrt(xp.einsum("ij,ij->i", classes, classes)))
         self._order = np.argsort(-norms, kind="stable").astype(np.int32)

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend, array_backend
-from actstore.probes.features import BLOCK_ROWS, LayerFeatures, Subset
+from actstore.probes.features import BLOCK_ROWS, LayerFeatures, Subset, block_rows
 from actstore.probes.problem import Target
 from actstore.query.groups import blocks
 
 _PANEL = 1024  # wide matrices are updated in pieces, so that no temporary is as large as they are
-_SHIFT_ROWS = 256
+_SHIFT_ROWS, _FEW_CLASSES = 64, 32
 
 
 @dataclass
@@ -102,14 +103,23 @@ class MomentPass:
             norms=np.empty(len(subset), np.float32),
         )
         labels = [target.train[rows] for target in self.targets]
+        few = [n for n, target in enumerate(self.targets) if target.kind != "class" or target.n_outputs <= _FEW_CLASSES]
+        buffer = xp.empty((min(len(subset), block_rows(backend)), views * width))
         for block in self.features.blocks(subset, backend):
-            values = block.values - moments.origin
+            values = buffer[: len(block.values)]
+            values[:] = block.values
+            values -= moments.origin
             moments.norms[block.rows] = block.norms
-            moments.total += values.sum(axis=0)
             for view, gram in enumerate(moments.grams):
                 _add_gram(gram, values[:, self.features.columns(subset, view)])
-            for target, own, sums in zip(self.targets, labels, moments.sums, strict=True):
-                _add_weighted_rows(backend, sums, values, target.kind, own[block.rows])
+            # One product for the total and every target with few outputs, since each would read the whole block.
+            weights = [_dense_weights(self.targets[index], labels[index][block.rows]) for index in few]
+            products = xp.asarray(np.concatenate([np.ones((1, len(values))), *weights])) @ values
+            moments.total += products[0]
+            for index, (first, stop) in zip(few, pairwise(np.cumsum([1, *map(len, weights)]).tolist()), strict=True):
+                moments.sums[index] += products[first:stop]
+            for index in set(range(len(self.targets))) - set(few):
+                _add_class_sums(backend, moments.sums[index], values, labels[index][block.rows])
         return moments
 
     def _on_host(self, gpu: int | None, rows: slice) -> Moments:
@@ -135,12 +145,16 @@ def _total_weights(target: Target, rows: Any) -> np.ndarray:
     return labels.reshape(len(labels), -1).sum(axis=0, dtype=np.float64)
 
 
-def _add_weighted_rows(backend: ArrayBackend, sums: Array, values: Array, kind: str, labels: np.ndarray) -> None:
+def _dense_weights(target: Target, labels: np.ndarray) -> np.ndarray:
+    """`(outputs, rows)`."""
+    if target.kind == "class":
+        return (labels == np.arange(target.n_outputs)[:, None]).astype(np.float64)
+    return labels.reshape(len(labels), -1).T.astype(np.float64)
+
+
+def _add_class_sums(backend: ArrayBackend, sums: Array, values: Array, labels: np.ndarray) -> None:
+    """With a sparse row for each class in the block: a dense one-hot would cost more than the Gram matrix."""
     xp = backend.xp
-    if kind != "class":
-        sums += xp.asarray(labels.reshape(len(labels), -1).T.astype(np.float64)) @ values
-        return
-    # A sparse row for each class that occurs in the block: a dense one-hot would cost more than the Gram matrix.
     order = np.argsort(labels, kind="stable").astype(np.int32)
     present, starts = np.unique(labels[order], return_index=True)
     arrays = np.ones(len(order)), order, np.append(starts, len(order)).astype(np.int32)

@@ -64,7 +64,7 @@ def select(source: Source, request: Request) -> xr.DataArray:
     shape = len(plans), len(layers), len(items), max(widths)
     coordinates = {
         **model_coordinates(plans),
-        "layer": ("layer", layers),
+        "layer": layers,
         **token_coordinates(source.corpus(), source.table(plans[0], "tokens"), unit, items),
         **head_coordinates(components, heads[0]),
     }
@@ -77,16 +77,11 @@ def select(source: Source, request: Request) -> xr.DataArray:
     }
     return xr.DataArray(
         LazyActivations.of(Slab(models, max(widths), tuple(np.arange(size) for size in shape))),
-        # As variables, since xarray would otherwise inspect every string for a date.
-        coords={name: _variable(name, dim, values) for name, (dim, values) in coordinates.items()},
+        coords=coordinates,
         dims=DIMS,
         name="activations",
         attrs={name: value for name, value in attributes.items() if value},
     )
-
-
-def _variable(name: str, dim: str, values: np.ndarray) -> xr.Variable:
-    return xr.Variable((dim,), np.asarray(values), fastpath=name != dim)
 
 
 def _layer_axis(plans: list[ModelPlan], layers_of: list[list[int]], request: Request) -> list[int]:

@@ -16,7 +16,7 @@ from actstore.query.groups import Groups, blocks, read_pooled
 from actstore.query.selection import HeadChoice
 from actstore.store.reader import LayerReader
 
-_BLOCK_BYTES = 32 << 20
+_BLOCK_BYTES, _MOST_READERS = 32 << 20, 16
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class LazyActivations(da.Array):
         if slab is None:
             return super().__array__(dtype, copy=copy, **options)
         # Straight into one array: Dask would hold every block and then a joined copy.
-        return np.asarray(slab.read(CPU_COUNT), dtype)
+        return np.asarray(slab.read(min(CPU_COUNT + 1, _MOST_READERS)), dtype)
 
     def _unchanged_slab(self) -> Slab | None:
         # Assigning into a Dask array renames it.

@@ -14,6 +14,7 @@ import pandas as pd
 from fsspec.implementations.local import LocalFileSystem
 
 from actstore.messages import ActstoreError, DamagedStoreError
+from actstore.store.ranges import LocalRanges, Ranges, RemoteRanges
 
 Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
@@ -72,9 +73,13 @@ class Files:
         return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX) and name != LOCKS)
 
     @contextmanager
-    def open(self, path: str) -> Iterator[IO[bytes]]:
-        with self._reporting_loss(path), self._fs.open(self._full(path), "rb", cache_type="none") as stream:
-            yield stream
+    def open(self, path: str) -> Iterator[Ranges]:
+        with self._reporting_loss(path):
+            if self.local_path is None:
+                yield RemoteRanges(self._fs, self._full(path))
+                return
+            with io.FileIO(self._full(path)) as file:
+                yield LocalRanges(file)
 
     def read(self, path: str) -> bytes:
         with self._reporting_loss(path):

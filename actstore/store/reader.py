@@ -40,17 +40,21 @@ class LayerReader:
         return out
 
     def _read_partition(self, partition: int, rows: np.ndarray, targets: np.ndarray, out: np.ndarray) -> None:
-        chunks, rows_in_chunk = np.divmod(rows, self._plan.components[self._component].chunk_rows)
+        stored = self._plan.components[self._component]
+        chunks, rows_in_chunk = np.divmod(rows, stored.chunk_rows)
         runs = _runs(chunks)
-        shard = Shard(self._files, self._plan, self._component, self._layer, partition)
-        values = shard.read_chunks(self._records[partition], [int(chunks[run.start]) for run in runs])
+        places: list[np.ndarray | None] = [None] * len(runs)
         consecutive = bool(np.all(np.diff(rows) == 1) and np.all(np.diff(targets) == 1))
-        for run, chunk in zip(runs, values, strict=True):
-            if consecutive:  # slices copy once, where index arrays copy twice
-                target, row, count = targets[run.start], rows_in_chunk[run.start], run.stop - run.start
-                out[target : target + count] = chunk[row : row + count]
-            else:
+        stretch = out[targets[0] : targets[0] + len(rows)]
+        if consecutive and stretch.flags.c_contiguous and out.dtype == stored.dtype and not stored.compressed:
+            places = [stretch[run] if run.stop - run.start == stored.chunk_rows else None for run in runs]
+        shard = Shard(self._files, self._plan, self._component, self._layer, partition)
+        values = shard.read_chunks(self._records[partition], chunks[[run.start for run in runs]].tolist(), places)
+        for run, place, chunk in zip(runs, places, values, strict=True):
+            if not consecutive:
                 out[targets[run]] = chunk[rows_in_chunk[run]]
+            elif place is None:  # slices copy once, where index arrays copy twice
+                stretch[run] = chunk[rows_in_chunk[run.start] : rows_in_chunk[run.stop - 1] + 1]
 
 
 def _runs(ascending: np.ndarray) -> list[slice]:

@@ -6,13 +6,15 @@ The last two parts are the footer. Zarr readers skip the repeated checksums, sin
 The completion record holds the footer's checksum, so any chunk can be traced to the record without reading the others.
 """
 
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from actstore.messages import DamagedStoreError
 from actstore.store.files import Files, checksum
 from actstore.store.plan import Component, ModelPlan
+from actstore.store.ranges import Ranges
 
 BLOSC: dict[str, Any] = {"cname": "zstd", "clevel": 1}
 _ABSENT = np.iinfo(np.uint64).max
@@ -48,29 +50,43 @@ class Shard:
         self._files.write(self.path, *pieces, footer)
         return ShardRecord(offset + len(footer), _footer_checksum(footer))
 
-    def read_chunks(self, record: ShardRecord, chunks: list[int]) -> Iterator[np.ndarray]:
-        """The `(chunk_rows, dim)` values of each chunk, checked against the completion record."""
-        with self._files.open(self.path) as stream:
-            checksums, index = self._read_footer(stream, record)
-            for chunk in chunks:
-                offset, size = index[chunk]
-                stream.seek(offset)
-                data = np.frombuffer(stream.read(size), np.uint8)
-                if not checksum(data[:-4]) == int.from_bytes(data[-4:].tobytes(), "little") == checksums[chunk]:
-                    raise self._files.damaged(self.path, f"{self._name} fails the checksum of chunk {chunk}")
-                yield _decode(data[:-4], self._component)
+    def read_chunks(
+        self, record: ShardRecord, chunks: Sequence[int], places: Sequence[np.ndarray | None]
+    ) -> Iterator[np.ndarray]:
+        """The `(chunk_rows, dim)` values of each chunk, checked against the completion record.
+
+        A chunk that has a place, which must be laid out as it is stored, is read straight into it.
+        """
+        with self._files.open(self.path) as file:
+            checksums, index = self._read_footer(file, record)
+            ranges = [
+                (index[chunk][0], index[chunk][1] - 4, None if place is None else place.reshape(-1).view(np.uint8))
+                for chunk, place in zip(chunks, places, strict=True)
+            ]
+            for chunk, (_, size, _), data in zip(chunks, ranges, file.read(ranges), strict=True):
+                if len(data) != size or checksum(data) != checksums[chunk]:
+                    raise self._bad_chunk(chunk)
+                yield _decode(data, self._component)
 
     def check(self, record: ShardRecord, *, every_chunk: bool) -> None:
-        """Raise unless the size and footer, and if asked all the values, are as recorded."""
-        for _ in self.read_chunks(record, list(range(self._n_chunks)) if every_chunk else []):
-            pass
+        """Raise unless the size and footer, and if asked all the values and their checksums, are as recorded."""
+        with self._files.open(self.path) as file:
+            checksums, index = self._read_footer(file, record)
+            ranges = [(offset, size, None) for offset, size in index[: self._n_chunks * every_chunk]]
+            for chunk, data in enumerate(file.read(ranges)):
+                if not checksum(data[:-4]) == int.from_bytes(data[-4:].tobytes(), "little") == checksums[chunk]:
+                    raise self._bad_chunk(chunk)
 
-    def _read_footer(self, stream: IO[bytes], record: ShardRecord) -> tuple[list[int], list[list[int]]]:
-        size = stream.seek(0, 2)
-        if size != record.size:
-            raise self._files.damaged(self.path, f"{self._name} has {size:,} bytes, not the {record.size:,} written")
-        stream.seek(size - (20 * self._n_slots + 4))
-        footer = stream.read()
+    def _bad_chunk(self, chunk: int) -> DamagedStoreError:
+        return self._files.damaged(self.path, f"{self._name} fails the checksum of chunk {chunk}")
+
+    def _read_footer(self, file: Ranges, record: ShardRecord) -> tuple[list[int], list[list[int]]]:
+        if file.size != record.size:
+            raise self._files.damaged(
+                self.path, f"{self._name} has {file.size:,} bytes, not the {record.size:,} written"
+            )
+        size = 20 * self._n_slots + 4
+        footer = next(file.read([(file.size - size, size, None)])).tobytes()
         index = footer[4 * self._n_slots : -4]
         if _footer_checksum(footer) != record.checksum or checksum(index).to_bytes(4, "little") != footer[-4:]:
             raise self._files.damaged(self.path, f"{self._name} is not the shard that was written")

@@ -155,7 +155,7 @@ def message(model, **settings):
         return str(error)
 
 one, both = (estimate_extraction("lab/tiny", ["The cat"], sys.argv[1], revisions=r) for r in ("step200", "step*"))
-extract_activations("lab/tiny", ["The cat sat."], sys.argv[1], revisions="step*", delete_downloads=True, final_norm=True)
+extract_activations("lab/tiny", ["The cat"], sys.argv[1], revisions="step*", delete_downloads=True, final_norm=True)
 messages = [message("llama-3.1-8b"), message("lama-3.1-8b")]
 messages += [message("lab/tiny", revisions="step7"), message("lab/tiny", revisions="x*")]
 print(json.dumps([[[e.tokens, e.disk_bytes, e.download_bytes] for e in (one, both)], messages]))

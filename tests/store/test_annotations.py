@@ -24,7 +24,8 @@ def test_trees_and_stand_off_files_join_a_store_without_a_model(context, tiny, w
         store,
         write(
             "a.conllup",
-            "# global.columns = ID UP:PRED UP:ARGHEADS UP:ARGSPANS\n# sent_id = b\n1\t_\t_\t_\n2\tsit.01\tA1:1\tA1:1-1\n",
+            "# global.columns = ID UP:PRED UP:ARGHEADS UP:ARGSPANS\n"
+            "# sent_id = b\n1\t_\t_\t_\n2\tsit.01\tA1:1\tA1:1-1\n",
         ),
     )
     corpus = source_of(store).corpus()

@@ -1,0 +1,27 @@
+"""A model of Llama-3.1-8B's full shape through `--max-memory`. Needs 17 GB of disk."""
+
+import numpy as np
+
+from actstore import open_store
+from benchmarks.harness import Bench, run_command
+from benchmarks.synthetic import LLAMA_8B, save_llama
+
+SENTENCES = ["The cat sat on the mat.", "She ran home.", "Rivers flow."]
+
+
+def run(bench: Bench) -> None:
+    with bench.scratch() as folder:
+        save_llama(folder / "llama-8b", LLAMA_8B)
+        (folder / "few.txt").write_text("\n".join(SENTENCES))
+        command = "extract", "--model", folder / "llama-8b", "--data", folder / "few.txt", "--store", folder / "s.zarr"
+        usage = run_command(
+            *command, "--components", "resid,attn", "--max-memory", "7GB", "--gpus", "none", watch_memory=True
+        )
+        selections = [
+            open_store(folder / "s.zarr").select(component=own, unit="subword").values for own in ("resid", "attn")
+        ]
+    print(f"\nLlama-3.1-8B's shape, random bfloat16 weights, {len(SENTENCES)} sentences, --max-memory 7GB")
+    print(f"  {usage.seconds:.0f} s, peak anonymous memory {usage.anonymous / 1e9:.2f} GB")
+    print(
+        f"  shapes {[own.shape for own in selections]}, all finite: {all(np.isfinite(own).all() for own in selections)}"
+    )

@@ -1,0 +1,95 @@
+"""Stand-ins for an 8B model: random weights in its shape, and a store of its size with a planted signal."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.extract import add_activations
+
+LLAMA_8B = {  # Llama-3.1-8B's shape
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+LAYERS, ROWS, WIDTH, FEW, MANY = 33, 54816, 4096, 8, 7848
+_NOISE_ROWS, _WORDS_PER_TEXT = 16384, 8
+
+
+def byte_tokenizer() -> Any:
+    """A token per byte, so that nothing is downloaded."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(
+        models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def save_llama(folder: Path, shape: dict[str, int]) -> None:
+    """As bfloat16 safetensors, a tensor to a file, so that the model is never in memory."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.LlamaConfig(**shape, dtype="bfloat16", architectures=["LlamaForCausalLM"])
+    config.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    with torch.device("meta"):
+        weights = transformers.LlamaForCausalLM(config).state_dict()
+    torch.manual_seed(0)
+    files = {name: f"model-{index:05}.safetensors" for index, name in enumerate(weights)}
+    for name, weight in weights.items():
+        values = torch.ones(weight.shape) if weight.ndim == 1 else torch.empty(weight.shape).uniform_(-0.035, 0.035)
+        save_file({name: values.bfloat16()}, folder / files[name], {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+class _Planted:
+    """Made a block at a time: noise, plus a direction for each class that grows from nothing at layer 0."""
+
+    dtype = np.dtype(np.float16)
+
+    def __init__(self, few: np.ndarray, many: np.ndarray, strengths: np.ndarray, width: int) -> None:
+        random = np.random.default_rng(0)
+        self.shape, self._few, self._many, self._strengths = (len(strengths), len(few), width), few, many, strengths
+        self._noise = random.standard_normal((_NOISE_ROWS, width), np.float32)
+        self._directions = random.standard_normal((FEW + MANY, width), np.float32) * np.float32(0.5)
+
+    def __getitem__(self, key: tuple[int, slice]) -> np.ndarray:
+        layer, rows = key
+        pairs = np.random.default_rng(layer).integers(_NOISE_ROWS, size=(2, self.shape[1]))[:, rows]
+        values = self._directions[self._few[rows]] + self._directions[FEW + self._many[rows]]
+        values *= self._strengths[layer]
+        values += self._noise[pairs[0]]
+        values += self._noise[pairs[1]][:, ::-1]
+        return values
+
+
+def planted_store(path: Path, layers: int = LAYERS, rows: int = ROWS, width: int = WIDTH) -> Path:
+    """Words with the columns `few` and `many`, which every layer but the first of several encodes."""
+    if path.with_suffix(".done").exists():
+        return path
+    random = np.random.default_rng(1)
+    few, many = random.integers(FEW, size=rows), random.permutation(rows) % MANY
+    words = np.char.add("w", (many * FEW + few).astype(str)).reshape(-1, _WORDS_PER_TEXT)
+    table = pd.DataFrame(
+        {
+            "text": np.repeat([" ".join(own) for own in words], _WORDS_PER_TEXT),
+            "target_index": np.arange(rows) % _WORDS_PER_TEXT,
+            "few": np.char.add("c", few.astype(str)),
+            "many": np.char.add("c", many.astype(str)),
+        }
+    )
+    strengths = np.linspace(1, 0, layers, dtype=np.float32)[::-1]
+    add_activations(_Planted(few, many, strengths, width), path, name="planted", data=table)
+    path.with_suffix(".done").touch()
+    return path
