@@ -30,6 +30,15 @@ def parse_numbers(kind: str, numbers: Numbers) -> list[int]:
     return list(dict.fromkeys(parsed))
 
 
+def parse_size(flag: str, size: str | int) -> int:
+    from dask.utils import parse_bytes
+
+    try:
+        return int(parse_bytes(size))
+    except (ValueError, OverflowError) as error:
+        raise ActstoreError(f"Cannot read {flag} {size}. Write a size such as 20GB.") from error
+
+
 def format_numbers(numbers: Iterable[int]) -> str:
     """`[0, 4, 5, 6]` as `"0,4-6"`."""
     runs: list[list[int]] = []

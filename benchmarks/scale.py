@@ -42,7 +42,7 @@ def run(bench: Bench) -> None:
         bench, "the same on ten times the rows", planted_store(bench.work / "long.zarr", 1, 10 * ROWS), "few"
     )
     print(
-        f"  ten times the rows: {longer.resident / one.resident:.2f}x the memory, {longer.seconds / one.seconds:.1f}x the time"
+        f"  that is {longer.resident / one.resident:.2f}x the memory and {longer.seconds / one.seconds:.1f}x the time"
     )
     _many_words(bench)
 

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from actstore.messages import ActstoreError
+
 
 def option(help: str, metavar: str | None = None, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False, **settings)
@@ -35,3 +37,22 @@ Data = Annotated[list[str] | None, option("A file, a folder or ud:NAME@RELEASE; 
 MoreData = Annotated[
     list[str] | None, typer.Argument(hidden=True, metavar="")
 ]  # what a shell makes of `--data *.conllu`
+MinCount = Annotated[int | None, option("Keep forms and labels that occur this often.", "N")]
+SplitBy = Annotated[str | None, option("Default: given where there are splits, or else text.", "given|text|example")]
+GroupBy = Annotated[str | None, option("Keep this column's groups together.", "COLUMN")]
+Seeds = Annotated[str | None, option("Default: 0.", "0-4")]
+RowsTask = Annotated[str | None, option("Use this task's examples. Default: every word.", "NAME")]
+Paper = Annotated[bool | None, option("Train with the papers' own settings.", None, "--paper")]
+MaxSteps = Annotated[int | None, option("The most batches that a trained probe sees.", "N")]
+ModelName = Annotated[str, option("A short name (see `actstore models`), Hub id or folder.", "NAME")]
+TrustRemoteCode = Annotated[bool | None, option("Let the model run its own code.", None, "--trust-remote-code")]
+MaxMemory = Annotated[str | None, option("Offload weights to stay within this, such as 20GB.", "SIZE")]
+Choice = Annotated[str | None, option("Needed where the folder has several.", "NAME")]
+
+
+def all_data(data: list[str] | None, more: list[str] | None) -> list[str] | None:
+    if more and not data:
+        raise ActstoreError(f"Unexpected argument {more[0]!r}. Files follow --data, and the store --store.")
+    if more and data and (len(data) > 1 or "=" in data[0]):
+        raise ActstoreError(f"Cannot tell which --data or split {more[0]!r} belongs to. Give it a --data of its own.")
+    return [*data, *(more or [])] if data else None

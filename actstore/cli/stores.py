@@ -8,10 +8,11 @@ import typer
 from actstore.cli import options as o
 from actstore.cli.options import given, option
 from actstore.messages import ActstoreError, format_bytes
+from actstore.options import parse_size
 
 
 def extract(
-    model: Annotated[str, option("A short name (see `actstore models`), Hub id or folder.", "NAME")],
+    model: o.ModelName,
     data: o.Data = None,
     more_data: o.MoreData = None,
     store: Annotated[str, typer.Option(help="A path or fsspec URL.", metavar="PATH")] = "activations.zarr",
@@ -34,13 +35,11 @@ def extract(
     compute_dtype: Annotated[str | None, option("auto, float32, bfloat16 or float16.", "DTYPE")] = None,
     backend: Annotated[str | None, option("hf (default), transformer-lens or nnsight.", "NAME")] = None,
     batch_tokens: Annotated[int | None, option("Tokens per forward pass.", "N")] = None,
-    max_memory: Annotated[str | None, option("Offload weights to stay within this, such as 20GB.", "SIZE")] = None,
+    max_memory: o.MaxMemory = None,
     partition_rows: Annotated[int | None, option("Rows per partition, a power of two.", "N")] = None,
     limit: Annotated[int | None, option("Use only this many texts.", "TEXTS")] = None,
     dry_run: Annotated[bool, option("Print tokens, disk and memory, and stop.", None, "--dry-run")] = False,
-    trust_remote_code: Annotated[
-        bool | None, option("Let the model run its own code.", None, "--trust-remote-code")
-    ] = None,
+    trust_remote_code: o.TrustRemoteCode = None,
     delete_downloads: Annotated[
         bool | None, option("Delete each download after use.", None, "--delete-downloads")
     ] = None,
@@ -56,19 +55,11 @@ def extract(
     from actstore.extract.run import estimate_extraction, extract_activations
 
     if dry_run:
-        estimate = estimate_extraction(model, all_data(data, more_data), store, **settings)
+        estimate = estimate_extraction(model, o.all_data(data, more_data), store, **settings)
         print(f"{', '.join(estimate.labels)}: {estimate}.")
     else:
-        labels = extract_activations(model, all_data(data, more_data), store, **settings).models
+        labels = extract_activations(model, o.all_data(data, more_data), store, **settings).models
         print(f"{store} holds {', '.join(labels)}.")
-
-
-def all_data(data: list[str] | None, more: list[str] | None) -> list[str] | None:
-    if more and not data:
-        raise ActstoreError(f"Unexpected argument {more[0]!r}. Files follow --data, and the store --store.")
-    if more and data and (len(data) > 1 or "=" in data[0]):
-        raise ActstoreError(f"Cannot tell which --data or split {more[0]!r} belongs to. Give it a --data of its own.")
-    return [*data, *(more or [])] if data else None
 
 
 def models() -> None:
@@ -126,7 +117,7 @@ def annotate(
     settings = given(locals(), "data", "more_data")
     from actstore.store import annotate
 
-    annotate(data=all_data(data, more_data), **settings)
+    annotate(data=o.all_data(data, more_data), **settings)
     print(f"`actstore info {store}` lists the tasks that it can now answer.")
 
 
@@ -152,4 +143,18 @@ def query(
     print(f"Wrote {dict(selection.sizes)} to {' and '.join(map(str, export(selection, out)))}.")
 
 
-COMMANDS = [extract, models, info, annotate, verify, remove, query]
+def serve(
+    store: o.StoreArgument,
+    results: Annotated[str | None, option("A results folder to serve too.", "DIR")] = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs ACTSTORE_TOKEN.", metavar="ADDRESS")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free one.", metavar="N")] = 8000,
+    max_reply: Annotated[str, typer.Option(help="The largest slice.", metavar="SIZE")] = "16GB",
+    max_requests: Annotated[int, typer.Option(help="Requests for data at once.", metavar="N", min=1)] = 128,
+) -> None:
+    """Serve a store, read-only, with an explorer for the browser."""
+    from actstore.service import Limits, serve
+
+    serve(store, results, host=host, port=port, limits=Limits(parse_size("--max-reply", max_reply), max_requests))
+
+
+COMMANDS = [extract, models, info, annotate, verify, remove, query, serve]

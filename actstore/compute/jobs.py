@@ -27,6 +27,7 @@ class Job(Generic[T]):
     finish: Callable[..., T]
     parts: Sequence[Callable[[], Any]] = ()
     memory: int = 0  # about the most bytes it holds at once
+    uses_every_core: bool = False  # by threads of its own, as PyTorch does
 
 
 def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T], object]) -> None:
@@ -70,6 +71,8 @@ def _task(function: Callable[..., Any], key: tuple[Any, ...], *parts: Any) -> An
 
 def _jobs_at_once(cluster: Cluster, jobs: Sequence[Job[T]]) -> int:
     """Small jobs run side by side, so that reading overlaps arithmetic. Large ones keep every core busy alone."""
+    if any(job.uses_every_core for job in jobs):
+        return 1
     budget = min(CPU_COUNT * _BYTES_PER_CORE, psutil.virtual_memory().available // 2)
     fitting = budget // max(1, *(job.memory for job in jobs))
     return max(1, min(len(jobs), CPU_COUNT if cluster.gpu is None else 2, _MOST_JOBS_AT_ONCE, fitting))

@@ -11,7 +11,7 @@ import numpy as np
 
 from actstore.compute.cluster import Cluster
 from actstore.compute.progress import progress_bar
-from actstore.corpus.tables import Corpus
+from actstore.corpus.tables import TURNS, Corpus
 from actstore.extract.backends.hooks import unknown_component, unsupported_component
 from actstore.extract.backends.runner import standard_layers
 from actstore.extract.batching import Batching
@@ -119,6 +119,11 @@ class Job:
         inspection = engine.call(partial(inspect_model, list(self._axes), self._settings.layers, unfinished, sample))
         if self._plan and self._plan.provenance["fingerprint"] != inspection.fingerprint:
             raise label_taken(self._files, self._model.label, "other weights")
+        if self._settings.fingerprint not in (None, inspection.fingerprint):
+            raise ActstoreError(
+                f"{self._model.origin()['model']} is a different model: its weights have the fingerprint "
+                f"{inspection.fingerprint}, not {self._settings.fingerprint}."
+            )
         self._axes, self._layers = inspection.axes, choose_layers(inspection.axes, self._settings.layers)
         if inspection.trial.slower_than_usual:
             layout = "sorted by length" if inspection.trial.pads else "of equal length"
@@ -204,6 +209,7 @@ class Job:
             "fingerprint": fingerprint,
             "model_type": self._architecture.model_type,
             "window_length": self._max_length,
+            "chat_template": (model.tokenizer().chat_template or "") if TURNS in self._corpus.spans else None,
             "device": inspection.device,
             "versions": library_versions(*libraries),
         }

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from accelerate.utils import align_module_device
 
 from actstore.extract import loading
 from actstore.extract.backends.hooks import HookRunner
@@ -20,7 +21,7 @@ from actstore.extract.backends.runner import Runner
 from actstore.extract.backends.tracing import TraceRunner, wrap_in_envoy
 from actstore.extract.checkpoints import Checkpoint, find_checkpoints
 from actstore.extract.families import Architecture
-from actstore.extract.names import default_label, label_part, step_of
+from actstore.extract.names import default_label, step_of, stored_label
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError
 from actstore.store.plan import check_label
@@ -57,6 +58,12 @@ class Model(ABC):
     def running(self) -> AbstractContextManager[tuple[Runner, str]]:
         """A runner, and the fingerprint of its weights."""
 
+    def input_embeddings(self) -> np.ndarray:
+        with self.running() as (runner, _):
+            embeddings = runner.base.get_input_embeddings()
+            with align_module_device(embeddings):
+                return embeddings.weight.detach().cpu().float().numpy()
+
     def clean_up(self) -> None:  # noqa: B027
         """Called once its activations are stored."""
 
@@ -70,9 +77,7 @@ class SavedModel(Model):
         self._downloads = bool(checkpoint.commit) and not checkpoint.has_weights and not settings.random_init
         self.revision = checkpoint.revision
         self.step = None if settings.random_init else step_of(checkpoint.revision or checkpoint.folder.name)
-        typed = default_label(name) or default_label(str(Path(name).resolve()))
-        suffix = f"@{label_part(checkpoint.revision)}" if checkpoint.revision else ""
-        self.label = check_label((settings.name or typed + "@random" * settings.random_init) + suffix)
+        self.label = check_label(stored_label(name, settings.name, checkpoint.revision, settings.random_init))
         self.backend = settings.backend or "hf"
         if self.backend != "hf" and find_spec(self.backend.replace("-", "_")) is None:
             raise ActstoreError(f"--backend {self.backend} needs its package: install actstore's {self.backend} extra.")

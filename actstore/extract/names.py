@@ -1,6 +1,7 @@
 """Short model names, and the labels that models get in a store."""
 
 import re
+from pathlib import Path
 
 SHORT_NAMES = {
     "bert-base": "google-bert/bert-base-uncased",
@@ -41,10 +42,15 @@ def hub_id(name: str) -> str:
 
 def default_label(name: str) -> str:
     """The last part of a name, in lower case."""
-    return label_part(name.rstrip("/").rpartition("/")[2].lower())
+    return _label_part(name.rstrip("/").rpartition("/")[2].lower())
 
 
-def label_part(text: str) -> str:
+def stored_label(model: str, name: str | None, revision: str | None, random_init: bool) -> str:
+    typed = default_label(model) or default_label(str(Path(model).resolve()))
+    return (name or typed + "@random" * random_init) + (f"@{_label_part(revision)}" if revision else "")
+
+
+def _label_part(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.@+-]+", "-", text).lstrip("_.@+-")
 
 

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from dask.utils import parse_bytes
-
 from actstore.compute.cluster import Placement
 from actstore.messages import ActstoreError, require_choice
-from actstore.options import Names, Numbers, parse_names, parse_numbers
+from actstore.options import Names, Numbers, parse_names, parse_numbers, parse_size
 from actstore.query.groups import POOLS
 from actstore.query.units import UNITS
 from actstore.query.where import parse_where
@@ -59,6 +57,8 @@ class ExtractSettings(Placement):
     """Allow a model's repository to run its own Python code."""
     delete_downloads: bool = False
     """Delete each revision that this extraction downloaded, once it is stored."""
+    fingerprint: str | None = None
+    """Refuse weights that have another fingerprint, as `info` gives it for the same compute dtype."""
     limit: int | None = None
     """Use only this many texts: the first of each split."""
     format: str | None = None
@@ -97,10 +97,7 @@ class ExtractSettings(Placement):
 
     @property
     def max_memory_bytes(self) -> int | None:
-        try:
-            return None if self.max_memory is None else int(parse_bytes(self.max_memory))
-        except (ValueError, OverflowError) as error:
-            raise ActstoreError(f"Cannot read --max-memory {self.max_memory}. Write a size such as 20GB.") from error
+        return None if self.max_memory is None else parse_size("--max-memory", self.max_memory)
 
     def recipe(self, backend: str, compute_dtype: str) -> Recipe:
         where = parse_where(self.where)

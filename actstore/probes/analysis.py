@@ -10,12 +10,11 @@ import numpy as np
 from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.progress import progress_bar
-from actstore.corpus.tables import repeated
 from actstore.messages import notify
 from actstore.probes.features import LayerFeatures, Subset
 from actstore.probes.sample import Sample
 from actstore.probes.settings import Selection
-from actstore.probes.sites import Site, choose_sites, claim_run
+from actstore.probes.sites import Site, choose_sites, claim_run, missing_layers, results_of
 from actstore.query.selection import default_unit
 from actstore.query.store import Store, source_of
 from actstore.results.folder import ResultsFolder
@@ -25,7 +24,6 @@ from actstore.tasks.catalogue import find_task
 from actstore.tasks.examples import Examples
 
 T = TypeVar("T")
-_DONE_BY = ["run", "model", "component", "head", "task"]
 
 
 @dataclass(frozen=True)
@@ -63,12 +61,7 @@ class Analysis:
 
     def sample(self, site: Site) -> Sample:
         corpus = self.source.corpus()
-        if self.task:
-            examples = self.task.build()
-        elif default_unit(site.plan) == "text":
-            examples = Examples(corpus, np.arange(len(corpus.texts)), (), repeated("text", len(corpus.texts)))
-        else:
-            examples = Examples.of_words(corpus, np.arange(len(corpus.words)), repeated("word", len(corpus.words)))
+        examples = self.task.build() if self.task else Examples.of_every(corpus, default_unit(site.plan), "any")
         return Sample.of(self.task_name or self.name, examples, self.source, site.plan, self.selection.where)
 
     def run_by_layer(
@@ -76,23 +69,20 @@ class Analysis:
     ) -> Results:
         """`job` is given a site's rows, a layer, the GPU, and how many workers that layer may occupy."""
         every = [self._rows(site) for site in self.sites]
-        self.folder.merge()
-        done = set(self.folder.read(self.table)[[*_DONE_BY, "layer"]].itertuples(index=False, name=None))
-        missing = [
-            (rows, layer)
-            for rows in every
-            for layer in rows.site.layers
-            if any((*(key[name] for name in _DONE_BY), layer) not in done for key in rows.keys)
-        ]
-        if skipped := sum(len(site.layers) for site in self.sites) - len(missing):
-            notify(f"{skipped:,} layers are already in {self.folder.path}, and are not computed again.")
+        keys = [rows.keys for rows in every]
+        lacking = zip(every, missing_layers(self.folder, self.table, self.sites, keys), strict=True)
+        missing = [(rows, layer) for rows, layers in lacking for layer in layers]
         if missing:
             with self.computing(len(missing)) as (cluster, advance):
                 spread = -(-cluster.n_workers // len(missing))
                 jobs = [job(rows, layer, cluster.gpu, spread) for rows, layer in missing]
-                run_jobs(cluster, jobs, lambda index, result: (record(*missing[index], result), advance()))
-        only = {name: list({key[name] for rows in every for key in rows.keys}) for name in _DONE_BY}
-        return Results(self.folder, only | {"layer": list({layer for site in self.sites for layer in site.layers})})
+
+                def receive(index: int, result: T) -> None:
+                    record(*missing[index], result)
+                    advance()
+
+                run_jobs(cluster, jobs, receive)
+        return results_of(self.folder, self.sites, keys)
 
     @contextmanager
     def computing(self, n_jobs: int) -> Iterator[tuple[Cluster, Callable[[], object]]]:
@@ -111,5 +101,5 @@ class Analysis:
             self.folder, self.name, self.source, [site.plan], self.selection, {self.task_name: sample.digest}
         )
         features = dict(zip(site.layers, site.features([(self.source, site.plan)], site.layers), strict=True))
-        keys = [site.key(run, self.source, self.task_name, view) for view in range(len(site.head_names))]
+        keys = site.keys(run, self.source, self.task_name)
         return SiteRows(site, sample, positions, subset.take(positions), features, keys)

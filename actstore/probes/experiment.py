@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
+from itertools import product
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from actstore.probes.features import Subset
 from actstore.probes.kinds import Probe
 from actstore.probes.problem import CALIBRATION, TRAIN, VALIDATION, Target
 from actstore.probes.settings import ProbeSettings
-from actstore.probes.splits import Fold
+from actstore.probes.sites import Site
+from actstore.probes.splits import Fold, random_for
+from actstore.probes.stores import Stores
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
 
@@ -54,7 +57,7 @@ class Experiment:
         """`rows` are the examples' rows in each store."""
         probe.check_takes(design.data)
         sets_threshold = settings.wants_threshold and settings.calibrate is None
-        rounds = [_round(design, fold, rows, probe.chooses(settings) or sets_threshold) for fold in design.folds]
+        rounds = [_round(design, fold, rows, probe, probe.chooses(settings) or sets_threshold) for fold in design.folds]
         for own in rounds:
             _check_trainable(design.data, own)
         return cls(design, probe, rounds)
@@ -87,12 +90,44 @@ class Experiment:
         return [target(labels.values, False), *([] if control is None else [target(control, True)])]
 
 
-def rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: str | None) -> list[Subset]:
+def plan_experiments(
+    stores: Stores, sites: Sequence[Site], tasks: Sequence[str], probes: Sequence[Probe], settings: ProbeSettings
+) -> Iterator[tuple[Site, Experiment]]:
+    """Models with one extraction filter share designs, and those that also tokenise alike share experiments."""
+    designs: dict[str | None, list[Design]] = {}
+    experiments: dict[str, list[Experiment]] = {}
+    for site in sites:
+        plan, copies = site.plan, stores.plans_like(site.plan)
+        if site.each_head and (
+            unable := [probe.name for probe in probes if probe.mixes_layers or probe.reads_subwords]
+        ):
+            raise ActstoreError(f"{unable[0]} takes heads side by side or their mean, not --heads each.")
+        site.features(
+            copies, site.layers_up_to(max(site.layers)) if any(p.mixes_layers for p in probes) else site.layers
+        )
+        if plan.recipe.where not in designs:
+            by_name = {data.task.name: data for data in (TaskData.of(stores, name, plan, settings) for name in tasks)}
+            designs[plan.recipe.where] = [
+                Design.of(data, stores, settings, seed) for data, seed in product(by_name.values(), settings.seed_list)
+            ]
+        layout = repr([(own.recipe, own.tables) for _, own in copies])
+        if layout not in experiments:
+            rows = cache(partial(_rows_of, copies=copies))
+            experiments[layout] = [
+                # A mean needs every subword, so its rows are those that a sequence is read from.
+                Experiment.of(
+                    design, probe, rows(design.data, pool="mean" if probe.reads_subwords else settings.pool), settings
+                )
+                for design, probe in product(designs[plan.recipe.where], probes)
+            ]
+        yield from ((site, experiment) for experiment in experiments[layout])
+
+
+def _rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: str | None) -> list[Subset]:
     """Each store's rows for a task. Further stores are pooled as the first is."""
     rows = [data.samples[0].rows_in(*copies[0], pool)]
-    if data.shape in ("word", "text"):
-        pool = rows[0].parts[0].pool
-    rows += [data.samples[store].rows_in(*copies[store], pool, store) for store in range(1, len(copies))]
+    pools = [part.pool for part in rows[0].parts]
+    rows += [data.samples[store].rows_in(*copies[store], pools, store) for store in range(1, len(copies))]
     if lacking := sum(np.count_nonzero(~own.has_rows) for own in rows):
         filtered = " that passes the filter" * bool(data.samples[0].token_filter or copies[0][1].recipe.where)
         notify(
@@ -101,7 +136,7 @@ def rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: st
     return rows
 
 
-def _round(design: Design, fold: Fold, rows: Sequence[Subset], needs_validation: bool) -> Round:
+def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, needs_validation: bool) -> Round:
     usable = np.concatenate([own.has_rows for own in rows])
     masks = {TRAIN: fold.train, VALIDATION: fold.validation, CALIBRATION: design.calibration}
     masks |= {_TEST + name: mask for name, mask in fold.tests.items()}
@@ -112,6 +147,9 @@ def _round(design: Design, fold: Fold, rows: Sequence[Subset], needs_validation:
     positions, subsets = {}, {}
     for role, mask in masks.items():
         if len(own := np.flatnonzero(mask & usable)):
+            if role == TRAIN and len(own) > (probe.most_rows or len(own)):
+                notify(f"{probe.name} keeps train in memory, so it samples {probe.most_rows:,} of {len(own):,}.")
+                own = np.sort(random_for(design.seed, "sample").permutation(own)[: probe.most_rows])
             store = design.data.store[own[0]]
             positions[role] = own
             subsets[role] = rows[store].take(own - np.searchsorted(design.data.store, store))

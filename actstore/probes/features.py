@@ -11,13 +11,12 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.compute.jobs import prefetched
-from actstore.query.groups import Groups, blocks, read_pooled
+from actstore.query.groups import Groups, blocks
 from actstore.query.selection import HeadChoice
-from actstore.store.reader import LayerReader
+from actstore.query.source import Layer
 
 BLOCK_ROWS = 2048
 _GPU_BLOCK_ROWS, _GPU_READERS = 4096, 6
-OUTLIER_FACTOR = 10
 
 
 class PartRows(NamedTuple):
@@ -64,21 +63,24 @@ class LayerFeatures:
     """One layer, in each store that is read. A view is a run of columns that gets a probe of its own."""
 
     layer: int
-    readers: list[LayerReader]
+    readers: list[Layer]
     heads: HeadChoice | None = None
     views: int = 1
 
+    @property
+    def vector_width(self) -> int:
+        return self.heads.width(self.readers[0].width) if self.heads else self.readers[0].width
+
     def width(self, subset: Subset) -> int:
-        """Of one view."""
-        full = self.readers[0].width
-        return (self.heads.width(full) if self.heads else full) // self.views * (4 if len(subset.parts) == 2 else 1)
+        """Of one view's features."""
+        return self.vector_width // self.views * (4 if len(subset.parts) == 2 else 1)
 
     def columns(self, subset: Subset, view: int) -> slice:
         return slice(view * self.width(subset), (view + 1) * self.width(subset))
 
     def vectors(self, subset: Subset) -> list[np.ndarray]:
         """Each part's pooled vectors."""
-        pooled = [read_pooled(self.readers[subset.store], *part) for part in subset.parts]
+        pooled = [self.readers[subset.store].read(*part) for part in subset.parts]
         return [self.heads.apply(values) for values in pooled] if self.heads and self.views == 1 else pooled
 
     def read(self, subset: Subset) -> np.ndarray:
@@ -104,9 +106,3 @@ def combine(xp: Any, vectors: list[Array], views: int = 1) -> Array:
         return vectors[0]
     a, b = (values.reshape(len(values), views, -1) for values in vectors)
     return xp.concatenate([a, b, a * b, abs(a - b)], axis=2).reshape(len(a), -1)
-
-
-def find_outliers(norms: np.ndarray) -> np.ndarray:
-    """The rows with massive activations."""
-    median = np.median(norms)
-    return np.flatnonzero(norms > OUTLIER_FACTOR * median) if median > 0 else np.zeros(0, np.int64)

@@ -12,11 +12,11 @@ from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.options import format_numbers
 from actstore.probes.analysis import Analysis, SiteRows
-from actstore.probes.features import OUTLIER_FACTOR, find_outliers
 from actstore.probes.moments import MomentPass, Moments
 from actstore.probes.recording import keyed
 from actstore.probes.settings import Selection
 from actstore.probes.sites import describe_model
+from actstore.query.outliers import OUTLIER_FACTOR, find_outliers
 from actstore.query.store import Store
 from actstore.results.folder import ResultsFolder
 from actstore.results.saved import components_path, save_arrays
@@ -127,7 +127,7 @@ def _record(folder: ResultsFolder, rows: SiteRows, layer: int, result: _Layer) -
             "explained_variance": spectrum.variance,
             "outliers": rows.locations(outliers),
         }
-        save_arrays(components_path(folder.path, key), arrays, {**key, **describe_model(rows.site.plan)})
+        save_arrays(components_path(folder.path, key), arrays, {**key, **describe_model(rows.site)})
     folder.add(variance=pd.concat(variances), dimensionality=pd.DataFrame(figures))
 
 

@@ -39,9 +39,11 @@ class Work:
     subsets: dict[str, Subset]  # by role: the three above, and a further one per test set
     targets: list[Target]
     layers: list[LayerFeatures]
+    below: list[LayerFeatures]  # for a probe that mixes layers: all of them, up to the last of `layers`
     settings: ProbeSettings
     gpu: int | None
     spread: int  # how many workers one layer may occupy
+    n_workers: int
 
     def at(self, layers: list[LayerFeatures]) -> Work:
         return replace(self, layers=layers)
@@ -66,6 +68,7 @@ class Outcome:
     predictions: dict[str, Prediction] = field(default_factory=dict)  # by role
     details: dict[str, float] = field(default_factory=dict)  # further columns of scores.csv
     weights: dict[str, np.ndarray] | None = None
+    mixing: dict[int, float] = field(default_factory=dict)  # each mixed layer's share
 
 
 def decide(backend: ArrayBackend, scores: Array, kind: str, positive: int | None, cutoff: float = 0.0) -> Prediction:

@@ -39,9 +39,14 @@ class Curve:
         return not self.site.each_head or self.settings.head_predictions
 
     def keeps_weights(self, width: int) -> bool:
-        small = width * max(1, len(self.experiment.design.data.labels.names)) <= _MOST_WEIGHTS_SAVED
-        wanted = self.settings.save_probes == "all" or (self.settings.save_probes == "auto" and small)
-        return wanted and self.keeps_details and len(self.experiment.rounds) == 1
+        """A linear probe's size is known before it is fitted, which saves working out weights that are not kept."""
+        size = width * len(self.experiment.design.data.labels.names) * self.experiment.probe.is_linear
+        return self._is_small_enough(size) and self.keeps_details and len(self.experiment.rounds) == 1
+
+    def _is_small_enough(self, size: int) -> bool:
+        return self.settings.save_probes == "all" or (
+            self.settings.save_probes == "auto" and size <= _MOST_WEIGHTS_SAVED
+        )
 
     def receive(self, folder: ResultsFolder, outcome: Outcome, fold: int, is_control: bool, rows: Rows) -> None:
         """Add to `rows` if this outcome was the last that its layer and view were waiting for."""
@@ -54,13 +59,21 @@ class Curve:
         scores = []
         for name, test in self._tests.items():
             key = {**self.keys[outcome.view], "test": name, "layer": outcome.layer}
-            scores.append({**key, **test.scores(real, control), "extraction_where": self.site.plan.recipe.where})
+            depth = outcome.layer / (self.site.plan.components[self.site.component].last_layer or 1)
+            scores.append(
+                {**key, **test.scores(real, control), "depth": depth, "extraction_where": self.site.plan.recipe.where}
+            )
             if self.keeps_details:
                 predicted, score = test.predictions(real)
                 spelt = self.experiment.design.data.labels.spell(predicted).remove_unused_categories()
                 rows["predictions"].append(keyed(key, {"example": test.positions, "predicted": spelt, "score": score}))
         rows["scores"].append(pd.DataFrame(scores))
-        if real[0].weights is not None:
+        if real[0].mixing:
+            shares = (
+                pd.DataFrame([own.mixing for own in real]).mean().rename_axis("mixed_layer").reset_index(name="weight")
+            )
+            rows["mixing"].append(keyed({**self.keys[outcome.view], "layer": outcome.layer}, shares.to_dict("list")))
+        if real[0].weights and self._is_small_enough(sum(array.size for array in real[0].weights.values())):
             save_arrays(probe_path(folder.path, scores[0]), real[0].weights, self._description(scores[0]))
 
     @cached_property
@@ -84,9 +97,11 @@ class Curve:
             "positive": row["positive"] if data.positive is not None else None,
             "threshold": None if np.isnan(row["threshold"]) else row["threshold"],
             "pool": [part.pool for part in own.subsets[TRAIN].parts],
-            "where": self.settings.where,
-            "pool_setting": self.settings.pool,
-            **describe_model(self.site.plan),
+            "layers": list(self.site.layers_up_to(row["layer"]))
+            if self.experiment.probe.mixes_layers
+            else [row["layer"]],
+            **data.samples[0].filters,
+            **describe_model(self.site),
         }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,13 +28,17 @@ class Sample:
 
     examples: Examples
     token_filter: str | None  # a `where` about an example's tokens, as opposed to the example
+    filters: dict[str, list[str]]  # every filter that applied, under `example_filters` or `token_filters`
 
     @classmethod
     def of(cls, task: str, examples: Examples, source: Source, plan: ModelPlan, where: str | None) -> Sample:
         columns, rows = _columns_of(examples, source.table(plan, "tokens"))
         keep, token_filter = np.ones(len(examples), bool), None
-        for expression in (plan.recipe.where, where):
-            if columns.levels(parsed := parse_where(expression)) <= set(rows):
+        filters: dict[str, list[str]] = {"example_filters": [], "token_filters": []}
+        for expression in filter(None, (plan.recipe.where, where)):
+            chooses_examples = columns.levels(parsed := parse_where(expression)) <= set(rows)
+            filters["example_filters" if chooses_examples else "token_filters"].append(expression)
+            if chooses_examples:
                 keep &= columns.passing(parsed, **rows)
             elif expression is where:
                 token_filter = where
@@ -41,11 +46,9 @@ class Sample:
             notify(f"{task}: {unlabelled:,} of {keep.sum():,} {examples.shape}s have no label and are left out.")
         keep &= examples.is_labelled
         if not keep.any():
-            filters = " and ".join(filter(None, (plan.recipe.where, where)))
-            raise ActstoreError(
-                f"{task} has no examples in {source.location}" + f" where {filters}" * bool(filters) + "."
-            )
-        return cls(examples.take(np.flatnonzero(keep)), token_filter)
+            both = " and ".join(filter(None, (plan.recipe.where, where)))
+            raise ActstoreError(f"{task} has no examples in {source.location}" + f" where {both}" * bool(both) + ".")
+        return cls(examples.take(np.flatnonzero(keep)), token_filter, filters)
 
     @property
     def digest(self) -> str:
@@ -76,19 +79,21 @@ class Sample:
             raise ActstoreError(f"{name} is a column of words, so it cannot group {self.examples.shape}s.")
         return as_strings(columns.values(name, **rows))
 
-    def rows_in(self, source: Source, plan: ModelPlan, pool: str | None, store: int = 0) -> Subset:
-        """An example gets no rows where it has no token, or none that passes the filter."""
+    def rows_in(self, source: Source, plan: ModelPlan, pool: str | Sequence[str] | None, store: int = 0) -> Subset:
+        """`pool` may be one for each part. An example gets no rows where it has no token that passes the filter."""
         examples = self.examples
+        pools = [pool] * 2 if pool is None or isinstance(pool, str) else pool
         if not examples.parts:
-            return Subset((_unit_rows(source, plan, "text", examples.text, pool, self.token_filter),), store)
+            return Subset((_unit_rows(source, plan, "text", examples.text, pools[0], self.token_filter),), store)
         parts = []
-        for part in examples.parts:
+        for part, own in zip(examples.parts, pools, strict=False):
             if part.words is not None:
-                parts.append(_unit_rows(source, plan, "word", part.words, pool, self.token_filter))
+                parts.append(_unit_rows(source, plan, "word", part.words, own, self.token_filter))
             else:
-                ranges = examples.text, part.start, part.end
-                rows = choose_ranges(source, plan, pool or "mean", self.token_filter, *ranges)
-                parts.append(PartRows(rows, pool or "mean"))
+                rows = choose_ranges(
+                    source, plan, own or "mean", self.token_filter, examples.text, part.start, part.end
+                )
+                parts.append(PartRows(rows, own or "mean"))
         return Subset(tuple(parts), store)
 
 

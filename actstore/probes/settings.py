@@ -12,7 +12,11 @@ from actstore.options import Names, Numbers, parse_numbers
 from actstore.query.groups import POOLS
 from actstore.query.where import parse_where
 
-MAX_FOLDS, MAX_SEEDS = 100, 100
+MAX_SEEDS = 100
+_BOUNDS: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("min_count", "epochs", "max_steps", "batch_size", "patience"), (1, 10**9)),
+    **{"folds": (2, 100), "hidden": (1, 16384), "learning_rate": (1e-9, 10), "weight_decay": (0, 100)},
+}
 DEFAULT_FPR = 0.01
 # These choose which results to compute, or where, and change none of them.
 _NOT_IN_RUN = {"model", "component", "layers", "heads", "workers", "gpus", "scheduler", "seeds", "test", "calibrate"}
@@ -79,6 +83,24 @@ class ProbeSettings(Selection):
     """`all`, `none`, or `auto` for those of up to two million weights."""
     head_predictions: bool = False
     """With `heads="each"`, keep every head's predictions and probes too."""
+    paper: bool = False
+    """Train `mlp`, `mix` and the BiLSTMs with their papers' settings. The fields below override either set."""
+    hidden: int | None = None
+    """The number of hidden units."""
+    epochs: int | None = None
+    """The most passes over the training rows."""
+    max_steps: int | None = None
+    """The most batches."""
+    batch_size: int | None = None
+    """Rows per batch."""
+    learning_rate: float | None = None
+    """Of Adam."""
+    weight_decay: float | None = None
+    """Of Adam."""
+    patience: int | None = None
+    """Stop after this many checks without a lower validation loss."""
+    standardise: bool | None = None
+    """Give each input a mean of 0 and a variance of 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,10 +109,9 @@ class ProbeSettings(Selection):
         require_choice("--save-probes value", self.save_probes, ("auto", "all", "none"))
         object.__setattr__(self, "alpha", _parse_alpha(self.alpha))
         object.__setattr__(self, "positive", None if self.positive is None else str(self.positive))
-        if self.min_count < 1:
-            raise ActstoreError(f"--min-count must be at least 1, not {self.min_count}.")
-        if self.folds is not None and not 2 <= self.folds <= MAX_FOLDS:
-            raise ActstoreError(f"--folds must be from 2 to {MAX_FOLDS}, not {self.folds}.")
+        for name, (least, most) in _BOUNDS.items():
+            if (value := getattr(self, name)) is not None and not least <= value <= most:
+                raise ActstoreError(f"--{name.replace('_', '-')} must be from {least:,} to {most:,}, not {value}.")
         if len(self.seed_list) > MAX_SEEDS or min(self.seed_list) < 0:
             raise ActstoreError(f"--seeds takes up to {MAX_SEEDS} numbers from 0, such as 0-4.")
         if self.fpr is not None and not 0 <= self.fpr < 1:

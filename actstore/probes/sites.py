@@ -5,15 +5,17 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from typing import Any
 
-from actstore.messages import ActstoreError
+from actstore.messages import ActstoreError, notify
 from actstore.options import parse_names
 from actstore.probes.features import LayerFeatures
 from actstore.probes.settings import Selection
 from actstore.query.selection import HeadChoice, choose_heads, choose_layers, choose_models
 from actstore.query.source import Source
 from actstore.results.folder import ResultsFolder
+from actstore.results.view import Results
 from actstore.store.plan import ModelPlan
 
+Keys = Sequence[Mapping[str, Any]]
 _HOW_TEXT_IS_READ = ("unit", "pool", "where", "spacing", "bos", "final_norm", "max_length")
 
 
@@ -41,16 +43,15 @@ class Site:
         readers = [source.readers(plan, self.component, layers) for source, plan in copies]
         return [LayerFeatures(n, [own[n] for own in readers], self.heads, len(self.head_names)) for n in layers]
 
-    def key(self, run: str, source: Source, task: str, view: int = 0) -> dict[str, Any]:
-        return {
-            "run": run,
-            "corpus": source.corpus().name,
-            "model": self.plan.label,
-            "step": self.plan.step,
-            "component": self.component,
-            "head": self.head_names[view],
-            "task": task,
-        }
+    def layers_up_to(self, top: int) -> range:
+        return range(self.plan.components[self.component].first_layer, top + 1)
+
+    def keys(self, run: str, source: Source, task: str) -> list[dict[str, Any]]:
+        """The first columns of each view's results."""
+        place = {"corpus": source.corpus().name, "model": self.plan.label, "step": self.plan.step}
+        return [
+            {"run": run, **place, "component": self.component, "head": head, "task": task} for head in self.head_names
+        ]
 
 
 def choose_sites(source: Source, selection: Selection) -> list[Site]:
@@ -89,7 +90,41 @@ def claim_run(
     return folder.claim_run(hashed, notes, models=models, tasks=tasks)
 
 
-def describe_model(plan: ModelPlan) -> dict[str, Any]:
+def missing_layers(
+    folder: ResultsFolder, table: str, sites: Sequence[Site], keys: Sequence[Keys], *, merge: bool = True
+) -> list[tuple[int, ...]]:
+    """For each site with its keys, the layers that a table lacks."""
+    if merge:
+        folder.merge()
+    names = _identifying(keys)
+    done = set(folder.read(table)[[*names, "layer"]].itertuples(index=False, name=None))
+    missing = [
+        tuple(layer for layer in site.layers if any((*(key[name] for name in names), layer) not in done for key in own))
+        for site, own in zip(sites, keys, strict=True)
+    ]
+    total = sum(len(site.layers) for site in sites)
+    if skipped := total - sum(map(len, missing)):
+        notify(f"{skipped:,} of {total:,} results are already in {folder.path}, and are not computed again.")
+    return missing
+
+
+def results_of(folder: ResultsFolder, sites: Sequence[Site], keys: Sequence[Keys]) -> Results:
+    only = {name: list({key[name] for own in keys for key in own}) for name in _identifying(keys)}
+    return Results(folder, only | {"layer": list({layer for site in sites for layer in site.layers})})
+
+
+def _identifying(keys: Sequence[Keys]) -> list[str]:
+    return [name for name in keys[0][0] if name not in ("corpus", "step")]
+
+
+def describe_model(site: Site) -> dict[str, Any]:
     """All that it takes to compute the same activations again."""
-    origin = {name: plan.provenance.get(name) for name in ("model", "commit", "random_init", "fingerprint")}
-    return {"origin": {**origin, "revision": plan.revision}, "recipe": asdict(plan.recipe)}
+    plan = site.plan
+    origin = {
+        name: plan.provenance.get(name) for name in ("model", "commit", "random_init", "fingerprint", "chat_template")
+    }
+    return {
+        "origin": {**origin, "revision": plan.revision},
+        "recipe": asdict(plan.recipe),
+        "dtype": plan.components[site.component].dtype,
+    }

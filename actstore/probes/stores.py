@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from actstore.corpus.tables import repeated
 from actstore.messages import ActstoreError, notify, unknown_choice
 from actstore.probes.sample import Sample
 from actstore.probes.settings import ProbeSettings
@@ -55,9 +54,7 @@ class OtherStore:
         corpus = self.source.corpus()
         if self.calibrates and like.shape in ("word", "text") and task.name not in available_tasks(corpus):
             notify(f"{self.name} has no {task.name}, so all its {like.shape}s count as negative for the threshold.")
-            rows = np.arange(len(corpus.words if like.shape == "word" else corpus.texts))
-            labels = repeated(negative, len(rows))
-            examples = Examples.of_words(corpus, rows, labels) if like.parts else Examples(corpus, rows, (), labels)
+            examples = Examples.of_every(corpus, like.shape, negative)
         else:
             try:
                 examples = find_task(corpus, task.name).build()

@@ -7,9 +7,8 @@ import numpy as np
 
 from actstore.compute.jobs import prefetched
 from actstore.messages import ActstoreError
-from actstore.query.groups import read_pooled
 from actstore.query.selection import StoredUnits
-from actstore.store.reader import LayerReader
+from actstore.query.source import Layer
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Batches:
     once and shuffled row by row. `position` is the `start` that would go on after the last batch iterated over.
     """
 
-    def __init__(self, reader: LayerReader, units: StoredUnits, shuffling: Shuffling, start: int) -> None:
+    def __init__(self, reader: Layer, units: StoredUnits, shuffling: Shuffling, start: int) -> None:
         size, ranks, count = shuffling.batch_size, shuffling.world_size, len(units.items)
         if size < 1 or not 0 <= shuffling.rank < ranks or shuffling.seed < 0:
             raise ActstoreError(
@@ -86,7 +85,7 @@ class Batches:
         return random.permutation(self._run_starts[runs] + places - self._run_offsets[runs])
 
     def _read(self, buffer: int) -> np.ndarray:
-        return read_pooled(self._reader, self._units.rows.take(self._rows(buffer)), self._units.pool)
+        return self._reader.read(self._units.rows.take(self._rows(buffer)), self._units.pool)
 
     def _within_buffer(self, batch: int) -> slice:
         return slice(*(self._bounds[batch : batch + 2] - self._bounds[batch - batch % self._per_buffer]))

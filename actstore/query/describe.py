@@ -9,7 +9,6 @@ from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS
 from actstore.query.selection import choose_models
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
-from actstore.store.records import planned_points
 from actstore.store.root import FORMAT_VERSION
 from actstore.tasks.overview import describe_tasks
 
@@ -45,17 +44,17 @@ def describe(source: Source) -> dict[str, Any]:
 
 
 def _describe_model(source: Source, plan: ModelPlan) -> dict[str, Any]:
-    records = source.records(plan)
+    progress = source.progress(plan)
     words = source.table(plan, "words")
     tokens_per_word = words["stop_token"] - words["first_token"]
-    done = sum(all(point in record for point in planned_points(plan)) for record in records)
     return {
-        "complete": done == plan.n_partitions,
+        "complete": progress.partitions == plan.n_partitions,
         "partitions": plan.n_partitions,
-        "partitions_done": done,
+        "partitions_done": progress.partitions,
         "rows": plan.n_rows,
-        "bytes": sum(shard.size for record in records for shard in record.values()),
+        "bytes": progress.bytes,
         "tokens": len(source.table(plan, "tokens")),
+        "token_columns": list(source.table(plan, "tokens")),
         "tokens_per_word": {**_spread(tokens_per_word.to_numpy()), "share_split": float((tokens_per_word > 1).mean())},
         "words_without_token": int((tokens_per_word == 0).sum()),
         "revision": plan.revision,

@@ -12,9 +12,9 @@ import dask.array as da
 import numpy as np
 from dask.system import CPU_COUNT
 
-from actstore.query.groups import Groups, blocks, read_pooled
+from actstore.query.groups import Groups, blocks
 from actstore.query.selection import HeadChoice
-from actstore.store.reader import LayerReader
+from actstore.query.source import Layer
 
 _BLOCK_BYTES, _MOST_READERS = 32 << 20, 16
 
@@ -23,7 +23,7 @@ _BLOCK_BYTES, _MOST_READERS = 32 << 20, 16
 class ModelRows:
     """One model's part of a selection. A layer it does not have has no reader."""
 
-    readers: list[LayerReader | None]
+    readers: list[Layer | None]
     rows: Groups
     pool: str
     heads: HeadChoice | None
@@ -33,9 +33,9 @@ class ModelRows:
         if reader is None:
             out[:] = np.nan
         elif self.heads is None and np.array_equal(dims, np.arange(reader.width)):
-            read_pooled(reader, self.rows.take(tokens), self.pool, out)
+            reader.read(self.rows.take(tokens), self.pool, out)
         else:
-            values = read_pooled(reader, self.rows.take(tokens), self.pool)
+            values = reader.read(self.rows.take(tokens), self.pool)
             values = self.heads.apply(values) if self.heads else values
             out[:] = np.pad(values, ((0, 0), (0, width - values.shape[1])), constant_values=np.nan)[:, dims]
 
@@ -78,8 +78,9 @@ class Slab:
             model, layer, rows = block
             self.models[models[model]].fill(out[block], layers[layer], tokens[rows], dims, self.width)
 
+        places = list(product(range(len(models)), range(len(layers)), blocks(len(tokens), self.block_rows)))
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, product(range(len(models)), range(len(layers)), blocks(len(tokens), self.block_rows))))
+            list((pool.map if threads > 1 and len(places) > 1 else map)(fill, places))  # type: ignore[operator]
         return out.reshape(self.shape)
 
 
@@ -113,6 +114,11 @@ class LazyActivations(da.Array):
             return super().__array__(dtype, copy=copy, **options)
         # Straight into one array: Dask would hold every block and then a joined copy.
         return np.asarray(slab.read(min(CPU_COUNT + 1, _MOST_READERS)), dtype)
+
+    def read(self, key: tuple[Any, ...]) -> np.ndarray:
+        """`np.asarray(self[key])` for one block, without building a graph."""
+        slab = self._unchanged_slab()
+        return np.asarray(self[key]) if slab is None else slab[key]
 
     def _unchanged_slab(self) -> Slab | None:
         # Assigning into a Dask array renames it.

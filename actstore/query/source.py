@@ -1,61 +1,120 @@
-"""Everything that queries and probes know of a store: its catalogue, its tables and its layers."""
+"""Everything that queries and probes know of a store: its catalogue, its tables, and pooled rows of its layers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import Corpus
+from actstore.query.groups import Groups, read_pooled
 from actstore.query.units import Alignment
 from actstore.store.files import Files, Location
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
 from actstore.store.reader import LayerReader
-from actstore.store.records import PartitionRecord, read_records
-from actstore.store.root import is_store, read_corpus, read_identity, read_manifest
+from actstore.store.records import Progress, progress_of, read_records
+from actstore.store.root import corpus_from, is_store, read_identity, read_manifest
 
 
-class Source:
-    """Plans and records are read anew each time, so later extractions show. Tables are kept by checksum."""
+class Layer(Protocol):
+    """A finished layer. Small enough to send to a worker, and safe to share between threads."""
 
-    def __init__(self, location: Location) -> None:
-        self._files = Files(location)
-        self.location = self._files.location
+    @property
+    def width(self) -> int: ...
+
+    def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
+        """One float32 vector per group of stored rows, or NaN for an empty group."""
+
+
+class Source(ABC):
+    """Plans and progress are read anew, so that later extractions show. Tables are kept by checksum."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
         self._corpus: tuple[dict[str, Any], Corpus] | None = None
         self._tables: dict[tuple[str, int], pd.DataFrame] = {}
-        read_manifest(self._files)
+        self.manifest()
 
+    @abstractmethod
+    def manifest(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def labels(self) -> list[str]: ...
+
+    @abstractmethod
+    def plan(self, label: str) -> ModelPlan: ...
+
+    @abstractmethod
+    def progress(self, plan: ModelPlan) -> Progress: ...
+
+    @abstractmethod
+    def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
+        """Refuses a layer that is unfinished."""
+
+    @abstractmethod
     def presence_check(self) -> Callable[[], bool]:
         """A function that tells, in any process, whether this store is there."""
-        return partial(_holds_corpus, self._files, read_identity(self._files))
 
-    def labels(self) -> list[str]:
-        return stored_labels(self._files)
-
-    def plan(self, label: str) -> ModelPlan:
-        return read_plan(self._files, label)
-
-    def records(self, plan: ModelPlan) -> list[PartitionRecord]:
-        return read_records(self._files, plan)
+    @abstractmethod
+    def _read_table(self, path: str, checksum: int) -> pd.DataFrame: ...
 
     def corpus(self) -> Corpus:
-        manifest = read_manifest(self._files)
+        manifest = self.manifest()
         if self._corpus is None or self._corpus[0] != manifest:
-            self._corpus = manifest, read_corpus(self._files, manifest)
+            self._corpus = manifest, corpus_from(manifest, self._read_table)
         return self._corpus[1]
 
     def table(self, plan: ModelPlan, name: str) -> pd.DataFrame:
         key = name, plan.tables[name]
         if key not in self._tables:
-            self._tables[key] = plan.read_table(self._files, name)
+            self._tables[key] = self._read_table(plan.table_path(name), plan.tables[name])
         return self._tables[key]
 
     def alignment(self, plan: ModelPlan) -> Alignment:
         return Alignment(self.table(plan, "tokens"), self.table(plan, "words"))
 
-    def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, LayerReader]:
-        records = self.records(plan)
-        return {layer: LayerReader(self._files, plan, records, component, layer) for layer in layers}
+
+class FileSource(Source):
+    def __init__(self, location: Location) -> None:
+        self.files = Files(location)
+        super().__init__(self.files.location)
+
+    def manifest(self) -> dict[str, Any]:
+        return read_manifest(self.files)
+
+    def labels(self) -> list[str]:
+        return stored_labels(self.files)
+
+    def plan(self, label: str) -> ModelPlan:
+        return read_plan(self.files, label)
+
+    def progress(self, plan: ModelPlan) -> Progress:
+        return progress_of(plan, read_records(self.files, plan))
+
+    def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
+        records = read_records(self.files, plan)
+        return {layer: _StoredLayer(LayerReader(self.files, plan, records, component, layer)) for layer in layers}
+
+    def presence_check(self) -> Callable[[], bool]:
+        return partial(_holds_corpus, self.files, read_identity(self.files))
+
+    def _read_table(self, path: str, checksum: int) -> pd.DataFrame:
+        return self.files.read_table(path, checksum)
+
+
+@dataclass(frozen=True)
+class _StoredLayer:
+    reader: LayerReader
+
+    @property
+    def width(self) -> int:
+        return self.reader.width
+
+    def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
+        return read_pooled(self.reader, groups, pool, out)
 
 
 def _holds_corpus(files: Files, identity: str) -> bool:

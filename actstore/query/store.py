@@ -12,9 +12,9 @@ from actstore.options import Names, Numbers, format_numbers
 from actstore.query.batches import Batches, Shuffling
 from actstore.query.describe import describe
 from actstore.query.selection import choose_layers, choose_models, choose_units
-from actstore.query.source import Source
+from actstore.query.source import FileSource, Source
 from actstore.query.where import parse_where
-from actstore.store.files import Location
+from actstore.store.files import Location, is_served
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -119,8 +119,8 @@ class Store:
 
 
 def open_store(store: Location) -> Store:
-    """Open a store by its path or fsspec URL."""
-    return Store(Source(store))
+    """Open a store by its path, its fsspec URL, or the `http://` address of `actstore serve`."""
+    return Store(source_of(store))
 
 
 def export(selection: xr.DataArray, out: Location) -> list[Path]:
@@ -134,4 +134,10 @@ def export(selection: xr.DataArray, out: Location) -> list[Path]:
 
 
 def source_of(store: Store | Location) -> Source:
-    return store._source if isinstance(store, Store) else Source(store)
+    if isinstance(store, Store):
+        return store._source
+    if is_served(store):
+        from actstore.query.remote import RemoteSource
+
+        return RemoteSource(str(store))
+    return FileSource(store)

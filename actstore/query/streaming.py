@@ -18,6 +18,7 @@ from actstore.compute.jobs import prefetched
 from actstore.messages import ActstoreError, format_bytes, require_choice
 from actstore.query.groups import blocks
 from actstore.query.labelled import DIMS
+from actstore.query.lazy import LazyActivations
 from actstore.store.files import Location, durable_stream, write_durably
 
 _BLOCK_BYTES = 8 << 20
@@ -55,14 +56,21 @@ def npy_header(shape: tuple[int, ...]) -> bytes:
     return header.getvalue()
 
 
-def value_bytes(selection: xr.DataArray) -> Iterator[memoryview]:
+def value_bytes(selection: xr.DataArray, block_bytes: int = _BLOCK_BYTES, ahead: int = 1) -> Iterator[memoryview]:
     """The values in C order."""
-    return (memoryview(values).cast("B") for _, values in _value_blocks(selection))
+    return (memoryview(values).cast("B") for _, values in _value_blocks(selection, block_bytes, ahead))
 
 
-def record_batches(selection: xr.DataArray) -> Iterator[pa.RecordBatch]:
+def arrow_stream(selection: xr.DataArray, block_bytes: int) -> Iterator[bytes]:
+    """Arrow's IPC stream: the schema, each batch, and the end marker."""
+    for index, batch in enumerate(_record_batches(selection, block_bytes, 0)):
+        yield (b"" if index else batch.schema.serialize().to_pybytes()) + batch.serialize().to_pybytes()
+    yield b"\xff\xff\xff\xff\0\0\0\0"
+
+
+def _record_batches(selection: xr.DataArray, block_bytes: int, ahead: int) -> Iterator[pa.RecordBatch]:
     """A row per model, layer and token, with its coordinates and its vector."""
-    for (model, layer, rows), values in _value_blocks(selection):
+    for (model, layer, rows), values in _value_blocks(selection, block_bytes, ahead):
         place = {
             name: pa.repeat(selection[name].values[index].item(), len(values))
             for name, index in (("model", model), ("layer", layer))
@@ -89,14 +97,17 @@ def describe_axes(selection: xr.DataArray) -> dict[str, object]:
     return {"dims": list(DIMS), "shape": list(selection.shape), **axes, **selection.attrs}
 
 
-def _value_blocks(selection: xr.DataArray) -> Iterator[tuple[_Place, np.ndarray]]:
+def _value_blocks(selection: xr.DataArray, block_bytes: int, ahead: int) -> Iterator[tuple[_Place, np.ndarray]]:
     models, layers, tokens, width = selection.shape
     data = selection.data
 
     def read(place: _Place) -> tuple[_Place, np.ndarray]:
-        return place, np.ascontiguousarray(np.asarray(data[place]), "<f4")
+        return place, np.ascontiguousarray(
+            data.read(place) if isinstance(data, LazyActivations) else data[place], "<f4"
+        )
 
-    return prefetched(read, product(range(models), range(layers), blocks(tokens, _BLOCK_BYTES // (4 * width))))
+    places = product(range(models), range(layers), blocks(tokens, block_bytes // (4 * width)))
+    return prefetched(read, places, ahead) if ahead else map(read, places)
 
 
 def _write_raw(selection: xr.DataArray, path: Path, header: bytes) -> None:
@@ -114,7 +125,7 @@ def _write_safetensors(selection: xr.DataArray, path: Path) -> None:
 
 
 def _write_parquet(selection: xr.DataArray, path: Path) -> None:
-    batches = record_batches(selection)
+    batches = _record_batches(selection, _BLOCK_BYTES, 1)
     first = next(batches)
     with (
         durable_stream(path) as stream,

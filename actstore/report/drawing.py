@@ -26,7 +26,7 @@ STYLE: dict[str, Any] = {
 }
 MOST_PANELS = 48
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31"]  # colour-blind safe
-_MOST_TICK_LABELS, _MOST_WRITTEN_CELLS = 40, 200
+_MOST_TICK_LABELS, _MOST_WRITTEN_CELLS = 40, 280
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ def legend_below(figure: Figure) -> None:
         figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=min(columns, len(entries)))
 
 
-def heatmap(axes: Axes, table: pd.DataFrame, title: str, quantity: str, *, digits: int = 2, **image: Any) -> None:
+def heatmap(
+    axes: Axes, table: pd.DataFrame, title: str, quantity: str, *, digits: int = 2, write: bool = True, **image: Any
+) -> None:
     """The table's index runs down and its columns across, each labelled with its name."""
     values = table.to_numpy(float)
     drawn = axes.imshow(values, **{"cmap": "viridis", **image}, aspect="auto", interpolation="none")
@@ -78,7 +80,7 @@ def heatmap(axes: Axes, table: pd.DataFrame, title: str, quantity: str, *, digit
         every = -(-len(spelt) // (_MOST_TICK_LABELS if upright or not across else 17))
         axis.set_ticks(range(0, len(spelt), every), spelt[::every], rotation=90 * upright, fontsize=8)
     axes.spines[:].set_visible(False)
-    if values.size <= _MOST_WRITTEN_CELLS and values.shape[1] <= 17:
+    if write and values.size <= _MOST_WRITTEN_CELLS and values.shape[1] <= 17:
         for (row, column), value in np.ndenumerate(values):
             if np.isfinite(value):
                 is_dark = np.dot(drawn.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.5

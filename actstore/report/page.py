@@ -4,24 +4,34 @@ import io
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import matplotlib
+import pandas as pd
 from markupsafe import Markup
 
+from actstore.report import analysis_figures as figures
 from actstore.report.drawing import STYLE, Plot
+from actstore.report.error_figures import error_items
+from actstore.report.html import template
 from actstore.report.pca_figures import pca_figures
 from actstore.report.probe_figures import probe_figures
-from actstore.report.tables import Listing, dimensionality_listings, score_listings, summary_listing
+from actstore.report.tables import LISTED, Listing, summary_listing
 from actstore.results import Results, open_results
 from actstore.results.folder import REPORT
 from actstore.store.files import Location, write_durably
 
 FIGURES = "figures"
 _MOST_LISTINGS = 200
-_TITLES = {"probe": "Probes", "pca": "Dimensionality", "compare": "Similarity", "steer": "Steering"}
+_ANALYSES = {  # the title of each, and its table
+    "probe": ("Probes", "scores"),
+    "pca": ("Dimensionality", "dimensionality"),
+    "compare": ("Similarity", "similarity"),
+    "steer": ("Steering", "steering"),
+    "analogies": ("Analogies", "analogies"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,32 +43,28 @@ class _Section:
     details: list[Listing]
 
 
-def write_report(results: Results | Location, *, figures: bool | None = None) -> Path:
+def write_report(results: Results | Location, *, full: bool | None = None) -> Path:
     """Write `report.html` for everything in a results folder, and return its path.
 
     Args:
         results: The folder, or results that were sent to it.
-        figures: Also save each figure as PDF and PNG in `figures/`. Default: only if that folder is already there.
+        full: Add the error analysis, and save each figure as PDF and PNG in `figures/`. That takes a few seconds,
+            so by default it is done only where it has been done before.
     """
     everything = open_results(results.path if isinstance(results, Results) else results)
-    save_figures = (everything.path / FIGURES).is_dir() if figures is None else figures
+    in_full = (everything.path / FIGURES).is_dir() if full is None else full
 
     def svg(plot: Plot, run: str) -> Markup:
-        for suffix in ("pdf", "png") if save_figures else ():
-            write_durably(everything.path / FIGURES / f"{run}-{plot.name}.{suffix}", [_rendered(plot, suffix)])
+        for suffix in ("pdf", "png") if in_full else ():
+            write_durably(everything.path / FIGURES / f"{run or 'all'}-{plot.name}.{suffix}", [_rendered(plot, suffix)])
         drawing = _rendered(plot, "svg").decode()
         return Markup(drawing[drawing.index("<svg") :])  # matplotlib has escaped the text in it
 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has fonts that matplotlib lacks
-        page = template("report.html").render(sections=list(_sections(everything)), svg=svg)
+        page = template("report.html").render(sections=list(_sections(everything, in_full)), svg=svg, in_full=in_full)
     write_durably(everything.path / REPORT, [page.encode()])
     return everything.path / REPORT
-
-
-def template(name: str) -> jinja2.Template:
-    loader = jinja2.PackageLoader("actstore.report")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True).get_template(name)
 
 
 def _rendered(plot: Plot, kind: str) -> bytes:
@@ -68,20 +74,33 @@ def _rendered(plot: Plot, kind: str) -> bytes:
     return stream.getvalue()
 
 
-def _sections(results: Results) -> Iterator[_Section]:
+def _sections(results: Results, in_full: bool) -> Iterator[_Section]:
     for run, entry in results.runs.items():
-        items: list[Plot | Listing] = []
-        details: list[Listing] = []
-        if entry["analysis"] == "probe" and len(scores := results.table("scores", run=run)):
-            summary = results.table("summary", run=run)
-            items = [summary_listing(summary), *probe_figures(scores, summary)]
-            details = list(score_listings(scores))
-        elif entry["analysis"] == "pca" and len(table := results.table("dimensionality", run=run)):
-            items = [*pca_figures(table, results.table("variance", run=run))]
-            details = list(dimensionality_listings(table))
-        if items:
-            title = f"{_TITLES[entry['analysis']]}: {entry['corpus']['name']}"
-            yield _Section(run, title, _facts(entry), items, details[:_MOST_LISTINGS])
+        title, table = _ANALYSES[entry["analysis"]]
+        if len(rows := results.table(table, run=run)):
+            items = list(_items(results, run, entry["analysis"], rows, in_full))
+            details = list(islice(LISTED[table](rows), _MOST_LISTINGS))
+            yield _Section(run, f"{title}: {entry['corpus']['name']}", _facts(entry), items, details)
+    if transfer := list(figures.transfer_figures(results.summary)):
+        yield _Section("", "Transfer between corpora", {}, [*transfer], [])
+
+
+def _items(results: Results, run: str, analysis: str, rows: pd.DataFrame, in_full: bool) -> Iterator[Plot | Listing]:
+    if analysis == "probe":
+        summary = results.table("summary", run=run)
+        yield summary_listing(summary)
+        yield from probe_figures(rows, summary)
+        yield from figures.mixing_figures(results.table("mixing", run=run), rows)
+        yield from figures.correlation_figures(rows)
+        yield from error_items(results, rows) if in_full else ()
+    elif analysis == "pca":
+        yield from pca_figures(rows, results.table("variance", run=run))
+    else:
+        yield from {
+            "compare": figures.similarity_figures,
+            "steer": figures.steering_figures,
+            "analogies": figures.analogy_figures,
+        }[analysis](rows)
 
 
 def _facts(entry: dict[str, Any]) -> dict[str, str]:

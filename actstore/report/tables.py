@@ -89,3 +89,48 @@ def dimensionality_listings(dimensionality: pd.DataFrame) -> Iterator[Listing]:
         yield Listing(
             f"Dimensionality of {model} {component}" + f", {task} examples" * bool(task), caption, pd.DataFrame(cells)
         )
+
+
+def steering_listings(steering: pd.DataFrame) -> Iterator[Listing]:
+    for (series, task, method), rows in steering.groupby([series_names(steering), "task", "method"], sort=False):
+        means = (
+            rows.groupby(["layer", "strength"])[["flip_rate", "probability_change"]]
+            .mean()
+            .map(lambda own: number(own, ".2f"))
+        )
+        cells = (means["flip_rate"] + " / " + means["probability_change"]).unstack().add_prefix("strength ")
+        yield Listing(f"Steering {task} in {series}: {method}", "Flip rate / probability change.", cells.reset_index())
+
+
+def similarity_listings(similarity: pd.DataFrame) -> Iterator[Listing]:
+    sides = ["model", "component", "other_model", "other_component"]
+    for (model, component, other, other_component), rows in similarity.groupby(sides, sort=False):
+        if (model, component) <= (other, other_component):
+            cells = rows.pivot_table("cka", "layer", "other_layer", dropna=False).map(lambda own: number(own, ".2f"))
+            yield Listing(
+                f"CKA: {model} {component} (rows) and {other} {other_component} (columns)", "", cells.reset_index()
+            )
+
+
+def analogy_listings(analogies: pd.DataFrame) -> Iterator[Listing]:
+    ranks = {"rank_whole_words": "whole words", "rank_subwords": "averaged subwords"}
+    for model, rows in analogies.groupby("model", sort=False):
+        cells = rows[["a", "b", "c", "d"]].assign(
+            **{title: rows[name].map(lambda own: number(own, ",.0f")) for name, title in ranks.items()}
+        )
+        both = rows.dropna(subset=list(ranks))
+        medians = " and ".join(f"{number(both[name].median(), 'g')} with {title}" for name, title in ranks.items())
+        yield Listing(
+            f"Rank of d for b - a + c in {model}",
+            f"Median of the {len(both):,} that have both: {medians}.",
+            cells.head(50),
+        )
+
+
+LISTED = {  # what makes listings of one run's rows of each table
+    "scores": score_listings,
+    "dimensionality": dimensionality_listings,
+    "similarity": similarity_listings,
+    "steering": steering_listings,
+    "analogies": analogy_listings,
+}

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from actstore.messages import format_bytes
 from actstore.options import format_numbers
-from actstore.report.tables import Listing, dimensionality_listings, score_listings, summary_listing
+from actstore.report.tables import LISTED, Listing, summary_listing
 from actstore.results import Results
 
 _MOST_CURVES_PRINTED = 12
@@ -36,13 +36,13 @@ def print_listings(listings: Iterable[Listing]) -> None:
 
 
 def print_results(results: Results) -> None:
-    scores, dimensionality = results.scores, results.dimensionality
-    for _, rows in scores.groupby("run", sort=False):
-        listings = list(score_listings(rows))
-        print_listings(listings if len(listings) <= _MOST_CURVES_PRINTED else [])
-        print_listings([summary_listing(results.table("summary", run=rows["run"].iloc[0]))])
-    for _, rows in dimensionality.groupby("run", sort=False):
-        print_listings(dimensionality_listings(rows))
+    for table, listings_of in LISTED.items():
+        for run, rows in results.table(table).groupby("run", sort=False):
+            listings = list(listings_of(rows))
+            if len(listings) <= _MOST_CURVES_PRINTED or table != "scores":
+                print_listings(listings)
+            if table == "scores":
+                print_listings([summary_listing(results.table("summary", run=run))])
 
 
 def print_info(info: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from actstore.options import format_numbers
 from actstore.results.tables import KEY
 
 NONLINEAR_PROBES = ("mlp", "forest")
+_DEPTHS = np.arange(21) / 20
 _AT_BEST_LAYER = [
     "accuracy",
     "accuracy_low",
@@ -32,7 +33,7 @@ def main_score(scores: pd.DataFrame) -> pd.Series:
 
 
 def with_comparisons(scores: pd.DataFrame) -> pd.DataFrame:
-    """With `seed_sd`, the spread over seeds, and `separability_gap`, a nonlinear probe's lead over ridge."""
+    """With the spread over seeds, a nonlinear probe's lead over ridge, and the change from the layer before."""
     table = scores.assign(score=main_score(scores))
     table["ridge"] = table["score"].where(table["probe"] == "ridge")
 
@@ -40,7 +41,9 @@ def with_comparisons(scores: pd.DataFrame) -> pd.DataFrame:
         return table.groupby([name for name in (*KEY, "layer") if name != column], dropna=False)
 
     gap = (table["score"] - across("probe")["ridge"].transform("max")).where(table["probe"].isin(NONLINEAR_PROBES))
-    return scores.assign(seed_sd=across("seed")["score"].transform("std"), separability_gap=gap)
+    curves = table.sort_values("layer").groupby(KEY, dropna=False)
+    delta = curves["score"].diff().where(curves["layer"].diff() == 1)
+    return scores.assign(seed_sd=across("seed")["score"].transform("std"), separability_gap=gap, delta=delta)
 
 
 def summarise(scores: pd.DataFrame) -> pd.DataFrame:
@@ -48,6 +51,23 @@ def summarise(scores: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         [dict(zip(KEY, key, strict=True)) | _summarise(curve.sort_values("layer")) for key, curve in curves]
     )
+
+
+def model_correlations(scores: pd.DataFrame) -> pd.DataFrame:
+    """Curves are interpolated at every twentieth of a model's depth, and compared where both models have one."""
+    alike = ["run", "component", "head", "probe", "test"]
+    rows = []
+    for key, own in scores.assign(score=main_score(scores)).groupby(alike, sort=False) if len(scores) else ():
+        grids: dict[str, dict[Any, float]] = {}
+        for (model, task), curve in own.groupby(["model", "task"], sort=False):
+            mean = curve.groupby("depth")["score"].mean()
+            values = np.interp(_DEPTHS, mean.index, mean, left=np.nan, right=np.nan)
+            grids.setdefault(model, {}).update(
+                {(task, depth): value for depth, value in zip(_DEPTHS, values, strict=True)}
+            )
+        for (model, other), r in pd.DataFrame(grids).corr(min_periods=3).stack().items():
+            rows.append([*key, model, other, r])
+    return pd.DataFrame(rows, columns=[*alike, "model", "other_model", "pearson"])
 
 
 def depth_statistics(layers: np.ndarray, scores: np.ndarray) -> tuple[float, float]:

@@ -19,9 +19,10 @@ SITE = ["run", "corpus", "model", "step", "component", "head", "task"]
 KEY = [*SITE, "probe", "seed", "test"]
 _TEXT = {
     *("run", "corpus", "model", "component", "head", "task", "probe", "test", "positive", "shape", "method"),
-    *("extraction_where", "layers", "tied_layers", "best_by", "metric", "outlier_examples", "other_model"),
+    *("extraction_where", "layers", "tied_layers", "best_by", "metric", "outlier_examples"),
+    *("other_model", "other_component", "other_head", "a", "b", "c", "d"),
 }
-_WHOLE_NUMBERS = re.compile(r"step|seed|(best_|other_)?layer|n_.*|id[0-9]+.*|outlier_rows|width")
+_WHOLE_NUMBERS = re.compile(r"step|seed|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_rows|width")
 _ROWS_AT_ONCE = 1 << 19
 
 
@@ -41,7 +42,10 @@ TABLES = {  # in the order they are merged: a table that says what is done comes
     "scores": Table("scores.csv", [*KEY, "layer"]),
     "summary": Table("summary.csv", KEY),
     "dimensionality": Table("dimensionality.csv", [*SITE, "layer"]),
-    "similarity": Table("similarity.csv", [*SITE, "layer", "other_model", "other_layer"]),
+    "similarity": Table(
+        "similarity.csv", [*SITE, "layer", "other_model", "other_component", "other_head", "other_layer"]
+    ),
+    "analogies": Table("analogies.csv", ["run", "model"]),
     "steering": Table("steering.csv", [*SITE, "seed", "layer"]),
 }
 

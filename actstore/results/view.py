@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
+from actstore.results.errors import ONE_OF_EACH, Errors
 from actstore.results.folder import ResultsFolder
-from actstore.results.summary import summarise
+from actstore.results.summary import model_correlations, summarise
 from actstore.results.tables import TABLES, typed
 from actstore.store.files import Location
 
@@ -49,6 +50,35 @@ class Results:
     @property
     def dimensionality(self) -> pd.DataFrame:
         return self.table("dimensionality")
+
+    @property
+    def similarity(self) -> pd.DataFrame:
+        return self.table("similarity")
+
+    @property
+    def steering(self) -> pd.DataFrame:
+        return self.table("steering")
+
+    @property
+    def correlations(self) -> pd.DataFrame:
+        """Pearson's r between every two models' scores over tasks and relative depths."""
+        return model_correlations(self.scores)
+
+    def errors(self, task: str | None = None, **equal: Any) -> Errors:
+        """The error analysis of one task and probe. Name any other column of `scores` that has several values."""
+        scores = self.table("scores", **equal, **({"task": task} if task else {}))
+        if not len(scores):
+            raise ActstoreError(
+                f"No scores match {task=} and {equal}. Tasks: {', '.join(self.scores['task'].unique())}."
+            )
+        for name in ONE_OF_EACH:
+            if scores[name].nunique() > 1:
+                raise ActstoreError(f"Choose one {name} among: {', '.join(scores[name].astype(str).unique())}.")
+        only = {name: scores[name].unique().tolist() for name in (*ONE_OF_EACH, "model", "layer")}
+        predictions = self._folder.read("predictions", only, categorical=True)
+        return Errors(
+            scores, predictions, self._folder.read("examples", only), lambda: self._folder.read("texts", only)
+        )
 
     def table(self, name: str, **equal: Any) -> pd.DataFrame:
         """Any table by its file's name, such as `table("predictions", task="upos", layer=6)`."""

@@ -21,6 +21,10 @@ PARTIAL_SUFFIX = ".partial"
 LOCKS = ".locks"
 
 
+def is_served(location: Location) -> bool:
+    return os.fspath(location).lower().startswith(("http://", "https://"))
+
+
 def checksum(data: Any) -> int:
     return int(google_crc32c.value(data))
 
@@ -55,6 +59,8 @@ class Files:
 
     def __init__(self, location: Location) -> None:
         self.location = os.fspath(location)
+        if is_served(location):
+            raise ActstoreError(f"{location} is a served store, which is read-only. Run this where its files are.")
         try:
             self._fs, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)  # others write too
         except (ImportError, ValueError) as error:
@@ -65,6 +71,13 @@ class Files:
     def exists(self, path: str = "") -> bool:
         with self._reaching():
             return bool(self._fs.exists(self._full(path)))
+
+    def size_inside(self, path: str) -> int | None:
+        """None for a folder, for nothing, and for a link that leads out of the store."""
+        if self.local_path and not Path(self._full(path)).resolve().is_relative_to(self.local_path.resolve()):
+            return None
+        with self._reaching():
+            return int(self._fs.size(self._full(path))) if self._fs.isfile(self._full(path)) else None
 
     def names_in(self, path: str = "") -> list[str]:
         with self._reaching():

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError, DamagedStoreError, require_choice
-from actstore.store.files import Files
+from actstore.store.files import Files, checksum
 
 _CHUNK_BYTES = 256 * 1024  # an upper bound; a chunk is the least that a read fetches and checks
 MAX_CHUNK_ROWS = 1024
@@ -69,6 +69,13 @@ class ModelPlan:
     @property
     def folder(self) -> str:
         return f"models/{self.label}"
+
+    @property
+    def version(self) -> str:
+        """Differs when the label has come to stand for other rows or values."""
+        return (
+            f"{checksum(repr((self.provenance['fingerprint'], self.recipe, sorted(self.tables.items()))).encode()):08x}"
+        )
 
     def rows_of(self, partition: int) -> range:
         return range(partition * self.partition_rows, min((partition + 1) * self.partition_rows, self.n_rows))

@@ -5,26 +5,20 @@ from itertools import pairwise
 
 import numpy as np
 
-from actstore.messages import UnfinishedStoreError
 from actstore.store.files import Files
 from actstore.store.plan import ModelPlan
-from actstore.store.records import PartitionRecord
+from actstore.store.records import PartitionRecord, require_finished
 from actstore.store.shards import Shard
 
 
 class LayerReader:
-    """A finished layer. Small enough to send to a worker, and safe to share between threads."""
+    """Refuses a layer that is unfinished."""
 
     def __init__(
         self, files: Files, plan: ModelPlan, records: Sequence[PartitionRecord], component: str, layer: int
     ) -> None:
         self._records = [record[component, layer] for record in records if (component, layer) in record]
-        if len(self._records) < plan.n_partitions:
-            raise UnfinishedStoreError(
-                f"The extraction of {plan.label} is unfinished: {component} layer {layer} has {len(self._records)} "
-                f"of {plan.n_partitions} partitions. Run the same extract command again to finish it, "
-                "or name the models and layers that are finished."
-            )
+        require_finished(plan, component, layer, len(self._records))
         self._files, self._plan, self._component, self._layer = files, plan, component, layer
         self.width = plan.components[component].width
 

@@ -1,14 +1,43 @@
 """Completion records: the only evidence that a shard exists, since Zarr reads a lost one as fill values."""
 
+from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 
-from actstore.messages import DamagedStoreError
+from actstore.messages import DamagedStoreError, UnfinishedStoreError
 from actstore.store.files import Files
 from actstore.store.plan import ModelPlan
 from actstore.store.shards import ShardRecord
 
 Point = tuple[str, int]  # component, layer
 PartitionRecord = dict[Point, ShardRecord]
+
+
+@dataclass(frozen=True)
+class Progress:
+    partitions: int  # those that have every planned shard
+    bytes: int
+    partitions_by_layer: dict[str, dict[str, int]]  # by component and layer, keyed as in JSON
+
+
+def progress_of(plan: ModelPlan, records: list[PartitionRecord]) -> Progress:
+    points, done = planned_points(plan), Counter(point for record in records for point in record)
+    return Progress(
+        partitions=sum(all(point in record for point in points) for record in records),
+        bytes=sum(shard.size for record in records for shard in record.values()),
+        partitions_by_layer={
+            name: {str(n): done[name, n] for n in own.layers} for name, own in plan.components.items()
+        },
+    )
+
+
+def require_finished(plan: ModelPlan, component: str, layer: int, partitions: int) -> None:
+    if partitions < plan.n_partitions:
+        raise UnfinishedStoreError(
+            f"The extraction of {plan.label} is unfinished: {component} layer {layer} has {partitions} of "
+            f"{plan.n_partitions} partitions. Run the same extract command again to finish it, "
+            "or name the models and layers that are finished."
+        )
 
 
 def record_path(plan: ModelPlan, partition: int) -> str:

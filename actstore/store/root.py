@@ -1,6 +1,7 @@
 """A store's root and its corpus."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -29,11 +30,15 @@ def read_identity(files: Files) -> str:
         version, identity = attributes["format_version"], attributes["corpus"]
     except (ValueError, KeyError, TypeError) as error:
         raise ActstoreError(f"{files.location} is not an actstore store, or its zarr.json is damaged.") from error
+    require_readable(files.location, version)
+    return str(identity)
+
+
+def require_readable(location: str, version: object) -> None:
     if version != FORMAT_VERSION:
         raise ActstoreError(
-            f"{files.location} has format version {version}, but this actstore reads {FORMAT_VERSION}: upgrade it."
+            f"{location} has format version {version}, but this actstore reads {FORMAT_VERSION}: upgrade it."
         )
-    return str(identity)
 
 
 def read_manifest(files: Files) -> dict[str, Any]:
@@ -49,7 +54,11 @@ def read_manifest(files: Files) -> dict[str, Any]:
 
 
 def read_corpus(files: Files, manifest: dict[str, Any]) -> Corpus:
-    tables = {name: files.read_table(entry["path"], entry["checksum"]) for name, entry in manifest["tables"].items()}
+    return corpus_from(manifest, files.read_table)
+
+
+def corpus_from(manifest: dict[str, Any], read_table: Callable[[str, int], pd.DataFrame]) -> Corpus:
+    tables = {name: read_table(entry["path"], entry["checksum"]) for name, entry in manifest["tables"].items()}
     texts, words = (
         pd.concat([tables[name] for name in (f"{unit}s", f"{unit}_labels") if name in tables], axis=1)
         for unit in ("text", "word")

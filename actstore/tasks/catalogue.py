@@ -1,6 +1,6 @@
 """The tasks that a corpus can answer, by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -79,12 +79,19 @@ def find_task(corpus: Corpus, typed_name: str) -> Task:
     tasks = available_tasks(corpus)
     name, _, suffix = typed_name.rpartition(":")
     name, typed = (name, suffix.lower()) if name and suffix.lower() in _TYPES else (typed_name, None)
-    by_lower_name = {known.lower(): known for known in tasks}
-    found = name if name in tasks else by_lower_name.get(name.lower()) or by_lower_name.get(column_name(name.lower()))
-    if found is None:
+    found = plain_task_name(name, tasks)
+    if found not in tasks:
         needs = _NEEDS.get(name.lower().partition(":")[0]) if name.lower().partition(":")[0] not in tasks else None
         raise unknown_choice("task", name, sorted(tasks), f"{name} needs {needs}." if needs else "")
     return Task(f"{found}:{typed}" if typed else found, typed, tasks[found])
+
+
+def plain_task_name(name: str, known: Collection[str]) -> str:
+    """The known name that differs only in letter case, or as a heading differs from its column's name."""
+    by_lower_name = {own.lower(): own for own in known}
+    return (
+        name if name in known else by_lower_name.get(name.lower()) or by_lower_name.get(column_name(name.lower()), name)
+    )
 
 
 def _text_column(corpus: Corpus, name: str) -> Examples:

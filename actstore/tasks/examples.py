@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import RANGE_COLUMNS, Corpus
+from actstore.corpus.tables import RANGE_COLUMNS, Corpus, repeated
 
 SHAPES = ("word", "span", "pair", "text")
 
@@ -41,6 +41,13 @@ class Examples:
     @classmethod
     def of_words(cls, corpus: Corpus, words: np.ndarray, labels: Any) -> Examples:
         return cls(corpus, corpus.words["text"].to_numpy()[words], (Part.of_words(corpus, words),), labels, words)
+
+    @classmethod
+    def of_every(cls, corpus: Corpus, unit: str, label: str) -> Examples:
+        """Every `word` or `text`, all with one label."""
+        rows = np.arange(len(corpus.words if unit == "word" else corpus.texts))
+        labels = repeated(label, len(rows))
+        return cls.of_words(corpus, rows, labels) if unit == "word" else cls(corpus, rows, (), labels)
 
     @classmethod
     def of_spans(cls, corpus: Corpus, table: pd.DataFrame, label: str = "label") -> Examples:

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actstore import ActstoreError
-from actstore.probes import fit_pca, fit_probes, open_results, ridge
+from actstore.probes import fit_pca, fit_probes, open_results
+from actstore.probes.methods import ridge
 from actstore.results.folder import ResultsFolder
 from actstore.spreadsheet import as_text, from_text
 from actstore.store import annotate

@@ -11,7 +11,9 @@ import scipy.linalg
 import scipy.sparse
 
 # Each of these is in CuPy's reference. Anything else fails here, so that it is looked up before it is used.
-_FUNCTIONS = "arange concatenate einsum empty exp eye full log maximum minimum ones sqrt stack where zeros zeros_like"
+_FUNCTIONS = (
+    "arange concatenate einsum empty exp eye full log logaddexp maximum minimum ones sqrt stack where zeros zeros_like"
+)
 _METHODS = "any argmax astype copy diagonal max mean reshape sum ravel"
 _OPERATORS = "add sub mul truediv matmul pow and or"
 

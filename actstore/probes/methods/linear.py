@@ -1,14 +1,14 @@
 """Fitted linear maps, and running them over the rows that they are scored on."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
-from actstore.probes.features import Block, LayerFeatures
+from actstore.probes.features import Block, LayerFeatures, Subset
 from actstore.probes.problem import Outcome, Prediction, Target, Work, decide
 
 K = TypeVar("K", bound=Hashable)
@@ -74,3 +74,10 @@ def outcomes_of(
             for key, prediction in predict_all(wanted, features.blocks(subset, backend)).items():
                 outcomes[key].predictions[role] = prediction
     return outcomes
+
+
+def apply(
+    arrays: Mapping[str, np.ndarray], layers: Sequence[LayerFeatures], subset: Subset, view: int = 0
+) -> np.ndarray:
+    values = layers[-1].read(subset)[:, layers[-1].columns(subset, view)]
+    return values.astype(np.float64) @ arrays["weight"].T + arrays["bias"]

@@ -12,14 +12,14 @@ import numpy as np
 from actstore.compute.arrays import Array, ArrayBackend, array_backend
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError
-from actstore.probes.features import find_outliers
-from actstore.probes.linear import LinearMap, Predictor, outcomes_of, predict_all
-from actstore.probes.many_classes import WhitenedClasses, Whitener
+from actstore.probes.kinds import PROBES
+from actstore.probes.methods.linear import LinearMap, Predictor, outcomes_of, predict_all
+from actstore.probes.methods.many_classes import WhitenedClasses, Whitener
 from actstore.probes.moments import MomentPass, Moments, add_outer
 from actstore.probes.problem import TRAIN, VALIDATION, Outcome, Work, merit, real_targets
+from actstore.query.outliers import find_outliers
 
 ALPHA_STEPS = range(1, -6, -1)  # powers of ten around a typical feature's scatter, largest first so that it wins ties
-SET_CUTOFF = 0.5
 _MANY_CLASSES = 256
 _KEPT_VALIDATION_BYTES = 128 << 20
 _Key = tuple[int, int]  # view, target
@@ -40,7 +40,7 @@ def _fit(work: Work, statistics: MomentPass, *parts: Moments) -> list[Outcome]:
         for view, alpha in sorted({(view, alpha) for (view, _), alpha in alphas.items()}):
             targets = [target for target in range(len(work.targets)) if alphas[view, target] == alpha]
             try:
-                predictors |= system.solve(view, alpha, targets)
+                predictors |= system.solve(view, alpha, targets, last_use=view == statistics.features.views - 1)
             except np.linalg.LinAlgError as error:
                 raise _singular(statistics.features.layer, alpha) from error
         outlier_rows = len(find_outliers(system.moments.norms))
@@ -91,13 +91,15 @@ class _System:
         ]
         return {(view, target): best[view, owner][1] for view in views for target, owner in enumerate(owners)}
 
-    def solve(self, view: int, alpha: float, targets: Collection[int]) -> dict[_Key, Predictor]:
+    def solve(self, view: int, alpha: float, targets: Collection[int], last_use: bool = False) -> dict[_Key, Predictor]:
         backend, moments, columns = self._backend, self.moments, self._columns[view]
         factor, mean = self._factorise(moments.grams[view], alpha), moments.origin[columns]
         whitener = None
         predictors: dict[_Key, Predictor] = {}
         for index in targets:
             target, sums, weights = self._work.targets[index], moments.sums[index][:, columns], moments.weights[index]
+            if last_use:  # thousands of classes take hundreds of megabytes
+                moments.sums[index] = None
             bias = weights / moments.count * self._intercept
             if target.kind == "class" and target.n_outputs > _MANY_CLASSES and target.positive is None:
                 whitener = whitener or Whitener(backend, factor, columns, mean, self._intercept)
@@ -107,7 +109,9 @@ class _System:
             weight = backend.solve_triangular(factor, right, lower=True)
             weight = backend.solve_triangular(factor, weight, lower=True, trans="T")
             bias = bias if self._intercept else mean @ weight
-            predictors[view, index] = LinearMap(backend, target, columns, mean, weight, bias, SET_CUTOFF)
+            predictors[view, index] = LinearMap(
+                backend, target, columns, mean, weight, bias, PROBES["ridge"].set_cutoff
+            )
         return predictors
 
     def _factorise(self, gram: Array, alpha: float) -> Array:

@@ -8,7 +8,7 @@ of the norms, a row can skip every class whose norm is too small to beat its bes
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
-from actstore.probes.linear import raw_weights
+from actstore.probes.methods.linear import raw_weights
 from actstore.probes.problem import Prediction
 from actstore.query.groups import blocks
 

@@ -1,0 +1,39 @@
+"""Scores a fitted probe with the same function that later runs it from its saved arrays."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from actstore.compute.arrays import array_backend
+from actstore.probes.features import LayerFeatures, Subset
+from actstore.probes.problem import Outcome, Prediction, Work, decide
+from actstore.query.groups import blocks
+
+Apply = Callable[[Mapping[str, np.ndarray], Sequence[LayerFeatures], Subset, int], np.ndarray]
+_ROWS_AT_ONCE = 512
+
+
+def scores_in_blocks(score: Callable[[Subset], np.ndarray], subset: Subset) -> Iterator[np.ndarray]:
+    return (score(subset.take(rows)) for rows in blocks(len(subset), _ROWS_AT_ONCE))
+
+
+def predict(
+    score: Callable[[Subset], np.ndarray], subset: Subset, kind: str, positive: int | None, cutoff: float = 0.0
+) -> Prediction:
+    with array_backend(None) as host:
+        return Prediction.joined(
+            [decide(host, scores, kind, positive, cutoff) for scores in scores_in_blocks(score, subset)]
+        )
+
+
+def outcome_of(
+    work: Work, layers: Sequence[LayerFeatures], view: int, index: int, arrays: dict[str, np.ndarray], apply: Apply
+) -> Outcome:
+    target = work.targets[index]
+    outcome = Outcome(layers[-1].layer, view, index, weights=arrays if target.keep_weights else None)
+    for role, subset in work.subsets.items():
+        if target.is_scored_on(role):
+            outcome.predictions[role] = predict(
+                lambda own: apply(arrays, layers, own, view), subset, target.kind, target.positive
+            )
+    return outcome

@@ -1,0 +1,106 @@
+"""One-vs-all random forests, with the number and depth of trees chosen on validation rows.
+
+Trees grow greedily, so a forest of fewer and shallower trees is a part of the largest one. Only that is fitted.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import product
+
+import numpy as np
+from sklearn.ensemble import RandomForestClassifier
+
+from actstore.compute.jobs import Job
+from actstore.probes.features import LayerFeatures, Subset
+from actstore.probes.methods.applying import outcome_of, scores_in_blocks
+from actstore.probes.problem import TRAIN, VALIDATION, Outcome, Target, Work
+
+TREES, DEPTHS = (50, 100, 200), (5, 10, 20, np.inf)
+_Forest = dict[str, np.ndarray]
+
+
+def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+    for features in work.layers:
+        train = work.subsets[TRAIN]
+        yield Job(partial(_fit, work.at([features])), (), 8 * len(train) * features.views * features.width(train))
+
+
+def apply(
+    arrays: Mapping[str, np.ndarray], layers: Sequence[LayerFeatures], subset: Subset, view: int = 0
+) -> np.ndarray:
+    values = layers[-1].read(subset)[:, layers[-1].columns(subset, view)]
+    return _class_scores(_votes(arrays, values, [float(arrays["depth"][0])])[0].mean(axis=2))
+
+
+def _fit(work: Work) -> list[Outcome]:
+    features, outcomes = work.layers[0], []
+    values = features.read(work.subsets[TRAIN])
+    for view in range(features.views):
+        sizes: dict[int, tuple[int, float]] = {}
+        for index, target in enumerate(work.targets):
+            grow = partial(_grow, values[:, features.columns(work.subsets[TRAIN], view)], target)
+            if target.control_of is None:
+                forest = grow(max(TREES), max(DEPTHS))
+                sizes[index] = trees, depth = _best_size(forest, features, work.subsets[VALIDATION], view, target)
+            else:
+                trees, depth = sizes[target.control_of]
+                forest = grow(trees, depth)
+            forest |= {"roots": forest["roots"][:, :trees], "depth": np.array([depth], np.float64)}
+            outcomes.append(outcome_of(work, [features], view, index, forest, apply))
+            outcomes[-1].details = {"n_trees": trees, "max_depth": depth}
+    return outcomes
+
+
+def _grow(values: np.ndarray, target: Target, trees: int, depth: float) -> _Forest:
+    """All trees as arrays over their nodes. `roots` is `(classes, trees)`, and a leaf is its own child."""
+    grown = []
+    for label in range(target.n_outputs) if target.n_outputs > 2 else [target.n_outputs - 1]:
+        forest = RandomForestClassifier(trees, max_depth=None if np.isinf(depth) else depth, random_state=target.seed)
+        grown += [estimator.tree_ for estimator in forest.fit(values, target.train == label).estimators_]
+    roots = np.cumsum([0, *(tree.node_count for tree in grown[:-1])])
+    children = [np.stack([tree.children_left, tree.children_right], axis=1) for tree in grown]
+    children = [
+        root + np.where(own < 0, np.arange(len(own))[:, None], own) for root, own in zip(roots, children, strict=True)
+    ]
+    return {
+        "roots": roots.reshape(-1, trees),
+        "children": np.concatenate(children).astype(np.int32),
+        "feature": np.concatenate([tree.feature for tree in grown]).clip(0).astype(np.int32),
+        "threshold": np.concatenate([tree.threshold for tree in grown]),
+        "vote": np.concatenate([tree.value[:, 0, -1] / tree.value[:, 0].sum(axis=1) for tree in grown]),
+    }
+
+
+def _best_size(
+    forest: _Forest, features: LayerFeatures, subset: Subset, view: int, target: Target
+) -> tuple[int, float]:
+    def guesses(own: Subset) -> np.ndarray:
+        by_depth = _votes(forest, features.read(own)[:, features.columns(own, view)], DEPTHS)
+        return np.stack(
+            [_class_scores(votes[..., :n].mean(axis=2)).argmax(axis=1) for votes, n in product(by_depth, TREES)], axis=1
+        )
+
+    guessed = np.concatenate(list(scores_in_blocks(guesses, subset)))
+    depth, trees = list(product(DEPTHS, TREES))[
+        (guessed == np.asarray(target.validation)[:, None]).sum(axis=0).argmax()
+    ]
+    return trees, depth
+
+
+def _votes(forest: Mapping[str, np.ndarray], values: np.ndarray, depths: Sequence[float]) -> list[np.ndarray]:
+    """`(rows, classes, trees)` votes with the trees cut at each of these rising depths."""
+    shape = len(values), *forest["roots"].shape
+    nodes, moving = np.broadcast_to(forest["roots"], shape).flatten(), np.arange(np.prod(shape))
+    votes, reached = [], 0
+    for depth in depths:
+        while reached < depth and len(moving):
+            at = nodes[moving]
+            goes_right = values[moving // forest["roots"].size, forest["feature"][at]] > forest["threshold"][at]
+            nodes[moving] = forest["children"][at, goes_right.astype(np.intp)]
+            moving, reached = moving[nodes[moving] != at], reached + 1
+        votes.append(forest["vote"][nodes].reshape(shape))
+    return votes
+
+
+def _class_scores(shares: np.ndarray) -> np.ndarray:
+    return np.concatenate([1 - shares, shares], axis=1) if shares.shape[1] == 1 else shares

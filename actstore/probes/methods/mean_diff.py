@@ -1,0 +1,38 @@
+"""The nearest class mean. For two classes the score is the projection on their difference, from its midpoint."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from actstore.compute.arrays import array_backend
+from actstore.compute.jobs import Job
+from actstore.probes.methods.linear import LinearMap, outcomes_of
+from actstore.probes.moments import MomentPass, Moments
+from actstore.probes.problem import TRAIN, Outcome, Work
+from actstore.query.outliers import find_outliers
+
+
+def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+    for features in work.layers:
+        statistics = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False)
+        yield Job(
+            partial(_fit, work.at([features]), statistics), statistics.parts(work.gpu, work.spread), statistics.memory
+        )
+
+
+def _fit(work: Work, statistics: MomentPass, *parts: Moments) -> list[Outcome]:
+    with array_backend(work.gpu) as backend:
+        moments = statistics.gather(backend, parts)
+        moments.centre()
+        predictors = {}
+        for view in range(statistics.features.views):
+            columns = statistics.features.columns(statistics.subset, view)
+            origin = moments.origin[columns]
+            for index, target in enumerate(work.targets):
+                means = moments.sums[index][:, columns] / moments.weights[index][:, None]
+                predictors[view, index] = LinearMap(
+                    backend, target, columns, origin, means.T, -(means * means).sum(axis=1) / 2
+                )
+        outcomes = list(outcomes_of(backend, work, statistics.features, predictors).values())
+    for outcome in outcomes:
+        outcome.details["outlier_rows"] = len(find_outliers(moments.norms))
+    return outcomes

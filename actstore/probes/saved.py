@@ -1,0 +1,160 @@
+"""Finds a saved probe in a results folder, and runs it on a store."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.tables import TARGET_SPANS, TARGET_WORDS, Corpus, as_strings, repeated
+from actstore.messages import ActstoreError, notify, require_choice
+from actstore.probes.kinds import PROBES
+from actstore.probes.methods.applying import predict
+from actstore.probes.sample import Sample
+from actstore.probes.sites import Site
+from actstore.query.selection import choose_heads
+from actstore.query.source import Source
+from actstore.query.units import Columns
+from actstore.query.where import parse_where
+from actstore.results.saved import load_arrays, probe_path
+from actstore.results.summary import summarise
+from actstore.results.view import open_results
+from actstore.store.files import Location
+from actstore.store.plan import ModelPlan
+from actstore.tasks.catalogue import available_tasks, find_task, plain_task_name
+from actstore.tasks.examples import Examples
+from actstore.tasks.labels import spell_labels
+
+_CHOSEN_BY = ("task", "probe", "model", "component", "head", "run", "seed")
+
+
+@dataclass(frozen=True)
+class SavedProbe:
+    """`arrays` are its weights, and `description` is its JSON file. `docs/results.md` specifies both."""
+
+    arrays: dict[str, np.ndarray]
+    description: dict[str, Any]
+
+    def examples_in(self, corpus: Corpus, unit: str | None) -> Examples:
+        """What to score: a table's targets, every word or text, or the spans that the data annotates."""
+        shape, task = (
+            self.description["shape"],
+            self.description["task"].removesuffix(":regression").removesuffix(":class"),
+        )
+        if unit and shape in ("word", "text"):
+            shape = require_choice("unit", unit, ("word", "text"))
+        elif unit:
+            raise ActstoreError(f"This probe scores {shape}s, so it takes no --unit.")
+        labelled = find_task(corpus, task).build() if task in available_tasks(corpus) else None
+        if (
+            labelled
+            and labelled.shape == shape
+            and (shape != "word" or task not in ("lemma", "inflection") or not unit)
+        ):
+            return labelled
+        targets = corpus.spans.get(TARGET_WORDS if shape == "word" else TARGET_SPANS)
+        if shape == "word" and targets is not None:
+            words, _ = corpus.words_in(targets["text"], targets["start"], targets["end"])
+            return Examples.of_words(corpus, words, repeated("", len(words)))
+        if shape in ("word", "text"):
+            return Examples.of_every(corpus, shape, "")
+        if targets is None or ("start2" in targets) != (shape == "pair"):
+            columns = "start and end" if shape == "span" else "start, end, start2 and end2"
+            raise ActstoreError(
+                f"This probe scores {shape}s. Give data with {task}, or a table with the columns {columns}."
+            )
+        return Examples.of_spans(corpus, targets.assign(label=repeated("", len(targets))))
+
+    def score(self, source: Source, plan: ModelPlan, examples: Examples) -> pd.DataFrame:
+        """A row per example that passes the probe's filters, with no prediction where it has no token."""
+        about, probe = self.description, PROBES[self.description["probe"]]
+        # Examples without a label are scored too, so the labels travel as row numbers.
+        numbered = replace(examples, labels=np.arange(len(examples)))
+        sample = Sample.of(about["task"], numbered, source, plan, self._filter_for(source, plan, examples))
+        subset = sample.rows_in(source, plan, about["pool"])
+        heads = choose_heads(plan, about["component"], about["head"] or None)
+        site = Site(plan, about["component"], about["layers"], heads, each_head=False)
+        layers, usable = site.features([(source, plan)], about["layers"]), np.flatnonzero(subset.has_rows)
+        if not len(usable):
+            raise ActstoreError("Nothing in the data has a token that passes this probe's filter.")
+        positive = None if about["positive"] is None else about["labels"].index(about["positive"])
+        apply = probe.apply
+        prediction = predict(
+            lambda own: apply(self.arrays, layers, own), subset.take(usable), about["kind"], positive, probe.set_cutoff
+        )
+        kept = examples.take(sample.examples.labels)
+        columns: dict[str, Any] = {"text": kept.text}
+        for suffix, part in zip(("", "2"), kept.parts, strict=False):
+            columns |= {f"start{suffix}": part.start, f"end{suffix}": part.end}
+        table = pd.DataFrame({**columns, "form": np.asarray(kept.forms(), object)})
+        table["predicted"] = pd.Series(
+            np.asarray(spell_labels(about["kind"], about["labels"], prediction.predicted), object), usable
+        )
+        table["score"] = pd.Series(prediction.score, usable)
+        if about["threshold"] is not None:
+            table["flagged"] = pd.Series(prediction.score > about["threshold"], usable, "boolean")
+        if kept.is_labelled.any():
+            table["label"] = np.asarray(as_strings(kept.labels), object)
+        return table
+
+    def _filter_for(self, source: Source, plan: ModelPlan, examples: Examples) -> str | None:
+        """A filter that chose examples is dropped where the data lacks its columns. One that chose tokens is not."""
+        columns = Columns(source.corpus(), source.table(plan, "tokens"), "word", examples.columns)
+        kept = []
+        for where in filter(None, self.description["example_filters"]):
+            try:
+                columns.levels(parse_where(where))
+                kept.append(where)
+            except ActstoreError:
+                notify(
+                    f"The probe was fitted only where {where}. This data lacks those columns, so all of it is scored."
+                )
+        where = parse_where(*kept, *self.description["token_filters"])
+        return str(where) if where else None
+
+
+def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> SavedProbe:
+    """A saved probe, by the path of either of its files, or from a results folder.
+
+    Args:
+        results: The folder, or the probe's `.json` or `.safetensors`.
+        layer: A number, or `best` as in `summary.csv`.
+        **equal: Where the folder has several, any of `task`, `probe`, `model`, `component`, `head`, `run` and `seed`.
+    """
+    path = Path(results)
+    if path.suffix not in (".json", ".safetensors"):
+        path = probe_path(path, _choose(open_results(path).scores, layer, equal))
+        if not path.with_suffix(".json").exists():
+            raise ActstoreError(
+                "This probe's weights were not saved. Fit it again with --save-probes all, and without --folds."
+            )
+    arrays, description = load_arrays(path)
+    if description.get("probe") not in PROBES:
+        raise ActstoreError(f"{path} is not a saved probe.")
+    return SavedProbe(arrays, description)
+
+
+def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any]) -> Any:
+    if not len(scores):
+        raise ActstoreError("These results hold no probe. Run `actstore probe` first.")
+    for name, value in equal.items():
+        if value is not None:
+            values = scores[require_choice("way to choose a probe", name, _CHOSEN_BY)].astype(str)
+            scores = scores[
+                values
+                == require_choice(
+                    name, plain_task_name(value, set(values)) if name == "task" else str(value), values.unique()
+                )
+            ]
+    for name in _CHOSEN_BY:
+        if scores[name].nunique() > 1:
+            raise ActstoreError(
+                f"Several probes fit. Choose one with --{name}: {', '.join(scores[name].astype(str).unique())}."
+            )
+    scores = scores[scores["test"] == ("test" if (scores["test"] == "test").any() else scores["test"].iloc[0])]
+    layers = scores["layer"].astype(str)
+    wanted = summarise(scores)["best_layer"].iloc[0] if layer == "best" else layer
+    return scores[layers == require_choice("layer", str(wanted), layers)].iloc[0]

@@ -1,0 +1,177 @@
+"""The client of `actstore serve`. It fetches the tables once, and then only the pooled rows that are wanted."""
+
+import http.client
+import io
+import json
+import os
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, require_choice
+from actstore.query.groups import Groups
+from actstore.query.source import Layer, Source
+from actstore.store.files import checksum
+from actstore.store.plan import ModelPlan, plan_from
+from actstore.store.records import Progress, require_finished
+from actstore.store.root import require_readable
+
+T = TypeVar("T")
+TOKEN_VARIABLE = "ACTSTORE_TOKEN"
+MAX_ROWS_PER_REQUEST = 1 << 20  # groups and their members together
+ERROR_KINDS = {"unfinished": UnfinishedStoreError, "damaged": DamagedStoreError}
+RETRY_PAUSES = (0.1, 0.3, 1, 2, 4, 8)
+_PASSING_STATUSES = (408, 429, 502, 503, 504)
+_TIMEOUT_SECONDS, _STATE_SECONDS = 120, 1
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: str
+    token: str | None
+
+    def __repr__(self) -> str:
+        return f"Connection({self.url!r})"
+
+    def ask(self, route: str, receive: Callable[[Any], T], body: Callable[[], bytes | None] = lambda: None) -> T:
+        """`receive` reads the reply. Both it and `body` are called again after a passing failure."""
+        for pause in (*RETRY_PAUSES, None):
+            request = urllib.request.Request(
+                f"{self.url}/v1/{route}", body(), {"Content-Type": "application/octet-stream"}
+            )
+            if self.token:
+                request.add_unredirected_header("Authorization", f"Bearer {self.token}")
+            try:
+                with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply:
+                    return receive(reply)
+            except urllib.error.HTTPError as error:
+                failure = self._refusal(error)
+                if error.code not in _PASSING_STATUSES:
+                    raise failure from error
+            except http.client.IncompleteRead:
+                failure = ActstoreError(f"The reply of {self.url} was cut off, again and again.")
+            except (http.client.InvalidURL, UnicodeError) as error:
+                raise ActstoreError(f"Cannot use {self.url}: {error}.") from error
+            except (OSError, http.client.HTTPException) as error:
+                failure = ActstoreError(
+                    f"Cannot reach {self.url}: {getattr(error, 'reason', error)}. Is `actstore serve` running?"
+                )
+            if pause is not None:
+                time.sleep(pause)
+        raise failure
+
+    def _refusal(self, error: urllib.error.HTTPError) -> ActstoreError:
+        with error, suppress(ValueError, KeyError, TypeError, OSError, http.client.HTTPException):
+            answer = json.loads(error.read())
+            return ERROR_KINDS.get(answer["kind"], ActstoreError)(f"{self.url} says: {answer['detail']}")
+        return ActstoreError(f"{self.url} answered {error.code}. Give the address that `actstore serve` printed.")
+
+
+class RemoteSource(Source):
+    def __init__(self, url: str) -> None:
+        self._connection = Connection(url.rstrip("/"), os.environ.get(TOKEN_VARIABLE, "").strip())
+        self._fetched: tuple[float, dict[str, Any]] | None = None
+        super().__init__(self._connection.url)
+
+    def manifest(self) -> dict[str, Any]:
+        return dict(self._state()["manifest"])
+
+    def labels(self) -> list[str]:
+        return list(self._state()["models"])
+
+    def plan(self, label: str) -> ModelPlan:
+        return plan_from(label, self._model(label)["plan"])
+
+    def progress(self, plan: ModelPlan) -> Progress:
+        return Progress(**self._model(plan.label)["progress"])
+
+    def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
+        done = self.progress(plan).partitions_by_layer[component]
+        for layer in layers:
+            require_finished(plan, component, layer, done[str(layer)])
+        place = {"model": plan.label, "version": plan.version, "component": component}
+        return {
+            layer: _RemoteLayer(self._connection, {**place, "layer": layer}, plan.components[component].width)
+            for layer in layers
+        }
+
+    def presence_check(self) -> Callable[[], bool]:
+        return partial(_serves_corpus, self._connection, self.manifest()["identity"])
+
+    def _read_table(self, path: str, expected: int) -> pd.DataFrame:
+        data = self._connection.ask(f"zarr/{urllib.parse.quote(path)}", lambda reply: reply.read())
+        if checksum(data) != expected:
+            raise DamagedStoreError(
+                f"{path} from {self.location} fails its checksum. Run `actstore verify` on the server."
+            )
+        return pd.read_parquet(io.BytesIO(data))
+
+    def _model(self, label: str) -> dict[str, Any]:
+        models = self._state()["models"]
+        if "damage" in (model := models[require_choice("model", label, models)]):
+            raise DamagedStoreError(f"{self.location} says: {model['damage']}")
+        return dict(model)
+
+    def _state(self) -> dict[str, Any]:
+        if self._fetched is None or time.monotonic() - self._fetched[0] > _STATE_SECONDS:
+            state = _fetch_state(self._connection)
+            self._fetched = time.monotonic(), state
+        return self._fetched[1]
+
+
+@dataclass(frozen=True)
+class _RemoteLayer:
+    connection: Connection
+    place: dict[str, Any]
+    width: int
+
+    def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
+        groups = groups.needed_for(pool)
+        values = out if out is not None and out.flags.c_contiguous else np.empty((len(groups), self.width), np.float32)
+        cost, done = groups.offsets + np.arange(len(groups) + 1), 0
+
+        def request() -> bytes:
+            stop = max(done + 1, int(np.searchsorted(cost, cost[done] + MAX_ROWS_PER_REQUEST - 1, side="right")) - 1)
+            asked = groups.take(np.arange(done, min(stop, done + (64 << 20) // (4 * self.width) + 1)))
+            return np.concatenate([[len(asked)], asked.sizes, asked.members]).astype("<i8").tobytes()
+
+        def receive(reply: Any) -> None:
+            # What arrived before a cut is kept, so that the next request starts at the row where the trouble is.
+            nonlocal done
+            place, arrived = values[done:].reshape(-1).view(np.uint8).data, 0
+            expected = int(reply.headers.get("Content-Length", 0))
+            while arrived < expected and (size := reply.readinto(place[arrived:expected])):
+                arrived += size
+            done += arrived // (4 * self.width)
+            if not 0 < arrived == expected:
+                raise http.client.IncompleteRead(b"", expected - arrived)
+
+        while done < len(groups):
+            self.connection.ask(f"rows?{urllib.parse.urlencode({**self.place, 'pool': pool})}", receive, request)
+        if out is not None and values is not out:
+            out[:] = values
+        return values
+
+
+def _fetch_state(connection: Connection) -> dict[str, Any]:
+    data = connection.ask("state", lambda reply: reply.read())
+    try:
+        state: dict[str, Any] = json.loads(data)
+        version = state["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ActstoreError(f"{connection.url} is not an actstore service.") from error
+    require_readable(connection.url, version)
+    return state
+
+
+def _serves_corpus(connection: Connection, identity: str) -> bool:
+    return bool(_fetch_state(connection)["manifest"]["identity"] == identity)

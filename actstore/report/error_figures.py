@@ -1,0 +1,106 @@
+"""Figures and examples of the error analysis."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from actstore.report.curves import main_curves
+from actstore.report.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
+from actstore.report.tables import Listing
+from actstore.results import Results
+from actstore.results.errors import FATES, ONE_OF_EACH, Errors
+
+_MOST_MODELS, _MOST_CLASSES, _MOST_CONFUSIONS, _EXAMPLES_PER_FATE = 4, 20, 8, 3
+
+
+def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listing]:
+    """For each task with classes, of its first probe, seed and test set."""
+    scores = main_curves(scores)
+    for task, rows in scores[scores["accuracy"].notna() & scores["micro_f1"].isna()].groupby("task", sort=False):
+        first = rows.sort_values("probe", key=lambda probes: probes != "ridge", kind="stable").iloc[0]
+        errors = results.errors(**{name: first[name] for name in ONE_OF_EACH})
+        fates = errors.fates()
+        models = [model for model in fates["model"].unique() if model in set(rows["model"])][:_MOST_MODELS]
+        name, title = f"errors-{task.replace(':', '-')}", f"{task} with {first['probe']}"
+        yield _by_class(errors, models, name, title)
+        yield _by_group(errors, models, name, title)
+        yield _mistakes(errors, fates, models, name, title)
+        changing = fates[(fates["model"] == models[0]) & fates["fate"].isin(FATES[1:4])]
+        shown = changing.groupby("fate").head(_EXAMPLES_PER_FATE).sort_values("fate", kind="stable")
+        yield Listing(
+            f"{title}: examples in {models[0]}",
+            "A + for each layer that is right.",
+            shown[["fate", "path", "label", "context"]],
+        )
+        shared = errors.shared().round(1).rename(columns=lambda column: column.replace("_", " "))
+        yield Listing(f"{title}: errors that models share", "Each model at its best layer.", shared.head(30))
+
+
+def _by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
+    f1 = errors.f1()
+    frequent = f1.groupby("label")["examples"].max().nlargest(_MOST_CLASSES).index
+    figure, axes_list = panels(len(models), columns=2, width=5.4, height=1.1 + 0.2 * len(frequent))
+    for axes, model in zip(axes_list, models, strict=True):
+        grid = f1[f1["model"] == model].pivot(index="label", columns="layer", values="f1").loc[frequent]
+        heatmap(axes, grid.rename_axis(index=None), model, "F1", vmax=1)
+    return Plot(f"{name}-classes", f"{title}: F1 by class", "The most frequent classes first.", figure)
+
+
+def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
+    tables = {"frequency of the form": errors.accuracy_by("frequency").rename(columns={"frequency": "group"})}
+    tags = errors.f1(hard_only=True).query("tag_class != ''")
+    if tags["tag_class"].nunique() == 2:
+        by_class = tags.groupby(["model", "layer", "tag_class"], as_index=False)["f1"].mean()
+        tables["mean F1 on hard words"] = by_class.rename(columns={"tag_class": "group", "f1": "accuracy"})
+    elif "upos" in errors.groupings:
+        by_tag = errors.accuracy_by("upos").rename(columns={"upos": "group"})
+        tables["part of speech"] = by_tag[
+            by_tag["group"].isin(by_tag.groupby("group")["examples"].max().nlargest(6).index)
+        ]
+    figure, axes_list = panels(len(models) * len(tables), columns=2, width=5.0, height=2.4)
+    for axes, (model, heading) in zip(
+        axes_list, ((model, heading) for model in models for heading in tables), strict=True
+    ):
+        by_layer(axes, f"{model}: {heading}", "F1" if "F1" in heading else "accuracy")
+        curves = tables[heading][tables[heading]["model"] == model].groupby("group", observed=True)
+        for colour, (group, curve) in zip(colours(len(curves)), curves, strict=True):
+            axes.plot(curve["layer"], curve["accuracy"], marker="o", color=colour, label=str(group))
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
+    caption = f"Hard examples are the {len(errors.hard_examples()):,} that some layer gets wrong."
+    return Plot(f"{name}-groups", f"{title}: by kind of example", caption, figure)
+
+
+def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str, title: str) -> Plot:
+    confusions = errors.confusions()
+    figure, axes_list = panels(2 * len(models), columns=2, width=5.0, height=2.5)
+    for left, right, model in zip(axes_list[::2], axes_list[1::2], models, strict=True):
+        own = confusions[confusions["model"] == model].head(_MOST_CONFUSIONS)
+        for shift, side, colour in zip((-0.2, 0.2), ("before", "after"), colours(2), strict=True):
+            left.barh(
+                np.arange(len(own)) + shift,
+                own[side],
+                0.4,
+                color=colour,
+                label="earlier layers" if side == "before" else "later layers",
+            )
+        left.set_yticks(
+            range(len(own)),
+            [f"{shortened(a, 14)} as {shortened(b, 14)}" for a, b in zip(own["label"], own["predicted"], strict=True)],
+        )
+        left.set(
+            title=f"{model}: confusions" + (f" before and from layer {own['layer'].iloc[0]}" if len(own) else ""),
+            xlabel="mistakes, summed over layers",
+        )
+        counts = fates.loc[fates["model"] == model, "fate"].value_counts().reindex(FATES, fill_value=0)
+        right.bar_label(right.barh(FATES, counts, color="#98a2ad"), padding=2, size=8)
+        right.set(title=f"{model}: from first to last layer", xlabel="examples", xlim=(0, counts.max() * 1.15))
+        left.invert_yaxis()
+        right.invert_yaxis()
+    legend_below(figure)
+    return Plot(
+        f"{name}-mistakes",
+        f"{title}: mistakes",
+        "Lost: right somewhere, but wrong at the end. Relearned: right, wrong, then right.",
+        figure,
+    )

@@ -1,0 +1,100 @@
+"""Puts the routes together, and runs them."""
+
+import os
+import socket
+from importlib.metadata import version
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, RedirectResponse, Response
+from fastapi.staticfiles import StaticFiles
+
+from actstore.messages import ActstoreError, notify
+from actstore.query.remote import ERROR_KINDS, TOKEN_VARIABLE
+from actstore.service import catalogue, findings, slices, tree
+from actstore.service.guard import HEALTH, Guard, Limits, Load, Refusal, is_loopback
+from actstore.service.served import Problem, Served
+from actstore.store.files import Location
+
+_STATIC = Path(__file__).with_name("static")
+_STATUSES = {400: "A mistake in the request", 401: "The token is missing or wrong", 404: "Not there"}
+_STATUSES |= {
+    409: "The store is unfinished, damaged or changed",
+    413: "Over a limit",
+    422: "A parameter is invalid",
+    503: "Busy",
+}
+
+
+def create_app(
+    store: Location, results: Location | None = None, *, token: str | None = None, limits: Limits | None = None
+) -> FastAPI:
+    """The service as an ASGI application. Without a `token` it answers only as localhost."""
+    limits, load = limits or Limits(), Load()
+    app = FastAPI(
+        title="actstore",
+        version=version("actstore"),
+        summary="A store of activations, read-only. Where the server has a token, send it as `Authorization: Bearer`.",
+        docs_url=None,  # FastAPI's own pages load their scripts from the internet
+        redoc_url=None,
+        responses={status: {"model": Problem, "description": meaning} for status, meaning in _STATUSES.items()},
+    )
+    app.state.served = Served(store, results, limits)
+    for module in (catalogue, slices, findings, tree):
+        app.include_router(module.router, prefix="/v1")
+
+    @app.get(HEALTH)
+    async def health() -> dict[str, str | int]:
+        """Whether the service is up, and how many requests for data are under way. Needs no token."""
+        return {"status": "ok", "requests": load.requests}
+
+    app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
+    app.add_api_route("/docs", lambda: RedirectResponse("./#api"), include_in_schema=False)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+    for kind in (Refusal, ActstoreError, RequestValidationError):
+        app.add_exception_handler(kind, _answer)
+    app.add_middleware(Guard, token=token, limits=limits, load=load)
+    return app
+
+
+def serve(
+    store: Location,
+    results: Location | None = None,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    limits: Limits | None = None,
+) -> None:
+    """Serve until interrupted. Any `host` but loopback needs a token in `ACTSTORE_TOKEN`."""
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token and not is_loopback(host):
+        raise ActstoreError(
+            f"Serving on {host} lets others read the store, so it needs a token. "
+            f"Set {TOKEN_VARIABLE} to a long random string, such as `openssl rand -hex 24` prints."
+        )
+    if not token.isascii():
+        raise ActstoreError(f"{TOKEN_VARIABLE} travels in an HTTP header, so it must be ASCII.")
+    app = create_app(store, results, token=token, limits=limits)
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
+        )
+    except (OSError, OverflowError) as error:
+        raise ActstoreError(
+            f"Cannot listen on {host} port {port}: {error}. Choose another --host or --port."
+        ) from error
+    name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    notify(f"Serving {store} at http://{name}:{listener.getsockname()[1]} until Ctrl-C.")
+    with listener:
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
+
+
+async def _answer(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = Refusal(422, "request", "; ".join(f"{own['loc'][-1]}: {own['msg']}" for own in error.errors()))
+    elif not isinstance(error, Refusal):
+        kind = next((name for name, own in ERROR_KINDS.items() if isinstance(error, own)), "request")
+        error = Refusal(400 if kind == "request" else 409, kind, str(error))
+    return error.response

@@ -1,0 +1,49 @@
+"""Routes that say what a store holds."""
+
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import APIRouter
+
+from actstore.messages import DamagedStoreError
+from actstore.service.served import Page, Served, ThePage, TheStore
+from actstore.store.root import FORMAT_VERSION
+
+router = APIRouter()
+
+
+@router.get("/catalogue")
+async def catalogue(served: TheStore) -> dict[str, Any]:
+    """The corpus, its tasks and each model, as `actstore info --json` prints them."""
+
+    def describe() -> dict[str, Any]:
+        state = _state(served)
+        if served.info is None or served.info[0] != state:
+            served.info = state, served.store.info()
+        return served.info[1]
+
+    return await served.compute(describe)
+
+
+@router.get("/texts")
+async def texts(served: TheStore, page: ThePage) -> Page:
+    """The texts with their columns. A row's place is the `text` coordinate."""
+    table = (await served.compute(served.source.corpus)).texts
+    return await served.compute(Page.of, table.iloc[page.rows], len(table), page.offset)
+
+
+@router.get("/state")
+async def state(served: TheStore) -> dict[str, Any]:
+    """For `open_store`: the corpus's manifest, and each model's plan and progress."""
+    return await served.compute(_state, served)
+
+
+def _state(served: Served) -> dict[str, Any]:
+    source, models = served.source, {}
+    for label in source.labels():
+        try:
+            plan = source.plan(label)
+            models[label] = {"plan": asdict(plan), "progress": asdict(source.progress(plan))}
+        except DamagedStoreError as error:
+            models[label] = {"damage": str(error)}
+    return {"format_version": FORMAT_VERSION, "manifest": source.manifest(), "models": models}

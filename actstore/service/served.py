@@ -1,0 +1,104 @@
+"""What every route shares: the store, the results, and a bounded number of threads to read them with."""
+
+import json
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Annotated, Any, TypeVar
+
+import anyio
+import pandas as pd
+from dask.system import CPU_COUNT
+from fastapi import Depends, Query, Request
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
+
+from actstore.messages import ActstoreError
+from actstore.query.source import FileSource
+from actstore.query.store import Store
+from actstore.results.folder import ResultsFolder
+from actstore.results.view import Results
+from actstore.service.guard import Limits, Refusal
+from actstore.store.files import Location
+
+T = TypeVar("T")
+MAX_PAGE_ROWS, MAX_WHERE_CHARACTERS = 10_000, 10_000
+BLOCK_BYTES = 2 << 20
+
+
+class Problem(BaseModel):
+    kind: str
+    detail: str
+
+
+class Page(BaseModel):
+    total: int
+    offset: int
+    rows: list[dict[str, Any]]
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, total: int, offset: int) -> "Page":
+        return cls(total=total, offset=offset, rows=records(rows))
+
+
+class Paging(BaseModel):
+    offset: int = Field(0, ge=0, le=2**48, description="The first row.")
+    limit: int = Field(1000, ge=0, le=MAX_PAGE_ROWS, description="The most rows.")
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.offset, self.offset + self.limit)
+
+
+class Served:
+    def __init__(self, store: Location, results: Location | None, limits: Limits) -> None:
+        self.source, self.limits = FileSource(store), limits
+        self.store = Store(self.source)
+        self.info: tuple[Any, dict[str, Any]] | None = None  # what it was worked out from, and `store.info()`
+        self._folder = None if results is None else ResultsFolder(results)
+        self._threads: anyio.CapacityLimiter | None = None
+        if self._folder and not self._folder.exists:
+            raise ActstoreError(
+                f"There are no results in {results}. Leave out --results, or run `actstore probe` first."
+            )
+
+    @property
+    def results(self) -> Results:
+        if self._folder is None:
+            raise Refusal(404, "request", "This service has no results. Start it with --results.")
+        return Results(self._folder)
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """More threads than cores would only take more memory."""
+        self._threads = self._threads or anyio.CapacityLimiter(CPU_COUNT + 1)
+        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)
+
+    async def stream(
+        self, pieces: Iterator[Any], size: int | None, media_type: str = "application/octet-stream", **options: Any
+    ) -> StreamingResponse:
+        """A piece is made only when the last has been sent. The first is made now, so that most errors get a status."""
+
+        async def sending(piece: Any) -> AsyncIterator[Any]:
+            while piece is not None:
+                yield piece
+                try:
+                    piece = await self.compute(next, pieces, None)
+                except ActstoreError as error:
+                    logging.getLogger("actstore").error(error)
+                    raise ConnectionAbortedError("The reply is cut off, so that nobody takes it for whole.") from None
+
+        response = StreamingResponse(sending(await self.compute(next, pieces, None)), media_type=media_type, **options)
+        response.headers.update({} if size is None else {"Content-Length": str(size)})
+        return response
+
+
+async def _served(request: Request) -> Served:
+    return request.app.state.served
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """With null for NaN and infinity, which JSON lacks."""
+    return list(json.loads(table.to_json(orient="records", double_precision=15)))
+
+
+TheStore = Annotated[Served, Depends(_served)]
+ThePage = Annotated[Paging, Query()]

@@ -1,0 +1,195 @@
+"""Reads a study's TOML file, and checks all of it that needs no model. `docs/studies.md` describes it."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from actstore.compute.cluster import Placement
+from actstore.corpus.datafile import DataFile
+from actstore.corpus.load import read_data, shaped
+from actstore.corpus.tables import Corpus
+from actstore.corpus.transfer import transfer_annotations
+from actstore.extract.settings import ExtractSettings
+from actstore.messages import ActstoreError, notify, require_choice
+from actstore.options import parse_names
+from actstore.probes.kinds import PROBES
+from actstore.probes.settings import ProbeSettings, Selection
+from actstore.store.plan import check_label
+from actstore.tasks.catalogue import find_task
+
+_OWN_KEYS = {"probe": ("tasks", "probes"), "pca": ("task",), "compare": ("task", "sample"), "steer": ("task",)}
+_SETTINGS = {"probe": ProbeSettings, "pca": Selection, "compare": Selection, "steer": ProbeSettings}
+_READING = {"format": None, "encoding": "utf-8", "text_column": None}
+_OF_THE_CORPUS = ("data", "annotations", "optional", "models", "context", "limit", *_READING)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One `[[probe]]`, `[[pca]]`, `[[compare]]` or `[[steer]]` table."""
+
+    analysis: str
+    arguments: dict[str, Any]
+    models: list[str] | None  # by their names in the study
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model with the settings that it is extracted with."""
+
+    name: str
+    model: str
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    corpus: Corpus
+    subjects: list[Subject]
+    steps: list[Step]
+
+
+@dataclass(frozen=True)
+class Study:
+    parts: list[Part]
+    analogies: list[Subject]
+    drop_activations: bool
+
+
+def read_study(path: Path) -> Study:
+    try:
+        content = tomllib.loads("\n".join(line for _, line in DataFile(path).lines()))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ActstoreError(f"{path} is not valid TOML: {error}.") from error
+    with _within(str(path)):
+        _check_keys(content, ("models", "extract", "corpora", "analogies", "drop_activations", *_SETTINGS))
+        if not content.get("corpora"):
+            raise ActstoreError("it needs a [corpora.NAME] table with `data`.")
+        steps = [
+            (kind, index, table)
+            for kind in _SETTINGS
+            for index, table in enumerate(_listed(content.get(kind, [])), start=1)
+        ]
+        parts, names = [], set()
+        for name, table in content["corpora"].items():
+            with _within(f"[corpora.{name}]"):
+                own = {key: value for key, value in table.items() if key not in _OF_THE_CORPUS}
+                subjects = _subjects(
+                    table.get("models", content.get("models", [])), content.get("extract", {}) | own, path.parent
+                )
+                names |= {subject.name for subject in subjects}
+                corpus = _corpus(check_label(name), table, path.parent)
+            if corpus:
+                parts.append(Part(corpus, subjects, list(_steps(steps, corpus, content["corpora"]))))
+        for kind, index, table in steps:
+            with _within(f"[[{kind}]] number {index}"):
+                for model in parse_names(table.get("models", [])):
+                    require_choice("model", model, sorted(names))
+        with _within("[analogies]"):
+            _check_keys(content.get("analogies", {}), ["models"])
+            analogies = (
+                _subjects(content["analogies"].get("models", content.get("models", [])), {}, path.parent)
+                if "analogies" in content
+                else []
+            )
+        return Study(
+            parts, analogies, require_choice("drop_activations", content.get("drop_activations", False), (True, False))
+        )
+
+
+def _corpus(name: str, table: dict[str, Any], folder: Path) -> Corpus | None:
+    if "data" not in table:
+        raise ActstoreError("it needs `data`.")
+    reading = [table.get(key, usual) for key, usual in _READING.items()]
+    data = [_located(file, folder) for file in _listed(table["data"])]
+    if table.get("optional") and not all(os.path.exists(file.partition("=")[2] or file) for file in data):
+        notify(f"Leaving out the optional corpus {name}, since {', '.join(data)} is not there.")
+        return None
+    if unset := re.search(r"\$\{?(\w+)", " ".join(data)):
+        raise ActstoreError(f"the environment variable {unset[1]} is not set.")
+    read = read_data(data, *reading)
+    corpus = shaped(read.annotating(read.corpus), table.get("context", "text"), table.get("limit"))
+    for file in _listed(table.get("annotations", [])):
+        more = read_data(_located(file, folder), *reading)
+        corpus = more.annotating(transfer_annotations(corpus, more.corpus, overwrite=False) if more.corpus else corpus)
+    return replace(corpus, name=name)
+
+
+def _subjects(entries: Any, shared: dict[str, Any], folder: Path) -> list[Subject]:
+    subjects = []
+    for entry in _listed(entries):
+        settings = shared | (entry if isinstance(entry, dict) else {"model": entry})
+        _check_keys(settings, ["model", *(name for name in _names_in(ExtractSettings) if name not in _OF_THE_CORPUS)])
+        if not isinstance(model := settings.pop("model", None), str):
+            raise ActstoreError(f"each model is a name, or a table with `model`, not {entry}.")
+        ExtractSettings(**settings)
+        name = settings.get("name") or model + "@random" * bool(settings.get("random_init"))
+        subjects.append(Subject(name, _located(model, folder) if model.startswith((".", "$")) else model, settings))
+    if not subjects:
+        raise ActstoreError("it needs `models`, here or at the top of the file.")
+    return subjects
+
+
+def _steps(tables: list[tuple[str, int, dict[str, Any]]], corpus: Corpus, corpora: Mapping[str, Any]) -> Iterator[Step]:
+    for kind, index, table in tables:
+        with _within(f"[[{kind}]] number {index}"):
+            _check_keys(
+                table,
+                [
+                    "corpora",
+                    "models",
+                    *_OWN_KEYS[kind],
+                    *(name for name in _names_in(_SETTINGS[kind]) if name != "model"),
+                ],
+            )
+            arguments = {key: value for key, value in table.items() if key not in ("corpora", "models")}
+            _SETTINGS[kind](**{key: value for key, value in arguments.items() if key not in _OWN_KEYS[kind]})
+            tasks = parse_names(table.get(_OWN_KEYS[kind][0], []))
+            if not tasks and kind in ("probe", "steer"):
+                raise ActstoreError(f"it needs `{_OWN_KEYS[kind][0]}`.")
+            for probe in parse_names(table.get("probes", [])):
+                require_choice("probe", probe, PROBES)
+            if corpus.name not in [
+                require_choice("corpus", own, corpora) for own in parse_names(table.get("corpora", corpora))
+            ]:
+                continue
+            with _within(f"for the corpus {corpus.name}"):
+                for task in tasks:
+                    find_task(corpus, task).build()
+        yield Step(kind, arguments, parse_names(table["models"]) if "models" in table else None)
+
+
+def _located(name: str, folder: Path) -> str:
+    """Paths count from the study's own folder."""
+    match = re.fullmatch(r"([\w-]+=)?(.*)", os.path.expandvars(name))
+    split, path = (match[1] or "", match[2]) if match else ("", name)
+    return split + (
+        path if path.startswith(("ud:", "$")) else os.path.normpath(folder.absolute() / Path(path).expanduser())
+    )
+
+
+def _names_in(settings: type) -> list[str]:
+    return [field.name for field in fields(settings) if field.name not in {own.name for own in fields(Placement)}]
+
+
+def _check_keys(table: Mapping[str, Any], known: Any) -> None:
+    for key in table:
+        require_choice("key", key, known)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ActstoreError as error:
+        raise ActstoreError(f"{place}: {error}") from error
+    except (TypeError, AttributeError) as error:
+        raise ActstoreError(f"{place}: a value has the wrong type ({error}).") from error
