@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.harness import Bench, describe_machine
 
 USUAL = ["extraction", "ridge", "reading"]
-ON_REQUEST = ["pca", "trained", "service", "scale", "offload", "gpu"]
+ON_REQUEST = ["agreement", "pca", "trained", "service", "scale", "offload", "gpu"]
 
 
 def main() -> None:

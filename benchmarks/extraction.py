@@ -15,7 +15,7 @@ from actstore.extract.families import FAMILIES
 from actstore.extract.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
 
-BATCH, N_BATCHES = 32, 20
+BATCH, N_BATCHES = 32, 10
 _BARE_LENGTH, _BARE_ROWS = 128, 16
 
 

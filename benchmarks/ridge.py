@@ -41,32 +41,30 @@ class InMemory:
         return cls(words.values, split, labels)
 
 
-def run(bench: Bench) -> None:
+def probe_once(bench: Bench) -> tuple[tuple[object, ...], InMemory, pd.DataFrame]:
+    """The command, its rows, and its predictions."""
     store, model = bench.gum_store(), bench.models[0]
     command = "probe", store, "--model", model, "--tasks", ",".join(TASKS), "--alpha", ALPHA, "--gpus", "none"
+
+    with bench.scratch() as out:
+        run_command(*command, "--out", out)
+        results = open_results(out)
+        return command, InMemory.of(store, model, results.examples), results.predictions
+
+
+def run(bench: Bench) -> None:
+    command, rows, _ = probe_once(bench)
 
     def ours() -> float:
         with bench.scratch() as out:
             return run_command(*command, "--out", out).seconds
 
-    with bench.scratch() as out:
-        run_command(*command, "--out", out)
-        results = open_results(out)
-        rows, predictions = InMemory.of(store, model, results.examples), results.predictions
-    contenders = {"actstore": ours, "scikit-learn RidgeClassifier, float32": partial(_sweep, rows, _scikit_learn)}
+    contenders = {"actstore": ours, "scikit-learn RidgeClassifier, float32": partial(_sweep, rows, scikit_learn)}
     if bench.peers:
         contenders["himalaya Ridge, float32"] = partial(_sweep, rows, _himalaya)
     n_train, n_test = (np.count_nonzero(rows.split == name) for name in ("train", "test"))
-    title = f"Ridge: {model}, {len(rows.values)} layers, {n_train:,} train and {n_test:,} test words"
+    title = f"Ridge: {bench.models[0]}, {len(rows.values)} layers, {n_train:,} train and {n_test:,} test words"
     print_comparison(title, bench.medians(contenders))
-    for task in TASKS:
-        agreement = []
-        for layer, values in enumerate(rows.values):
-            train, test = (values[rows.split == name].astype(np.float64) for name in ("train", "test"))
-            expected = _scikit_learn(train, [rows.labels[task][rows.split == "train"]], test)[0]
-            own = predictions[(predictions["task"] == task) & (predictions["layer"] == layer)]
-            agreement.append(np.mean(own["predicted"].to_numpy(str) == expected))
-        print(f"  {task}: agrees with float64 scikit-learn on {min(agreement):.2%} of test words at the worst layer")
 
 
 def _sweep(rows: InMemory, fit: Callable[[np.ndarray, list[np.ndarray], np.ndarray], list[np.ndarray]]) -> float:
@@ -76,7 +74,7 @@ def _sweep(rows: InMemory, fit: Callable[[np.ndarray, list[np.ndarray], np.ndarr
     return seconds
 
 
-def _scikit_learn(train: np.ndarray, labels: list[np.ndarray], test: np.ndarray) -> list[np.ndarray]:
+def scikit_learn(train: np.ndarray, labels: list[np.ndarray], test: np.ndarray) -> list[np.ndarray]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of ill-conditioned matrices, in float32
         return [RidgeClassifier(alpha=ALPHA).fit(train, own).predict(test) for own in labels]

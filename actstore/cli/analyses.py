@@ -1,5 +1,6 @@
 """Commands that write to a results folder."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -220,4 +221,4 @@ def _show(results: "Results", full: bool | None = None) -> None:
     print(f"Report: {write_report(results, full=full)}")
 
 
-COMMANDS = [probe, pca, compare, steer, analogies, score, report, study, demo]
+COMMANDS: list[Callable[..., None]] = [probe, pca, compare, steer, analogies, score, report, study, demo]

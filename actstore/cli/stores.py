@@ -1,6 +1,7 @@
 """Commands that make, inspect and change stores."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -157,4 +158,4 @@ def serve(
     serve(store, results, host=host, port=port, limits=Limits(parse_size("--max-reply", max_reply), max_requests))
 
 
-COMMANDS = [extract, models, info, annotate, verify, remove, query, serve]
+COMMANDS: list[Callable[..., None]] = [extract, models, info, annotate, verify, remove, query, serve]

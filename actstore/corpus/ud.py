@@ -19,64 +19,15 @@ from actstore.messages import ActstoreError, notify, unknown_choice
 PREFIX = "ud:"
 MAX_BYTES = 4 << 30
 _DEFAULT_URL = "https://github.com/UniversalDependencies"
-_LANGUAGES = dict(
-    pair.split(":")
-    for pair in [
-        "af:Afrikaans",
-        "ar:Arabic",
-        "be:Belarusian",
-        "bg:Bulgarian",
-        "ca:Catalan",
-        "cs:Czech",
-        "cy:Welsh",
-        "da:Danish",
-        "de:German",
-        "el:Greek",
-        "en:English",
-        "es:Spanish",
-        "et:Estonian",
-        "eu:Basque",
-        "fa:Persian",
-        "fi:Finnish",
-        "fr:French",
-        "ga:Irish",
-        "gl:Galician",
-        "grc:Ancient_Greek",
-        "he:Hebrew",
-        "hi:Hindi",
-        "hr:Croatian",
-        "hu:Hungarian",
-        "hy:Armenian",
-        "id:Indonesian",
-        "is:Icelandic",
-        "it:Italian",
-        "ja:Japanese",
-        "ko:Korean",
-        "la:Latin",
-        "lt:Lithuanian",
-        "lv:Latvian",
-        "mr:Marathi",
-        "mt:Maltese",
-        "nl:Dutch",
-        "no:Norwegian",
-        "pl:Polish",
-        "pt:Portuguese",
-        "ro:Romanian",
-        "ru:Russian",
-        "sk:Slovak",
-        "sl:Slovenian",
-        "sr:Serbian",
-        "sv:Swedish",
-        "ta:Tamil",
-        "te:Telugu",
-        "th:Thai",
-        "tr:Turkish",
-        "uk:Ukrainian",
-        "ur:Urdu",
-        "vi:Vietnamese",
-        "zh:Chinese",
-    ]
-)
+_CODES = """
+    af:Afrikaans ar:Arabic be:Belarusian bg:Bulgarian ca:Catalan cs:Czech cy:Welsh da:Danish de:German el:Greek
+    en:English es:Spanish et:Estonian eu:Basque fa:Persian fi:Finnish fr:French ga:Irish gl:Galician
+    grc:Ancient_Greek he:Hebrew hi:Hindi hr:Croatian hu:Hungarian hy:Armenian id:Indonesian is:Icelandic it:Italian
+    ja:Japanese ko:Korean la:Latin lt:Lithuanian lv:Latvian mr:Marathi mt:Maltese nl:Dutch no:Norwegian pl:Polish
+    pt:Portuguese ro:Romanian ru:Russian sk:Slovak sl:Slovenian sr:Serbian sv:Swedish ta:Tamil te:Telugu th:Thai
+    tr:Turkish uk:Ukrainian ur:Urdu vi:Vietnamese zh:Chinese
+"""
+_LANGUAGES = dict(pair.split(":") for pair in _CODES.split())
 
 
 def treebank_files(name: str) -> list[Path]:
@@ -145,4 +96,4 @@ def _unpack(url: str, archive: Path, folder: Path) -> None:
                 if (size := size + member.size) > MAX_BYTES:
                     raise OSError(f"it unpacks to over the limit of {MAX_BYTES >> 30} GB")
                 with open(folder / parts[1], "wb") as stream:
-                    shutil.copyfileobj(members.extractfile(member), stream)  # type: ignore[misc]
+                    shutil.copyfileobj(members.extractfile(member), stream)  # type: ignore[arg-type]

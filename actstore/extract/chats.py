@@ -43,16 +43,16 @@ def render_chats(
                 pieces += [(offset + start + at, size, text, ranges[turn][0] + source) for at, source, size in matches]
         strings.append(string)
         offset += len(string)
-    start, size, piece_text, source = np.array(pieces, np.int64).reshape(-1, 4).T
-    if np.any(np.diff(start) <= 0):
+    place, size, piece_text, source = np.array(pieces, np.int64).reshape(-1, 4).T
+    if np.any(np.diff(place) <= 0):
         raise ActstoreError("The model's chat template puts messages in another order, so they cannot be aligned.")
     text_starts = string_starts(texts)
-    backwards = Pieces(text_starts[piece_text] + source, text_starts[piece_text] + source + size, start, start + size)
+    backwards = Pieces(text_starts[piece_text] + source, text_starts[piece_text] + source + size, place, place + size)
     word_start, word_end = backwards.to_corpus(
         *(text_starts[words["text"]] + words[name].to_numpy() for name in ("start", "end"))
     )
     messages_table = pd.DataFrame(regions, columns=["start", "end", "role", "turn", "last_turn"])
-    return Rendering(strings, word_start, word_end, Pieces(start, start + size, source, source + size), messages_table)
+    return Rendering(strings, word_start, word_end, Pieces(place, place + size, source, source + size), messages_table)
 
 
 def _apply(tokenizer: Any, messages: _Messages) -> str:

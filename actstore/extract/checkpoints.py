@@ -99,7 +99,8 @@ def explaining_hub_errors(name: str, revision: str | None = None) -> Iterator[No
 
 def _hub_revisions(name: str, patterns: list[str]) -> list[str | None]:
     if not any(set(pattern) & set("*?[") for pattern in patterns):
-        return sorted(patterns, key=_by_step) or [None]
+        ordered = sorted(patterns, key=_by_step)
+        return [*ordered] or [None]
     with explaining_hub_errors(name):
         try:
             refs = hub.list_repo_refs(hub_id(name))

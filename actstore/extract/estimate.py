@@ -13,9 +13,13 @@ class Estimate:
     """The cost of what is still missing, summed over revisions."""
 
     labels: list[str]
+    """Of the models."""
     tokens: int
+    """To run through them."""
     disk_bytes: int
+    """To write."""
     download_bytes: int
+    """Of weights that are not in the cache."""
     memory_bytes: int
     """Weights, two partitions and a batch, for one model at a time."""
     peak_download_bytes: int

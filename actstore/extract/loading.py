@@ -122,7 +122,7 @@ def _placement(device: torch.device, max_memory: int | None, offload_folder: str
     if max_memory is None:
         return {} if device.type == "cpu" else {"device_map": device}
     budget = int(max_memory * _SHARE_FOR_WEIGHTS)
-    limits = {"cpu": budget}
+    limits: dict[str | int, int] = {"cpu": budget}
     if device.type == "cuda":
         limits = {device.index: budget, "cpu": int(psutil.virtual_memory().available * _SHARE_FOR_WEIGHTS)}
     return {"device_map": "auto", "max_memory": limits, "offload_folder": offload_folder}

@@ -4,7 +4,7 @@ import gc
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -26,7 +26,7 @@ from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError
 from actstore.store.plan import check_label
 
-_RUNNERS = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
+_RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
 
 
 class Model(ABC):

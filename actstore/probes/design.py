@@ -119,7 +119,12 @@ class Design:
 
         further = {held.name: mask_of(held) for held in stores.tests if held.store}
         folds = [
-            Fold(*map(widened, (f.train, f.validation, f.spare)), {n: widened(m) for n, m in f.tests.items()} | further)
+            Fold(
+                widened(f.train),
+                widened(f.validation),
+                widened(f.spare),
+                {n: widened(m) for n, m in f.tests.items()} | further,
+            )
             for f in splits.folds
         ]
         if settings.split_by != "example":

@@ -32,7 +32,9 @@ class Moments:
     norms: np.ndarray
 
     def moved(self, move: Callable[[Array], Array]) -> Moments:
-        lists = {name: [move(array) for array in getattr(self, name)] for name in ("grams", "sums", "weights")}
+        lists: dict[str, Any] = {
+            name: [move(array) for array in getattr(self, name)] for name in ("grams", "sums", "weights")
+        }
         return replace(self, origin=move(self.origin), total=move(self.total), **lists)
 
     def absorb(self, other: Moments, sign: int = 1) -> None:

@@ -125,7 +125,7 @@ class TestSet:
     def _baselines(self) -> dict[str, float]:
         data, rounds = self.experiment.design.data, self.experiment.rounds
         values = data.labels.values.reshape(len(data.types), -1).astype(np.int64)
-        baselines = {
+        baselines: dict[str, float] = {
             "n_classes": len(rounds[0].classes(values[:, 0])) if data.labels.kind == "class" else values.shape[1]
         }
         for name, types in (("majority_accuracy", np.zeros_like(data.types)), ("type_accuracy", data.types)):

@@ -80,7 +80,7 @@ class Slab:
 
         places = list(product(range(len(models)), range(len(layers)), blocks(len(tokens), self.block_rows)))
         with ThreadPoolExecutor(threads) as pool:
-            list((pool.map if threads > 1 and len(places) > 1 else map)(fill, places))  # type: ignore[operator]
+            list((pool.map if threads > 1 and len(places) > 1 else map)(fill, places))
         return out.reshape(self.shape)
 
 

@@ -27,7 +27,9 @@ def project(selection: xr.DataArray, points: int, colour: str | None, keep_outli
     sample = selection[0, 0].isel(
         token=np.sort(np.random.default_rng(0).choice(count, min(count, points), replace=False))
     )
-    columns = {name: sample[name].values for name in ("token", "text", "start", "end") if name in names}
+    columns: dict[str, object] = {
+        name: sample[name].values for name in ("token", "text", "start", "end") if name in names
+    }
     table = pd.DataFrame(
         {**columns, "colour": sample[require_choice("column", colour, names)].values if colour else ""}
     )

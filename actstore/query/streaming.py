@@ -58,7 +58,7 @@ def npy_header(shape: tuple[int, ...]) -> bytes:
 
 def value_bytes(selection: xr.DataArray, block_bytes: int = _BLOCK_BYTES, ahead: int = 1) -> Iterator[memoryview]:
     """The values in C order."""
-    return (memoryview(values).cast("B") for _, values in _value_blocks(selection, block_bytes, ahead))
+    return (values.data.cast("B") for _, values in _value_blocks(selection, block_bytes, ahead))
 
 
 def arrow_stream(selection: xr.DataArray, block_bytes: int) -> Iterator[bytes]:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-STYLE: dict[str, Any] = {
+STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9.5,
     "axes.spines.top": False,
@@ -84,7 +84,7 @@ def heatmap(
         for (row, column), value in np.ndenumerate(values):
             if np.isfinite(value):
                 is_dark = np.dot(drawn.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.5
-                text = f"{value:.{digits}f}".replace("0.", ".", abs(value) < 1 and values.shape[1] > 8)
+                text = f"{value:.{digits}f}".removeprefix("0" if digits and values.shape[1] > 8 else "")
                 axes.text(
                     column,
                     row,

@@ -39,7 +39,8 @@ async def state(served: TheStore) -> dict[str, Any]:
 
 
 def _state(served: Served) -> dict[str, Any]:
-    source, models = served.source, {}
+    source = served.source
+    models: dict[str, Any] = {}
     for label in source.labels():
         try:
             plan = source.plan(label)

@@ -23,6 +23,8 @@ _SAFETY_HEADERS = {
 
 @dataclass(frozen=True)
 class Limits:
+    """What the service refuses."""
+
     reply_bytes: int = 16 * 10**9
     """The largest slice."""
     requests: int = 128

@@ -19,11 +19,14 @@ from actstore.store.zarr_tree import render_tree
 
 @dataclass
 class Verification:
-    """What `verify_store` found: one line per problem, and how much was checked."""
+    """What `verify_store` found. `ok` is true where there is no problem."""
 
     problems: list[str] = field(default_factory=list)
+    """A line for each."""
     shards: int = 0
+    """How many were sound."""
     bytes: int = 0
+    """Their size."""
 
     @property
     def ok(self) -> bool:

@@ -35,10 +35,8 @@ def rank_analogies(
     options, folder = ExtractSettings(**settings), ResultsFolder(out)
     analogies = _read(DataFile(Path(data), options.encoding))
     corpus = {"name": Path(data).stem, "identity": hashlib.sha256(analogies.to_csv().encode()).hexdigest()[:32]}
-    hashed, only = (
-        {"analysis": "analogies", "corpus": corpus, "extraction": {}, "settings": {}},
-        {"run": [], "model": []},
-    )
+    hashed = {"analysis": "analogies", "corpus": corpus, "extraction": {}, "settings": {}}
+    only: dict[str, list] = {"run": [], "model": []}
     with folder.merging_afterwards():
         for own in find_models(model, options, tokenizer, None):
             stamp = own.origin()["stamp"]
@@ -53,7 +51,7 @@ def rank_analogies(
 
 
 def _read(file: DataFile) -> pd.DataFrame:
-    rows = []
+    rows: list[list[str]] = []
     for number, line in file.lines():
         words = line.replace(",", " ").replace(";", " ").split()
         if not words or words[0][0] in "#:" or [word.lower() for word in words] == _WORDS:
@@ -84,9 +82,8 @@ def _ranks(analogies: pd.DataFrame, embeddings: np.ndarray, tokenizer: Any) -> d
             return np.nan
         a, b, c, d = (embeddings[own].mean(axis=0) for own in ids)
         similarity = embeddings @ (b - a + c) / lengths
-        return 1 + np.count_nonzero(
-            similarity > (similarity[ids[3][0]] if len(ids[3]) == 1 else d @ (b - a + c) / np.linalg.norm(d))
-        )
+        own = similarity[ids[3][0]] if len(ids[3]) == 1 else d @ (b - a + c) / np.linalg.norm(d)
+        return 1 + int(np.count_nonzero(similarity > own))
 
     ways = {"rank_whole_words": whole_word, "rank_subwords": subwords}
     return {name: [rank(list(map(way, words))) for words in analogies.to_numpy()] for name, way in ways.items()}

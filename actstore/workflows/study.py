@@ -28,11 +28,16 @@ _ANALYSES: dict[str, Callable[..., object]] = {"probe": fit_probes, "pca": fit_p
 
 @dataclass
 class StudyOutcome:
+    """What `run_study` did. Printing it gives a summary."""
+
     report: Path | None = None
+    """The page, once there are results."""
     steps_run: int = 0
+    """How many analyses were not already done."""
     costs: dict[str, Estimate] = field(default_factory=dict)
     """Of a dry run: each extraction that is still to do."""
     failures: list[str] = field(default_factory=list)
+    """A line for each model or analysis that failed."""
     drops_activations: bool = False
 
     def __str__(self) -> str:

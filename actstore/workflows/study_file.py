@@ -104,7 +104,7 @@ def read_study(path: Path) -> Study:
 def _corpus(name: str, table: dict[str, Any], folder: Path) -> Corpus | None:
     if "data" not in table:
         raise ActstoreError("it needs `data`.")
-    reading = [table.get(key, usual) for key, usual in _READING.items()]
+    reading: list[Any] = [table.get(key, usual) for key, usual in _READING.items()]
     data = [_located(file, folder) for file in _listed(table["data"])]
     if table.get("optional") and not all(os.path.exists(file.partition("=")[2] or file) for file in data):
         notify(f"Leaving out the optional corpus {name}, since {', '.join(data)} is not there.")

@@ -43,7 +43,7 @@ def run_shown_python(page):
 def test_the_store_view(page, url):
     page.goto(url)
     expect(page.get_by_role("row", name="gpt2")).to_contain_text("attn: layers 1–3 × 32")
-    expect(page.get_by_role("row", name="mood")).to_contain_text("<img src=x")
+    expect(page.get_by_role("row", name="mood text")).to_contain_text("<img src=x")
     assert run_shown_python(page)["store"].models == ["bert", "gpt2"]
 
 
@@ -59,7 +59,7 @@ def test_a_cell_of_the_heatmap_opens_its_mistakes(page, url, served, monkeypatch
     wrong = run_shown_python(page)["wrong"]
     label, predicted = wrong.value_counts(["label", "predicted"]).index[0]
     page.get_by_role("button", name=f"{label} as {predicted}").click()
-    expect(page.locator("td mark")).to_have_count(((wrong["label"] == label) & (wrong["predicted"] == predicted)).sum())
+    expect(page.locator("td mark")).to_have_count(int(wrong.value_counts(["label", "predicted"]).iloc[0]))
     page.get_by_title("mood, layer 0").click()
     expect(page.get_by_role("button", name="plain as <img")).to_be_visible()
 

@@ -85,9 +85,8 @@ def test_a_study_is_checked_before_anything_runs(write, tmp_path, content, messa
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(
-    "name", ["echoes-small", "dutch-small", *(pytest.param(own, marks=pytest.mark.slow) for own in ("echoes", "dutch"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["echoes-small", "dutch-small", "echoes", "dutch"])
 def test_the_bundled_studies_are_valid(name, corpora, monkeypatch):
     from actstore.corpus import ud
 

@@ -104,7 +104,7 @@ class Inputs:
         for examples, window in zip(every, windows, strict=True):
             order = random.permutation(len(examples)) if random else np.arange(len(examples))
             rows = torch.as_tensor(np.stack([order, examples[order]]), device=self.device)
-            yield from ((window, *batch) for batch in rows.split(size, dim=1))
+            yield from ((window, batch[0], batch[1]) for batch in rows.split(size, dim=1))
 
     def _windows(self, random: np.random.Generator | None) -> Iterator[np.ndarray]:
         """Short runs of rows from all over the subset, since it may be sorted by label."""

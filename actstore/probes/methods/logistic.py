@@ -34,7 +34,8 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
 
 
 def _fit(work: Work, statistics: MomentPass) -> list[Outcome]:
-    predictors, details = {}, {}
+    predictors = {}
+    details: dict[tuple[int, int], dict[str, float]] = {}
     with array_backend(work.gpu) as backend:
         moments = statistics.gather(backend, ())
         moments.centre()

@@ -98,7 +98,9 @@ class _Labels:
         self._targets, self._kind = targets, targets[0].kind
         self.count, self.outputs = len(targets), max(target.n_outputs for target in targets)
         is_number = self._kind == "number"
-        self._mean, self._scale = (targets[0].train.mean(), targets[0].train.std() or 1) if is_number else (0, 1)
+        self._mean, self._scale = (
+            (float(targets[0].train.mean()), float(targets[0].train.std()) or 1) if is_number else (0, 1)
+        )
 
         def stacked(values: list[Any]) -> torch.Tensor:
             if self._kind == "class":

@@ -1,0 +1,63 @@
+"""A real server process on loopback, beside reading the same store directly."""
+
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import urllib.request
+
+import numpy as np
+import psutil
+
+from actstore import open_store
+from benchmarks.harness import Bench, print_comparison, timed
+
+LAYERS, SCATTERED_WORDS, REPEATS = "4-6", 100, 7
+
+
+def run(bench: Bench) -> None:
+    command = [sys.executable, "-m", "actstore", "serve", str(bench.gum_store()), "--port", "0"]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            _measure(bench, server, re.findall(r"http://\S+", server.stderr.readline())[0])
+        finally:
+            server.kill()
+
+
+def _measure(bench: Bench, server: psutil.Process, url: str) -> None:
+    model, there, here = bench.models[0], open_store(url), open_store(bench.gum_store())
+    idle = peak = server.memory_info().rss
+    size = here.select(model, layers=LAYERS, unit="subword").nbytes
+
+    def over_plain_http() -> None:
+        with urllib.request.urlopen(f"{url}/v1/slice?model={model}&layers={LAYERS}&unit=subword") as reply:
+            reply.readinto(np.empty(reply.length, np.uint8).data)
+
+    def watch() -> None:
+        nonlocal peak
+        while not ended.wait(0.05):
+            peak = max(peak, server.memory_info().rss)
+
+    ended = threading.Event()
+    threading.Thread(target=watch).start()
+    contenders = {
+        "local select": lambda: timed(lambda: here.select(model, layers=LAYERS, unit="subword").values),
+        "remote select": lambda: timed(lambda: there.select(model, layers=LAYERS, unit="subword").values),
+        "GET /v1/slice": lambda: timed(over_plain_http),
+    }
+    seconds = bench.medians(contenders, REPEATS)
+    ended.set()
+    local = seconds["local select"]
+    print_comparison(
+        f"Service: a slice of {size / 1e9:.2f} GB",
+        seconds,
+        lambda own: f"{size / own / 1e9:.2f} GB/s, {local / own:.2f} of local",
+    )
+    print(f"  the server grew by {(peak - idle) / 1e6:.0f} MB")
+    random, n_words = np.random.default_rng(0), here.select(model).sizes["token"]
+
+    def scattered() -> None:
+        there.select(model, layers=6).isel(token=random.choice(n_words, SCATTERED_WORDS, replace=False)).to_numpy()
+
+    print(f"  {SCATTERED_WORDS} scattered words: {statistics.median(timed(scattered) for _ in range(31)) * 1e3:.0f} ms")
