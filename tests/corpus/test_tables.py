@@ -120,3 +120,9 @@ def test_chats_in_either_spelling(write):
 def test_bad_tables(write, saved, message):
     with pytest.raises(ActstoreError, match=f"bad.csv.*{message}"):
         load_corpus(write("bad.csv", saved))
+
+
+def test_a_footer_and_labels_that_differ_only_in_case_draw_warnings(write, notices):
+    load_corpus(write("a.csv", "text,mood\na,Good\nb,good\nTotal,\n"))
+    assert "line 4: 'Total' is read as a text" in notices.text
+    assert "'Good' and 'good'" in notices.text

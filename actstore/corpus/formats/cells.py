@@ -8,9 +8,11 @@ import pandas as pd
 
 from actstore.corpus.formats.rows import Rows
 from actstore.corpus.tables import spell_number, spell_set
+from actstore.messages import notify
 
 # No leading zeros, and no more digits than a float holds: such cells are codes.
 _NUMBER = r"[-+]?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
+_MOST_LABELS_COMPARED = 20  # among more, such as word forms, letter case is likely meant
 _WITH_COMMA, _THOUSANDS = r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?", r"-?[1-9][0-9]{0,2},[0-9]{3}"
 
 
@@ -31,7 +33,14 @@ def typed_column(rows: Rows, name: str) -> Any:
     if len(filled) and numbers[cells != ""].str.fullmatch(_NUMBER).all():
         values = np.array([float(cell) if cell else np.nan for cell in numbers.tolist()])
         return values.astype(np.int64) if np.all(values % 1 == 0) and np.abs(values).max() < 2**53 else values
-    return pd.Categorical(cells)
+    labels = pd.Categorical(cells)
+    spellings = pd.Series(labels.categories[: _MOST_LABELS_COMPARED + 1])
+    alike = spellings[spellings.str.normalize("NFKC").str.lower().str.strip().duplicated(keep=False)].tolist()
+    if alike and len(spellings) <= _MOST_LABELS_COMPARED:
+        notify(
+            f"Warning: in {rows.source}, {name} has both {' and '.join(map(ascii, alike[:4]))}, which count as different values."
+        )
+    return labels
 
 
 def is_missing(value: Any) -> bool:

@@ -57,4 +57,6 @@ def detect_format(file: DataFile) -> str:
     found = next((name for name, shows in signs.items() if shows(first_lines)), named)
     if found is None:
         raise ActstoreError(f"Cannot tell the format of {file.path}. Name it with --format: {', '.join(READERS)}.")
+    if found == "jsonl" and first_lines and first_lines[0].lstrip().startswith("["):
+        return "json"
     return "csv" if found == "text" and file.text_column else found

@@ -17,6 +17,7 @@ from actstore.messages import ActstoreError, notify
 
 _INDEX_HEADINGS = ("target_index", "word_index")
 _SPAN_HEADINGS = [("start", "end"), ("span_start", "span_end"), ("char_start", "char_end"), ("start_char", "end_char")]
+_FOOTERS = ("total", "totals", "grand total", "sum", "average", "mean")
 _SECOND_SPAN = ("start2", "end2")
 _TARGET_HEADINGS = ("word_form", "target_word", "word", "target", "form", "span")
 
@@ -67,6 +68,10 @@ def _read_texts(rows: Rows, heading: str, is_chat: bool, trim: bool) -> CorpusBu
             raise rows.error(number, f"the {heading} must be text, not {str(cell)[:60]!a}.")
         trimmed += trim and cell != cell.strip()
         builder.add(cell.strip() if trim else cell)
+    if str(cell).strip().lower().rstrip(":") in _FOOTERS:
+        notify(
+            f"Warning: {rows.source}, {rows.counted_in} {number}: {cell!r} is read as a text. Delete it if it is a footer."
+        )
     if trimmed:
         notify(f"{rows.source}: dropped the spaces around {trimmed:,} texts. JSON lines and Parquet keep them.")
     return builder

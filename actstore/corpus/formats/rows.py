@@ -46,6 +46,8 @@ def plain_headings(headings: Iterable[object], error: Callable[[str], ActstoreEr
 
 def no_text_column(source: str, wanted: str | None, headings: Iterable[object]) -> ActstoreError:
     listed = ", ".join(repr(str(heading)[:40]) for heading in list(headings)[:30])
+    if not listed:
+        return ActstoreError(f"There is no text in {source}.")
     cause = f"has no column {wanted!r}" if wanted else f"has no column named any of {', '.join(TEXT_HEADINGS[:5])}"
     return ActstoreError(
         f"{source} {cause}. Its columns: {listed}. Name the one that holds the text with --text-column."
