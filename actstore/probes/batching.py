@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 
 from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.jobs import Job, run_jobs
@@ -65,6 +66,7 @@ def compute(
         for fold, own in enumerate(curve.experiment.rounds):
             key = probe.name, id(curve.site), own.digest, layers
             batches[probe.library].setdefault(key, _Batch([], layers)).members.append((curve, fold))
+    pa.default_memory_pool().release_unused()  # Arrow otherwise keeps what reading and writing the tables took
     for library, own_batches in batches.items():
         with open_cluster(settings if library else replace(settings, gpus="none"), library or "cupy") as cluster:
             for source in (stores.own, *(other.source for other in stores.others)):

@@ -37,9 +37,7 @@ def typed_column(rows: Rows, name: str) -> Any:
     spellings = pd.Series(labels.categories[: _MOST_LABELS_COMPARED + 1])
     alike = spellings[spellings.str.normalize("NFKC").str.lower().str.strip().duplicated(keep=False)].tolist()
     if alike and len(spellings) <= _MOST_LABELS_COMPARED:
-        notify(
-            f"Warning: in {rows.source}, {name} has both {' and '.join(map(ascii, alike[:4]))}, which count as different values."
-        )
+        notify(f"Warning: in {rows.source}, {name} has {' and '.join(map(ascii, alike[:4]))} as different values.")
     return labels
 
 

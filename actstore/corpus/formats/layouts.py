@@ -69,9 +69,7 @@ def _read_texts(rows: Rows, heading: str, is_chat: bool, trim: bool) -> CorpusBu
         trimmed += trim and cell != cell.strip()
         builder.add(cell.strip() if trim else cell)
     if str(cell).strip().lower().rstrip(":") in _FOOTERS:
-        notify(
-            f"Warning: {rows.source}, {rows.counted_in} {number}: {cell!r} is read as a text. Delete it if it is a footer."
-        )
+        notify(f"Warning: {rows.source}, {rows.counted_in} {number}: {cell!r} is read as a text, not as a footer.")
     if trimmed:
         notify(f"{rows.source}: dropped the spaces around {trimmed:,} texts. JSON lines and Parquet keep them.")
     return builder
