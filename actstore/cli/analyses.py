@@ -164,6 +164,7 @@ def score(
     run: o.Choice = None,
     seed: o.Choice = None,
     unit: Annotated[str | None, option("Default: what the probe was fitted on.", "word|text")] = None,
+    where: Annotated[str | None, option("Default: the filter that chose the training examples.", "EXPR")] = None,
     format: o.Format = None,
     encoding: o.Encoding = None,
     text_column: o.TextColumn = None,

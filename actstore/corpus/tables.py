@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import json
 import keyword
@@ -172,14 +173,14 @@ def spell_set(members: Iterable[str]) -> str:
 
 
 def parse_set(label: str) -> list[str] | None:
-    """The members of a label that is spelt as a JSON list of strings."""
+    """The members of a label that is spelt as a list of strings, as JSON or Python would."""
     if not (label.startswith("[") and label.endswith("]")) or label.count("[") > 100:
         return None
     try:
-        members = json.loads(label)
-    except ValueError:
+        members = ast.literal_eval(label) if label.startswith("['") else json.loads(label)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
-    return members if all(isinstance(member, str) for member in members) else None
+    return members if isinstance(members, list) and all(isinstance(member, str) for member in members) else None
 
 
 def as_strings(column: Any) -> pd.Categorical:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import TURNS, WORD_COLUMNS, Corpus, as_strings, stack_tables
-from actstore.corpus.targets import with_targets_on_words
+from actstore.corpus.tables import RANGE_COLUMNS, TURNS, WORD_COLUMNS, Corpus, as_strings, stack_tables
+from actstore.corpus.targets import TARGET_TABLES, with_targets_on_words
 from actstore.messages import ActstoreError, notify
 
 _KEYS = (["document", "forms"], ["split", "forms"], ["forms"], ["string"])  # a repeated sentence finds its own first
@@ -40,8 +40,28 @@ def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool) -> Corpus
         )
     for name, table in given.spans.items():
         if name != TURNS and len(moved := _moved_spans(base, given, table, pairs, word_of)):
-            result = result.with_spans(name, moved)
+            result = (
+                _with_targets(result, name, moved, overwrite)
+                if name in TARGET_TABLES
+                else result.with_spans(name, moved)
+            )
     return with_targets_on_words(result)
+
+
+def _with_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: bool) -> Corpus:
+    """A target that the store has gains columns, and any other is added. None is lost."""
+    places = [column for column in RANGE_COLUMNS if column in given]
+    stored = corpus.spans.get(name, given[places].iloc[:0])
+    if places != [column for column in RANGE_COLUMNS if column in stored]:
+        raise ActstoreError("The store's targets and these cannot be joined: only one table has start2 and end2.")
+    own, theirs = (table[places].assign(repeat=table.groupby(places).cumcount()) for table in (stored, given))
+    rows = theirs.merge(own.reset_index(), how="left")["index"].to_numpy()
+    is_new, labels = np.isnan(rows), given.drop(columns=places)
+    added = given[is_new]
+    of_texts = np.asarray(corpus.texts["split"], object)[added["text"]]
+    added = added.assign(split=pd.Categorical(np.where(added["split"] == "", of_texts, added["split"])))
+    table = stack_tables([_filled(stored, labels[~is_new], rows[~is_new].astype(int), overwrite), added])
+    return replace(corpus, spans={**corpus.spans, name: table.sort_values("text", kind="stable", ignore_index=True)})
 
 
 def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
@@ -55,7 +75,10 @@ def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
             own[~own["first"].isin(matched[-1]["first"])],
             theirs[~theirs["first_given"].isin(matched[-1]["first_given"])],
         )
-    return pd.concat(matched, ignore_index=True)
+    pairs = pd.concat(matched, ignore_index=True)
+    if copies := own["forms"].isin(pairs["forms"]).sum():
+        notify(f"{copies:,} stored sentences repeat one that is annotated, and get nothing. Give a row for each copy.")
+    return pairs
 
 
 def _sentences(corpus: Corpus) -> pd.DataFrame:

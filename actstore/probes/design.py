@@ -40,7 +40,11 @@ class TaskData:
         positive = _positive_name(task.name, own_labels, settings)
         negative = next((label for label in own_labels.names if label != positive), "")
         samples = [own, *(other.sample(task, own.examples, plan, settings.where, negative) for other in stores.others)]
+        for other, sample in zip(stores.others, samples[1:], strict=True):
+            _check_labels(task, own_labels, Labels.of(task.name, [sample.examples.labels], task.typed), other.name)
         labels = Labels.of(task.name, [sample.examples.labels for sample in samples], task.typed)
+        if labels.kind == "set":  # accuracy is a mean over properties, so further stores must add none
+            labels = Labels("set", own_labels.names, labels.values[:, np.isin(labels.names, own_labels.names)])
         return cls(task, samples, labels, None if positive is None else labels.names.index(positive), settings.group_by)
 
     @property
@@ -134,15 +138,30 @@ class Design:
 
 
 def _positive_name(task: str, labels: Labels, settings: ProbeSettings) -> str | None:
-    if labels.kind != "number" and len(labels.names) < (2 if labels.kind == "class" else 1):
+    if np.all(labels.values == labels.values[0]):
         raise ActstoreError(f"Every example of {task} has the same label, so there is nothing to predict.")
     if labels.kind != "class":
+        if settings.wants_threshold or settings.calibrate is not None:
+            notify(f"--positive, --fpr and --calibrate are about classes, so they do not apply to {task}.")
         return None
     if settings.positive is not None:
         return require_choice(f"class of {task}", settings.positive, labels.names)
     if len(labels.names) > 2 and (settings.fpr is not None or settings.calibrate is not None):
         raise ActstoreError(f"{task} has {len(labels.names):,} classes. Name the one to detect with --positive.")
     return labels.names[1] if len(labels.names) == 2 else None
+
+
+def _check_labels(task: Task, own: Labels, other: Labels, store: str) -> None:
+    new = sorted(set(other.names) - set(own.names))
+    if other.kind != own.kind or (new and len(new) == len(other.names)):
+        raise ActstoreError(
+            f"{task.name} has labels such as {own.names[:3]}, but in {store} such as {other.names[:3]}"
+            + f", and of the kind {other.kind}" * (other.kind != own.kind)
+            + ". Spell them alike."
+        )
+    if new:
+        effect = "are not scored" if own.kind == "set" else "count as mistakes"
+        notify(f"Warning: {len(new):,} labels of {task.name}, such as {new[0]!r}, are only in {store}, and {effect}.")
 
 
 def _column_if_there(sample: Sample, name: str, required: bool) -> pd.Categorical | None:

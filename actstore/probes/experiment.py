@@ -157,6 +157,8 @@ def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, nee
             raise ActstoreError(
                 f"{design.data.task.name} has no {role.removeprefix(_TEST)} examples among its {usable.sum():,}. "
                 "Use more data or a wider filter, or draw the splits anew with --split-by or --folds."
+                + " With a fixed --alpha, ridge and logistic need none."
+                * (role == VALIDATION)
             )
     return Round(positions, subsets)
 

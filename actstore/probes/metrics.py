@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-BOOTSTRAP_DRAWS = 1000
+BOOTSTRAP_DRAWS, FEWEST_BOOTSTRAP_GROUPS = 1000, 5
 _MOST_BOOTSTRAP_GROUPS = 5000
 
 
@@ -33,7 +33,7 @@ class Bootstrap:
 
     def _interval(self, estimates: np.ndarray) -> tuple[float, float]:
         finite = estimates[np.isfinite(estimates)]
-        if self._count < 2 or not len(finite):
+        if self._count < FEWEST_BOOTSTRAP_GROUPS or not len(finite):
             return np.nan, np.nan
         low, high = np.quantile(finite, [0.025, 0.975])
         return float(low), float(high)

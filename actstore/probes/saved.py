@@ -68,12 +68,12 @@ class SavedProbe:
             )
         return Examples.of_spans(corpus, targets.assign(label=repeated("", len(targets))))
 
-    def score(self, source: Source, plan: ModelPlan, examples: Examples) -> pd.DataFrame:
+    def score(self, source: Source, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
         """A row per example that passes the probe's filters, with no prediction where it has no token."""
         about, probe = self.description, PROBES[self.description["probe"]]
         # Examples without a label are scored too, so the labels travel as row numbers.
         numbered = replace(examples, labels=np.arange(len(examples)))
-        sample = Sample.of(about["task"], numbered, source, plan, self._filter_for(source, plan, examples))
+        sample = Sample.of(about["task"], numbered, source, plan, self._filter_for(source, plan, examples, where))
         subset = sample.rows_in(source, plan, about["pool"])
         heads = choose_heads(plan, about["component"], about["head"] or None)
         site = Site(plan, about["component"], about["layers"], heads, each_head=False)
@@ -100,14 +100,15 @@ class SavedProbe:
             table["label"] = np.asarray(as_strings(kept.labels), object)
         return table
 
-    def _filter_for(self, source: Source, plan: ModelPlan, examples: Examples) -> str | None:
+    def _filter_for(self, source: Source, plan: ModelPlan, examples: Examples, given: str | None) -> str | None:
         """A filter that chose examples is dropped where the data lacks its columns. One that chose tokens is not."""
         columns = Columns(source.corpus(), source.table(plan, "tokens"), "word", examples.columns)
-        kept = []
-        for where in filter(None, self.description["example_filters"]):
+        kept = [given]
+        for where in self.description["example_filters"] if given is None else ():
             try:
                 columns.levels(parse_where(where))
                 kept.append(where)
+                notify(f"Scoring only where {where}, as in training. --where '' scores everything.")
             except ActstoreError:
                 notify(
                     f"The probe was fitted only where {where}. This data lacks those columns, so all of it is scored."

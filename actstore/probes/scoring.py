@@ -14,6 +14,7 @@ from actstore.probes.experiment import Experiment, Round
 from actstore.probes.problem import CALIBRATION, TRAIN, VALIDATION, Outcome, Prediction
 from actstore.probes.settings import DEFAULT_FPR, ProbeSettings
 
+_FEWEST_TRUSTED_GROUPS = 15
 SCORE_COLUMNS = [
     *("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "micro_f1", "control_accuracy", "selectivity"),
     *("accuracy_unseen", "majority_accuracy", "type_accuracy", "auroc", "positive", "recall", "fpr", "threshold"),
@@ -76,7 +77,10 @@ class TestSet:
 
     def _detection_scores(self, real: Sequence[Outcome], is_positive: np.ndarray, score: np.ndarray) -> dict[str, Any]:
         data, rounds = self.experiment.design.data, self.experiment.rounds
-        scores = {"positive": data.labels.names[data.positive or 0], "auroc": metrics.auroc(is_positive, score)}
+        # Fold by fold, since each fold's probe has a scale of its own.
+        ends = np.cumsum([len(own.positions[self.role]) for own in rounds])[:-1]
+        by_fold = list(map(metrics.auroc, np.split(is_positive, ends), np.split(score, ends)))
+        scores = {"positive": data.labels.names[data.positive or 0], "auroc": pd.Series(by_fold).mean()}
         thresholds = [self._threshold(own, outcome) for own, outcome in zip(rounds, real, strict=True)]
         if np.isnan(thresholds).any():
             return scores
@@ -96,7 +100,9 @@ class TestSet:
         negatives = np.zeros(0)
         if role in own.positions:
             negatives = outcome.predictions[role].score[data.labels.values[own.positions[role]] != data.positive]
-        if (settings.wants_threshold or role == CALIBRATION) and fpr and len(negatives) * fpr < 1:
+        if fpr and len(negatives) * fpr < 1:
+            if not settings.wants_threshold and role != CALIBRATION:
+                return np.nan
             notify(f"Warning: {len(negatives):,} negative {role} examples are too few to set --fpr {fpr}.")
         return metrics.threshold_at(negatives, fpr)
 
@@ -112,7 +118,13 @@ class TestSet:
 
     @cached_property
     def _bootstrap(self) -> metrics.Bootstrap:
-        return metrics.Bootstrap(self.experiment.design.data.groups[self.positions], self.experiment.design.seed)
+        data = self.experiment.design.data
+        if (count := len(np.unique(data.groups[self.positions]))) < _FEWEST_TRUSTED_GROUPS:
+            effect = "missing" if count < metrics.FEWEST_BOOTSTRAP_GROUPS else "likely too narrow"
+            notify(
+                f"Warning: {data.task.name} is tested on only {count} texts or groups, so its intervals are {effect}."
+            )
+        return metrics.Bootstrap(data.groups[self.positions], self.experiment.design.seed)
 
     @cached_property
     def _unseen(self) -> np.ndarray:

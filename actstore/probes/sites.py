@@ -40,6 +40,8 @@ class Site:
         """`copies` are this model in each store that is read."""
         for _, plan in copies:
             choose_layers(plan, self.component, layers)
+            if plan.components[self.component].width != self.plan.components[self.component].width:
+                raise ActstoreError(f"{plan.label} has another width in a store of --test or --calibrate.")
         readers = [source.readers(plan, self.component, layers) for source, plan in copies]
         return [LayerFeatures(n, [own[n] for own in readers], self.heads, len(self.head_names)) for n in layers]
 

@@ -82,6 +82,9 @@ def split_examples(
     )
     cause = "" if settings.split_by else ", since the data has no train and test pair"
     notify(f"Splits drawn 70/10/20 {by}{cause}.")
+    sizes = np.array([np.count_nonzero(names == name) for name in ("train", "dev", "test")])
+    if np.abs(sizes / max(sizes.sum(), 1) - (0.7, 0.1, 0.2)).max() > 0.08:
+        notify(f"Those differ in size, so the splits have {' / '.join(f'{size:,}' for size in sizes)} examples.")
     return Splits(names, [fold(names == "train", names == "dev", {name: names == name for name in ["test", *tests]})])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from actstore.probes.settings import ProbeSettings
 from actstore.query.source import Source
 from actstore.query.store import source_of
 from actstore.store.plan import ModelPlan
-from actstore.tasks.catalogue import Task, available_tasks, find_task
+from actstore.tasks.catalogue import Task, available_tasks, find_task, plain_task_name
 from actstore.tasks.examples import Examples
 
 _MUST_MATCH = ("spacing", "bos", "final_norm", "max_length", "where")
@@ -52,7 +52,8 @@ class OtherStore:
     def sample(self, task: Task, like: Examples, plan: ModelPlan, where: str | None, negative: str) -> Sample:
         """Its test split if it has one, or else all its examples."""
         corpus = self.source.corpus()
-        if self.calibrates and like.shape in ("word", "text") and task.name not in available_tasks(corpus):
+        tasks = available_tasks(corpus)
+        if self.calibrates and like.shape in ("word", "text") and plain_task_name(task.untyped, tasks) not in tasks:
             notify(f"{self.name} has no {task.name}, so all its {like.shape}s count as negative for the threshold.")
             examples = Examples.of_every(corpus, like.shape, negative)
         else:
@@ -62,12 +63,11 @@ class OtherStore:
                 raise ActstoreError(f"In {self.source.location}: {error}") from error
         if examples.shape != like.shape:
             raise ActstoreError(f"{task.name} labels {like.shape}s, but in {self.source.location} {examples.shape}s.")
-        sample = Sample.of(task.name, examples, self.source, self.plan_like(plan), where)
-        in_test = np.flatnonzero(sample.column("split") == "test")
-        if self.calibrates or not len(in_test):
-            return sample
-        notify(f"Of {self.name}, only the test split is used.")
-        return replace(sample, examples=sample.examples.take(in_test))
+        in_test = np.flatnonzero(Sample(examples, None, {}).column("split") == "test")
+        if len(in_test) and not self.calibrates:
+            notify(f"Of {self.name}, only the test split is used.")
+            examples = examples.take(in_test)
+        return Sample.of(task.name, examples, self.source, self.plan_like(plan), where)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Groups:
 
     offsets: np.ndarray
     members: np.ndarray
+    are_singles: bool = False  # known to have at most one member each, which spares passes over millions of rows
 
     @classmethod
     def of_sizes(cls, sizes: np.ndarray, members: np.ndarray) -> Groups:
@@ -35,7 +36,9 @@ class Groups:
     @classmethod
     def of_singles(cls, members: np.ndarray) -> Groups:
         """One member each, or none where it is -1."""
-        return cls.of_sizes(members >= 0, members[members >= 0])
+        if (present := members >= 0).all():
+            return cls(np.arange(len(members) + 1), members, True)
+        return replace(cls.of_sizes(present, members[present]), are_singles=True)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -50,6 +53,8 @@ class Groups:
         return np.repeat(np.arange(len(self)), self.sizes)
 
     def take(self, groups: np.ndarray) -> Groups:
+        if self._has_one_each:
+            return Groups.of_singles(self.members[groups])
         positions = Groups.of_ranges(self.offsets[groups], self.offsets[groups + 1])
         return Groups(positions.offsets, self.members[positions.members])
 
@@ -60,6 +65,8 @@ class Groups:
 
     def ends(self, pool: str) -> np.ndarray:
         """Each group's first or last member, or -1 where it is empty."""
+        if self._has_one_each:
+            return self.members
         filled = self.sizes > 0
         ends = np.full(len(self), -1, np.int64)
         ends[filled] = self.members[(self.offsets[:-1] if pool == "first" else self.offsets[1:] - 1)[filled]]
@@ -67,7 +74,11 @@ class Groups:
 
     def needed_for(self, pool: str) -> Groups:
         """Only the members that `pool` looks at."""
-        return Groups.of_singles(self.ends(pool)) if pool in ("first", "last") else self
+        return Groups.of_singles(self.ends(pool)) if pool in ("first", "last") and not self.are_singles else self
+
+    @property
+    def _has_one_each(self) -> bool:
+        return self.are_singles and len(self.members) == len(self)
 
 
 def read_pooled(reader: LayerReader, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:

@@ -104,7 +104,7 @@ def choose_units(source: Source, plan: ModelPlan, unit: str, pool: str | None, w
     recipe = plan.recipe
     pool = require_choice("pool", pool or recipe.pool or "last", POOLS)
     corpus, alignment = source.corpus(), source.alignment(plan)
-    units = select_units(corpus, alignment, unit, parse_where(recipe.where, where))
+    units = select_units(corpus, alignment, unit, parse_where(recipe.where, where), pool)
     if not holds_pooled_rows(plan):
         return StoredUnits(units.items, rows_of_tokens(source, plan, units.groups, unit, pool), pool)
 

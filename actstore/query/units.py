@@ -82,17 +82,18 @@ class Columns:
         return column[rows]
 
 
-def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where | None) -> Units:
+def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where | None, pool: str = "mean") -> Units:
     """The units that pass `where`, with their passing tokens.
 
     Pooled units lose special tokens, and a chat template's own, unless `where` names `special`.
+    Tokens that `pool` does not look at may be left out.
     """
     columns = Columns(corpus, alignment.tokens, unit)
     special = alignment.tokens["special"].to_numpy()
     special = special | (alignment.tokens["turn"].to_numpy() < 0) if "turn" in alignment.tokens else special
     poolable = np.ones_like(special) if where and "special" in where.names else ~special
     if unit == "word":
-        return _select_words(corpus, alignment, columns, where, poolable)
+        return _select_words(corpus, alignment, columns, where, poolable, pool)
     passing = _passing_tokens(corpus, alignment, columns, where)
     if unit == "subword":
         items = np.flatnonzero(passing)
@@ -117,11 +118,16 @@ def tokens_of_ranges(
 
 
 def _select_words(
-    corpus: Corpus, alignment: Alignment, columns: Columns, where: Where | None, poolable: np.ndarray
+    corpus: Corpus, alignment: Alignment, columns: Columns, where: Where | None, poolable: np.ndarray, pool: str
 ) -> Units:
     words, texts = np.arange(len(corpus.words)), corpus.words["text"].to_numpy()
     if "subword" not in columns.levels(where):
-        items = np.flatnonzero(columns.passing(where, text=texts, word=words))
+        items = np.flatnonzero(columns.passing(where, text=texts, word=words)) if where else words
+        if pool in ("first", "last"):  # a word starts and ends with ordinary tokens
+            first, stop = (
+                alignment.words[name].to_numpy()[items if where else slice(None)] for name in alignment.words
+            )
+            return Units(items, Groups.of_singles(np.where(first < stop, first if pool == "first" else stop - 1, -1)))
         groups = alignment.tokens_of_words(items)
         return Units(items, groups.keep_members(poolable[groups.members]))
     groups = alignment.tokens_of_words(words)

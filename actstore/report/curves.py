@@ -30,7 +30,7 @@ def is_per_head(table: pd.DataFrame) -> pd.Series:
 
 
 def base_model(table: pd.DataFrame) -> pd.Series:
-    return table["model"].str.partition("@")[0]
+    return table["model"].str.replace("@.*", "", regex=True)
 
 
 def is_earlier_checkpoint(table: pd.DataFrame) -> pd.Series:

@@ -52,7 +52,10 @@ def score_listings(scores: pd.DataFrame) -> Iterator[Listing]:
         first = rows.iloc[0]
         notes = [f"{first['n_train']:,.0f} train and {first['n_test']:,.0f} test examples"]
         if pd.notna(first["majority_accuracy"]):
-            notes += [f"majority {first['majority_accuracy']:.3f}", f"per word type {first['type_accuracy']:.3f}"]
+            notes += [f"majority {first['majority_accuracy']:.3f}"]
+            notes += [f"most frequent label of each form {first['type_accuracy']:.3f}"] * bool(
+                first["type_accuracy"] != first["majority_accuracy"]
+            )
         where = scores.loc[scores["model"] == model, "extraction_where"].iloc[0]
         site = f"{model} {component}" + {"": "", "each": ", best heads"}.get(heads, f", heads {heads}")
         title = f"{task}: {probe} on {site}" + f", tested on {test}" * (test != "test")

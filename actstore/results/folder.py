@@ -39,7 +39,7 @@ class ResultsFolder:
         self.path = Path(location).expanduser()
         self._pending = self.path / ".pending"
         self._lock = FileLock(self.path / ".lock")
-        ours = [REPORT, *(table.file for table in TABLES.values())]
+        ours = ["zarr.json", REPORT, *(table.file for table in TABLES.values())]
         if self.path.is_file() or (not self.exists and any((self.path / name).exists() for name in ours)):
             raise ActstoreError(f"{self.path} holds files that are not actstore's results. Choose another folder.")
 

@@ -12,6 +12,8 @@ from actstore.results.summary import model_correlations, summarise
 from actstore.results.tables import TABLES, typed
 from actstore.store.files import Location
 
+_CHOSEN_BY = sorted({column for table in TABLES.values() for column in table.key})
+
 
 class Results:
     """The tables of a results folder as DataFrames: all its rows, or those of the call that returned this."""
@@ -82,6 +84,8 @@ class Results:
 
     def table(self, name: str, **equal: Any) -> pd.DataFrame:
         """Any table by its file's name, such as `table("predictions", task="upos", layer=6)`."""
+        for column in equal:
+            require_choice("column to choose rows by", column, _CHOSEN_BY)
         only = {**(self._only or {}), **{column: [value] for column, value in equal.items()}}
         if require_choice("table", name, TABLES) == "summary":
             scores = self._folder.read("scores", only)

@@ -43,6 +43,10 @@ class Task:
     typed: str | None
     build: Builder
 
+    @property
+    def untyped(self) -> str:
+        return self.name.removesuffix(f":{self.typed}")
+
 
 def available_tasks(corpus: Corpus) -> dict[str, Builder]:
     """Later entries replace earlier ones of the same name: the most specific annotation wins."""

@@ -33,6 +33,12 @@ class Labels:
             names = sorted({name for members in sets for name in members or ()})
             table = np.array([[name in (members or ()) for name in names] for members in sets], bool)
             return cls("set", names, table[spelt.codes])
+        is_set = np.array([members is not None for members in sets])
+        if typed is None and is_set[spelt.codes].mean() > 0.5:
+            raise ActstoreError(
+                f"{task} holds lists of labels, but also {spelt.categories[~is_set][0]!r}. "
+                f"Write every cell as a list, or probe {task}:class to treat each as a class."
+            )
         names = sorted(spelt.categories)
         return cls("class", names, spelt.reorder_categories(names).codes.astype(np.int32))
 

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from actstore.corpus.load import Data, load_corpus
-from actstore.corpus.tables import TURNS
+from actstore.corpus.sources import find_sources
+from actstore.corpus.tables import TURNS, Corpus
 from actstore.extract.run import extract_activations
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.saved import SavedProbe, load_probe
@@ -27,6 +28,7 @@ def score(
     model: Any = None,
     layer: int | str = "best",
     unit: str | None = None,
+    where: str | None = None,
     task: str | None = None,
     probe: str | None = None,
     component: str | None = None,
@@ -45,11 +47,15 @@ def score(
             loaded model. Other weights are refused.
         layer: A number, or `best` as in `summary.csv`.
         unit: `word` or `text`, to apply a probe of one to the other.
+        where: Which examples to score, in place of the filter that chose the training examples. `""` is all.
         task: Like `probe`, `component`, `head`, `run` and `seed`, needed only where the folder has several.
         **settings: How to read the files and where to run, such as `encoding` or `gpus`, as in `ExtractSettings`.
     """
     if out is not None:
         require_choice("file ending", Path(out).suffix.lower(), ENDINGS)
+        sources = [] if isinstance(data, Corpus) else find_sources(data, settings.get("text_column"))
+        if Path(out).resolve() in [own.resolve() for _, own in sources if isinstance(own, Path)]:
+            raise ActstoreError(f"{out} is the data. Choose another --out.")
     if not isinstance(results, SavedProbe):
         labels = open_results(results).scores["model"].tolist() if Path(results).is_dir() else []
         label, model = (model, None) if isinstance(model, str) and model in labels else (None, model)
@@ -71,7 +77,7 @@ def score(
         plan = source.plan(source.labels()[0])
         if plan.provenance["chat_template"] != about["origin"]["chat_template"]:
             raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
-        table = results.score(source, plan, examples)
+        table = results.score(source, plan, examples, where)
     notify(f"Scored with {about['probe']} for {about['task']} on {about['model']}, layer {about['layer']}.")
     if out is not None:
         write_scored(table, corpus.texts["text"], about, Path(out))

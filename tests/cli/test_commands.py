@@ -73,6 +73,8 @@ def test_the_whole_path(run, tiny, tmp_path):
         assert title in page.text
     assert all(link.startswith(("#", "data:")) for link in page.links)
     assert run("report", "results")[0] == 0
+    page = Page(tmp_path / "results/report.html")
+    assert "F1 by class" in page.text
     assert (
         len(list(tmp_path.glob("results/figures/*.pdf")))
         == len(list(tmp_path.glob("results/figures/*.png")))

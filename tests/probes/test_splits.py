@@ -59,6 +59,9 @@ def test_folds_keep_groups_together_and_test_every_example_once(store):
         expected[folds == fold] = reference.predict(values[0, folds == fold])
     assert results.predictions.sort_values("example")["predicted"].tolist() == expected.tolist()
     assert results.scores["accuracy"][0] == pytest.approx(np.mean(expected == labels))
+    score = results.predictions.sort_values("example")["score"].to_numpy()
+    by_fold = [metrics.roc_auc_score(labels[folds == fold], score[folds == fold]) for fold in set(folds)]
+    assert results.scores["auroc"][0] == pytest.approx(np.mean(by_fold))
 
 
 def test_what_is_left_out_is_counted_and_leaks_are_warned_of(tiny, store, notices):
@@ -150,3 +153,26 @@ def test_a_store_of_words_cannot_give_spans(store, write):
     opened = add_activations(np.ones((2, 3)), store, name="m", data=write("a.ptb", "(NP (X a)) (VP (X b))"))
     with pytest.raises(ActstoreError, match="--unit subword"):
         fit_probes(opened, "constituent")
+
+
+def test_another_store_changes_neither_the_task_nor_its_own_scores(store, tmp_path, notices):
+    values, labels = planted_classes(400, 6, 2)
+    columns = {
+        "label": labels,
+        "tags": [str([str(own), "x"][: 1 + n % 2]) for n, own in enumerate(labels)],
+        "split": given_splits(400),
+    }
+    own = text_store(store, values, **columns)
+    other = text_store(tmp_path / "b.zarr", values, **{**columns, "tags": [[*"abc", own] for own in labels]})
+    alone, both = (fit_probes(own, "tags", test=test).table("scores", test="test") for test in ((), other))
+    assert (both["accuracy"][0], both["n_classes"][0]) == (alone["accuracy"][0], 3)
+    assert "3 labels of tags" in notices.text
+    thresholds = [fit_probes(own, task, calibrate=other).scores["threshold"][0] for task in ("label", "label:class")]
+    assert thresholds[0] == thresholds[1]
+    assert np.isnan(fit_probes(own, "label").scores["recall"][0])  # 40 negative rows cannot set a rate of 0.01
+    with pytest.raises(ActstoreError, match=r"no examples in .*b\.zarr"):
+        fit_probes(own, "label", test=other, where="split != 'test'")
+    with pytest.raises(ActstoreError, match="Spell them alike"):
+        fit_probes(own, "label", test=text_store(tmp_path / "c.zarr", values, label=np.char.upper(labels)))
+    with pytest.raises(ActstoreError, match="Did you mean 'task'"):
+        fit_probes(own, "label").table("scores", tsak="label")

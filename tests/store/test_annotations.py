@@ -63,3 +63,14 @@ def test_the_trees_of_gum_are_the_words_of_its_treebank(corpora):
 
     assert len(joined.spans["constituent"]) == len(trees.spans["constituent"])
     assert len(set(unspaced(joined)) ^ set(unspaced(trees))) < 10  # a few multiword tokens are not spelt by their words
+
+
+def test_targets_gain_columns_and_rows_and_lose_nothing(tiny, store):
+    rows = {"text": ["a b c"] * 2, "target index": [0, 1], "size": ["long", "short"], "split": ["train", "test"]}
+    extract_activations(tiny("gpt2"), pd.DataFrame(rows), store)
+    update = pd.DataFrame({"text": ["a b c"] * 2, "target index": [2, 1], "size": ["new", "S"], "mood": ["x", "y"]})
+    for replace, second in ((False, "short"), (True, "S")):
+        annotate(store, update, replace=replace)
+        targets = source_of(store).corpus().spans["target_words"][["size", "mood", "split"]]
+        assert targets.values.tolist() == [["long", "", "train"], [second, "y", "test"], ["new", "x", ""]]
+        assert open_store(store).select()["size"].values.tolist() == ["long", second, "new"]

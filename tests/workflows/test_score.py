@@ -86,6 +86,8 @@ def test_new_text_as_a_page_and_as_a_table(results, tmp_path):
 
 
 def test_a_different_model_and_an_unclear_choice_are_refused(results, tiny):
+    with pytest.raises(ActstoreError, match="is the data"):
+        score(results.path, results.path / "scores.csv", results.path / "scores.csv")
     with pytest.raises(ActstoreError, match="is a different model"):
         score(results.path, ["A cat"], probe="ridge", model=str(tiny("gpt2", 1)))
     with pytest.raises(ActstoreError, match=r"--probe: .*ridge"):
@@ -110,7 +112,7 @@ def test_a_chat_probe_replays_its_filter_and_template(sample, store, tmp_path):
         pool="mean",
         where="role == 'assistant'",
     )
-    results = fit_probes(opened, "lies", layers=2)
+    results = fit_probes(opened, "lies", layers=2, fpr=0.4)
     both = stored(results).merge(score(results.path, chats), on="text")
     np.testing.assert_allclose(both["score_y"], both["score_x"], atol=1e-4)
     assert both["flagged"].tolist() == (both["score_x"] > results.scores["threshold"][0]).tolist()
