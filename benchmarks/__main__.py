@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.harness import Bench, describe_machine
 
 USUAL = ["extraction", "ridge", "reading"]
-ON_REQUEST = ["agreement", "pca", "trained", "service", "scale", "offload", "gpu"]
+ON_REQUEST = ["agreement", "pca", "trained", "service", "scale", "pairs", "words", "offload", "gpu"]
 
 
 def main() -> None:
@@ -22,6 +22,7 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--models", default="gpt2,bert-base", help="For extraction. The others use the first.")
+    parser.add_argument("--batches", type=int, default=20, help="Of 32 sentences, for extraction.")
     parser.add_argument("--no-peers", action="store_true", help="Leave out TransformerLens, nnsight and himalaya.")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*USUAL, *ON_REQUEST}:
@@ -29,7 +30,13 @@ def main() -> None:
 
     from actstore.compute.gpus import count_gpus
 
-    bench = Bench(arguments.work.absolute(), arguments.repeats, arguments.models.split(","), not arguments.no_peers)
+    bench = Bench(
+        arguments.work.absolute(),
+        arguments.repeats,
+        arguments.models.split(","),
+        not arguments.no_peers,
+        arguments.batches,
+    )
     bench.work.mkdir(parents=True, exist_ok=True)
     print(describe_machine(bench))
     for name in arguments.names or USUAL + ["gpu"] * bool(count_gpus("torch")):

@@ -15,14 +15,14 @@ from actstore.extract.families import FAMILIES
 from actstore.extract.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
 
-BATCH, N_BATCHES = 32, 10
+BATCH = 32
 _BARE_LENGTH, _BARE_ROWS = 128, 16
 
 
 def run(bench: Bench) -> None:
     corpus = load_corpus(bench.gum)
     # Runs of consecutive sentences from all over the corpus, so that batches are padded as they would be in all of it.
-    starts = np.linspace(0, len(corpus.texts) - BATCH, N_BATCHES).astype(int)
+    starts = np.linspace(0, len(corpus.texts) - BATCH, bench.batches).astype(int)
     corpus = corpus.keep_texts(np.isin(np.arange(len(corpus.texts)), starts[:, None] + np.arange(BATCH)))
     transformers.logging.set_verbosity_error()
     for name in bench.models:

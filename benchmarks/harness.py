@@ -26,6 +26,7 @@ class Bench:
     repeats: int
     models: list[str]
     peers: bool
+    batches: int = 20
 
     @property
     def gum(self) -> list[str]:
@@ -115,3 +116,7 @@ def describe_machine(bench: Bench) -> str:
         f"matrix multiply {bench.matmul_rate / 1e9:.0f} GFLOP/s; durable writes {bench.disk_rate / 1e6:.0f} MB/s; "
         f"medians of {bench.repeats}"
     )
+
+
+def print_usage(title: str, usage: Usage, note: str) -> None:
+    print(f"  {title:<40}{usage.seconds:7.1f} s {usage.resident / 1e9:6.2f} GB  {note}", flush=True)

@@ -28,6 +28,7 @@ def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listi
         yield _mistakes(errors, fates, models, name, title)
         changing = fates[(fates["model"] == models[0]) & fates["fate"].isin(FATES[1:4])]
         shown = changing.groupby("fate").head(_EXAMPLES_PER_FATE).sort_values("fate", kind="stable")
+        shown["path"] = shown["path"].str.replace("-", "−")  # as wide as a plus
         yield Listing(
             f"{title}: examples in {models[0]}",
             "A + for each layer that is right.",

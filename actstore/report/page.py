@@ -24,6 +24,7 @@ from actstore.results.folder import REPORT
 from actstore.store.files import Location, write_durably
 
 FIGURES = "figures"
+_NOT_SHOWN = ("save_probes", "head_predictions")
 _MOST_LISTINGS = 200
 _ANALYSES = {  # the title of each, and its table
     "probe": ("Probes", "scores"),
@@ -105,7 +106,11 @@ def _items(results: Results, run: str, analysis: str, rows: pd.DataFrame, in_ful
 
 def _facts(entry: dict[str, Any]) -> dict[str, str]:
     def spelt(settings: dict[str, Any]) -> str:
-        given = {name.replace("_", "-"): value for name, value in settings.items() if value is not None}
+        given = {
+            name.replace("_", "-"): value
+            for name, value in settings.items()
+            if value is not None and name not in _NOT_SHOWN and (value is not False or name == "intercept")
+        }
         flags = (
             f"no {name}" if value is False else name if value is True else f"{name} {value}"
             for name, value in given.items()

@@ -53,7 +53,7 @@ def _info_listings(info: dict[str, Any]) -> Iterator[Listing]:
     corpus = info["corpus"]
     lengths = corpus["words_per_text"]
     facts = {
-        "texts": f"{corpus['texts']:,}" + f" ({_counts(corpus['splits'])})" * bool(corpus["splits"]),
+        "texts": f"{corpus['texts']:,}" + f": {_counts(corpus['splits'])}" * bool(corpus["splits"]),
         "words": f"{corpus['words']:,} (per text: {_spread(lengths)})",
         "word columns": ", ".join(corpus["word_columns"]),
         "text columns": ", ".join(corpus["text_columns"]),
@@ -105,7 +105,7 @@ def _facts(title: str, heading: str, value: str, facts: dict[str, str]) -> Listi
 
 
 def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name[:24]} {count:,}" for name, count in counts.items())
+    return ", ".join(f"{name[:24]} ({count:,})" for name, count in counts.items())
 
 
 def _spread(counts: dict[str, float]) -> str:

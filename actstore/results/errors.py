@@ -14,7 +14,7 @@ OPEN_TAGS = ("ADJ", "ADV", "INTJ", "NOUN", "PROPN", "VERB")
 CLOSED_TAGS = ("ADP", "AUX", "CCONJ", "CONJ", "DET", "NUM", "PART", "PRON", "SCONJ")
 FATES = ("always right", "learned", "relearned", "lost", "never right")
 _FREQUENCY_BANDS = {"1": 1, "2-3": 3, "4-10": 10, "11-100": 100, "over 100": np.inf}
-_CONTEXT_CHARACTERS = 50
+_CONTEXT_CHARACTERS = 60
 
 
 class Errors:
@@ -164,4 +164,5 @@ def _marked(text: str, offsets: np.ndarray) -> str:
     for offset, mark in marks:
         pieces += [text[place:offset], mark]
         place = offset
-    return "".join(pieces) + text[place : place + _CONTEXT_CHARACTERS]
+    is_cut = marks[0][0] > _CONTEXT_CHARACTERS, place + _CONTEXT_CHARACTERS < len(text)
+    return "…" * is_cut[0] + "".join(pieces) + text[place : place + _CONTEXT_CHARACTERS] + "…" * is_cut[1]

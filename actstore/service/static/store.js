@@ -1,6 +1,6 @@
 import { card, count, element, get, openStore, python, table } from "./parts.js";
 
-const counts = (values, most) => Object.entries(values).sort((a, b) => b[1] - a[1]).slice(0, most).map(([name, n]) => `${name} ${count(n)}`).join(" · ");
+const counts = (values, most) => Object.entries(values).sort((a, b) => b[1] - a[1]).slice(0, most).map(([name, n]) => `${name} (${count(n)})`).join(" · ");
 const size = (bytes) => (bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
 
 function layerRange(layers) {
@@ -25,7 +25,7 @@ export async function storeView({ corpus, models, tasks }) {
   const figures = {
     texts: count(corpus.texts),
     words: count(corpus.words),
-    models: count(Object.keys(models).length),
+    [Object.keys(models).length === 1 ? "model" : "models"]: count(Object.keys(models).length),
     "of activations": size(Object.values(models).reduce((sum, model) => sum + model.bytes, 0)),
   };
   const taskRows = Object.entries(tasks).map(([name, task]) => [
