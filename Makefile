@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+# Installing compiles nothing, so Python must keep what it compiles, or every process compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow bench
 

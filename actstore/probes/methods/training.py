@@ -97,10 +97,9 @@ class _Labels:
     def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
         self._targets, self._kind = targets, targets[0].kind
         self.count, self.outputs = len(targets), max(target.n_outputs for target in targets)
-        is_number = self._kind == "number"
-        self._mean, self._scale = (
-            (float(targets[0].train.mean()), float(targets[0].train.std()) or 1) if is_number else (0, 1)
-        )
+        self._mean, self._scale = 0.0, 1.0
+        if self._kind == "number":
+            self._mean, self._scale = float(targets[0].train.mean()), float(targets[0].train.std()) or 1.0
 
         def stacked(values: list[Any]) -> torch.Tensor:
             if self._kind == "class":
