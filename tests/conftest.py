@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from functools import cache
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 from actstore.corpus import SAMPLE, load_corpus
 
+gc.set_threshold(100_000)  # as the command line does
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

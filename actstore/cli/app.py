@@ -47,6 +47,7 @@ def extract_main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(program: typer.Typer, name: str, arguments: Sequence[str] | None) -> None:
+    gc.set_threshold(100_000)  # by default, collections take a quarter of the time of imports and of reading tables
     atexit.register(gc.freeze)  # spares the last collection, which takes half a second with these libraries loaded
     try:
         program(arguments, prog_name=name)

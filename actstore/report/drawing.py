@@ -45,6 +45,13 @@ def panels(count: int, *, columns: int = 3, width: float = 3.5, height: float = 
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
+def fix_layout(figure: Figure) -> None:
+    """Lay a finished figure out once. Each save would otherwise do it again, and draw the figure twice."""
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+
+
 def colours(count: int) -> list[Any]:
     return _COLOURS[:count] if count <= len(_COLOURS) else list(colormaps["turbo"](np.linspace(0.05, 0.95, count)))
 

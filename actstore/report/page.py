@@ -13,7 +13,7 @@ import pandas as pd
 from markupsafe import Markup
 
 from actstore.report import analysis_figures as figures
-from actstore.report.drawing import STYLE, Plot
+from actstore.report.drawing import STYLE, Plot, fix_layout
 from actstore.report.error_figures import error_items
 from actstore.report.html import template
 from actstore.report.pca_figures import pca_figures
@@ -56,6 +56,7 @@ def write_report(results: Results | Location, *, full: bool | None = None) -> Pa
     in_full = (everything.path / FIGURES).is_dir() if full is None else full
 
     def svg(plot: Plot, run: str) -> Markup:
+        fix_layout(plot.figure)
         for suffix in ("pdf", "png") if in_full else ():
             write_durably(everything.path / FIGURES / f"{run or 'all'}-{plot.name}.{suffix}", [_rendered(plot, suffix)])
         drawing = _rendered(plot, "svg").decode()

@@ -116,6 +116,7 @@ def test_local_workers_get_a_gpu_each_and_their_share_of_cores(monkeypatch):
         assert (cluster.client, cluster.gpu) == (None, 2)
 
 
+@pytest.mark.slow
 def test_local_workers_extract(tiny, tiny_store, store):
     opened = extract_activations(tiny("bert"), SAMPLE, store, workers=2, partition_rows=2048)
     np.testing.assert_allclose(opened.select(), open_store(tiny_store).select("bert"), atol=1e-4)

@@ -96,7 +96,7 @@ def test_bfloat16_is_stored_as_floats_that_plain_xarray_reads(corpus, store, pea
 
 def test_peak_memory_does_not_grow_with_the_number_of_partitions(tmp_path):
     model, peaks = tiny_model("gpt2", hidden_size=256, num_hidden_layers=2), []
-    for run, count in enumerate((4, 4, 40)):
+    for run, count in enumerate((1, 40)):  # the first run loads modules
         tracemalloc.start()
         opened = from_loaded(
             model,
@@ -108,8 +108,8 @@ def test_peak_memory_does_not_grow_with_the_number_of_partitions(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert opened.info()["models"]["gpt2"]["partitions"] == count
-    assert peaks[1] > 512 * 7 * 256 * 4  # so the partitions' buffers are being counted
-    assert peaks[2] < 1.3 * peaks[1]
+    partition = 512 * 7 * 256 * 4
+    assert partition < peaks[1] < 3 * partition  # one being computed, one being written, and small change
 
 
 def test_adding_layers_and_components_computes_only_those(tiny, corpus, store, tmp_path, written, notices):
