@@ -1,5 +1,6 @@
 """Every `resid` layer of a real model on the CPU: actstore to a durable store, the others only to memory."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import transformers
 from actstore.corpus import Corpus, load_corpus
 from actstore.extract import engines, extract_activations
 from actstore.extract.families import FAMILIES
+from actstore.extract.kernels import fuse_activation, use_onednn
 from actstore.extract.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
 
@@ -65,11 +67,11 @@ def _compare(bench: Bench, name: str, corpus: Corpus) -> None:
         return [tokenizer([texts[text] for text in batch], padding=True, return_tensors="pt") for batch in batches]
 
     in_order, by_length = padded(range(len(texts))), padded(np.argsort([len(own) for own in encoded]))
-    others: dict[str, Callable[[], object]] = {"bare forward pass": partial(bare_forward, model, ids)}
-    if getattr(model.config, "activation_function", None) == "gelu_new":
-        fused = transformers.AutoModel.from_pretrained(name, activation_function="gelu_pytorch_tanh").eval()
-        others["bare forward pass with actstore's fused GELU"] = partial(bare_forward, fused, ids)
-    others["output_hidden_states, padded batches of 32"] = partial(_hidden_states, model, in_order)
+    others: dict[str, Callable[[], object]] = {
+        "bare forward pass": partial(bare_forward, model, ids),
+        "bare forward pass with actstore's kernels": partial(bare_forward, _with_kernels(name), ids),
+        "output_hidden_states, padded batches of 32": partial(_hidden_states, model, in_order),
+    }
     if bench.peers:
         others["output_hidden_states, sorted by length"] = partial(_hidden_states, model, by_length)
         others["TransformerLens, padded batches of 32"] = _lens(name, model.config.num_hidden_layers, in_order)
@@ -79,11 +81,20 @@ def _compare(bench: Bench, name: str, corpus: Corpus) -> None:
     seconds = bench.medians(contenders | {label: partial(timed, action) for label, action in others.items()})
     blocks = model.get_submodule(FAMILIES[model.config.model_type].blocks)
     operations = 2 * len(ids) * sum(weight.numel() for weight in blocks.parameters())
+    ideal = operations / bench.torch_matmul_rate
     print_comparison(
         f"Extraction: {name}, {len(texts)} sentences, {len(ids):,} tokens",
         seconds,
-        lambda own: f"{len(ids) / own:5.0f} tokens/s, {operations / own / bench.matmul_rate:.0%} of matrix multiply",
+        lambda own: f"{len(ids) / own:5.0f} tokens/s, {ideal / own:.0%} of matrix multiply",
     )
+
+
+def _with_kernels(name: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name)
+    fuse_activation(config)
+    model = transformers.AutoModel.from_pretrained(name, config=config, dtype=torch.float32).eval()
+    use_onednn(model)
+    return model
 
 
 @torch.inference_mode()
@@ -115,7 +126,8 @@ def _nnsight(name: str, batches: list[Any]) -> Callable[[], None]:
     import nnsight
 
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
-    envoy = nnsight.NNsight(model)
+    with warnings.catch_warnings(action="ignore"):  # that BERT has modules called `output`
+        envoy = nnsight.NNsight(model)
     blocks = envoy.get(FAMILIES[model.config.model_type].blocks)
 
     def extract() -> None:

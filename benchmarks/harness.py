@@ -11,12 +11,17 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 
+from actstore.extract import extract_activations
+from actstore.extract.kernels import use_onednn
+
+_SIDE = 3000
 GUM_FILES = [f"ud/en_gum-2.5/en_gum-ud-{split}.conllu.gz" for split in ("train", "dev", "test")]
 
 
@@ -35,8 +40,6 @@ class Bench:
         return [f"{root}/{name}" for name in GUM_FILES] if root else ["ud:en_gum@r2.5"]
 
     def gum_store(self) -> Path:
-        from actstore.extract import extract_activations
-
         extract_activations(self.models[0], self.gum, self.work / "gum.zarr", spacing="words", final_norm=True)
         return self.work / "gum.zarr"
 
@@ -58,10 +61,17 @@ class Bench:
 
     @cached_property
     def matmul_rate(self) -> float:
-        """Floating-point operations a second, in float32."""
-        square = np.ones((3000, 3000), np.float32)
-        other = square.copy()
-        return 2 * 3000**3 / min(timed(lambda: square @ other) for _ in range(5))
+        """Floating-point operations a second through NumPy, in float32."""
+        square = np.ones((_SIDE, _SIDE), np.float32)
+        return _product_rate(partial(np.matmul, square, square.copy()))
+
+    @cached_property
+    def torch_matmul_rate(self) -> float:
+        """The same through PyTorch, with the faster of its two libraries."""
+        layer, square = torch.nn.Linear(_SIDE, _SIDE).requires_grad_(False), torch.ones(_SIDE, _SIDE)
+        usual = _product_rate(partial(layer, square))
+        use_onednn(layer)
+        return max(usual, _product_rate(partial(layer, square)))
 
     @cached_property
     def disk_rate(self) -> float:
@@ -75,6 +85,10 @@ def timed(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def _product_rate(product: Callable[[], object]) -> float:
+    return 2 * _SIDE**3 / min(timed(product) for _ in range(5))
 
 
 @dataclass(frozen=True)
@@ -113,7 +127,8 @@ def print_comparison(title: str, seconds: Mapping[str, float], note: Callable[[f
 def describe_machine(bench: Bench) -> str:
     return (
         f"{platform.machine()}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 1e9:.0f} GB; "
-        f"matrix multiply {bench.matmul_rate / 1e9:.0f} GFLOP/s; durable writes {bench.disk_rate / 1e6:.0f} MB/s; "
+        f"matrix multiply {bench.matmul_rate / 1e9:.0f} GFLOP/s in NumPy, "
+        f"{bench.torch_matmul_rate / 1e9:.0f} in PyTorch; durable writes {bench.disk_rate / 1e6:.0f} MB/s; "
         f"medians of {bench.repeats}"
     )
 

@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from actstore.extract.checkpoints import Checkpoint, explaining_hub_errors
 from actstore.extract.families import Architecture
+from actstore.extract.kernels import fuse_activation
 from actstore.messages import ActstoreError, notify
 from actstore.store.files import checksum
 
@@ -93,8 +94,8 @@ def load_weights(
 ) -> tuple[Any, set[str]]:
     """The model in evaluation mode, and the names of the parameters that the checkpoint does not have."""
     config = copy.deepcopy(config)
-    if backend == "hf" and getattr(config, "activation_function", None) == "gelu_new":
-        config.activation_function = "gelu_pytorch_tanh"  # the same function in one kernel instead of eight
+    if backend == "hf":
+        fuse_activation(config)
     loader = model_class(config, with_head=backend != "hf")
     options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
     # Only eager attention applies Gemma-2's soft cap, and TransformerLens hooks into no other.

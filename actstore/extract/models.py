@@ -21,6 +21,7 @@ from actstore.extract.backends.runner import Runner
 from actstore.extract.backends.tracing import TraceRunner, wrap_in_envoy
 from actstore.extract.checkpoints import Checkpoint, find_checkpoints
 from actstore.extract.families import Architecture
+from actstore.extract.kernels import use_onednn
 from actstore.extract.names import default_label, step_of, stored_label
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError
@@ -128,6 +129,8 @@ class SavedModel(Model):
                 model = wrap_in_bridge(model, self.tokenizer(), self._checkpoint.location)
             elif self.backend == "nnsight":
                 model = wrap_in_envoy(model)
+            else:
+                use_onednn(model)
             yield _RUNNERS[self.backend](model, self.architecture, settings.final_norm), fingerprint
 
     def clean_up(self) -> None:

@@ -1,0 +1,33 @@
+import pytest
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from actstore.extract.kernels import use_onednn
+
+
+class Doubling(torch.nn.Linear):
+    def forward(self, values):
+        return 2 * super().forward(values)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.Linear(24, 40),
+        lambda: torch.nn.Linear(24, 1, bias=False),
+        lambda: torch.nn.Linear(24, 24, dtype=torch.bfloat16),
+        lambda: Conv1D(24, 24),
+        lambda: Conv1D(40, 24),
+        lambda: Doubling(24, 40),
+    ],
+)
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (3, 5), (2, 3, 5)])
+@torch.inference_mode()
+def test_a_layer_computes_what_it_did_before(make, shape):
+    torch.manual_seed(0)
+    layer = make()
+    strided = torch.randn(*shape, 48, dtype=layer.weight.dtype)[..., ::2]
+    weight, expected = layer.weight.clone(), layer(strided)
+    use_onednn(layer)
+    torch.testing.assert_close(layer(strided), expected)
+    assert torch.equal(layer.weight, weight)
