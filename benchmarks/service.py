@@ -1,6 +1,7 @@
 """A real server process on loopback, beside reading the same store directly."""
 
 import re
+import socket
 import statistics
 import subprocess
 import sys
@@ -34,6 +35,17 @@ def _measure(bench: Bench, server: psutil.Process, url: str) -> None:
         with urllib.request.urlopen(f"{url}/v1/slice?model={model}&layers={LAYERS}&unit=subword") as reply:
             reply.readinto(np.empty(reply.length, np.uint8).data)
 
+    def over_bare_socket() -> None:
+        """What loopback itself costs: nothing is read, checked or framed."""
+        with (
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            socket.create_connection(listener.getsockname()) as near,
+        ):
+            sender = threading.Thread(target=_send, args=(listener.accept()[0], size))
+            sender.start()
+            near.recv_into(np.empty(size, np.uint8).data, size, socket.MSG_WAITALL)
+            sender.join()
+
     def watch() -> None:
         nonlocal peak
         while not ended.wait(0.05):
@@ -45,6 +57,7 @@ def _measure(bench: Bench, server: psutil.Process, url: str) -> None:
         "local select": lambda: timed(lambda: here.select(model, layers=LAYERS, unit="subword").values),
         "remote select": lambda: timed(lambda: there.select(model, layers=LAYERS, unit="subword").values),
         "GET /v1/slice": lambda: timed(over_plain_http),
+        "as many bytes over a bare socket": lambda: timed(over_bare_socket),
     }
     seconds = bench.medians(contenders, REPEATS)
     ended.set()
@@ -61,3 +74,10 @@ def _measure(bench: Bench, server: psutil.Process, url: str) -> None:
         there.select(model, layers=6).isel(token=random.choice(n_words, SCATTERED_WORDS, replace=False)).to_numpy()
 
     print(f"  {SCATTERED_WORDS} scattered words: {statistics.median(timed(scattered) for _ in range(31)) * 1e3:.0f} ms")
+
+
+def _send(connection: socket.socket, size: int) -> None:
+    piece = memoryview(bytes(2 << 20))
+    with connection:
+        for sent in range(0, size, len(piece)):
+            connection.sendall(piece[: size - sent])

@@ -1,7 +1,9 @@
 """The perceptron sweep and logistic regression on `inflection`: actstore from disk, scikit-learn from RAM."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 from scipy.special import log_softmax
@@ -11,6 +13,8 @@ from sklearn.preprocessing import StandardScaler
 
 from actstore import open_store
 from actstore.probes import fit_probes, load_probe
+from actstore.probes.methods import logistic
+from actstore.results import Results
 from benchmarks.harness import Bench, print_comparison, timed
 from benchmarks.ridge import InMemory
 
@@ -20,32 +24,54 @@ EPOCHS, BATCH, LAYER, ALPHA = 20, 256, 6, 1.0
 def run(bench: Bench) -> None:
     store, model = open_store(bench.gum_store()), bench.models[0]
     probe = partial(fit_probes, store, "inflection", model=model, gpus="none")
-    logistic = partial(probe, "logistic", layers=LAYER, alpha=ALPHA, control="none")
-    results = logistic()
-    rows = InMemory.of(bench.gum_store(), model, results.examples)
+    rows = InMemory.of(bench.gum_store(), model, probe("mean-diff", layers=LAYER).examples)
     train, labels = rows.values[LAYER][rows.split == "train"], rows.labels["inflection"][rows.split == "train"]
-    warnings.simplefilter("ignore")  # that scikit-learn stopped at the given number of epochs
+    with warnings.catch_warnings(action="ignore"):  # that a fit stopped at the given number of steps
+        _compare_perceptrons(bench, probe, train, labels, n_probes=2 * len(rows.values))
+        _compare_logistic(bench, probe, train, labels)
 
-    def perceptron() -> None:
+
+def _compare_perceptrons(
+    bench: Bench, probe: Callable[..., Results], train: np.ndarray, labels: np.ndarray, n_probes: int
+) -> None:
+    def theirs() -> None:
         network = MLPClassifier(64, batch_size=BATCH, max_iter=EPOCHS, n_iter_no_change=EPOCHS, random_state=0)
         network.fit(StandardScaler().fit_transform(train), labels)
 
-    probes = 2 * len(rows.values)
     sweep = partial(probe, "mlp", epochs=EPOCHS, patience=EPOCHS, batch_size=BATCH)
     seconds = bench.medians(
-        {"actstore": lambda: timed(sweep) / probes, "scikit-learn MLPClassifier": partial(timed, perceptron)}
+        {"actstore": lambda: timed(sweep) / n_probes, "scikit-learn MLPClassifier": partial(timed, theirs)}
     )
-    print_comparison(f"Perceptron: seconds per probe, {probes} probes, {EPOCHS} epochs in batches of {BATCH}", seconds)
+    print_comparison(
+        f"Perceptron: seconds per probe, {n_probes} probes, {EPOCHS} epochs in batches of {BATCH}", seconds
+    )
 
+
+def _compare_logistic(bench: Bench, probe: Callable[..., Results], train: np.ndarray, labels: np.ndarray) -> None:
     reference, scaler = LogisticRegression(C=1 / ALPHA, max_iter=1000), StandardScaler()
-    theirs = partial(timed, lambda: reference.fit(scaler.fit_transform(train), labels))
-    seconds = bench.medians({"actstore": partial(timed, logistic), "scikit-learn LogisticRegression": theirs})
-    print_comparison(f"Logistic regression: layer {LAYER}, alpha {ALPHA}", seconds)
-    arrays, truth = load_probe(results.path).arrays, np.unique(labels, return_inverse=True)[1]
-    fits = {
-        "actstore": (train.astype(np.float64) @ arrays["weight"].T + arrays["bias"], arrays["weight"] * scaler.scale_),
-        "scikit-learn": (reference.decision_function(scaler.transform(train)), reference.coef_),
+    truth = np.unique(labels, return_inverse=True)[1]
+
+    def theirs() -> None:
+        reference.fit(scaler.fit_transform(train), labels)
+
+    def ours(iterations: int = logistic.MAX_ITERATIONS) -> Results:
+        with patch.object(logistic, "MAX_ITERATIONS", iterations):
+            return probe("logistic", layers=LAYER, alpha=ALPHA, control="none")
+
+    def loss(scores: np.ndarray, weights: np.ndarray) -> float:
+        return ALPHA / 2 * (weights**2).sum() - log_softmax(scores, axis=1)[np.arange(len(truth)), truth].sum()
+
+    def our_loss(results: Results) -> float:
+        arrays = load_probe(results.path).arrays
+        return loss(train.astype(np.float64) @ arrays["weight"].T + arrays["bias"], arrays["weight"] * scaler.scale_)
+
+    theirs()
+    their_loss = loss(reference.decision_function(scaler.transform(train)), reference.coef_)
+    enough = next(count for count in range(10, logistic.MAX_ITERATIONS, 5) if our_loss(ours(count)) <= their_loss)
+    contenders = {
+        f"actstore, stopped at a loss of {our_loss(ours(enough)):.1f}": partial(ours, enough),
+        f"actstore, to its end at {our_loss(ours()):.1f}": ours,
+        f"scikit-learn, to its end at {their_loss:.1f}": theirs,
     }
-    for name, (scores, weights) in fits.items():
-        loss = ALPHA / 2 * (weights**2).sum() - log_softmax(scores, axis=1)[np.arange(len(truth)), truth].sum()
-        print(f"  {name} ends at a loss of {loss:.3f}")
+    seconds = bench.medians({name: partial(timed, fit) for name, fit in contenders.items()})
+    print_comparison(f"Logistic regression: layer {LAYER}, alpha {ALPHA}", seconds)

@@ -14,7 +14,7 @@ from fastapi.staticfiles import StaticFiles
 from actstore.messages import ActstoreError, notify
 from actstore.query.remote import ERROR_KINDS, TOKEN_VARIABLE
 from actstore.service import catalogue, findings, slices, tree
-from actstore.service.guard import HEALTH, Guard, Limits, Load, Refusal, is_loopback
+from actstore.service.guard import HEALTH, Guard, Limits, Refusal, is_loopback
 from actstore.service.served import Problem, Served
 from actstore.store.files import Location
 
@@ -32,7 +32,7 @@ def create_app(
     store: Location, results: Location | None = None, *, token: str | None = None, limits: Limits | None = None
 ) -> FastAPI:
     """The service as an ASGI application. Without a `token` it answers only as localhost."""
-    limits, load = limits or Limits(), Load()
+    served = Served(store, results, limits or Limits())
     app = FastAPI(
         title="actstore",
         version=version("actstore"),
@@ -41,21 +41,21 @@ def create_app(
         redoc_url=None,
         responses={status: {"model": Problem, "description": meaning} for status, meaning in _STATUSES.items()},
     )
-    app.state.served = Served(store, results, limits)
+    app.state.served = served
     for module in (catalogue, slices, findings, tree):
         app.include_router(module.router, prefix="/v1")
 
     @app.get(HEALTH)
     async def health() -> dict[str, str | int]:
         """Whether the service is up, and how many requests for data are under way. Needs no token."""
-        return {"status": "ok", "requests": load.requests}
+        return {"status": "ok", "requests": served.load.requests}
 
     app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
     app.add_api_route("/docs", lambda: RedirectResponse("./#api"), include_in_schema=False)
     app.mount("/static", StaticFiles(directory=_STATIC))
     for kind in (Refusal, ActstoreError, RequestValidationError):
         app.add_exception_handler(kind, _answer)
-    app.add_middleware(Guard, token=token, limits=limits, load=load)
+    app.add_middleware(Guard, token=token, limits=served.limits, load=served.load)
     return app
 
 
@@ -85,6 +85,8 @@ def serve(
         raise ActstoreError(
             f"Cannot listen on {host} port {port}: {error}. Choose another --host or --port."
         ) from error
+    if is_loopback(host):  # with no network to fill, a small buffer is faster: it stays in the processor's cache
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 256 << 10)
     name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     notify(f"Serving {store} at http://{name}:{listener.getsockname()[1]} until Ctrl-C.")
     with listener:

@@ -17,12 +17,12 @@ from actstore.query.source import FileSource
 from actstore.query.store import Store
 from actstore.results.folder import ResultsFolder
 from actstore.results.view import Results
-from actstore.service.guard import Limits, Refusal
+from actstore.service.guard import Limits, Load, Refusal
 from actstore.store.files import Location
 
 T = TypeVar("T")
 MAX_PAGE_ROWS, MAX_WHERE_CHARACTERS = 10_000, 10_000
-BLOCK_BYTES = 2 << 20
+_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_TOGETHER = 2 << 20, 12 << 20, 64 << 20
 
 
 class Problem(BaseModel):
@@ -52,7 +52,7 @@ class Paging(BaseModel):
 class Served:
     def __init__(self, store: Location, results: Location | None, limits: Limits) -> None:
         self.source, self.limits = FileSource(store), limits
-        self.store = Store(self.source)
+        self.store, self.load = Store(self.source), Load()
         self.info: tuple[Any, dict[str, Any]] | None = None  # what it was worked out from, and `store.info()`
         self._folder = None if results is None else ResultsFolder(results)
         self._threads: anyio.CapacityLimiter | None = None
@@ -66,6 +66,11 @@ class Served:
         if self._folder is None:
             raise Refusal(404, "request", "This service has no results. Start it with --results.")
         return Results(self._folder)
+
+    @property
+    def block_bytes(self) -> int:
+        """For a reply that starts now. Large blocks are faster, but every reply under way holds one."""
+        return max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, _BLOCKS_TOGETHER // max(1, self.load.requests)))
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """More threads than cores would only take more memory."""

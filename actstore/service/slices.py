@@ -18,7 +18,7 @@ from actstore.query.projection import project
 from actstore.query.remote import MAX_ROWS_PER_REQUEST
 from actstore.query.selection import choose_layers
 from actstore.service.guard import Refusal
-from actstore.service.served import BLOCK_BYTES, MAX_WHERE_CHARACTERS, Page, Paging, Served, TheStore, records
+from actstore.service.served import MAX_WHERE_CHARACTERS, Page, Paging, Served, TheStore, records
 
 router = APIRouter()
 MAX_POINTS = 5000
@@ -82,8 +82,11 @@ async def slice_(served: TheStore, asked: Annotated[SliceAsked, Query()]) -> Str
     if not selection.size:
         raise ActstoreError("The selection is empty. Check where, offset and limit.")
     if asked.format == "arrow":
-        return await served.stream(streaming.arrow_stream(selection, BLOCK_BYTES), None, _ARROW)
-    header, values = streaming.npy_header(selection.shape), streaming.value_bytes(selection, BLOCK_BYTES, ahead=0)
+        return await served.stream(streaming.arrow_stream(selection, served.block_bytes), None, _ARROW)
+    header, values = (
+        streaming.npy_header(selection.shape),
+        streaming.value_bytes(selection, served.block_bytes, ahead=0),
+    )
     first = await served.compute(next, values)
     return await served.stream(chain([header, first], values), len(header) + selection.nbytes)
 
@@ -129,7 +132,7 @@ async def rows(
         if choose_layers(plan, component, layer) != [layer]:
             raise ActstoreError(f"{component} has no layer {layer}.")
         reader, groups = served.source.readers(plan, component, [layer])[layer], _groups_in(body, plan.n_rows)
-        parts = blocks(len(groups), BLOCK_BYTES // (4 * reader.width))
+        parts = blocks(len(groups), served.block_bytes // (4 * reader.width))
         pieces = (reader.read(groups.take(np.arange(part.start, part.stop)), pool).data.cast("B") for part in parts)
         return pieces, _check_size(served, 4 * reader.width * len(groups))
 

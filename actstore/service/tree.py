@@ -9,7 +9,7 @@ from fastapi.responses import Response
 
 from actstore.query.groups import blocks
 from actstore.service.guard import Refusal
-from actstore.service.served import BLOCK_BYTES, Served, TheStore
+from actstore.service.served import Served, TheStore
 from actstore.store.files import PARTIAL_SUFFIX, Files
 
 router = APIRouter()
@@ -37,7 +37,7 @@ async def file(
         if start >= stop:
             raise Refusal(416, "request", f"The file has {size} bytes.", {"Content-Range": f"bytes */{size}"})
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
-    pieces = _pieces(served.source.files, path, start, start if request.method == "HEAD" else stop)
+    pieces = _pieces(served.source.files, path, start, start if request.method == "HEAD" else stop, served.block_bytes)
     return await served.stream(
         pieces, stop - start, status_code=206 if "Content-Range" in headers else 200, headers=headers
     )
@@ -59,7 +59,7 @@ def _size(served: Served, path: str) -> int:
     return size
 
 
-def _pieces(files: Files, path: str, start: int, stop: int) -> Iterator[bytes]:
+def _pieces(files: Files, path: str, start: int, stop: int, block_bytes: int) -> Iterator[bytes]:
     with files.open(path) as opened:
-        for part in blocks(stop - start, BLOCK_BYTES):
+        for part in blocks(stop - start, block_bytes):
             yield next(opened.read([(start + part.start, part.stop - part.start, None)])).tobytes()

@@ -66,9 +66,12 @@ class RemoteRanges:
 def _adjacent(ranges: Sequence[ByteRange], most_bytes: int) -> list[list[ByteRange]]:
     """Runs of ranges that have no more than a checksum between them."""
     runs: list[list[ByteRange]] = []
+    start = end = 0
     for own in ranges:
-        follows = runs and 0 <= own[0] - sum(runs[-1][-1][:2]) <= 4 and len(runs[-1]) < _MOST_RANGES_AT_ONCE
-        if not follows or own[0] - runs[-1][0][0] > most_bytes:
+        follows = runs and 0 <= own[0] - end <= 4 and len(runs[-1]) < _MOST_RANGES_AT_ONCE
+        if not follows or own[0] - start > most_bytes:
             runs.append([])
+            start = own[0]
         runs[-1].append(own)
+        end = own[0] + own[1]
     return runs

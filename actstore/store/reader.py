@@ -41,14 +41,18 @@ class LayerReader:
         consecutive = bool(np.all(np.diff(rows) == 1) and np.all(np.diff(targets) == 1))
         stretch = out[targets[0] : targets[0] + len(rows)]
         if consecutive and stretch.flags.c_contiguous and out.dtype == stored.dtype and not stored.compressed:
-            places = [stretch[run] if run.stop - run.start == stored.chunk_rows else None for run in runs]
+            whole = stretch[-rows[0] % stored.chunk_rows :]
+            whole = whole[: len(whole) - len(whole) % stored.chunk_rows].view(np.uint8)
+            first, count = int(rows_in_chunk[0] > 0), len(whole) // stored.chunk_rows
+            places[first : first + count] = whole.reshape(count, stored.chunk_rows * whole.shape[1])
         shard = Shard(self._files, self._plan, self._component, self._layer, partition)
         values = shard.read_chunks(self._records[partition], chunks[[run.start for run in runs]].tolist(), places)
-        for run, place, chunk in zip(runs, places, values, strict=True):
-            if not consecutive:
-                out[targets[run]] = chunk[rows_in_chunk[run]]
-            elif place is None:  # slices copy once, where index arrays copy twice
+        for position, chunk in values:
+            run = runs[position]
+            if consecutive:  # slices copy once, where index arrays copy twice
                 stretch[run] = chunk[rows_in_chunk[run.start] : rows_in_chunk[run.stop - 1] + 1]
+            else:
+                out[targets[run]] = chunk[rows_in_chunk[run]]
 
 
 def _runs(ascending: np.ndarray) -> list[slice]:

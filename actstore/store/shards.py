@@ -52,21 +52,21 @@ class Shard:
 
     def read_chunks(
         self, record: ShardRecord, chunks: Sequence[int], places: Sequence[np.ndarray | None]
-    ) -> Iterator[np.ndarray]:
-        """The `(chunk_rows, dim)` values of each chunk, checked against the completion record.
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each chunk's position in `chunks` and its `(chunk_rows, dim)` values, checked against the completion record.
 
-        A chunk that has a place, which must be laid out as it is stored, is read straight into it.
+        A chunk that has a place for its stored bytes is read straight into it instead, and checked there.
         """
         with self._files.open(self.path) as file:
             checksums, index = self._read_footer(file, record)
             ranges = [
-                (index[chunk][0], index[chunk][1] - 4, None if place is None else place.reshape(-1).view(np.uint8))
-                for chunk, place in zip(chunks, places, strict=True)
+                (index[chunk][0], index[chunk][1] - 4, place) for chunk, place in zip(chunks, places, strict=True)
             ]
-            for chunk, (_, size, _), data in zip(chunks, ranges, file.read(ranges), strict=True):
-                if len(data) != size or checksum(data) != checksums[chunk]:
-                    raise self._bad_chunk(chunk)
-                yield _decode(data, self._component)
+            for position, ((_, size, place), data) in enumerate(zip(ranges, file.read(ranges), strict=True)):
+                if len(data) != size or checksum(data) != checksums[chunks[position]]:
+                    raise self._bad_chunk(chunks[position])
+                if place is None:
+                    yield position, _decode(data, self._component)
 
     def check(self, record: ShardRecord, *, every_chunk: bool) -> None:
         """Raise unless the size and footer, and if asked all the values and their checksums, are as recorded."""

@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from actstore.compute.onednn import weighted_sums
 from actstore.extract.kernels import use_onednn
 
 
@@ -31,3 +32,13 @@ def test_a_layer_computes_what_it_did_before(make, shape):
     use_onednn(layer)
     torch.testing.assert_close(layer(strided), expected)
     assert torch.equal(layer.weight, weight)
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+def test_weighted_sums_and_their_gradient_are_those_of_a_float64_product(rows):
+    torch.manual_seed(0)
+    weights, values = torch.randn(3, 128, 400, requires_grad=True), torch.randn(3, rows, 400)
+    results = []
+    for sums in (weighted_sums(weights, values), (weights.double() @ values.double().mT).float()):
+        results.append([sums, *torch.autograd.grad((sums.mT * torch.arange(128.0)).square().mean(), weights)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from actstore.compute.jobs import Job
+from actstore.compute.onednn import weighted_sums
 from actstore.probes.features import LayerFeatures, Subset
 from actstore.probes.methods.applying import outcome_of
 from actstore.probes.methods.inputs import WINDOW_BYTES, Inputs, Window, read_features
@@ -91,7 +92,7 @@ class _Perceptron:
         places = (members[:, None] * window.values.shape[1] + rows).flatten()
         values = window.values.flatten(0, 1).index_select(0, places).view(len(members), len(rows), -1)
         # A task and its control read the same rows, so their first layers are one product.
-        hidden = torch.bmm(weights["hidden_weight"].flatten(1, 2), values.mT)
+        hidden = weighted_sums(weights["hidden_weight"].flatten(1, 2), values)
         return output_layer(weights, hidden.unflatten(1, (-1, self.hidden)))
 
 

@@ -118,7 +118,8 @@ class _Labels:
         labels = labels.expand(len(scores), *labels.shape)
         if self._kind == "class":
             scores = scores if self._absent is None else scores + self._absent
-            losses = functional.cross_entropy(scores.flatten(0, 2), labels.flatten(), ignore_index=-1, reduction="none")
+            by_class = scores.mT.flatten(0, 1)  # as networks lay them out, and softmax is then vectorised over rows
+            losses = functional.cross_entropy(by_class, labels.flatten(0, 1), ignore_index=-1, reduction="none")
             return losses.view(labels.shape).sum(2)
         loss: Callable[..., torch.Tensor] = (
             functional.mse_loss if self._kind == "number" else functional.binary_cross_entropy_with_logits
