@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9.5,
+    "axes.axisbelow": True,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "#e4e4e4",

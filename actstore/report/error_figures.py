@@ -90,7 +90,7 @@ def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str,
             [f"{shortened(a, 14)} as {shortened(b, 14)}" for a, b in zip(own["label"], own["predicted"], strict=True)],
         )
         left.set(
-            title=f"{model}: confusions" + (f" before and from layer {own['layer'].iloc[0]}" if len(own) else ""),
+            title=f"{model}: confusions" + (f" before and after layer {own['layer'].iloc[0]:g}" if len(own) else ""),
             xlabel="mistakes, summed over layers",
         )
         counts = fates.loc[fates["model"] == model, "fate"].value_counts().reindex(FATES, fill_value=0)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from actstore.report.curves import base_model, is_per_head, main_curves, over_seeds, quantity, series_names
@@ -54,9 +55,18 @@ def _lines(table: pd.DataFrame, column: str, label: str | None) -> Figure:
                 if len(colour_of) <= _MOST_CURVES_WITH_CONTROLS:
                     axes.plot(curve["layer"], curve["control"], linestyle="--", linewidth=1, color=colour)
         if column == "score" and np.ptp(rows["majority_accuracy"].to_numpy(float)) < 0.005:
-            axes.axhline(rows["majority_accuracy"].mean(), linestyle=":", linewidth=1, color="grey")
+            _mark_majority(axes, rows["majority_accuracy"].mean())
     legend_below(figure)
     return figure
+
+
+def _mark_majority(axes: Axes, accuracy: float) -> None:
+    """A line far below the curves would flatten them, so there it is given in words."""
+    low, high = axes.get_ylim()
+    if accuracy > low - (high - low):
+        axes.axhline(accuracy, linestyle=":", linewidth=1, color="grey")
+    else:
+        axes.text(0.5, 0.02, f"majority class: {accuracy:.2f}", transform=axes.transAxes, ha="center", color="grey")
 
 
 def _head_maps(table: pd.DataFrame) -> Iterator[Plot]:

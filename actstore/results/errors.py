@@ -93,22 +93,21 @@ class Errors:
         return pd.concat(tables, names=["model", "layer"]).reset_index()
 
     def confusions(self, layer: int | None = None) -> pd.DataFrame:
-        """Each mistake's count summed over the layers `before` this one, and `after`: this one and later.
+        """Each mistake's count summed over the layers `before` this one, and over those `after` it.
 
-        The layer defaults to each model's middle one.
+        The layer defaults to each model's median, which leaves as many layers on one side as on the other.
         """
         tables = {}
         for model, predicted in self._predicted.items():
-            middle = predicted.columns[len(predicted.columns) // 2] if layer is None else layer
+            middle = float(np.median(predicted.columns)) if layer is None else layer
             examples, columns = np.nonzero(predicted.to_numpy() != self._truth[:, None])
-            is_after = predicted.columns.to_numpy()[columns] >= middle
+            layers = predicted.columns.to_numpy()[columns]
             names = {
                 "label": self._names[self._truth[examples]],
                 "predicted": self._names[predicted.to_numpy()[examples, columns]],
             }
-            counts = (
-                pd.DataFrame({**names, "before": ~is_after, "after": is_after}).groupby(["label", "predicted"]).sum()
-            )
+            sides = {"before": layers < middle, "after": layers > middle}
+            counts = pd.DataFrame(names | sides).groupby(["label", "predicted"]).sum()
             tables[model, middle] = counts.iloc[np.argsort(-counts.sum(axis=1).to_numpy(), kind="stable")]
         return pd.concat(tables, names=["model", "layer"]).reset_index()
 

@@ -52,8 +52,13 @@ def test_accuracy_by_group_and_f1(errors):
 
 
 def test_confusions_and_shared_errors(errors):
-    confusions = errors.confusions(2).query("model == 'one'")[["label", "predicted", "before", "after"]]
-    assert confusions.values.tolist() == [["VERB", "NOUN", 2, 1], ["DET", "NOUN", 1, 1], ["NOUN", "VERB", 1, 0]]
+    def counts(*layer):
+        own = errors.confusions(*layer).query("model == 'one'")
+        return own[["label", "predicted", "before", "after"]].values.tolist()
+
+    # The verb is wrong at every layer, so it must count the same on both sides of the middle.
+    assert counts() == [["VERB", "NOUN", 1, 1], ["DET", "NOUN", 0, 1], ["NOUN", "VERB", 1, 0]]
+    assert counts(2) == [["VERB", "NOUN", 2, 0], ["DET", "NOUN", 1, 0], ["NOUN", "VERB", 1, 0]]
     assert len(errors.mistakes().query("model == 'one'")) == 6
     # Both are best at layer 0, where they share the verb and each has a mistake of its own.
     assert errors.shared().values.tolist() == [["one", "other", 1, 1, 1, 1, 0.8]]
