@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import pandas as pd
 from matplotlib import colormaps
-from matplotlib.ticker import ScalarFormatter
 
 from actstore.report.curves import is_per_head, main_curves, over_seeds, quantity, series_names
 from actstore.report.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
@@ -128,7 +127,7 @@ def analogy_figures(table: pd.DataFrame) -> Iterator[Plot]:
     axes.axline((1, 1), (10, 10), color="grey", linewidth=1)
     axes.set(xscale="log", yscale="log", xlabel="rank with whole-word tokens", ylabel="rank with averaged subwords")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(ScalarFormatter())
+        axis.set_major_formatter("{x:,.0f}")
     axes.minorticks_off()
     legend_below(figure)
     yield Plot("analogies", "Analogies", "Above the line, averaging subwords ranks the answer worse.", figure)
