@@ -22,6 +22,7 @@ from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
 
 _TEST = "test:"
+_FEW_TO_VALIDATE = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +161,11 @@ def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, nee
                 + " With a fixed --alpha, ridge and logistic need none."
                 * (role == VALIDATION)
             )
+    if 0 < (count := len(positions.get(VALIDATION, ()))) < _FEW_TO_VALIDATE:
+        notify(
+            f"Warning: {design.data.task.name} is validated on only {count} examples, so what is chosen on them "
+            "(the best layer, a penalty, when to stop) is close to chance."
+        )
     return Round(positions, subsets)
 
 

@@ -48,6 +48,15 @@ def test_dev_trains_without_train_and_gives_up_rows_only_when_something_is_chose
     assert "dev trains" in notices.text
 
 
+@pytest.mark.parametrize(("n_dev", "warned"), [(19, True), (20, False)])
+def test_a_tiny_validation_set_is_warned_of(store, notices, n_dev, warned):
+    values, labels = planted_classes(160 + n_dev, 4, 2)
+    fit_probes(
+        text_store(store, values, label=labels, split=["train"] * 120 + ["test"] * 40 + ["dev"] * n_dev), "label"
+    )
+    assert (f"label is validated on only {n_dev} examples" in notices.text) == warned
+
+
 def test_folds_keep_groups_together_and_test_every_example_once(store):
     values, labels = planted_classes(120, 6, 2, noise=3)
     pair = np.arange(120) // 2
