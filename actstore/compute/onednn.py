@@ -17,6 +17,11 @@ def linear(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
 
 
+def linear_gelu(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """`linear` and then GELU in its tanh form, which alone is four times slower in PyTorch."""
+    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "gelu", [], "tanh")
+
+
 def weighted_sums(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """`weights @ values.mT` for stacks of matrices, where only the weights need a gradient."""
     if takes(values) and weights.shape[1] * values[0].numel() >= _SMALLEST_PRODUCT:

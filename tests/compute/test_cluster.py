@@ -52,7 +52,7 @@ def numbers(results):
 
 
 def test_two_workers_give_the_store_and_scores_of_one_process_even_if_one_is_killed(scheduler, tiny, store, tmp_path):
-    settings = {"components": "resid,attn", "partition_rows": 128}
+    settings = {"components": "resid,attn", "partition_rows": 256}
     alone = extract_activations(tiny("gpt2"), SAMPLE, tmp_path / "alone.zarr", **settings)
     victim, records_at_death = next(iter(scheduler.run(os.getpid).values())), []
 

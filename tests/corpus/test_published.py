@@ -33,7 +33,9 @@ COUNTS = {
 }
 
 
-@pytest.mark.parametrize("name", COUNTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name.startswith("ud/") else name for name in COUNTS]
+)
 def test_counts(corpora, name):
     corpus = load_corpus(corpora / name, encoding="latin-1" if name == "conll2002_nl" else "utf-8")
     splits = corpus.texts["split"].astype(str)
@@ -48,6 +50,7 @@ def test_target_words(corpora):
     assert corpus.words["text"].value_counts()[targets["text"]].sum() == 1595
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "needs"),
     [("up/de_gsd-2.0", "Dependencies 2.9.*German-GSD"), ("spr/spr2", "English 1.2"), ("spr/spr1", "Penn Treebank")],
@@ -57,6 +60,7 @@ def test_stand_off_files_say_what_they_need(corpora, name, needs):
         load_corpus(corpora / name)
 
 
+@pytest.mark.slow
 def test_stand_off_files_join_their_treebanks(corpora, notices):
     roles = load_corpus([corpora / "ud/en_ewt-1.2", corpora / "spr/spr2"])
     assert roles.texts["split"][roles.spans["spr"]["text"]].value_counts().to_dict() == {"dev": 632, "test": 582}

@@ -112,7 +112,9 @@ def test_goldfish_gets_its_own_tokenizer_and_leading_token(tmp_path, store):
     ]
 
 
-@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize(
+    "name", [TOKENIZERS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in TOKENIZERS[1:])]
+)
 def test_in_every_language_a_word_has_exactly_the_tokens_that_overlap_it(corpora, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     for language in LANGUAGES:

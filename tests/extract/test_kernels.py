@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Config
 from transformers.pytorch_utils import Conv1D
 
 from actstore.compute.onednn import weighted_sums
@@ -32,6 +33,20 @@ def test_a_layer_computes_what_it_did_before(make, shape):
     use_onednn(layer)
     torch.testing.assert_close(layer(strided), expected)
     assert torch.equal(layer.weight, weight)
+
+
+@pytest.mark.parametrize("activation", ["gelu_pytorch_tanh", "gelu", "relu"])
+@pytest.mark.parametrize("scale", [1, 30, 1e4, float("nan")])
+@torch.inference_mode()
+def test_gpt2s_perceptron_computes_what_it_did_before(activation, scale):
+    torch.manual_seed(0)
+    perceptron = GPT2MLP(96, GPT2Config(n_embd=24, activation_function=activation)).eval()
+    values = scale * torch.randn(3, 5, 24)
+    expected = perceptron(values) / scale
+    use_onednn(perceptron)
+    result = perceptron(values)
+    assert result.isnan().all() == values.isnan().all()
+    torch.testing.assert_close(result / scale, expected, rtol=1e-5, atol=1e-7, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [3, 200])

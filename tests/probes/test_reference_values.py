@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from actstore.extract import extract_activations
-from actstore.probes import fit_pca, fit_probes
+from actstore.probes import fit_pca, fit_probes, steer
 from actstore.store import annotate
 
 pytestmark = pytest.mark.slow
@@ -22,6 +22,12 @@ def test_english(model, corpora, store):
         assert table[name].tolist() == pytest.approx(expected, rel=0.03, abs=2)
     scores = fit_probes(store, "inflection,lemma", alpha=0.01, intercept=False, min_count=4, split_by="example").scores
     assert scores["accuracy"].tolist() == pytest.approx(np.concatenate(ENGLISH[model][3:]), abs=0.02)
+    if model == "bert-base":
+        ridge, perceptron = fit_probes(store, "inflection", "ridge,mlp", layers=6).scores["accuracy"]
+        flips = steer(store, "inflection", layers=6).steering.set_index(["method", "strength"])["flip_rate"]
+        print(np.round([ridge, perceptron, flips["difference", 5]], 3))
+        assert perceptron == pytest.approx(ridge, abs=0.02)
+        assert flips["difference", 5] > 0.9
 
 
 def test_dutch(corpora, store):

@@ -25,12 +25,12 @@ SURVIVED = {
 
 
 @pytest.mark.parametrize("moments", [MOMENTS[:2], pytest.param(MOMENTS[2:], marks=pytest.mark.slow)], ids=["2", "18"])
-@pytest.mark.parametrize("fault", ["kill", "full disk", "ctrl-c"])
-def test_an_extraction_that_is_cut_short_resumes(fault, moments, tiny, tmp_path):
-    command = [sys.executable, "-m", "tests.support.crashing", tiny("gpt2"), tmp_path, fault, *map(str, moments)]
+def test_an_extraction_that_is_cut_short_resumes(moments, tiny, tmp_path):
+    command = [sys.executable, "-m", "tests.support.crashing", tiny("gpt2"), tmp_path, *map(str, moments)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout.splitlines()[-1]) == [SURVIVED] * len(moments), done.stderr
+    expected = {fault: [SURVIVED] * len(moments) for fault in ("kill", "full disk", "ctrl-c")}
+    assert json.loads(done.stdout.splitlines()[-1]) == expected, done.stderr
 
 
 def test_one_writer_per_model_and_a_dead_one_blocks_nobody(tiny, store):

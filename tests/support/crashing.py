@@ -1,6 +1,6 @@
 """Runs `extract` in forked children that die, or find the disk full, at chosen moments.
 
-`python -m tests.support.crashing MODEL STORE FAULT MOMENT...` prints, for each moment, what a reader then saw.
+`python -m tests.support.crashing MODEL FOLDER MOMENT...` prints, for each fault and moment, what a reader then saw.
 """
 
 import builtins
@@ -69,24 +69,24 @@ def reads(store):
         return None
 
 
+def aftermath(model, store, fault, step, clean):
+    shutil.rmtree(store, ignore_errors=True)
+    status, _ = extract(model, store, fault, step)
+    between = reads(store)
+    resumed, _ = extract(model, store)
+    return {
+        "failed": status != 0 and status != 99,
+        "read as whole in between": between is not None and (fault != "ctrl-c" or between != clean),
+        "resumed to the clean values": resumed == 0 and clean is not None and reads(store) == clean,
+        "files written by a second rerun": extract(model, store)[1],
+        "partial files left": len(list(store.rglob("*.partial"))),
+    }
+
+
 if __name__ == "__main__":
-    model, folder, fault, *moments = sys.argv[1:]
-    _, steps = extract(model, Path(folder, "clean.zarr"))
-    clean, reports = reads(Path(folder, "clean.zarr")), []
-    for moment in moments:
-        store = Path(folder, "store.zarr")
-        shutil.rmtree(store, ignore_errors=True)
-        # Up to the last step before the last record is in place.
-        status, _ = extract(model, store, fault, 1 + int(float(moment) * (steps - 2)))
-        between = reads(store)
-        resumed, _ = extract(model, store)
-        reports.append(
-            {
-                "failed": status != 0 and status != 99,
-                "read as whole in between": between is not None and (fault != "ctrl-c" or between != clean),
-                "resumed to the clean values": resumed == 0 and clean is not None and reads(store) == clean,
-                "files written by a second rerun": extract(model, store)[1],
-                "partial files left": len(list(store.rglob("*.partial"))),
-            }
-        )
-    print(json.dumps(reports))
+    model, folder, *moments = sys.argv[1:]
+    _, n_steps = extract(model, Path(folder, "clean.zarr"))
+    clean, store = reads(Path(folder, "clean.zarr")), Path(folder, "store.zarr")
+    steps = [1 + int(float(moment) * (n_steps - 2)) for moment in moments]  # all before the last record is in place
+    faults = "kill", "full disk", "ctrl-c"
+    print(json.dumps({fault: [aftermath(model, store, fault, step, clean) for step in steps] for fault in faults}))

@@ -33,7 +33,7 @@ models = ["./run"]
 """
 
 
-@pytest.mark.parametrize("drop", ["true", "false"])
+@pytest.mark.parametrize("drop", ["true", pytest.param("false", marks=pytest.mark.slow)])
 def test_a_study_goes_on_past_a_missing_model_and_a_second_run_does_nothing(drop, tiny, write, tmp_path, capsys):
     file, out = write("study.toml", STUDY.format(bert=tiny("bert"), sample=SAMPLE, drop=drop)), tmp_path / "out"
     for step in (1, 2):
