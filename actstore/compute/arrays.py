@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 Array = Any  # lives where its backend computes
+# Wider products and factorisations go in panels: at 16,384 columns OpenBLAS's threaded AVX-512 code crashes.
+WIDEST_SYMMETRIC = 4096
 
 
 @dataclass(frozen=True)

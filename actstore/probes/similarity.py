@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.compute.arrays import array_backend
+from actstore.compute.arrays import WIDEST_SYMMETRIC, array_backend
 from actstore.compute.jobs import Job, run_jobs
 from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.probes.analysis import Analysis
@@ -18,6 +18,7 @@ from actstore.probes.sample import digest_of
 from actstore.probes.settings import Selection
 from actstore.probes.sites import claim_run
 from actstore.probes.splits import random_for
+from actstore.query.groups import blocks
 from actstore.query.outliers import OUTLIER_FACTOR, find_outliers
 from actstore.query.store import Store
 from actstore.results.view import Results
@@ -153,10 +154,11 @@ def _cross_norm(one: _Side, other: _Side | None, gpu: int | None) -> tuple[float
         xp = backend.xp
         origins = [xp.asarray(np.median(side.features.read(side.subset.take(slice(64))), axis=0)) for side in sides]
         product, totals = xp.zeros((len(origins[0]), len(origins[-1]))), [xp.zeros(len(origin)) for origin in origins]
-        for blocks in zip(*(side.features.blocks(side.subset, backend) for side in sides), strict=True):
-            values = [block.values - origin for block, origin in zip(blocks, origins, strict=True)]
-            product += values[0].T @ values[-1]
+        for read in zip(*(side.features.blocks(side.subset, backend) for side in sides), strict=True):
+            values = [block.values - origin for block, origin in zip(read, origins, strict=True)]
+            for panel in blocks(len(product), WIDEST_SYMMETRIC):
+                product[panel] += values[0][:, panel].T @ values[-1]
             totals = [total + own.sum(axis=0, dtype=np.float64) for total, own in zip(totals, values, strict=True)]
-            norms.append(blocks[0].norms)
+            norms.append(read[0].norms)
         add_outer(product, -totals[0] / count, totals[-1])
         return float((product * product).sum()), 0 if other else len(find_outliers(np.concatenate(norms)))

@@ -6,7 +6,7 @@ from scipy.stats import pearsonr
 
 from actstore import open_store
 from actstore.extract import add_activations
-from actstore.probes import compare, fit_probes, load_probe, steer
+from actstore.probes import compare, fit_probes, load_probe, similarity, steer
 from actstore.results.summary import model_correlations
 from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes, text_store
@@ -20,6 +20,7 @@ def kernel_cka(x, y):
 
 @pytest.mark.parametrize("gpus", ["none", "all"])
 def test_cka_within_and_across_models(tiny_store, gpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(similarity, "WIDEST_SYMMETRIC", 20)
     strict_cupy.install(monkeypatch)
     selection = {"layers": [1, 3], "where": "text < 30"}
     compare(tiny_store, model="gpt2", out=tmp_path, gpus=gpus, **selection)

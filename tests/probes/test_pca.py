@@ -4,6 +4,7 @@ import pytest
 from sklearn.decomposition import PCA
 
 from actstore.probes import fit_pca, fit_probes
+from actstore.probes.methods import ridge
 from actstore.results.saved import components_path, load_arrays
 from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes, text_store
@@ -48,6 +49,7 @@ def test_a_task_chooses_the_rows(tiny_store, sample):
 
 @pytest.mark.parametrize("device", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
 def test_cupy_gives_the_results_of_numpy(device, store, monkeypatch):
+    monkeypatch.setattr(ridge, "WIDEST_SYMMETRIC", 10)
     values, labels = planted_classes(6000, 24, 400, layers=2, offset=5)
     values[:, 3] *= 500
     columns = {

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from actstore.compute.arrays import Array, ArrayBackend, array_backend
+from actstore.compute.arrays import WIDEST_SYMMETRIC, Array, ArrayBackend, array_backend
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError
 from actstore.probes.kinds import PROBES
@@ -17,6 +17,7 @@ from actstore.probes.methods.linear import LinearMap, Predictor, outcomes_of, pr
 from actstore.probes.methods.many_classes import WhitenedClasses, Whitener
 from actstore.probes.moments import MomentPass, Moments, add_outer
 from actstore.probes.problem import TRAIN, VALIDATION, Outcome, Work, merit, real_targets
+from actstore.query.groups import blocks
 from actstore.query.outliers import find_outliers
 
 ALPHA_STEPS = range(1, -6, -1)  # powers of ten around a typical feature's scatter, largest first so that it wins ties
@@ -79,8 +80,8 @@ class _System:
             for view in views:
                 with suppress(np.linalg.LinAlgError):
                     predictors |= self.solve(view, alphas[view], list(real_targets(work.targets)))
-            blocks = kept or self._features.blocks(validation, self._backend)
-            for key, prediction in predict_all(predictors, blocks).items():
+            rows = kept or self._features.blocks(validation, self._backend)
+            for key, prediction in predict_all(predictors, rows).items():
                 value = merit(work.targets[key[1]], prediction)
                 if key not in best or value > best[key][0]:
                     best[key] = value, alphas[key[0]]
@@ -120,9 +121,24 @@ class _System:
         diagonal = gram[index, index]
         gram[index, index] = diagonal + alpha
         try:
-            return self._backend.xp.linalg.cholesky(gram)
+            return _cholesky(self._backend, gram)
         finally:
             gram[index, index] = diagonal
+
+
+def _cholesky(backend: ArrayBackend, matrix: Array) -> Array:
+    """The lower factor, a panel of columns at a time."""
+    xp = backend.xp
+    if len(matrix) <= WIDEST_SYMMETRIC:
+        return xp.linalg.cholesky(matrix)
+    factor = xp.zeros(matrix.shape)
+    for panel in blocks(len(matrix), WIDEST_SYMMETRIC):
+        done, width = factor[panel.start :, : panel.start], panel.stop - panel.start
+        rest = matrix[panel.start :, panel] - done @ done[:width].T
+        factor[panel, panel] = corner = xp.linalg.cholesky(rest[:width])
+        if len(rest) > width:
+            factor[panel.stop :, panel] = backend.solve_triangular(corner, rest[width:].T, lower=True).T
+    return factor
 
 
 def _singular(layer: int, alpha: float | str) -> ActstoreError:
