@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from actstore.compute.cluster import Cluster, open_cluster
-from actstore.corpus.load import SAMPLE, Data, Reading, read_data, shaped
+from actstore.corpus.load import SAMPLE, Data, Reading, load_corpus, read_data, shaped
 from actstore.corpus.tables import Corpus
 from actstore.extract.estimate import Estimate, check_disk
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import notify, without_repeated_notices
 from actstore.query.store import Store, open_store
 from actstore.store.files import LOCKS, Files, Location
-from actstore.store.root import check_fits, is_store, read_corpus, read_manifest
+from actstore.store.root import CORPUS_MANIFEST, check_fits, is_store, read_corpus, read_identity, read_manifest
 
 DEFAULT_STORE = "activations.zarr"
 
@@ -55,7 +55,7 @@ def estimate_extraction(
 
 
 def corpus_for(files: Files, data: Data | None, settings: ExtractSettings) -> Corpus:
-    if data is None and not is_store(files):
+    if data is None and (not is_store(files) or _was_cut_short_saving_sample(files, settings)):
         data = SAMPLE
         notify("No --data given: using the bundled English sample, whose annotations are model-labelled.")
     reading = (
@@ -70,6 +70,12 @@ def corpus_for(files: Files, data: Data | None, settings: ExtractSettings) -> Co
     corpus = shaped(reading.annotating(corpus), settings.context, settings.limit)
     check_fits(files, corpus)
     return corpus
+
+
+def _was_cut_short_saving_sample(files: Files, settings: ExtractSettings) -> bool:
+    if files.exists(CORPUS_MANIFEST):
+        return False
+    return read_identity(files) == load_corpus(SAMPLE, context=settings.context, limit=settings.limit).identity
 
 
 def _cluster_for(model: Any, settings: ExtractSettings, start: bool) -> AbstractContextManager[Cluster]:

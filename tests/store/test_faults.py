@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -31,6 +32,17 @@ def test_an_extraction_that_is_cut_short_resumes(moments, tiny, tmp_path):
     assert done.returncode == 0, done.stderr
     expected = {fault: [SURVIVED] * len(moments) for fault in ("kill", "full disk", "ctrl-c")}
     assert json.loads(done.stdout.splitlines()[-1]) == expected, done.stderr
+
+
+def test_a_store_without_its_corpus_resumes_only_with_that_corpus(tiny, store, tmp_path):
+    for path, data in ((store, None), (tmp_path / "own.zarr", ["The cat sat."])):
+        expected = extract_activations(tiny("gpt2"), data, path, limit=3).select().values
+        shutil.rmtree(path / "models")
+        (path / "corpus/manifest.json").unlink()
+        if data:
+            with pytest.raises(ActstoreError, match="again, with its --data"):
+                extract_activations(tiny("gpt2"), None, path, limit=3)
+        np.testing.assert_array_equal(extract_activations(tiny("gpt2"), data, path, limit=3).select(), expected)
 
 
 def test_one_writer_per_model_and_a_dead_one_blocks_nobody(tiny, store):
