@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # Installing compiles nothing, so Python must keep what it compiles, or every process compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test test-slow bench gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/actstore demo
@@ -21,6 +21,10 @@ test-slow: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing, so that it needs no network: it takes the Python that has CUDA, such as PYTHON=.venv/bin/python.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -53,11 +53,23 @@ def require_choice(kind: str, value: T, choices: Iterable[T]) -> T:
 
 
 def unknown_choice(kind: str, value: object, choices: Iterable[object], advice: str = "") -> ActstoreError:
-    names = {str(choice).lower(): str(choice) for choice in choices}
-    close = difflib.get_close_matches(str(value).lower(), names, n=1)
-    hint = f" Did you mean {names[close[0]]!r}?" if close else ""
-    listed = ", ".join(list(names.values())[:_MOST_CHOICES_SHOWN]) + (", ..." * (len(names) > _MOST_CHOICES_SHOWN))
-    return ActstoreError(f"Unknown {kind} {value!r}.{hint} Valid choices: {listed or 'none'}. {advice}".strip())
+    names = list(dict.fromkeys(map(str, choices)))
+    listed = ", ".join(names[:_MOST_CHOICES_SHOWN]) or "none"
+    if len(names) > _MOST_CHOICES_SHOWN:
+        listed += ", ..."
+    hint = nearest_hint(value, names)
+    return ActstoreError(f"Unknown {kind} {value!r}.{hint} Valid choices: {listed}. {advice}".strip())
+
+
+def nearest_hint(value: object, names: Iterable[str]) -> str:
+    """A sentence to append, or nothing where no name is close."""
+    by_lower_case = {name.lower(): name for name in names}
+    close = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def format_bytes(size: float) -> str:

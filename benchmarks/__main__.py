@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.harness import Bench, describe_machine
 
 USUAL = ["extraction", "ridge", "reading"]
-ON_REQUEST = ["agreement", "pca", "trained", "service", "scale", "pairs", "words", "offload", "gpu"]
+ON_REQUEST = ["agreement", "pca", "trained", "service", "scale", "pairs", "words", "offload", "host", "headline", "gpu"]
 
 
 def main() -> None:
@@ -22,7 +22,9 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--models", default="gpt2,bert-base", help="For extraction. The others use the first.")
-    parser.add_argument("--batches", type=int, default=20, help="Of 32 sentences, for extraction.")
+    parser.add_argument(
+        "--batches", type=int, default=20, help="Of 32 sentences for extraction, and of 4 for headline."
+    )
     parser.add_argument("--no-peers", action="store_true", help="Leave out TransformerLens, nnsight and himalaya.")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*USUAL, *ON_REQUEST}:
@@ -39,7 +41,7 @@ def main() -> None:
     )
     bench.work.mkdir(parents=True, exist_ok=True)
     print(describe_machine(bench))
-    for name in arguments.names or USUAL + ["gpu"] * bool(count_gpus("torch")):
+    for name in arguments.names or ([*USUAL, "gpu"] if count_gpus("torch") else USUAL):
         import_module(f"benchmarks.{name}").run(bench)
 
 

@@ -1,9 +1,10 @@
 """Every `resid` layer of a real model on the CPU: actstore to a durable store, the others only to memory."""
 
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -11,10 +12,10 @@ import torch
 import transformers
 
 from actstore.corpus import Corpus, load_corpus
-from actstore.extract import engines, extract_activations
-from actstore.extract.families import FAMILIES
-from actstore.extract.kernels import fuse_activation, use_onednn
-from actstore.extract.names import hub_id
+from actstore.extract import execution, extract_activations
+from actstore.models.families import FAMILIES
+from actstore.models.kernels import fuse_activation, use_fast_kernels
+from actstore.models.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
 
 BATCH = 32
@@ -31,16 +32,28 @@ def run(bench: Bench) -> None:
         _compare(bench, hub_id(name), corpus)
 
 
-def time_extraction(bench: Bench, model: Any, corpus: Corpus, **settings: Any) -> float:
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    bytes: int
+    tokens: int
+
+
+def extraction_cost(bench: Bench, model: Any, corpus: Corpus, **settings: Any) -> Cost:
     """From the first batch to the last completion record."""
-    seconds, compute = [], engines.compute_partitions
+    times, write = [], execution.write_stretches
 
-    def timed_compute(*arguments: Any) -> None:
-        seconds.append(timed(lambda: compute(*arguments)))
+    def timed_write(*arguments: Any) -> None:
+        start = time.process_time()
+        times.extend([timed(lambda: write(*arguments)), time.process_time() - start])
 
-    with bench.scratch() as folder, patch.object(engines, "compute_partitions", timed_compute):
-        extract_activations(model, corpus, folder / "store.zarr", **settings)
-    return seconds[0]
+    with bench.scratch() as folder, patch.object(execution, "write_stretches", timed_write):
+        (stored,) = extract_activations(model, corpus, folder / "store.zarr", **settings).info()["models"].values()
+    return Cost(times[0], times[1], stored["bytes"], stored["tokens"])
+
+
+def time_extraction(bench: Bench, model: Any, corpus: Corpus, **settings: Any) -> float:
+    return extraction_cost(bench, model, corpus, **settings).seconds
 
 
 @torch.inference_mode()
@@ -93,7 +106,7 @@ def _with_kernels(name: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(name)
     fuse_activation(config)
     model = transformers.AutoModel.from_pretrained(name, config=config, dtype=torch.float32).eval()
-    use_onednn(model)
+    use_fast_kernels(model)
     return model
 
 

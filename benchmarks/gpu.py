@@ -1,45 +1,74 @@
-"""The GPU path, with random weights in Llama-3.1-8B's shape. Downloads nothing, and needs 35 GB of disk."""
+"""The GPU path, with random weights in Llama-3.1-8B's shape. Downloads nothing, and needs 40 GB of disk."""
 
+import gc
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import transformers
 
-from actstore.corpus import SAMPLE, load_corpus
+from actstore.corpus import load_corpus
 from benchmarks.extraction import bare_forward, time_extraction
 from benchmarks.harness import Bench, print_comparison, run_command, timed
-from benchmarks.synthetic import LLAMA_8B, byte_tokenizer, planted_store
+from benchmarks.synthetic import LAYERS, LLAMA_8B, ROWS, WIDTH, byte_tokenizer, planted_store, sentences
 
-TOKENS = 65536
+_MOST_WRITING_SECONDS = 25  # for one extraction, so that a slow disk gets fewer tokens
 
 
-def run(
-    bench: Bench, device: str = "cuda", shape: dict[str, int] = LLAMA_8B, tokens: int = TOKENS, **store_shape: int
-) -> None:
-    """The further arguments let the tests run this at a small size on the CPU."""
-    with torch.device(device):
-        model = transformers.AutoModel.from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16).eval()
-    sentences = load_corpus(SAMPLE).texts["text"].str[:24].str.strip().to_numpy(object)  # a byte a token
-    texts = np.resize(sentences, tokens // 23).tolist()
+@dataclass(frozen=True)
+class Size:
+    device: str
+    model: dict[str, int]
+    tokens: int
+    store: tuple[int, int, int]  # layers, rows, width
+
+
+FULL = Size("cuda", LLAMA_8B, 65536, (LAYERS, ROWS, WIDTH))
+_TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+REHEARSAL = Size("cpu", {**_TINY, "vocab_size": 256}, 1000, (2, 400, 8))
+
+
+class AnalysisSeconds(NamedTuple):
+    ridge: float
+    pca: float
+
+
+def run(bench: Bench) -> None:
+    extraction_share(bench, FULL)
+    analysis_seconds(bench, FULL)
+
+
+def extraction_share(bench: Bench, size: Size) -> float:
+    """actstore's speed over that of the slower of a bare forward pass and the disk."""
+    with torch.device(size.device):
+        model = transformers.AutoModel.from_config(transformers.LlamaConfig(**size.model), dtype=torch.bfloat16).eval()
+    token_bytes = 2 * size.model["hidden_size"] * (2 * size.model["num_hidden_layers"] + 1)
+    texts = sentences(min(size.tokens, int(_MOST_WRITING_SECONDS * bench.disk_rate / token_bytes)))
     tokenizer = byte_tokenizer()
-    ids = torch.tensor([token for own in tokenizer(texts)["input_ids"] for token in own], device=device)
+    ids = torch.tensor([token for text in tokenizer(texts)["input_ids"] for token in text], device=size.device)
     bare = partial(bare_forward, model, ids, 128)
     bare()
-    ours = partial(time_extraction, bench, model, load_corpus(texts), tokenizer=tokenizer)
+    ours = partial(time_extraction, bench, model, load_corpus(texts), components="resid,attn", tokenizer=tokenizer)
     seconds = bench.medians({"actstore": ours, "bare forward pass": partial(timed, bare)})
-    seconds["writing as many bytes"] = (
-        2 * len(ids) * shape["hidden_size"] * (shape["num_hidden_layers"] + 1) / bench.disk_rate
-    )
-    name = torch.cuda.get_device_name() if device == "cuda" else device
-    print_comparison(
-        f"Extraction on {name}: {len(ids):,} tokens", seconds, lambda own: f"{len(ids) / own:,.0f} tokens/s"
-    )
+    seconds["writing as many bytes"] = len(ids) * token_bytes / bench.disk_rate
+    title = f"Extraction of resid and attn on {size.device}: {len(ids):,} tokens"
+    print_comparison(title, seconds, lambda time: f"{len(ids) / time:,.0f} tokens/s")
     del model, bare, ours
+    gc.collect()
     torch.cuda.empty_cache()
+    return max(seconds["bare forward pass"], seconds["writing as many bytes"]) / seconds["actstore"]
 
-    store, gpus = planted_store(bench.work / "8b.zarr", **store_shape), "all" if device == "cuda" else "none"
-    with bench.scratch() as out:
-        ridge = run_command("probe", store, "--tasks", "few", "--alpha", 0.01, "--gpus", gpus, "--out", out)
-        pca = run_command("pca", store, "--gpus", gpus, "--out", out)
-    print(f"\nThe planted store on {name}, whole processes: ridge {ridge.seconds:.1f} s, PCA {pca.seconds:.1f} s")
+
+def analysis_seconds(bench: Bench, size: Size) -> AnalysisSeconds:
+    gpus = "none" if size.device == "cpu" else "0"
+    with bench.scratch() as folder:
+        store = planted_store(folder / "8b.zarr", *size.store, device=size.device)
+        torch.cuda.empty_cache()
+        flags = "--gpus", gpus, "--out", folder / "results"
+        ridge = run_command("probe", store, "--tasks", "few", "--alpha", 0.01, *flags)
+        pca = run_command("pca", store, *flags)
+    print(
+        f"\nThe planted store on {size.device}, whole processes: ridge {ridge.seconds:.1f} s, PCA {pca.seconds:.1f} s"
+    )
+    return AnalysisSeconds(ridge.seconds, pca.seconds)

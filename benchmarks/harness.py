@@ -1,5 +1,6 @@
 """Interleaved timing, the corpus, and what the machine itself can do."""
 
+import mmap
 import os
 import platform
 import shutil
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,9 +21,11 @@ import psutil
 import torch
 
 from actstore.extract import extract_activations
-from actstore.extract.kernels import use_onednn
+from actstore.models.kernels import use_fast_kernels
+from actstore.store.durable import sync_folder
 
 _SIDE = 3000
+_FILE_BYTES, _WRITERS = 32 << 20, 16
 GUM_FILES = [f"ud/en_gum-2.5/en_gum-ud-{split}.conllu.gz" for split in ("train", "dev", "test")]
 
 
@@ -32,6 +36,7 @@ class Bench:
     models: list[str]
     peers: bool
     batches: int = 20
+    disk_test_bytes: int = 1 << 30
 
     @property
     def gum(self) -> list[str]:
@@ -50,6 +55,7 @@ class Bench:
             yield folder
         finally:
             shutil.rmtree(folder)
+            sync_folder(self.work)  # or the next contender would wait for the deletions
 
     def medians(self, contenders: Mapping[str, Callable[[], float]], repeats: int | None = None) -> dict[str, float]:
         """Each contender returns its seconds. They take turns, so that a change in the machine's load hits all."""
@@ -70,15 +76,31 @@ class Bench:
         """The same through PyTorch, with the faster of its two libraries."""
         layer, square = torch.nn.Linear(_SIDE, _SIDE).requires_grad_(False), torch.ones(_SIDE, _SIDE)
         usual = _product_rate(partial(layer, square))
-        use_onednn(layer)
+        use_fast_kernels(layer)
         return max(usual, _product_rate(partial(layer, square)))
 
     @cached_property
     def disk_rate(self) -> float:
-        """Bytes a second, written durably."""
-        piece = os.urandom(1 << 24)
-        with self.scratch() as folder, open(folder / "data", "wb") as stream:
-            return 64 * len(piece) / timed(lambda: (stream.writelines([piece] * 64), stream.flush(), os.fsync(stream)))
+        """Bytes a second, written durably by several threads: the better of through and past the system's cache."""
+        return max(self.write_rate(self.disk_test_bytes, direct=direct) for direct in (False, True))
+
+    def write_rate(self, size: int, *, direct: bool) -> float:
+        """With plain system calls, into files of a shard's size. 0 where the file system cannot write that way."""
+        piece = mmap.mmap(-1, _FILE_BYTES)
+        piece.write(os.urandom(_FILE_BYTES))
+
+        def write(path: Path) -> None:
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_DIRECT if direct else 0))
+            try:
+                os.write(file, piece)
+                os.fsync(file)
+            finally:
+                os.close(file)
+
+        with self.scratch() as folder, ThreadPoolExecutor(_WRITERS) as threads, suppress(OSError, AttributeError):
+            paths = [folder / str(number) for number in range(max(1, size // _FILE_BYTES))]
+            return len(paths) * _FILE_BYTES / timed(lambda: list(threads.map(write, paths)))
+        return 0
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -1,12 +1,15 @@
 """Stand-ins for an 8B model: random weights in its shape, and a store of its size with a planted signal."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
+from actstore.corpus import SAMPLE, load_corpus
 from actstore.extract import add_activations
 
 LLAMA_8B = {  # Llama-3.1-8B's shape
@@ -16,7 +19,7 @@ LLAMA_8B = {  # Llama-3.1-8B's shape
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 131072,
 }
 LAYERS, ROWS, WIDTH, FEW, MANY = 33, 54816, 4096, 8, 7848
 _NOISE_ROWS, _WORDS_PER_TEXT = 16384, 8
@@ -36,7 +39,6 @@ def byte_tokenizer() -> Any:
 
 def save_llama(folder: Path, shape: dict[str, int]) -> None:
     """As bfloat16 safetensors, a tensor to a file, so that the model is never in memory."""
-    import torch
     import transformers
     from safetensors.torch import save_file
 
@@ -53,28 +55,37 @@ def save_llama(folder: Path, shape: dict[str, int]) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
+def sentences(tokens: int) -> list[str]:
+    """About so many of `byte_tokenizer`'s tokens, in texts as long as sentences are for a real tokenizer."""
+    sample = load_corpus(SAMPLE).texts["text"].tolist()
+    lengths = np.random.default_rng(0).integers(8, 40, tokens // 23)
+    return [f"{number} {sample[number % len(sample)]}"[:length].strip() for number, length in enumerate(lengths)]
+
+
 class _Planted:
     """Made a block at a time: noise, plus a direction for each class that grows from nothing at layer 0."""
 
     dtype = np.dtype(np.float16)
 
-    def __init__(self, few: np.ndarray, many: np.ndarray, strengths: np.ndarray, width: int) -> None:
+    def __init__(self, few: np.ndarray, many: np.ndarray, strengths: np.ndarray, width: int, device: str) -> None:
         random = np.random.default_rng(0)
-        self.shape, self._few, self._many, self._strengths = (len(strengths), len(few), width), few, many, strengths
-        self._noise = random.standard_normal((_NOISE_ROWS, width), np.float32)
-        self._directions = random.standard_normal((FEW + MANY, width), np.float32) * np.float32(0.5)
+        self.shape, self._strengths = (len(strengths), len(few), width), strengths
+        self._on_device = partial(torch.as_tensor, device=device)
+        self._few, self._many = self._on_device(few), self._on_device(many)
+        self._noise = self._on_device(random.standard_normal((_NOISE_ROWS, width), np.float32))
+        self._directions = self._on_device(random.standard_normal((FEW + MANY, width), np.float32)) / 2
 
-    def __getitem__(self, key: tuple[int, slice]) -> np.ndarray:
+    def __getitem__(self, key: tuple[int, slice]) -> torch.Tensor:
         layer, rows = key
-        pairs = np.random.default_rng(layer).integers(_NOISE_ROWS, size=(2, self.shape[1]))[:, rows]
+        pairs = self._on_device(np.random.default_rng(layer).integers(_NOISE_ROWS, size=(2, self.shape[1]))[:, rows])
         values = self._directions[self._few[rows]] + self._directions[FEW + self._many[rows]]
-        values *= self._strengths[layer]
+        values *= float(self._strengths[layer])
         values += self._noise[pairs[0]]
-        values += self._noise[pairs[1]][:, ::-1]
-        return values
+        values += self._noise[pairs[1]].flip(1)
+        return values.half()
 
 
-def planted_store(path: Path, layers: int = LAYERS, rows: int = ROWS, width: int = WIDTH) -> Path:
+def planted_store(path: Path, layers: int = LAYERS, rows: int = ROWS, width: int = WIDTH, device: str = "cpu") -> Path:
     """Words with the columns `few` and `many`, which every layer but the first of several encodes."""
     if path.with_suffix(".done").exists():
         return path
@@ -83,13 +94,13 @@ def planted_store(path: Path, layers: int = LAYERS, rows: int = ROWS, width: int
     words = np.char.add("w", (many * FEW + few).astype(str)).reshape(-1, _WORDS_PER_TEXT)
     table = pd.DataFrame(
         {
-            "text": np.repeat([" ".join(own) for own in words], _WORDS_PER_TEXT),
+            "text": np.repeat([" ".join(text) for text in words], _WORDS_PER_TEXT),
             "target_index": np.arange(rows) % _WORDS_PER_TEXT,
             "few": np.char.add("c", few.astype(str)),
             "many": np.char.add("c", many.astype(str)),
         }
     )
     strengths = np.linspace(1, 0, layers, dtype=np.float32)[::-1]
-    add_activations(_Planted(few, many, strengths, width), path, name="planted", data=table)
+    add_activations(_Planted(few, many, strengths, width, device), path, name="planted", data=table)
     path.with_suffix(".done").touch()
     return path

@@ -71,8 +71,14 @@ def write(tmp_path_factory):
     return write
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--rehearse-gpu", action="store_true", help="Run the GPU tests on the CPU, with a stand-in for CuPy."
+    )
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.config.getoption("--rehearse-gpu"):
         from actstore.compute.gpus import count_gpus
 
         if not (count_gpus("torch") and count_gpus("cupy")):

@@ -1,17 +1,13 @@
-from benchmarks import gpu
-from benchmarks.harness import Bench
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 
-def test_the_gpu_benchmark_runs_at_a_small_size_on_the_cpu(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(Bench, "disk_rate", 1e9)
-    shape = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "vocab_size": 256,
-    }
-    gpu.run(Bench(tmp_path, 1, [], False), "cpu", shape, 1000, layers=2, rows=400, width=8)
-    printed = capsys.readouterr().out
-    assert "bare forward pass" in printed
-    assert "PCA" in printed
+def test_the_gpu_check_is_rehearsed_on_the_cpu(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--work", tmp_path]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"([0-9]+) passed", done.stdout)[1]) > 20
+    assert re.search(r"Extraction, of.* [0-9.]+ +0\.8.*\nRidge and PCA.* [0-9.]+ +30", done.stdout)
+    assert not list(tmp_path.iterdir())

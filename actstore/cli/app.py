@@ -6,13 +6,13 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 
 from actstore.cli import analyses, stores
 from actstore.messages import ActstoreError
+from actstore.version import VERSION
 
 _INTERRUPTED = 130
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -27,7 +27,7 @@ extract_app.command()(stores.extract)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"actstore {version('actstore')}")
+        print(f"actstore {VERSION}")
         raise typer.Exit
 
 
@@ -53,9 +53,15 @@ def _run(program: typer.Typer, name: str, arguments: Sequence[str] | None) -> No
         program(arguments, prog_name=name)
     except ActstoreError as error:
         sys.exit(f"Error: {error}")
-    except OSError as error:
-        advice = " What was finished is kept: make room, then run the command again." * (error.errno in _NO_ROOM)
-        sys.exit(f"Error: {error}.{advice}")
+    except (OSError, MemoryError, RuntimeError) as error:
+        from actstore.compute.memory import is_out_of_memory
+
+        if is_out_of_memory(error):
+            sys.exit("Error: Out of memory. What was finished is kept: free some, or use less data, and run it again.")
+        if not isinstance(error, OSError):
+            raise
+        advice = " What was finished is kept: make room, then run the command again."
+        sys.exit(f"Error: {error}.{advice if error.errno in _NO_ROOM else ''}")
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
             print(

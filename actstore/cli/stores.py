@@ -65,7 +65,7 @@ def extract(
 
 def models() -> None:
     """List the short model names. Any Hub id or local folder works too."""
-    from actstore.extract.names import SHORT_NAMES
+    from actstore.models.names import SHORT_NAMES
 
     print("\n".join(f"{name:<24}{repository}" for name, repository in SHORT_NAMES.items()))
 
@@ -158,4 +158,14 @@ def serve(
     serve(store, results, host=host, port=port, limits=Limits(parse_size("--max-reply", max_reply), max_requests))
 
 
-COMMANDS: list[Callable[..., None]] = [extract, models, info, annotate, verify, remove, query, serve]
+def doctor(gpus: o.Gpus = None, as_json: Annotated[bool, option("Print JSON.", None, "--json")] = False) -> None:
+    """Say what will run where on this machine, and what to install for a GPU that cannot be used."""
+    from actstore.compute.doctor import describe, examine
+
+    findings = examine(gpus)
+    print(json.dumps(findings, indent=1) if as_json else describe(findings))
+    if not findings["ok"]:
+        raise typer.Exit(1)
+
+
+COMMANDS: list[Callable[..., None]] = [doctor, extract, models, info, annotate, verify, remove, query, serve]

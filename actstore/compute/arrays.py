@@ -1,7 +1,7 @@
 """NumPy or CuPy behind one interface, so that numerical code is written once."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 Array = Any  # lives where its backend computes
 # Wider products and factorisations go in panels: at 16,384 columns OpenBLAS's threaded AVX-512 code crashes.
 WIDEST_SYMMETRIC = 4096
+KEPT_SHARE = 0.35  # of a GPU's free memory, since two jobs share one
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class ArrayBackend:
     eigen: Callable[[Array, int], tuple[np.ndarray, np.ndarray]]
     """A symmetric matrix's eigenvalues and, as rows, so many of its eigenvectors: on the host, largest first."""
     on_gpu: bool
+    host_buffer: Callable[[tuple[int, int], np.dtype], np.ndarray] = np.empty
+    """For rows on their way to the device. Any thread may ask."""
+    free_bytes: Callable[[], int] | None = None
+
+    def can_keep(self, size: int, most_on_host: int) -> bool:
+        """Whether rows of so many bytes may stay where they are computed on, instead of being read again."""
+        return size <= (KEPT_SHARE * self.free_bytes() if self.free_bytes else most_on_host)
 
 
 @contextmanager
@@ -41,9 +49,15 @@ def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
     import cupyx.scipy.linalg
     import cupyx.scipy.sparse
 
+    def pinned(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+        # From a pool, and copied to the device without the staging that other memory needs.
+        with cupy.cuda.Device(gpu):
+            return cupyx.empty_pinned(shape, dtype)
+
     # A stream per job lets one job's copies overlap another's arithmetic.
     # CuPy ignores a failed factorisation unless asked to raise.
-    with cupy.cuda.Device(gpu), cupy.cuda.Stream() as stream, cupyx.errstate(linalg="raise"):
+    with cupy.cuda.Device(gpu), cupy.cuda.Stream() as stream, cupyx.errstate(linalg="raise"), ExitStack() as leaving:
+        leaving.callback(cupy.get_default_memory_pool().free_all_blocks, stream)  # the pool keeps memory per stream
         yield ArrayBackend(
             cupy,
             cupyx.scipy.sparse,
@@ -51,8 +65,9 @@ def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
             cupyx.scipy.linalg.solve_triangular,
             partial(_eigen, cupy, cupy.asnumpy),
             on_gpu=True,
+            host_buffer=pinned,
+            free_bytes=lambda: cupy.cuda.Device(gpu).mem_info[0],
         )
-        cupy.get_default_memory_pool().free_all_blocks(stream)  # the pool keeps memory per stream
 
 
 def _solve_triangular(matrix: np.ndarray, right: np.ndarray, **options: Any) -> np.ndarray:

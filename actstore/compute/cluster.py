@@ -1,40 +1,19 @@
 """Where work runs: in this process, in local worker processes, or on a Dask cluster that is already up."""
 
-import logging
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import dask
 from dask.system import CPU_COUNT
 
-from actstore.compute.gpus import Gpus, choose_gpus, count_gpus, no_such_gpu, visible_devices
+from actstore.compute import gpus, nvidia
+from actstore.compute.placement import Placement
+from actstore.compute.workers import local_workers
 from actstore.messages import ActstoreError, notify
 
-MAX_WORKERS = 256
 _CONNECT_SECONDS = 10
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Placement:
-    """The settings that every computing function and command shares."""
-
-    workers: int | None = None
-    """Start this many worker processes. Default: work in this process."""
-    gpus: Gpus = None
-    """`"all"` or numbers such as `"0,1"`, for a worker each, or `"none"`. Default: a GPU where there is one."""
-    scheduler: Any = None
-    """A Dask scheduler's address, or a `Client`. Default: the client that is open in this process, if any."""
-
-    def __post_init__(self) -> None:
-        if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
-            raise ActstoreError(f"--workers must be from 1 to {MAX_WORKERS}, not {self.workers}.")
-        if self.scheduler is not None and (self.workers or self.gpus not in (None, "all", "none")):
-            raise ActstoreError("A --scheduler has its own workers: leave out --workers and GPU numbers.")
 
 
 @dataclass(frozen=True)
@@ -64,25 +43,93 @@ class _Check:
 
 
 @contextmanager
-def open_cluster(
-    placement: Placement, library: str, *, threads_per_worker: int = 1, start_workers: bool = True
-) -> Iterator[Cluster]:
-    """`library` is `torch` or `cupy`: the one that has to find the GPUs."""
+def open_cluster(placement: Placement, library: str | None, *, threads_per_worker: int = 1) -> Iterator[Cluster]:
+    """`library` is `torch` or `cupy`, whichever has to find the GPUs, or None for work that cannot use one."""
+    with joined_cluster(placement, library) as joined:
+        if joined:
+            notify(f"Computing on {'the CPUs' if joined.gpu is None else 'a GPU each'} of {joined.n_workers} workers.")
+            yield joined
+            return
+    chosen = local_gpus(placement, library)
+    n_workers = count_local_workers(placement, chosen)
+    notify(f"Computing on {describe_devices(library, chosen if n_workers else chosen[:1], n_workers)}.")
+    if not n_workers:
+        yield Cluster(None, chosen[0] if chosen else None, 1, CPU_COUNT)
+        return
+    cores = max(1, CPU_COUNT // n_workers)
+    with local_workers(gpus.visible_devices(chosen, n_workers), cores, 2 if chosen else threads_per_worker) as client:
+        if library and chosen and (problem := _first_gpu_problem(client, library)):
+            raise gpus.unusable_gpus(placement.gpus, problem)
+        yield Cluster(client, 0 if chosen else None, n_workers, cores)
+
+
+@contextmanager
+def joined_cluster(placement: Placement, library: str | None) -> Iterator[Cluster | None]:
+    """The cluster that someone else started, or None where work stays on this machine."""
     scheduler = placement.scheduler
     if scheduler is None and placement.workers is None and placement.gpus in (None, "all", "none"):
         scheduler = _open_client()
-    if scheduler is not None:
-        with _connected(scheduler) as client:
-            yield _describe(client, placement.gpus, library)
+    if scheduler is None:
+        yield None
         return
-    gpus = choose_gpus(placement.gpus, library)
-    n_workers = placement.workers or (0 if placement.gpus is None or len(gpus) < 2 else len(gpus))
-    if not n_workers or not start_workers:
-        yield Cluster(None, gpus[0] if gpus else None, 1, CPU_COUNT)
-        return
-    cores = max(1, CPU_COUNT // n_workers)
-    with _local_workers(visible_devices(gpus, n_workers), cores, 2 if gpus else threads_per_worker) as client:
-        yield Cluster(client, 0 if gpus else None, n_workers, cores)
+    with _connected(scheduler) as client:
+        if not client.nthreads():
+            notify("The Dask scheduler has no workers yet: waiting for one.")
+            client.wait_for_workers(1)
+        try:
+            uses_gpus = _all_have_gpus(client, placement, library)
+        except ImportError as error:
+            raise ActstoreError(f"The Dask workers need the same packages as this process: {error}.") from error
+        yield Cluster(client, 0 if uses_gpus else None, len(client.nthreads()))
+
+
+def local_gpus(placement: Placement, library: str | None) -> list[int]:
+    """The GPUs of this machine that may be used. Says why, where there are some but none can be."""
+    if library is None or placement.gpus == "none":
+        return []
+    chosen = gpus.choose_gpus(placement.gpus, library)
+    if placement.gpus is not None and count_local_workers(placement, chosen):
+        return chosen  # each worker tries its own, since a GPU may serve only one process
+    if chosen and gpus.gpu_problem(library, chosen[0]) is None:
+        return chosen
+    if placement.gpus is not None:
+        raise gpus.unusable_gpus(placement.gpus, gpus.why_unusable(library, chosen[0]))
+    if chosen or nvidia.find_cards():
+        notify(f"This machine has a GPU, but it is not used: {gpus.why_unusable(library)}.")
+    return []
+
+
+def count_local_workers(placement: Placement, chosen_gpus: list[int]) -> int:
+    """0 where work runs in this process."""
+    if placement.workers:
+        return placement.workers
+    return len(chosen_gpus) if placement.gpus is not None and len(chosen_gpus) > 1 else 0
+
+
+def describe_devices(library: str | None, chosen_gpus: list[int], n_workers: int) -> str:
+    if library and chosen_gpus:
+        devices = ", ".join(f"GPU {gpu} ({gpus.gpu_name(library, gpu)})" for gpu in chosen_gpus)
+    else:
+        devices = f"the CPU ({CPU_COUNT} cores)"
+    return f"{devices}, in {n_workers} workers" if n_workers else devices
+
+
+def _all_have_gpus(client: Any, placement: Placement, library: str | None) -> bool:
+    if library is None or placement.gpus == "none":
+        return False
+    problem = _first_gpu_problem(client, library)
+    if problem and placement.gpus == "all":
+        raise gpus.unusable_gpus("all", problem)
+    if problem and any(client.run(nvidia.find_cards).values()):
+        notify(f"The workers' GPUs are not used: {problem}.")
+    return problem is None
+
+
+def _first_gpu_problem(client: Any, library: str) -> str | None:
+    for worker, problem in client.run(gpus.gpu_problem, library).items():
+        if problem:
+            return f"on the worker {worker}, {client.run(gpus.why_unusable, library, workers=[worker])[worker]}"
+    return None
 
 
 def _open_client() -> Any:
@@ -105,50 +152,3 @@ def _connected(scheduler: Any) -> Iterator[Any]:
         raise ActstoreError(f"Cannot reach a Dask scheduler at {scheduler}: {error}.") from error
     with client:
         yield client
-
-
-def _describe(client: Any, gpus: Gpus, library: str) -> Cluster:
-    if not client.nthreads():
-        notify("The Dask scheduler has no workers yet: waiting for one.")
-        client.wait_for_workers(1)
-    try:
-        counts = client.run(count_gpus, library)
-    except ImportError as error:
-        raise ActstoreError(f"The Dask workers need the same packages as this process: {error}.") from error
-    if gpus == "all" and not all(counts.values()):
-        raise no_such_gpu(gpus, "not every worker has a GPU", library)
-    return Cluster(client, 0 if gpus != "none" and all(counts.values()) else None, len(counts))
-
-
-@contextmanager
-def _local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any]:
-    from distributed import Client, Nanny, Scheduler, SpecCluster
-
-    options = {"nthreads": threads, "memory_limit": 0, "host": "127.0.0.1", "silence_logs": logging.CRITICAL}
-    workers = {
-        index: {"cls": Nanny, "options": {**options, "env": {"CUDA_VISIBLE_DEVICES": device}}}
-        for index, device in enumerate(devices)
-    }
-    scheduler = {"cls": Scheduler, "options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}}
-    # BLAS reads its thread count when it loads, which is before a worker's own `env` applies.
-    early = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **dict.fromkeys(_THREAD_VARIABLES, cores)}
-    with (
-        _restoring_environment([*early, "PYTHONHASHSEED", "__DASK_PARENT_PID"]),
-        dask.config.set({"distributed.nanny.pre-spawn-environ": early}),
-        SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        client.wait_for_workers(len(devices))
-        yield client
-
-
-@contextmanager
-def _restoring_environment(names: list[str]) -> Iterator[None]:
-    """Nannies set these in their parent too, and leave them there."""
-    before = {name: os.environ.pop(name) for name in names if name in os.environ}
-    try:
-        yield
-    finally:
-        for name in names:
-            os.environ.pop(name, None)
-        os.environ.update(before)

@@ -1,26 +1,85 @@
-"""Which GPUs `--gpus` means, and which of them each worker sees."""
+"""Which GPUs `--gpus` means, whether they work, and which of them each worker sees."""
 
 import os
+import warnings
 from importlib.util import find_spec
 
-from actstore.messages import ActstoreError
+from actstore.compute import nvidia
+from actstore.messages import ActstoreError, first_line
 from actstore.options import Numbers, parse_numbers
 
 Gpus = Numbers | None
-_ADVICE = {"torch": "Install a CUDA build of PyTorch", "cupy": "Install actstore with the cuda12 or cuda13 extra"}
+LIBRARY_NAMES = {"torch": "PyTorch", "cupy": "CuPy"}
 
 
 def count_gpus(library: str) -> int:
-    """How many GPUs `torch` or `cupy` can use in this process."""
+    """How many GPUs `torch` or `cupy` sees in this process. Only `gpu_problem` shows that one works."""
     if library == "torch":
         import torch
 
-        return torch.cuda.device_count()
-    if find_spec("cupy") is None:
+        with warnings.catch_warnings(action="ignore"):  # of an old driver, which `gpu_problem` reports
+            return torch.cuda.device_count()
+    try:
+        import cupy
+
+        return int(cupy.cuda.runtime.getDeviceCount())
+    except (ImportError, RuntimeError):
         return 0
+
+
+def gpu_problem(library: str, gpu: int = 0) -> str | None:
+    """Why a library cannot multiply on a GPU, or None if it just has."""
+    name = LIBRARY_NAMES[library]
+    if find_spec(library) is None:
+        return f"{name} is not installed"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            product = _multiply_with_torch(gpu) if library == "torch" else _multiply_with_cupy(gpu)
+    except Exception as error:  # a missing library, an old driver and a full device each raise their own kind
+        return f"{name} cannot multiply on GPU {gpu} ({first_line(error).rstrip('.')})"
+    return None if product == 8 else f"{name} multiplies wrongly on GPU {gpu}"
+
+
+def _multiply_with_torch(gpu: int) -> float:
+    import torch
+
+    ones = torch.ones((2, 2), device=f"cuda:{gpu}")
+    return float((ones @ ones).sum())
+
+
+def _multiply_with_cupy(gpu: int) -> float:
     import cupy
 
-    return int(cupy.cuda.runtime.getDeviceCount()) if cupy.cuda.is_available() else 0
+    # cuBLAS, cuSOLVER and the compiler of kernels are each loaded on first use.
+    with cupy.cuda.Device(gpu):
+        ones = cupy.ones((2, 2))
+        return float((ones @ ones @ cupy.linalg.cholesky(cupy.eye(2))).sum())
+
+
+def gpu_name(library: str, gpu: int) -> str:
+    if library == "torch":
+        import torch
+
+        return str(torch.cuda.get_device_name(gpu))
+    import cupy
+
+    return str(cupy.cuda.runtime.getDeviceProperties(gpu)["name"].decode())
+
+
+def free_gpu_memory(gpus: list[int]) -> dict[int, int]:
+    """Of each of PyTorch's GPUs, without taking one that a worker may need for itself alone."""
+    import torch
+
+    torch.cuda.empty_cache()
+    free = {card.uuid: card.free_bytes for card in nvidia.find_cards()}
+    properties = {gpu: torch.cuda.get_device_properties(gpu) for gpu in gpus}
+    return {gpu: free.get(f"GPU-{card.uuid}") or card.total_memory for gpu, card in properties.items()}
+
+
+def wanted_gpus(gpus: Gpus, available: int) -> list[int]:
+    if gpus == "none":
+        return []
+    return list(range(available)) if gpus in (None, "all") else parse_numbers("GPUs", gpus or 0)
 
 
 def choose_gpus(gpus: Gpus, library: str) -> list[int]:
@@ -28,20 +87,30 @@ def choose_gpus(gpus: Gpus, library: str) -> list[int]:
     if gpus == "none":
         return []
     available = count_gpus(library)
-    wanted = list(range(available)) if gpus in (None, "all") else parse_numbers("GPUs", gpus or 0)
-    if gpus is not None and not (wanted and all(0 <= gpu < available for gpu in wanted)):
-        raise no_such_gpu(gpus, f"{available} GPUs can be used", library)
+    wanted = wanted_gpus(gpus, available)
+    if gpus is not None and not available:
+        raise unusable_gpus(gpus, why_unusable(library))
+    if not all(0 <= gpu < available for gpu in wanted):
+        raise unusable_gpus(gpus, f"{LIBRARY_NAMES[library]} sees {available} GPUs, numbered from 0")
     return wanted
 
 
-def no_such_gpu(gpus: Gpus, cause: str, library: str) -> ActstoreError:
-    return ActstoreError(f"--gpus {gpus} was given, but {cause}. {_ADVICE[library]}, or use --gpus none.")
+def why_unusable(library: str, gpu: int = 0) -> str:
+    """The cause and its remedy."""
+    problem = gpu_problem(library, gpu) or f"{LIBRARY_NAMES[library]} sees no GPU"
+    if "out of memory" in problem.lower() or "busy" in problem:
+        return f"{problem}. Another process is using it"
+    return f"{problem}. {nvidia.remedy(library, nvidia.find_cards())}"
+
+
+def unusable_gpus(gpus: Gpus, cause: str) -> ActstoreError:
+    return ActstoreError(f"--gpus {gpus} was given, but {cause}. --gpus none computes on the CPU.")
 
 
 def visible_devices(gpus: list[int], n_workers: int) -> list[str]:
     """Each worker's CUDA_VISIBLE_DEVICES: one GPU, in turn, out of those that this process was itself given."""
     if not gpus:
         return [""] * n_workers
-    own = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [own.split(",")[gpu].strip() if own else str(gpu) for gpu in gpus]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
     return [names[worker % len(names)] for worker in range(n_workers)]

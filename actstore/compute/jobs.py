@@ -3,16 +3,17 @@
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import dask
-import psutil
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
 from actstore.compute.cluster import Cluster
+from actstore.compute.memory import explaining_lack_of_memory, free_memory
 from actstore.messages import ActstoreError
 
 T = TypeVar("T")
@@ -22,12 +23,13 @@ _BYTES_PER_CORE = 1 << 30
 
 @dataclass(frozen=True)
 class Job(Generic[T]):
-    """`finish` is called with the results of `parts`, which may run on different workers."""
+    """`finish` is called with the results of `shares`, which may run on different workers."""
 
     finish: Callable[..., T]
-    parts: Sequence[Callable[[], Any]] = ()
+    shares: Sequence[Callable[[], Any]] = ()
     memory: int = 0  # about the most bytes it holds at once
     uses_every_core: bool = False  # by threads of its own, as PyTorch does
+    worker: str | None = None  # the one to run on, while it lives
 
 
 def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T], object]) -> None:
@@ -35,12 +37,15 @@ def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T
     run = uuid.uuid4().hex
     tasks = []
     for index, job in enumerate(jobs):
-        parts = [_task(part, ("part-" + run, index, number)) for number, part in enumerate(job.parts)]
-        tasks.append(_task(job.finish, ("job-" + run, index), *parts))
-    if cluster.client:
-        _run_on_workers(cluster.client, tasks, receive)
-    elif jobs:
-        _run_here(tasks, _jobs_at_once(cluster, jobs), receive)
+        shares = [_task(share, ("share-" + run, index, number)) for number, share in enumerate(job.shares)]
+        with dask.annotate(workers=[job.worker], allow_other_workers=True) if job.worker else nullcontext():
+            tasks.append(_task(job.finish, ("job-" + run, index), *shares))
+    advice = "What finished is kept. Use fewer workers or, if it was a GPU that ran out, --gpus none."
+    with explaining_lack_of_memory("computing", advice):
+        if cluster.client:
+            _run_on_workers(cluster.client, tasks, receive)
+        elif jobs:
+            _run_here(tasks, _jobs_at_once(cluster, jobs), receive)
 
 
 def prefetched(read: Callable[[Any], T], items: Iterable[Any], ahead: int = 1) -> Iterator[T]:
@@ -61,19 +66,19 @@ class _Boxed:
     def __init__(self, content: Any) -> None:
         self.content = content
 
-    def __call__(self, *parts: "_Boxed") -> "_Boxed":
-        return _Boxed(self.content(*(part.content for part in parts)))
+    def __call__(self, *inputs: "_Boxed") -> "_Boxed":
+        return _Boxed(self.content(*(boxed.content for boxed in inputs)))
 
 
-def _task(function: Callable[..., Any], key: tuple[Any, ...], *parts: Any) -> Any:
-    return dask.delayed(_Boxed(function), name=str(key), traverse=False)(*parts, dask_key_name=key)
+def _task(function: Callable[..., Any], key: tuple[Any, ...], *inputs: Any) -> Any:
+    return dask.delayed(_Boxed(function), name=str(key), traverse=False)(*inputs, dask_key_name=key)
 
 
 def _jobs_at_once(cluster: Cluster, jobs: Sequence[Job[T]]) -> int:
     """Small jobs run side by side, so that reading overlaps arithmetic. Large ones keep every core busy alone."""
     if any(job.uses_every_core for job in jobs):
         return 1
-    budget = min(CPU_COUNT * _BYTES_PER_CORE, psutil.virtual_memory().available // 2)
+    budget = min(CPU_COUNT * _BYTES_PER_CORE, free_memory() // 2)
     fitting = budget // max(1, *(job.memory for job in jobs))
     return max(1, min(len(jobs), CPU_COUNT if cluster.gpu is None else 2, _MOST_JOBS_AT_ONCE, fitting))
 

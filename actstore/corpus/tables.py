@@ -218,3 +218,11 @@ def stack_tables(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
         else:
             columns[name] = np.concatenate([t[name] if name in t else np.full(len(t), np.nan) for t in tables])
     return pd.DataFrame(columns, copy=False)
+
+
+def digest_of(*columns: Any) -> str:
+    digest = hashlib.sha256()
+    for column in map(pd.Series, columns):
+        same_width = column.astype(np.int64) if pd.api.types.is_integer_dtype(column) else column
+        digest.update(pd.util.hash_pandas_object(same_width, index=False).to_numpy("<u8").tobytes())
+    return digest.hexdigest()[:32]

@@ -3,32 +3,40 @@
 import hashlib
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from actstore.compute.checksums import checksum
+from actstore.corpus.alignment import Alignment
 from actstore.corpus.load import Data
 from actstore.corpus.tables import Corpus
 from actstore.extract.layout import (
-    existing_plan,
     label_taken,
     lay_out_rows,
-    library_versions,
     partition_rows_for,
+    require_recipe,
+    storage_versions,
+    stored_plan,
     with_components,
 )
 from actstore.extract.run import corpus_for
 from actstore.extract.settings import ExtractSettings
+from actstore.groups import blocks
 from actstore.messages import ActstoreError, require_choice
-from actstore.query.groups import blocks
+from actstore.models.names import check_label
 from actstore.query.store import Store, open_store
-from actstore.query.units import Alignment
-from actstore.store.files import Files, Location, checksum
+from actstore.store.files import Files, Location
+from actstore.store.inventory import Inventory
 from actstore.store.locks import model_lock
-from actstore.store.plan import Component, ModelPlan, Recipe, check_label, chunk_rows_for
-from actstore.store.root import is_store, save_corpus
-from actstore.store.writer import missing_work, remove_model_files, save_plan, write_partition
+from actstore.store.offers import CorpusOffer
+from actstore.store.partitions import PartitionWriter
+from actstore.store.plan import Component, ModelPlan, Recipe, chunk_rows_for
+from actstore.store.records import planned_points
+from actstore.store.root import is_store
+from actstore.store.writer import remove_model_files, save_plan
 
 _ROWS_AT_ONCE = 8192
 
@@ -69,9 +77,11 @@ def add_activations(
     array = _LayeredArray(values, layers, len(corpus.words if unit == "word" else corpus.texts), unit)
     check_label(name)
     fingerprint, present = array.scan()
-    save_corpus(files, corpus)
-    with model_lock(files, name):
-        _write(files, corpus, array, name, component, step, settings.recipe("array", array.dtype), fingerprint, present)
+    CorpusOffer(files, corpus, name, is_from_files=data is not None).save()
+    with model_lock(files, name) as locked:
+        _write(
+            locked, corpus, array, name, component, step, settings.recipe("array", array.dtype), fingerprint, present
+        )
     return open_store(store)
 
 
@@ -86,13 +96,14 @@ def _write(
     fingerprint: str,
     present: np.ndarray,
 ) -> None:
-    stored = existing_plan(files, name, recipe)
+    if stored := stored_plan(files, name):
+        require_recipe(files, stored, recipe)
     if stored and (stored.provenance["fingerprint"] != fingerprint or component not in stored.components):
         raise label_taken(files, name, "other values")
     layout = lay_out_rows(corpus, _one_token_per_row(corpus, recipe.unit, present), recipe)
     row_bytes = array.width * np.dtype(array.dtype).itemsize
-    partition_rows = partition_rows_for(row_bytes * len(array.layers), None)
-    provenance = {"model": None, "fingerprint": fingerprint, "stamp": None, "versions": library_versions()}
+    partition_rows = partition_rows_for(row_bytes * len(array.layers))
+    provenance = {"model": None, "fingerprint": fingerprint, "stamp": None, "versions": storage_versions()}
     plan = stored or ModelPlan(name, None, step, recipe, provenance, len(present), partition_rows, {}, {})
     spec = Component(
         first_layer=0,
@@ -107,9 +118,11 @@ def _write(
     if stored is None:
         remove_model_files(files, name)
     plan = save_plan(files, with_components(plan, {component: spec}), layout.tables)
-    for partition, points in missing_work(files, plan).items():
-        rows = slice(plan.rows_of(partition).start, plan.rows_of(partition).stop)
-        write_partition(files, plan, partition, {point: array.read(point[1], rows) for point in points})
+    with PartitionWriter(files, plan) as writer:
+        for partition, points in Inventory.of(files, plan).lacking(planned_points(plan)).items():
+            rows = slice(plan.rows_of(partition).start, plan.rows_of(partition).stop)
+            for point in points:
+                writer.submit(partition, point, nullcontext(array.read(point[1], rows)), points)
 
 
 class _LayeredArray:
@@ -129,7 +142,7 @@ class _LayeredArray:
     def read(self, layer: int, rows: slice) -> np.ndarray:
         block = self._values[self.layers.index(layer), rows] if len(self._values.shape) == 3 else self._values[rows]
         if hasattr(block, "detach"):
-            block = block.detach().cpu().float()
+            block = (block.detach() if self.dtype == "float16" else block.detach().float()).cpu()
         with np.errstate(over="ignore"):
             return np.ascontiguousarray(np.asarray(block), self.dtype)
 
@@ -142,10 +155,18 @@ class _LayeredArray:
                 block = self.read(layer, rows)
                 digest.update(checksum(block.view(np.uint8).reshape(-1)).to_bytes(4, "little"))
                 if layer == self.layers[0]:
-                    present[rows] = ~np.isnan(block).all(axis=1)
-                if not (np.isfinite(block[present[rows]]).all() and np.isnan(block[~present[rows]]).all()):
+                    absent = np.isnan(block[:, 0])
+                    absent[absent] = np.isnan(block[absent]).all(axis=1)
+                    present[rows] = ~absent
+                if not (_are_finite(block[present[rows]]) and np.isnan(block[~present[rows]]).all()):
                     raise ActstoreError(f"Layer {layer} holds infinities, or NaN in rows that are not NaN throughout.")
         return digest.hexdigest()[:32], present
+
+
+def _are_finite(values: np.ndarray) -> bool:
+    if values.dtype == np.float16:  # NumPy's own test converts every value first
+        return bool((values.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
+    return bool(np.isfinite(values).all())
 
 
 def _one_token_per_row(corpus: Corpus, unit: str, present: np.ndarray) -> Alignment:

@@ -21,15 +21,18 @@ class Estimate:
     download_bytes: int
     """Of weights that are not in the cache."""
     memory_bytes: int
-    """Weights, two partitions and a batch, for one model at a time."""
+    """Of the host, for each process that runs a model: weights, rows on their way to disk, and a batch."""
     peak_download_bytes: int
     """The most that downloads take on disk at once."""
+    gpu_bytes: int = 0
+    """The same as `memory_bytes`, for a run on GPUs. The host then holds only the rows."""
 
     def __str__(self) -> str:
         download = format_bytes(self.download_bytes) if self.download_bytes else "nothing"
+        on_gpu = f" and {format_bytes(self.gpu_bytes)} of GPU memory" if self.gpu_bytes else ""
         return (
             f"{self.tokens:,} tokens to run, {format_bytes(self.disk_bytes)} of disk to write, "
-            f"{download} to download, about {format_bytes(self.memory_bytes)} of memory"
+            f"{download} to download, about {format_bytes(self.memory_bytes)} of memory{on_gpu}"
         )
 
     @classmethod
@@ -42,6 +45,7 @@ class Estimate:
             download_bytes=sum(downloads),
             memory_bytes=max(part.memory_bytes for part in parts),
             peak_download_bytes=max(downloads) if delete_downloads else sum(downloads),
+            gpu_bytes=max(part.gpu_bytes for part in parts),
         )
 
 

@@ -2,23 +2,24 @@
 
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus
+from actstore.groups import Groups
 from actstore.messages import ActstoreError
-from actstore.options import Numbers, format_numbers, parse_numbers
-from actstore.query.groups import Groups
-from actstore.query.units import Alignment, select_units
+from actstore.query.units import select_units
 from actstore.query.where import parse_where
 from actstore.store.files import Files
 from actstore.store.plan import Component, ModelPlan, Recipe, power_of_two_below, read_plan, stored_labels
 from actstore.store.records import read_record_or_nothing
+from actstore.version import VERSION
 
 _USUAL_PARTITION_BYTES, _MOST_PARTITION_BYTES = 512 << 20, 4 << 30
 _FEWEST_USUAL_ROWS, _MOST_ROWS = 8192, 65536
+FEWEST_PARTITION_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class RowLayout:
 
     rows: Groups
     tables: dict[str, pd.DataFrame]
+
+    @property
+    def alignment(self) -> Alignment:
+        return Alignment(self.tables["tokens"], self.tables["words"])
 
 
 def lay_out_rows(corpus: Corpus, alignment: Alignment, recipe: Recipe) -> RowLayout:
@@ -48,38 +53,24 @@ def lay_out_rows(corpus: Corpus, alignment: Alignment, recipe: Recipe) -> RowLay
     )
 
 
-def choose_layers(axes: dict[str, range], layers: Numbers | None) -> dict[str, list[int]]:
-    """The wanted layers of each component. Layer 0 is skipped where there is none, and a lone layer is always taken."""
-    if layers is None:
-        return {component: list(axis) for component, axis in axes.items()}
-    wanted = sorted(parse_numbers("layers", layers))
-    chosen = {}
-    for component, axis in axes.items():
-        lone = len(axis) == 1 and "." in component
-        if not lone and (
-            absent := [layer for layer in wanted if layer not in axis and (layer or len(axes) == 1 == len(wanted))]
-        ):
-            raise ActstoreError(
-                f"This model has no {component} layer {format_numbers(absent)}. Valid choices: {format_numbers(axis)}."
-            )
-        chosen[component] = list(axis) if lone else [layer for layer in wanted if layer in axis]
-    return {component: own for component, own in chosen.items() if own}
-
-
-def partition_rows_for(row_bytes: int, max_memory: int | None) -> int:
+def partition_rows_for(row_bytes: int, most_bytes: int | None = None) -> int:
     """Half a gigabyte's worth of rows, or more for wide models so that their files stay few."""
-    most_bytes = min(_MOST_PARTITION_BYTES, max_memory // 8 if max_memory else _MOST_PARTITION_BYTES)
+    most_bytes = _MOST_PARTITION_BYTES if most_bytes is None else min(most_bytes, _MOST_PARTITION_BYTES)
     rows = min(max(_USUAL_PARTITION_BYTES / row_bytes, _FEWEST_USUAL_ROWS), most_bytes / row_bytes, _MOST_ROWS)
-    return max(power_of_two_below(rows), 64)
+    return max(power_of_two_below(rows), FEWEST_PARTITION_ROWS)
 
 
-def existing_plan(files: Files, label: str, recipe: Recipe) -> ModelPlan | None:
+def stored_plan(files: Files, label: str) -> ModelPlan | None:
     """The plan to go on with, or None to make one. A plan with nothing written under it binds nobody."""
     if label not in stored_labels(files):
         return None
     plan = read_plan(files, label)
-    if not any(read_record_or_nothing(files, plan, partition) for partition in range(plan.n_partitions)):
-        return None
+    recorded = (name.removesuffix(".json") for name in files.names_in(f"{plan.folder}/records"))
+    has_rows = any(read_record_or_nothing(files, plan, int(name)) for name in recorded if name.isdecimal())
+    return plan if has_rows else None
+
+
+def require_recipe(files: Files, plan: ModelPlan, recipe: Recipe) -> None:
     stored = asdict(plan.recipe)
     differences = [
         f"{name.replace('_', '-')} is {stored[name]}, not {value}"
@@ -87,8 +78,7 @@ def existing_plan(files: Files, label: str, recipe: Recipe) -> ModelPlan | None:
         if stored[name] != value
     ]
     if differences:
-        raise label_taken(files, label, f"other settings ({'; '.join(differences)})")
-    return plan
+        raise label_taken(files, plan.label, f"other settings ({'; '.join(differences)})")
 
 
 def label_taken(files: Files, label: str, what: str) -> ActstoreError:
@@ -107,5 +97,5 @@ def with_components(plan: ModelPlan, components: dict[str, Component]) -> ModelP
     return replace(plan, components=merged)
 
 
-def library_versions(*names: str) -> dict[str, Any]:
-    return {name: version(name) for name in ("actstore", "numpy", "zarr", *names)}
+def storage_versions() -> dict[str, str]:
+    return {"actstore": VERSION, "numpy": version("numpy"), "zarr": version("zarr")}

@@ -1,20 +1,25 @@
 """The entry points of extraction."""
 
-import os
 import uuid
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from actstore.compute.cluster import Cluster, open_cluster
+from actstore.compute.cluster import Cluster
 from actstore.corpus.load import SAMPLE, Data, Reading, load_corpus, read_data, shaped
 from actstore.corpus.tables import Corpus
 from actstore.extract.estimate import Estimate, check_disk
+from actstore.extract.layout import RowLayout
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import notify, without_repeated_notices
 from actstore.query.store import Store, open_store
 from actstore.store.files import LOCKS, Files, Location
+from actstore.store.offers import CorpusOffer
 from actstore.store.root import CORPUS_MANIFEST, check_fits, is_store, read_corpus, read_identity, read_manifest
+
+if TYPE_CHECKING:
+    from actstore.extract.planning import ExtractionPlan
 
 DEFAULT_STORE = "activations.zarr"
 
@@ -32,26 +37,41 @@ def extract_activations(
         **settings: Any field of `ExtractSettings`, such as `components=["resid", "attn"]` or `layers="0-6"`.
     """
     files, options = Files(store), ExtractSettings(**settings)
-    corpus = corpus_for(files, data, options)
-    with _cluster_for(model, options, start=True) as cluster, without_repeated_notices():
-        _require_shared(files, cluster)
-        jobs, estimate = _prepare(model, corpus, files, tokenizer, options, cluster)
+    with without_repeated_notices(), ExitStack() as running:
+        plans, save_corpus = _plan(model, data, files, tokenizer, options, dry_run=False)
+        estimate = Estimate.total([plan.estimate() for plan in plans], options.delete_downloads)
         if estimate.tokens:
             notify(f"Estimate: {estimate}.")
         check_disk(files, estimate)
-        for job in jobs:
-            job.run(cluster)
+        from actstore.extract.execution import execute
+        from actstore.models.engines import cluster_for
+
+        clusters: dict[bool, Cluster] = {}
+
+        def cluster_of(plan: "ExtractionPlan") -> Cluster:
+            """Started once for all revisions, and only if one has something to run."""
+            pools_gpus = plan.memory.pools_gpus
+            if pools_gpus not in clusters:
+                clusters[pools_gpus] = running.enter_context(cluster_for(plan.source, plan.memory))
+                _require_shared(files, clusters[pools_gpus])
+            return clusters[pools_gpus]
+
+        while plans:  # each holds a tokenizer and its windows
+            execute(plans.pop(0), cluster_of, save_corpus)
     return open_store(store)
 
 
 def estimate_extraction(
     model: Any, data: Data | None = None, store: Location = DEFAULT_STORE, *, tokenizer: Any = None, **settings: Any
 ) -> Estimate:
-    """What `extract_activations` would cost with the same arguments. Loads no weights and writes nothing."""
+    """What `extract_activations` would cost with the same arguments. Loads no weights and writes nothing.
+
+    On a machine without GPUs, `gpus` costs the run for one that has them.
+    """
     files, options = Files(store), ExtractSettings(**settings)
-    corpus = corpus_for(files, data, options)
-    with _cluster_for(model, options, start=False) as cluster:
-        return _prepare(model, corpus, files, tokenizer, options, cluster)[1]
+    with without_repeated_notices():
+        plans, _ = _plan(model, data, files, tokenizer, options, dry_run=True)
+        return Estimate.total([plan.estimate() for plan in plans], options.delete_downloads)
 
 
 def corpus_for(files: Files, data: Data | None, settings: ExtractSettings) -> Corpus:
@@ -78,12 +98,6 @@ def _was_cut_short_saving_sample(files: Files, settings: ExtractSettings) -> boo
     return read_identity(files) == load_corpus(SAMPLE, context=settings.context, limit=settings.limit).identity
 
 
-def _cluster_for(model: Any, settings: ExtractSettings, start: bool) -> AbstractContextManager[Cluster]:
-    if not isinstance(model, str | os.PathLike):
-        return nullcontext(Cluster(None, None))  # a loaded model runs where it is
-    return open_cluster(settings, "torch", threads_per_worker=2, start_workers=start)
-
-
 def _require_shared(files: Files, cluster: Cluster) -> None:
     """Fails now, and not once a model has loaded, where the store cannot be written or workers cannot see it."""
     marker = f"{LOCKS}/visible-{uuid.uuid4().hex}"
@@ -92,15 +106,24 @@ def _require_shared(files: Files, cluster: Cluster) -> None:
             cluster.require_on_workers(partial(files.exists, marker), files.location)
 
 
-def _prepare(
-    model: Any, corpus: Corpus, files: Files, tokenizer: Any, settings: ExtractSettings, cluster: Cluster
-) -> tuple[list[Any], Estimate]:
+def _plan(
+    model: Any, data: Data | None, files: Files, tokenizer: Any, settings: ExtractSettings, dry_run: bool
+) -> tuple[list["ExtractionPlan"], Callable[[], None]]:
+    """A plan for each revision, and what saves the corpus."""
+    given = corpus_for(files, data, settings)
     # Not before now, so that a bad file is refused without waiting for torch.
-    from actstore.extract.job import Job
-    from actstore.extract.models import find_models
+    from actstore.extract.planning import ExtractionPlan
+    from actstore.models.sources import find_models
 
-    layouts: dict[str, Any] = {}
-    jobs = [
-        Job(files, corpus, found, settings, layouts) for found in find_models(model, settings, tokenizer, cluster.gpu)
-    ]
-    return jobs, Estimate.total([job.estimate() for job in jobs], settings.delete_downloads)
+    sources = find_models(model, settings, tokenizer)
+    offer = CorpusOffer(files, given, sources[0].label.partition("@")[0], is_from_files=data is not None)
+    hardware = sources[0].survey(assume_gpus=dry_run)
+    layouts: dict[str, RowLayout] = {}
+    plans = []
+    for source in sources:
+        plan = ExtractionPlan(files, offer.corpus, source, settings, hardware, layouts)
+        plans.append(plan)
+        if not plan.is_done:
+            plan.memory.announce(source.label.partition("@")[0], dry_run=dry_run)
+        source.forget_tokenizer()  # a hundred revisions' would take gigabytes
+    return plans, offer.save

@@ -1,11 +1,11 @@
 """Probes and analyses over lazy reads of a store."""
 
-from actstore.probes.fit import fit_probes
-from actstore.probes.pca import fit_pca
+from actstore.probes.analyses.pca import fit_pca
+from actstore.probes.analyses.probing import fit_probes
+from actstore.probes.analyses.similarity import compare
+from actstore.probes.analyses.steering import steer
 from actstore.probes.saved import SavedProbe, load_probe
 from actstore.probes.settings import ProbeSettings, Selection
-from actstore.probes.similarity import compare
-from actstore.probes.steering import steer
 from actstore.results import Results, open_results
 
 __all__ = [

@@ -11,10 +11,10 @@ import pandas as pd
 
 from actstore.corpus.tables import TARGET_SPANS, TARGET_WORDS, Corpus, as_strings, repeated
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.probes.kinds import PROBES
+from actstore.probes.data.sample import Sample
+from actstore.probes.data.sites import Site
+from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.methods.applying import predict
-from actstore.probes.sample import Sample
-from actstore.probes.sites import Site
 from actstore.query.selection import choose_heads
 from actstore.query.source import Source
 from actstore.query.units import Columns

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from actstore.compute.cluster import Placement
+from actstore.compute.placement import Placement
+from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, parse_numbers
-from actstore.query.groups import POOLS
 from actstore.query.where import parse_where
 
 MAX_SEEDS = 100

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
+from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.options import Names, Numbers, format_numbers, parse_numbers
 from actstore.query.coordinates import head_coordinates, model_coordinates, token_coordinates
-from actstore.query.groups import Groups
 from actstore.query.lazy import LazyActivations, ModelRows, Slab
 from actstore.query.selection import (
     StoredUnits,

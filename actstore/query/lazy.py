@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 from dask.system import CPU_COUNT
 
-from actstore.query.groups import Groups, blocks
+from actstore.groups import Groups, blocks
 from actstore.query.selection import HeadChoice
 from actstore.query.source import Layer
 

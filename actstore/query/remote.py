@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from actstore.compute.checksums import checksum
+from actstore.groups import Groups
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, require_choice
-from actstore.query.groups import Groups
 from actstore.query.source import Layer, Source
-from actstore.store.files import checksum
 from actstore.store.plan import ModelPlan, plan_from
 from actstore.store.records import Progress, require_finished
 from actstore.store.root import require_readable
@@ -133,6 +133,7 @@ class _RemoteLayer:
     connection: Connection
     place: dict[str, Any]
     width: int
+    dtype = np.dtype(np.float32)
 
     def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
         groups = groups.needed_for(pool)

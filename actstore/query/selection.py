@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from actstore.compute.arrays import Array
+from actstore.groups import POOLS, Groups
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
-from actstore.query.groups import POOLS, Groups
 from actstore.query.source import Source
 from actstore.query.units import UNITS, Columns, select_units, tokens_of_ranges
 from actstore.query.where import parse_where
@@ -40,7 +41,7 @@ class HeadChoice:
     def width(self, full_width: int) -> int:
         return full_width // self.n_heads * (1 if self.heads is None else len(self.heads))
 
-    def apply(self, values: np.ndarray) -> np.ndarray:
+    def apply(self, values: Array) -> Array:
         by_head = values.reshape(len(values), self.n_heads, values.shape[1] // self.n_heads)
         if self.heads is None:
             return by_head.mean(axis=1)

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 
+from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus
-from actstore.query.groups import Groups, read_pooled
-from actstore.query.units import Alignment
+from actstore.groups import Groups
+from actstore.query.pooling import read_pooled
 from actstore.store.files import Files, Location
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
 from actstore.store.reader import LayerReader
@@ -25,8 +26,15 @@ class Layer(Protocol):
     @property
     def width(self) -> int: ...
 
+    @property
+    def dtype(self) -> np.dtype:
+        """The type that its rows arrive in."""
+
     def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
-        """One float32 vector per group of stored rows, or NaN for an empty group."""
+        """One vector per group of stored rows, or NaN for an empty group.
+
+        `out` is float32, or else of `dtype` where `pool` only picks rows.
+        """
 
 
 class Source(ABC):
@@ -112,6 +120,10 @@ class _StoredLayer:
     @property
     def width(self) -> int:
         return self.reader.width
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.reader.dtype
 
     def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
         return read_pooled(self.reader, groups, pool, out)

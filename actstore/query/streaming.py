@@ -15,11 +15,12 @@ import pyarrow.parquet as pq
 import xarray as xr
 
 from actstore.compute.jobs import prefetched
+from actstore.groups import blocks
 from actstore.messages import ActstoreError, format_bytes, require_choice
-from actstore.query.groups import blocks
 from actstore.query.labelled import DIMS
 from actstore.query.lazy import LazyActivations
-from actstore.store.files import Location, durable_stream, write_durably
+from actstore.store.durable import durable_stream, write_durably
+from actstore.store.files import Location
 
 _BLOCK_BYTES = 8 << 20
 _EXPORT_MARK = "actstore_export"

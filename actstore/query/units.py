@@ -6,23 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus, column_name, overlapping_rows
+from actstore.groups import Groups
 from actstore.messages import unknown_choice
-from actstore.query.groups import Groups
 from actstore.query.where import Column, Where
 
 UNITS = ("subword", "word", "text")
-
-
-@dataclass(frozen=True)
-class Alignment:
-    """How one model read the corpus: a row per token, and for each word its `first_token` and `stop_token`."""
-
-    tokens: pd.DataFrame
-    words: pd.DataFrame
-
-    def tokens_of_words(self, words: np.ndarray) -> Groups:
-        return Groups.of_ranges(self.words["first_token"].to_numpy()[words], self.words["stop_token"].to_numpy()[words])
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from actstore.report.probe_figures import probe_figures
 from actstore.report.tables import LISTED, Listing, summary_listing
 from actstore.results import Results, open_results
 from actstore.results.folder import REPORT
-from actstore.store.files import Location, write_durably
+from actstore.store.durable import write_durably
+from actstore.store.files import Location
 
 FIGURES = "figures"
 _NOT_SHOWN = ("save_probes", "head_predictions")

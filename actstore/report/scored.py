@@ -9,7 +9,7 @@ import pandas as pd
 
 from actstore.report.html import template
 from actstore.spreadsheet import as_text
-from actstore.store.files import write_durably
+from actstore.store.durable import write_durably
 
 ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", ".html")
 MOST_TEXTS_ON_PAGE, _MOST_CLASSES_COLOURED = 2000, 20

@@ -21,7 +21,8 @@ from filelock import FileLock
 from actstore.messages import ActstoreError
 from actstore.results.summary import summarise, with_comparisons
 from actstore.results.tables import TABLES, encode_parquet, merge_parquet, read_csv, read_parquet, typed, write_csv
-from actstore.store.files import PARTIAL_SUFFIX, Location, write_durably
+from actstore.store.durable import PARTIAL_SUFFIX, write_durably
+from actstore.store.files import Location
 
 RESULTS_VERSION = 1
 REPORT = "report.html"

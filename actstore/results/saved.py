@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError
 from actstore.results.folder import RESULTS_VERSION
-from actstore.store.files import checksum, write_durably
+from actstore.store.durable import write_durably
 
 
 def probe_path(folder: Path, row: Mapping[str, Any]) -> Path:

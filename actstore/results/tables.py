@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from actstore.messages import ActstoreError
 from actstore.spreadsheet import as_text, from_text
-from actstore.store.files import durable_stream, write_durably
+from actstore.store.durable import durable_stream, write_durably
 
 SITE = ["run", "corpus", "model", "step", "component", "head", "task"]
 KEY = [*SITE, "probe", "seed", "test"]

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from importlib.metadata import version
 from pathlib import Path
 
 import uvicorn
@@ -17,6 +16,7 @@ from actstore.service import catalogue, findings, slices, tree
 from actstore.service.guard import HEALTH, Guard, Limits, Refusal, is_loopback
 from actstore.service.served import Problem, Served
 from actstore.store.files import Location
+from actstore.version import VERSION
 
 _STATIC = Path(__file__).with_name("static")
 _STATUSES = {400: "A mistake in the request", 401: "The token is missing or wrong", 404: "Not there"}
@@ -35,7 +35,7 @@ def create_app(
     served = Served(store, results, limits or Limits())
     app = FastAPI(
         title="actstore",
-        version=version("actstore"),
+        version=VERSION,
         summary="A store of activations, read-only. Where the server has a token, send it as `Authorization: Bearer`.",
         docs_url=None,  # FastAPI's own pages load their scripts from the internet
         redoc_url=None,

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from actstore.groups import Groups, blocks
 from actstore.messages import ActstoreError, format_bytes
 from actstore.query import streaming
-from actstore.query.groups import Groups, blocks
 from actstore.query.projection import project
 from actstore.query.remote import MAX_ROWS_PER_REQUEST
 from actstore.query.selection import choose_layers

@@ -7,10 +7,11 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request
 from fastapi.responses import Response
 
-from actstore.query.groups import blocks
+from actstore.groups import blocks
 from actstore.service.guard import Refusal
 from actstore.service.served import Served, TheStore
-from actstore.store.files import PARTIAL_SUFFIX, Files
+from actstore.store.durable import PARTIAL_SUFFIX
+from actstore.store.files import Files
 
 router = APIRouter()
 _PATH = re.compile(r"zarr\.json|(corpus|models)(/\w[\w.@+\[\]-]{0,200}){1,8}", re.ASCII)

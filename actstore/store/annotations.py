@@ -27,7 +27,7 @@ def annotate(
     files = Files(store)
     read_manifest(files)
     reading = read_data(data, format, encoding, text_column)
-    with corpus_lock(files):
+    with corpus_lock(files) as files:
         corpus = read_corpus(files, read_manifest(files))
         if reading.corpus is not None:
             corpus = transfer_annotations(corpus, reading.corpus, replace)

@@ -1,57 +1,30 @@
 """The files under a store's root, at any fsspec URL."""
 
+import copy
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import fsspec
-import google_crc32c
 import pandas as pd
 from fsspec.implementations.local import LocalFileSystem
 
+from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError, DamagedStoreError
+from actstore.store.durable import PARTIAL_SUFFIX, sync_folder, write_durably, write_unsettled
 from actstore.store.ranges import LocalRanges, Ranges, RemoteRanges
 
 Location = str | os.PathLike[str]
-PARTIAL_SUFFIX = ".partial"
 LOCKS = ".locks"
+_ALREADY_THERE = (409, 412)  # a conditional write met another, or the file itself
 
 
 def is_served(location: Location) -> bool:
     return os.fspath(location).lower().startswith(("http://", "https://"))
-
-
-def checksum(data: Any) -> int:
-    return int(google_crc32c.value(data))
-
-
-def write_durably(path: Path, pieces: Iterable[Any]) -> None:
-    with durable_stream(path) as stream:
-        stream.writelines(pieces)
-
-
-@contextmanager
-def durable_stream(path: Path) -> Iterator[IO[bytes]]:
-    """Replaces a local file in one step, and ends once that would survive a power cut."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
-    try:
-        with open(partial, "wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 class Files:
@@ -64,9 +37,16 @@ class Files:
         try:
             self._fs, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False)  # others write too
         except (ImportError, ValueError) as error:
-            advice = " Install actstore with the s3 extra." * self.location.startswith("s3")
+            advice = " Install actstore with the s3 extra." if self.location.startswith("s3") else ""
             raise ActstoreError(f"Cannot open {self.location}: {error}.{advice}") from error
         self.local_path = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
+        self._require_lock: Callable[[], None] | None = None
+
+    def guarded_by(self, require_lock: Callable[[], None]) -> "Files":
+        """The same files, for a writer whose lock can be lost. `require_lock` is called before every change."""
+        guarded = copy.copy(self)
+        guarded._require_lock = require_lock
+        return guarded
 
     def exists(self, path: str = "") -> bool:
         with self._reaching():
@@ -85,6 +65,12 @@ class Files:
         names = (entry.rstrip("/").rpartition("/")[2] for entry in entries)
         return sorted(name for name in names if not name.endswith(PARTIAL_SUFFIX) and name != LOCKS)
 
+    def sizes_under(self, path: str) -> dict[str, int]:
+        """Every file in a folder and below it, from one listing."""
+        with self._reaching():
+            found = self._fs.find(self._full(path), detail=True)
+        return {name.removeprefix(self._full("") + "/"): int(entry["size"]) for name, entry in found.items()}
+
     @contextmanager
     def open(self, path: str) -> Iterator[Ranges]:
         with self._reporting_loss(path):
@@ -102,15 +88,31 @@ class Files:
         if self.local_path:
             write_durably(Path(self._full(path)), pieces)
         else:
-            with self._reaching():
-                self._fs.pipe_file(self._full(path), b"".join(pieces))
+            self._upload(path, pieces)
+
+    def write_unsettled(self, path: str, pieces: Iterable[Any], *, bypass_cache: bool) -> None:
+        """For one of many files. None of them is sure to survive a power cut before `settle`."""
+        if self.local_path:
+            write_unsettled(Path(self._full(path)), pieces, bypass_cache=bypass_cache)
+        else:
+            self._upload(path, pieces)
+
+    def settle(self, paths: Iterable[str]) -> None:
+        """Back to back, so that a journalling file system commits once for all of them."""
+        if self.local_path:
+            for folder in {Path(self._full(path)).parent for path in paths}:
+                sync_folder(folder)
 
     def create(self, path: str, data: bytes) -> bool:
         """Write a file unless it exists, and tell whether it was written."""
-        with self._reaching(), suppress(FileExistsError):
-            self._fs.pipe_file(self._full(path), data, mode="create")
-            return True
-        return False
+        with self._reaching():
+            try:
+                self._fs.pipe_file(self._full(path), data, mode="create")
+            except OSError as error:
+                if isinstance(error, FileExistsError) or _http_status(error) in _ALREADY_THERE:
+                    return False
+                raise
+        return True
 
     @contextmanager
     def temporary(self, path: str) -> Iterator[None]:
@@ -127,6 +129,8 @@ class Files:
 
     def delete(self, path: str) -> None:
         """Delete a file or a whole folder, if it is there."""
+        if self._require_lock:
+            self._require_lock()
         if self.exists(path):
             self._fs.rm(self._full(path), recursive=True)
 
@@ -156,6 +160,13 @@ class Files:
             f"Run `actstore verify {self.location} --repair`, then the extract command again."
         )
 
+    def _upload(self, path: str, pieces: Iterable[Any]) -> None:
+        data = b"".join(pieces)
+        if self._require_lock:
+            self._require_lock()
+        with self._reaching():
+            self._fs.pipe_file(self._full(path), data)
+
     @contextmanager
     def _reporting_loss(self, path: str) -> Iterator[None]:
         with self._reaching():
@@ -179,6 +190,11 @@ class Files:
 
 def encode_table(table: pd.DataFrame) -> bytes:
     return bytes(table.to_parquet(index=False, compression="zstd"))
+
+
+def _http_status(error: OSError) -> int | None:
+    """s3fs knows an existing file only by a detail of Amazon's answer, which MinIO and others leave out."""
+    return getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 def _content_checksum(content: Any) -> int:

@@ -19,37 +19,47 @@ LEASE_SECONDS = 60
 _CORPUS_WAIT_SECONDS = 600
 
 
-def model_lock(files: Files, label: str) -> AbstractContextManager[None]:
-    """Refuses at once if it is held."""
+def model_lock(files: Files, label: str) -> AbstractContextManager[Files]:
+    """Refuses at once if it is held. Write through the files that it gives: they refuse once the lock is lost."""
     return _lock(files, f"model-{label}", label, 0)
 
 
-def corpus_lock(files: Files) -> AbstractContextManager[None]:
+def corpus_lock(files: Files) -> AbstractContextManager[Files]:
     """Waits if it is held, which is never for long."""
     return _lock(files, "corpus", "the corpus", _CORPUS_WAIT_SECONDS)
 
 
 @contextmanager
-def _lock(files: Files, name: str, what: str, wait: float) -> Iterator[None]:
+def _lock(files: Files, name: str, what: str, wait: float) -> Iterator[Files]:
     with ExitStack() as held:
         try:
             if files.local_path:  # the system drops these when their process dies
                 held.enter_context(filelock.FileLock(files.local_path / LOCKS / name, timeout=wait))
             else:
-                held.enter_context(_Lease(files, f"{LOCKS}/{name}").held(wait))
+                lease = _Lease(files, f"{LOCKS}/{name}", what)
+                held.enter_context(lease.held(wait))
+                files = files.guarded_by(lease.require)
         except filelock.Timeout as error:
-            lapses = f" If it has died, its lock lapses within {LEASE_SECONDS} seconds." * (not files.local_path)
+            lapses = "" if files.local_path else f" If it has died, its lock lapses within {LEASE_SECONDS} seconds."
             raise ActstoreError(
                 f"Another process is writing {what} in {files.location}. Wait for it to end.{lapses}"
             ) from error
-        yield
+        yield files
 
 
 class _Lease:
     """For object storage, which has no locks: a file that is created only if absent, and renewed while it is held."""
 
-    def __init__(self, files: Files, path: str) -> None:
-        self._files, self._path, self._token = files, path, uuid.uuid4().hex
+    def __init__(self, files: Files, path: str, what: str) -> None:
+        self._files, self._path, self._what, self._token = files, path, what, uuid.uuid4().hex
+
+    def require(self) -> None:
+        """Asks the store and not a clock, so that it holds after a suspension, and on workers."""
+        if self._holder().get("token") != self._token:
+            raise ActstoreError(
+                f"The lock on {self._what} in {self._files.location} lapsed, and another process may have taken it. "
+                "What was finished is kept: run the command again."
+            )
 
     @contextmanager
     def held(self, wait: float) -> Iterator[None]:

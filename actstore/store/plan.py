@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from actstore.messages import ActstoreError, DamagedStoreError, require_choice
-from actstore.store.files import Files, checksum
+from actstore.compute.checksums import checksum
+from actstore.messages import DamagedStoreError, require_choice
+from actstore.store.files import Files
 
 _CHUNK_BYTES = 256 * 1024  # an upper bound; a chunk is the least that a read fetches and checks
 MAX_CHUNK_ROWS = 1024
@@ -100,16 +100,6 @@ def chunk_rows_for(row_bytes: int, partition_rows: int) -> int:
 def power_of_two_below(number: float) -> int:
     """The largest power of two that is at most `number`, and at least 1."""
     return 1 << (max(int(number), 1).bit_length() - 1)
-
-
-def check_label(label: str) -> str:
-    """Labels become folder names and spreadsheet cells."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", label) or label == "zarr.json":
-        raise ActstoreError(
-            f"{label!r} cannot label a model. Give --name with up to 128 letters, digits and _.@+-, "
-            "starting with a letter or digit."
-        )
-    return label
 
 
 def stored_labels(files: Files) -> list[str]:

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from actstore.compute.widening import converted, copy_rows
 from actstore.store.files import Files
 from actstore.store.plan import ModelPlan
 from actstore.store.records import PartitionRecord, require_finished
@@ -20,10 +21,10 @@ class LayerReader:
         self._records = [record[component, layer] for record in records if (component, layer) in record]
         require_finished(plan, component, layer, len(self._records))
         self._files, self._plan, self._component, self._layer = files, plan, component, layer
-        self.width = plan.components[component].width
+        self.width, self.dtype = plan.components[component].width, np.dtype(plan.components[component].dtype)
 
     def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """The `(len(rows), dim)` float32 values of stored rows, which may be in any order. Row -1 is NaN."""
+        """The `(len(rows), dim)` values of stored rows in any order, as float32 unless `out` is not. Row -1 is NaN."""
         if out is None:
             out = np.empty((len(rows), self.width), np.float32)
         out[rows < 0] = np.nan
@@ -38,7 +39,8 @@ class LayerReader:
         chunks, rows_in_chunk = np.divmod(rows, stored.chunk_rows)
         runs = _runs(chunks)
         places: list[np.ndarray | None] = [None] * len(runs)
-        consecutive = bool(np.all(np.diff(rows) == 1) and np.all(np.diff(targets) == 1))
+        in_order = bool(np.all(np.diff(targets) == 1))
+        consecutive = in_order and bool(np.all(np.diff(rows) == 1))
         stretch = out[targets[0] : targets[0] + len(rows)]
         if consecutive and stretch.flags.c_contiguous and out.dtype == stored.dtype and not stored.compressed:
             whole = stretch[-rows[0] % stored.chunk_rows :]
@@ -50,9 +52,11 @@ class LayerReader:
         for position, chunk in values:
             run = runs[position]
             if consecutive:  # slices copy once, where index arrays copy twice
-                stretch[run] = chunk[rows_in_chunk[run.start] : rows_in_chunk[run.stop - 1] + 1]
+                copy_rows(chunk[rows_in_chunk[run.start] : rows_in_chunk[run.stop - 1] + 1], stretch[run])
+            elif in_order:
+                copy_rows(chunk[rows_in_chunk[run]], stretch[run])
             else:
-                out[targets[run]] = chunk[rows_in_chunk[run]]
+                out[targets[run]] = converted(chunk[rows_in_chunk[run]], out.dtype)
 
 
 def _runs(ascending: np.ndarray) -> list[slice]:

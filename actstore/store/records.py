@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from actstore.messages import DamagedStoreError, UnfinishedStoreError
+from actstore.points import Point
 from actstore.store.files import Files
 from actstore.store.plan import ModelPlan
 from actstore.store.shards import ShardRecord
 
-Point = tuple[str, int]  # component, layer
 PartitionRecord = dict[Point, ShardRecord]
 
 

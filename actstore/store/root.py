@@ -6,14 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from actstore.compute.checksums import checksum
 from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS, Corpus
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
-from actstore.store.files import Files, checksum, encode_table
-from actstore.store.locks import corpus_lock
+from actstore.store.files import Files, encode_table
 
 FORMAT_VERSION = 1
 CORPUS_MANIFEST = "corpus/manifest.json"
-_SPANS = "spans_"
+SPANS = "spans_"
 _NO_CHILDREN = {"kind": "inline", "must_understand": False, "metadata": {}}
 
 
@@ -63,7 +63,7 @@ def corpus_from(manifest: dict[str, Any], read_table: Callable[[str, int], pd.Da
         pd.concat([tables[name] for name in (f"{unit}s", f"{unit}_labels") if name in tables], axis=1)
         for unit in ("text", "word")
     )
-    spans = {name.removeprefix(_SPANS): table for name, table in tables.items() if name.startswith(_SPANS)}
+    spans = {name.removeprefix(SPANS): table for name, table in tables.items() if name.startswith(SPANS)}
     return Corpus(manifest["name"], texts, words, spans)
 
 
@@ -79,13 +79,6 @@ def check_fits(files: Files, corpus: Corpus) -> None:
             "with the same --limit and --context, leave out --data to use the stored corpus, or choose another "
             "--store. `actstore annotate` adds labels for texts that it has."
         )
-
-
-def save_corpus(files: Files, corpus: Corpus) -> None:
-    """Create the store, or bring its annotations up to date. Writes only what is missing or has changed."""
-    check_fits(files, corpus)
-    with corpus_lock(files):
-        write_corpus(files, corpus)
 
 
 def write_corpus(files: Files, corpus: Corpus) -> None:
@@ -113,7 +106,7 @@ def write_corpus(files: Files, corpus: Corpus) -> None:
         "words": words[WORD_COLUMNS],
         "text_labels": texts.drop(columns=TEXT_COLUMNS),
         "word_labels": words.drop(columns=WORD_COLUMNS),
-        **{_SPANS + key: table for key, table in spans.items()},
+        **{SPANS + key: table for key, table in spans.items()},
     }
     entries = {key: _write_table(files, key, table) for key, table in tables.items() if len(table.columns)}
     files.write_document(CORPUS_MANIFEST, {"name": name, "identity": corpus.identity, "tables": entries})

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actstore.compute.checksums import checksum
 from actstore.messages import DamagedStoreError
-from actstore.store.files import Files, checksum
+from actstore.store.files import Files
 from actstore.store.plan import Component, ModelPlan
 from actstore.store.ranges import Ranges
 
-BLOSC: dict[str, Any] = {"cname": "zstd", "clevel": 1}
+BLOSC: dict[str, Any] = {"cname": "lz4", "clevel": 1}  # zstd saves a fifth more, at many times the cost
 _ABSENT = np.iinfo(np.uint64).max
 
 
@@ -34,21 +35,28 @@ class Shard:
         self._name = f"({plan.label}, {component}, layer {layer})"
         self.path = plan.shard_path(component, layer, partition)
 
-    def write(self, values: np.ndarray) -> ShardRecord:
-        """Write `(rows, dim)` values durably."""
+    def write(self, values: np.ndarray, *, bypass_cache: bool) -> ShardRecord:
+        """Write `(rows, dim)` values. They are durable once the shard's path has been settled."""
         chunk_rows = self._component.chunk_rows
         index = np.full((self._n_slots, 2), _ABSENT, "<u8")
         checksums = np.zeros(self._n_slots, "<u4")
-        pieces, offset = [], 0
-        for chunk in range(self._n_chunks):
-            data = _encode(values[chunk * chunk_rows : (chunk + 1) * chunk_rows], self._component)
-            checksums[chunk] = checksum(data)
-            index[chunk] = offset, len(data) + 4
-            pieces += [data, checksums[chunk : chunk + 1].tobytes()]
-            offset += len(data) + 4
-        footer = checksums.tobytes() + index.tobytes() + checksum(index.tobytes()).to_bytes(4, "little")
-        self._files.write(self.path, *pieces, footer)
-        return ShardRecord(offset + len(footer), _footer_checksum(footer))
+
+        def footer() -> bytes:
+            return checksums.tobytes() + index.tobytes() + checksum(index.tobytes()).to_bytes(4, "little")
+
+        def pieces() -> Iterator[Any]:
+            """A chunk at a time, so that it is written while it is still in the processor's cache."""
+            offset = 0
+            for chunk in range(self._n_chunks):
+                data = _encode(values[chunk * chunk_rows : (chunk + 1) * chunk_rows], self._component)
+                checksums[chunk] = checksum(data)
+                index[chunk] = offset, len(data) + 4
+                offset += len(data) + 4
+                yield from (data, checksums[chunk : chunk + 1].tobytes())
+            yield footer()
+
+        self._files.write_unsettled(self.path, pieces(), bypass_cache=bypass_cache)
+        return ShardRecord(int(index[self._n_chunks - 1].sum()) + len(footer()), _footer_checksum(footer()))
 
     def read_chunks(
         self, record: ShardRecord, chunks: Sequence[int], places: Sequence[np.ndarray | None]
@@ -68,11 +76,18 @@ class Shard:
                 if place is None:
                     yield position, _decode(data, self._component)
 
-    def check(self, record: ShardRecord, *, every_chunk: bool) -> None:
-        """Raise unless the size and footer, and if asked all the values and their checksums, are as recorded."""
+    def read_rows(self, record: ShardRecord, rows: np.ndarray) -> np.ndarray:
+        """A few rows, in rising order, also of a layer that is unfinished."""
+        chunk_of_row, places = np.divmod(rows, self._component.chunk_rows)
+        chunks = np.unique(chunk_of_row).tolist()
+        read = self.read_chunks(record, chunks, [None] * len(chunks))
+        return np.concatenate([values[places[chunk_of_row == chunks[position]]] for position, values in read])
+
+    def check(self, record: ShardRecord) -> None:
+        """Raise unless the size, the footer, and all the values and their checksums are as recorded."""
         with self._files.open(self.path) as file:
             checksums, index = self._read_footer(file, record)
-            ranges = [(offset, size, None) for offset, size in index[: self._n_chunks * every_chunk]]
+            ranges = [(offset, size, None) for offset, size in index[: self._n_chunks]]
             for chunk, data in enumerate(file.read(ranges)):
                 if not checksum(data[:-4]) == int.from_bytes(data[-4:].tobytes(), "little") == checksums[chunk]:
                     raise self._bad_chunk(chunk)

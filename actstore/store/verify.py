@@ -39,16 +39,16 @@ def verify_store(store: Location, *, repair: bool = False) -> Verification:
     With `repair`, damaged shards are struck from the completion records, so that the next extraction computes only
     those again, and damaged Zarr metadata is rewritten.
     """
-    files = Files(store)
-    read_identity(files)
+    store_files = Files(store)
+    read_identity(store_files)
     found = Verification()
     with _noting(found):
-        read_corpus(files, read_manifest(files))
-    labels = stored_labels(files)
+        read_corpus(store_files, read_manifest(store_files))
+    labels = stored_labels(store_files)
     if not labels:
         found.problems.append("No model has been extracted.")
     for label in labels:
-        with model_lock(files, label) if repair else nullcontext(), _noting(found):
+        with model_lock(store_files, label) if repair else nullcontext(store_files) as files, _noting(found):
             plan = read_plan(files, label)
             _verify_shards(files, plan, found, repair)
             tables = {}
@@ -73,7 +73,7 @@ def _verify_shards(files: Files, plan: ModelPlan, found: Verification, repair: b
             sound = {}
             for (component, layer), shard in record.items():
                 with _noting(found):
-                    Shard(files, plan, component, layer, partition).check(shard, every_chunk=True)
+                    Shard(files, plan, component, layer, partition).check(shard)
                     sound[component, layer] = shard
             found.shards += len(sound)
             found.bytes += sum(shard.size for shard in sound.values())

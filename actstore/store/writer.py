@@ -1,19 +1,16 @@
-"""Writes a model: first its plan, then each partition's shards, then that partition's record."""
+"""Writes and removes what describes a model: its tables, its Zarr metadata and its plan."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
-from actstore.messages import DamagedStoreError, require_choice
-from actstore.store.files import Files, Location, checksum, encode_table
+from actstore.compute.checksums import checksum
+from actstore.messages import require_choice
+from actstore.store.files import Files, Location, encode_table
 from actstore.store.locks import model_lock
-from actstore.store.plan import ModelPlan, stored_labels
-from actstore.store.records import PartitionRecord, Point, planned_points, read_record_or_nothing, write_record
+from actstore.store.plan import ModelPlan
 from actstore.store.root import read_identity
-from actstore.store.shards import Shard
 from actstore.store.zarr_tree import render_tree
 
 
@@ -43,33 +40,6 @@ def has_tables(files: Files, plan: ModelPlan, tables: Mapping[str, pd.DataFrame]
     )
 
 
-def intact_shards(files: Files, plan: ModelPlan, partition: int) -> PartitionRecord:
-    """The recorded shards whose size and footer are still as written."""
-    intact = {}
-    for (component, layer), record in read_record_or_nothing(files, plan, partition).items():
-        with suppress(DamagedStoreError):
-            Shard(files, plan, component, layer, partition).check(record, every_chunk=False)
-            intact[component, layer] = record
-    return intact
-
-
-def missing_work(files: Files, plan: ModelPlan) -> dict[int, list[Point]]:
-    """For each partition that is not whole, the shards it lacks."""
-    work = {}
-    for partition in range(plan.n_partitions):
-        intact = intact_shards(files, plan, partition)
-        if missing := [point for point in planned_points(plan) if point not in intact]:
-            work[partition] = missing
-    return work
-
-
-def write_partition(files: Files, plan: ModelPlan, partition: int, values: Mapping[Point, np.ndarray]) -> None:
-    record = read_record_or_nothing(files, plan, partition)
-    for (component, layer), rows in values.items():
-        record[component, layer] = Shard(files, plan, component, layer, partition).write(rows)
-    write_record(files, plan, partition, record)
-
-
 def remove_model_files(files: Files, label: str) -> None:
     # Records first and the plan next, so that no state on the way reads as whole or as damaged.
     for path in (f"models/{label}/records", f"models/{label}/plan.json", f"models/{label}"):
@@ -80,5 +50,7 @@ def remove_model(store: Location, model: str) -> None:
     """Delete one model's activations from a store."""
     files = Files(store)
     read_identity(files)
-    with model_lock(files, require_choice("model", model, stored_labels(files))):
-        remove_model_files(files, model)
+    # Any folder counts, so that a removal that was cut short can be finished.
+    folders = [name for name in files.names_in("models") if name != "zarr.json"]
+    with model_lock(files, require_choice("model", model, folders)) as locked:
+        remove_model_files(locked, model)

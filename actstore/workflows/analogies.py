@@ -29,8 +29,8 @@ def rank_analogies(
         out: A results folder to add to. Default: a temporary one.
         **settings: `name`, `revisions`, `trust_remote_code` or `encoding`, as in `ExtractSettings`.
     """
-    from actstore.extract.models import find_models
     from actstore.extract.settings import ExtractSettings
+    from actstore.models.sources import find_models
 
     options, folder = ExtractSettings(**settings), ResultsFolder(out)
     analogies = _read(DataFile(Path(data), options.encoding))
@@ -38,14 +38,14 @@ def rank_analogies(
     hashed = {"analysis": "analogies", "corpus": corpus, "extraction": {}, "settings": {}}
     only: dict[str, list] = {"run": [], "model": []}
     with folder.merging_afterwards():
-        for own in find_models(model, options, tokenizer, None):
+        for own in find_models(model, options, tokenizer):
             stamp = own.origin()["stamp"]
             run = folder.claim_run(hashed, {}, models={own.label: {"stamp": stamp}})
             only = {"run": [*only["run"], run], "model": [*only["model"], own.label]}
             if stamp and len(folder.read("analogies", {"run": [run], "model": [own.label]})):
                 notify(f"The analogies of {own.label} are already in {folder.path}.")
                 continue
-            ranks = _ranks(analogies, own.input_embeddings(), own.tokenizer())
+            ranks = _ranks(analogies, own.input_embeddings(), own.tokenizer)
             folder.add(analogies=pd.DataFrame({"run": run, "model": own.label, "step": own.step, **analogies, **ranks}))
     return Results(folder, only)
 

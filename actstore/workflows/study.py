@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from actstore.compute.cluster import Placement
-from actstore.extract.checkpoints import find_checkpoints
+from actstore.compute.placement import Placement
+from actstore.corpus.tables import digest_of
 from actstore.extract.estimate import Estimate
-from actstore.extract.names import stored_label
 from actstore.extract.run import estimate_extraction, extract_activations
 from actstore.messages import ActstoreError, format_bytes, notify
+from actstore.models.checkpoints import find_checkpoints
+from actstore.models.names import stored_label
 from actstore.probes import compare, fit_pca, fit_probes, steer
-from actstore.probes.sample import digest_of
 from actstore.results.folder import REPORT, ResultsFolder
-from actstore.store.files import Files, Location, write_durably
+from actstore.store.durable import write_durably
+from actstore.store.files import Files, Location
 from actstore.store.plan import stored_labels
 from actstore.store.writer import remove_model
 from actstore.workflows.analogies import rank_analogies

@@ -9,17 +9,17 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from actstore.compute.cluster import Placement
+from actstore.compute.placement import Placement
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.load import read_data, shaped
 from actstore.corpus.tables import Corpus
 from actstore.corpus.transfer import transfer_annotations
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
+from actstore.models.names import check_label
 from actstore.options import parse_names
-from actstore.probes.kinds import PROBES
+from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.settings import ProbeSettings, Selection
-from actstore.store.plan import check_label
 from actstore.tasks.catalogue import find_task
 
 _OWN_KEYS = {"probe": ("tasks", "probes"), "pca": ("task",), "compare": ("task", "sample"), "steer": ("task",)}

@@ -17,8 +17,9 @@ import threadpoolctl
 from actstore import ActstoreError, open_store
 from actstore.compute import cluster as cluster_module
 from actstore.compute import gpus
-from actstore.compute.cluster import Placement, open_cluster
+from actstore.compute.cluster import open_cluster
 from actstore.compute.jobs import Job, run_jobs
+from actstore.compute.placement import Placement
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
 from actstore.probes import fit_pca, fit_probes
@@ -52,7 +53,7 @@ def numbers(results):
 
 
 def test_two_workers_give_the_store_and_scores_of_one_process_even_if_one_is_killed(scheduler, tiny, store, tmp_path):
-    settings = {"components": "resid,attn", "partition_rows": 256}
+    settings = {"components": "resid,attn", "partition_rows": 256, "batch_tokens": 128}
     alone = extract_activations(tiny("gpt2"), SAMPLE, tmp_path / "alone.zarr", **settings)
     victim, records_at_death = next(iter(scheduler.run(os.getpid).values())), []
 
@@ -82,7 +83,7 @@ def test_the_rows_of_a_single_layer_are_shared_out(scheduler, store):
     opened = text_store(store, values, label=labels, split=given_splits(9000))
     with distributed.get_task_stream(scheduler) as stream:
         shared = fit_probes(opened, "label", scheduler=scheduler)
-    assert sum(task["key"][0].startswith("part") for task in stream.data) == 2
+    assert sum(task["key"][0].startswith("share") for task in stream.data) == 2
     pd.testing.assert_frame_equal(numbers(shared), numbers(fit_probes(opened, "label")))
     pd.testing.assert_frame_equal(fit_pca(opened, scheduler=scheduler).dimensionality, fit_pca(opened).dimensionality)
 
@@ -102,6 +103,8 @@ def test_a_store_that_workers_cannot_see_is_refused(scheduler, tiny):
 
 def test_local_workers_get_a_gpu_each_and_their_share_of_cores(monkeypatch):
     monkeypatch.setattr(gpus, "count_gpus", lambda library: 3)
+    monkeypatch.setattr(gpus, "gpu_problem", lambda library, gpu=0: None)
+    monkeypatch.setattr(gpus, "gpu_name", lambda library, gpu: "a stand-in")
     monkeypatch.setattr(cluster_module, "CPU_COUNT", 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,6")
     before = dict(os.environ)
@@ -118,7 +121,7 @@ def test_local_workers_get_a_gpu_each_and_their_share_of_cores(monkeypatch):
 
 @pytest.mark.slow
 def test_local_workers_extract(tiny, tiny_store, store):
-    opened = extract_activations(tiny("bert"), SAMPLE, store, workers=2, partition_rows=2048)
+    opened = extract_activations(tiny("bert"), SAMPLE, store, workers=2, partition_rows=512, batch_tokens=128)
     np.testing.assert_allclose(opened.select(), open_store(tiny_store).select("bert"), atol=1e-4)
 
 
@@ -129,15 +132,3 @@ def test_jobs_get_their_parts_and_an_error_reaches_the_caller():
         assert results == {0: 2, 1: 2, 2: 2, 3: 3}
         with pytest.raises(ValueError, match="invalid literal"):
             run_jobs(cluster, [Job(partial(int, "x"))], results.__setitem__)
-
-
-@pytest.mark.gpu
-def test_a_worker_per_gpu_gives_the_results_of_the_cpu(tiny, tiny_store, store):
-    opened = extract_activations(
-        tiny("gpt2"), SAMPLE, store, gpus="all", workers=max(2, gpus.count_gpus("torch")), partition_rows=512
-    )
-    np.testing.assert_allclose(opened.select(), open_store(tiny_store).select("gpt2"), atol=1e-3)
-    on_gpus, on_cpu = (
-        numbers(fit_probes(opened, "upos", **own)) for own in ({"gpus": "all", "workers": 2}, {"gpus": "none"})
-    )
-    pd.testing.assert_frame_equal(on_gpus, on_cpu, atol=2e-3)

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from actstore import ActstoreError, UnfinishedStoreError, open_store
 from actstore.corpus import load_corpus
-from actstore.extract import add_activations, estimate_extraction, extract_activations, partitions
-from actstore.extract.backends.hooks import HookRunner
-from actstore.extract.batching import Batching
-from actstore.extract.windows import Window
+from actstore.extract import add_activations, estimate_extraction, extract_activations
+from actstore.models.backends.hooks import HookRunner
+from actstore.models.text.batching import Batching
+from actstore.models.text.windows import Window
+from actstore.store.partitions import PartitionWriter
 from tests.support.data import snapshot
 from tests.support.models import WIDTH, byte_level_tokenizer, relative_error, save_tiny, tiny_model
 
@@ -27,8 +28,8 @@ def corpus(sample):
 @pytest.fixture
 def written(monkeypatch):
     """The partition and points of every write."""
-    calls, write = [], partitions.write_partition
-    monkeypatch.setattr(partitions, "write_partition", lambda *a: (calls.append((a[2], sorted(a[3]))), write(*a)))
+    calls, commit = [], PartitionWriter._commit
+    monkeypatch.setattr(PartitionWriter, "_commit", lambda *a: (calls.append((a[1], sorted(a[2]))), commit(*a)))
     return calls
 
 
@@ -39,18 +40,19 @@ def from_loaded(model, data, store, **settings):
 @given(
     st.lists(st.integers(1, 200), min_size=1, max_size=40),
     st.integers(1, 600),
-    st.sampled_from([0, 128]),
+    st.sampled_from([(), (128,), (32, 160)]),
     st.booleans(),
 )
-def test_batches_hold_every_token_once_at_its_own_position(lengths, batch_tokens, pack_width, pads):
+def test_batches_hold_every_token_once_at_its_own_position(lengths, batch_tokens, pack_widths, pads):
     starts = np.cumsum([0, *lengths])
     windows = [Window(np.arange(n) + 1, np.arange(start, start + n)) for start, n in zip(starts, lengths, strict=False)]
-    batches = list(Batching(batch_tokens, pack_width * pads, pads).batches(windows))
+    batches = list(Batching(batch_tokens, pack_widths if pads else (), pads, 500).batches(windows))
     assert sorted(np.concatenate([b.tokens[b.segments >= 0] for b in batches])) == list(range(starts[-1]))
     for batch in batches:
         assert np.array_equal(batch.positions[batch.segments >= 0] + 1, batch.ids[batch.segments >= 0])
         assert batch.ids.size <= batch_tokens or len(batch.ids) == 1
         assert pads or batch.n_tokens == batch.ids.size
+        assert not batch.is_packed or batch.ids.shape[1] <= max(pack_widths)
 
 
 def test_a_value_is_kept_as_it_was_when_hooked(corpus, store, tmp_path):
@@ -104,12 +106,13 @@ def test_peak_memory_does_not_grow_with_the_number_of_partitions(tmp_path):
             tmp_path / f"{run}.zarr",
             components="resid,attn,mlp_out",
             partition_rows=512,
+            batch_tokens=512,
         )
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert opened.info()["models"]["gpt2"]["partitions"] == count
     partition = 512 * 7 * 256 * 4
-    assert partition < peaks[1] < 3 * partition  # one being computed, one being written, and small change
+    assert partition < peaks[1] < 3.6 * partition  # two that a batch spans, one being written, and small change
 
 
 def test_adding_layers_and_components_computes_only_those(tiny, corpus, store, tmp_path, written, notices):
@@ -255,15 +258,3 @@ def test_mistakes_leave_no_store(tiny, corpus, store, settings, message):
     with pytest.raises(ActstoreError, match=message):
         extract_activations(tiny("gpt2"), corpus, store, **settings)
     assert not store.exists()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["llama", "bert", "gemma2", "t5"])
-def test_cuda_gives_the_values_of_the_cpu(family, tiny, corpus, store):
-    extract_activations(tiny(family), corpus, store, name="cpu", gpus="none", components="resid,attn")
-    opened = extract_activations(
-        tiny(family), corpus, store, name="gpu", gpus="all", components="resid,attn", partition_rows=64
-    )
-    assert opened.info()["models"]["gpu"]["provenance"]["device"] == "cuda"
-    for component in ("resid", "attn"):
-        assert relative_error(*opened.select(component=component).values) < 1e-3

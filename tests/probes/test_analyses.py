@@ -6,7 +6,8 @@ from scipy.stats import pearsonr
 
 from actstore import open_store
 from actstore.extract import add_activations
-from actstore.probes import compare, fit_probes, load_probe, similarity, steer
+from actstore.probes import compare, fit_probes, load_probe, steer
+from actstore.probes.analyses import similarity
 from actstore.results.summary import model_correlations
 from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes, text_store

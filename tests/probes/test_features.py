@@ -9,8 +9,8 @@ import pytest
 from actstore.compute.arrays import array_backend
 from actstore.extract import extract_activations
 from actstore.probes import Selection
-from actstore.probes.sample import Sample
-from actstore.probes.sites import choose_sites
+from actstore.probes.data.sample import Sample
+from actstore.probes.data.sites import choose_sites
 from actstore.query.store import source_of
 from actstore.tasks.catalogue import find_task
 from tests.support.data import conllu

@@ -13,9 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from actstore import ActstoreError
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import fit_probes, load_probe
-from actstore.probes.kinds import PROBES
+from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.methods import bilstm, forest, inputs, logistic
-from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes, text_store
 from tests.support.models import Plain
 
@@ -93,7 +92,7 @@ def test_the_forest_keeps_shallow_where_labels_are_noisy_and_refuses_many_classe
 
 @pytest.mark.parametrize("window_bytes", [1 << 28, 0])
 def test_the_perceptron_solves_an_xor_that_ridge_cannot_despite_massive_activations(window_bytes, store, monkeypatch):
-    monkeypatch.setattr(inputs, "WINDOW_BYTES", window_bytes)
+    monkeypatch.setattr(inputs, "HOLDING_BYTES", window_bytes)
     x = np.random.default_rng(0).normal(size=(2000, 6))
     x = x[np.argsort(x[:, 0] * x[:, 1] > 0, kind="stable")]  # sorted by label, as windows must not be
     labels = x[:, 0] * x[:, 1] > 0
@@ -202,14 +201,14 @@ def test_each_head_gets_a_perceptron_of_its_own(tiny_store):
     )
 
 
-@pytest.mark.parametrize("device", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def test_a_gpu_gives_the_scores_of_the_cpu(device, words, monkeypatch):
-    if device == "stand-in":
-        strict_cupy.install(monkeypatch)
-    probes = ["logistic", "mean-diff", *(["mlp", "mix", "bilstm", "bilstm-mix"] if device == "real" else [])]
-    on_gpu, on_cpu = (
-        fit_probes(words, "signal", probes, layers=2, hidden=8, gpus=gpus).scores for gpus in ("all", "none")
-    )
-    assert on_gpu["accuracy"].tolist() == pytest.approx(
-        on_cpu["accuracy"].tolist(), abs=0.03 if device == "real" else 1e-9
-    )
+@pytest.mark.parametrize("probe", ["mlp", "mix", "bilstm"])
+def test_keeping_every_row_on_a_device_changes_no_batch(probe, words, monkeypatch):
+    monkeypatch.setattr(inputs, "HOLDING_BYTES", 1)
+    reads, read = [], inputs.Inputs._read_examples
+    monkeypatch.setattr(inputs.Inputs, "_read_examples", lambda *a: (reads.append(1), read(*a))[1])
+    settings = {"layers": 2, "hidden": 8, "epochs": 2, "control": "none", "gpus": "none"}
+    read_again = fit_probes(words, "signal", probe, **settings).predictions
+    assert len(reads) == 5
+    monkeypatch.setattr(inputs, "free_device_memory", lambda _: 1 << 40)
+    pd.testing.assert_frame_equal(fit_probes(words, "signal", probe, **settings).predictions, read_again, atol=1e-5)
+    assert len(reads) == 6

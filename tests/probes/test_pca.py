@@ -1,13 +1,10 @@
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.decomposition import PCA
 
-from actstore.probes import fit_pca, fit_probes
-from actstore.probes.methods import ridge
+from actstore.probes import fit_pca
 from actstore.results.saved import components_path, load_arrays
-from tests.support import strict_cupy
-from tests.support.data import given_splits, planted_classes, text_store
+from tests.support.data import text_store
 
 
 def dimensionalities(values):
@@ -45,39 +42,3 @@ def test_a_task_chooses_the_rows(tiny_store, sample):
         fit_pca(tiny_store, "Tense", model="gpt2", layers=1).dimensionality["n_rows"][0]
         == (sample.words["Tense"] != "").sum()
     )
-
-
-@pytest.mark.parametrize("device", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def test_cupy_gives_the_results_of_numpy(device, store, monkeypatch):
-    monkeypatch.setattr(ridge, "WIDEST_SYMMETRIC", 10)
-    values, labels = planted_classes(6000, 24, 400, layers=2, offset=5)
-    values[:, 3] *= 500
-    columns = {
-        "many": labels,
-        "two": labels < "c0200",
-        "size": values[0, :, 0],
-        "tags": [[own[-1], own[-2]] for own in labels],
-    }
-    opened = text_store(store, values, split=given_splits(6000), **columns)
-    if device == "stand-in":
-        strict_cupy.install(monkeypatch)
-    for analyse in (
-        lambda gpus: fit_probes(opened, "many,two,size:regression,tags", gpus=gpus).scores,
-        lambda gpus: fit_probes(opened, "many,two", alpha=1, intercept=False, gpus=gpus).scores,
-        lambda gpus: fit_pca(opened, gpus=gpus).dimensionality,
-    ):
-        before = strict_cupy.DeviceArray.transfers
-        pd.testing.assert_frame_equal(analyse("all"), analyse("none"), atol=2e-3)
-        assert device == "real" or strict_cupy.DeviceArray.transfers > before
-
-
-def test_the_stand_in_catches_mixed_arrays():
-    device = strict_cupy.DeviceArray(np.ones(3))
-    for mistake in (
-        lambda: device + np.ones(3),
-        lambda: np.ones(3) @ device,
-        lambda: np.asarray(device),
-        lambda: np.sqrt(device),
-    ):
-        with pytest.raises(TypeError):
-            mistake()

@@ -6,7 +6,8 @@ from sklearn import metrics
 from sklearn.linear_model import Ridge, RidgeClassifier
 
 from actstore import ActstoreError, open_store
-from actstore.probes import fit_probes, moments
+from actstore.probes import fit_probes
+from actstore.probes.fitting import moments
 from actstore.probes.methods import ridge
 from actstore.results.saved import load_arrays, probe_path
 from tests.support.data import given_splits, planted_classes, text_store

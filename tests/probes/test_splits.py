@@ -9,8 +9,8 @@ from sklearn.linear_model import RidgeClassifier
 from actstore import ActstoreError
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import ProbeSettings, fit_probes
-from actstore.probes import metrics as own_metrics
-from actstore.probes.splits import split_examples
+from actstore.probes.data.splits import split_examples
+from actstore.probes.fitting import metrics as own_metrics
 from actstore.results.summary import depth_statistics
 from actstore.tasks.labels import Labels
 from tests.support.data import given_splits, planted_classes, text_store

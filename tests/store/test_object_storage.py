@@ -4,11 +4,12 @@ import time
 import fsspec
 import numpy as np
 import pytest
+import s3fs
 from moto.server import ThreadedMotoServer
 
 from actstore import ActstoreError, DamagedStoreError, open_store
 from actstore.corpus import SAMPLE
-from actstore.extract import extract_activations
+from actstore.extract import execution, extract_activations
 from actstore.probes import fit_probes
 from actstore.store import remove_model, verify_store
 from actstore.store.files import Files
@@ -67,3 +68,26 @@ def test_a_lease_blocks_until_it_lapses(bucket):
 def test_a_missing_bucket_is_named(bucket, tiny):
     with pytest.raises(ActstoreError, match="s3://absent/a"):
         extract_activations(tiny("gpt2"), ["The cat sat."], "s3://absent/a.zarr")
+
+
+def test_a_lease_lapses_where_the_server_names_no_condition(bucket, monkeypatch):
+    def translate_as_for_minio(error, *arguments, **options):
+        getattr(error, "response", {}).get("Error", {}).pop("Condition", None)
+        return translate(error, *arguments, **options)
+
+    translate, files = s3fs.core.translate_boto_error, Files(f"{bucket}/minio.zarr")
+    monkeypatch.setattr(s3fs.core, "translate_boto_error", translate_as_for_minio)
+    files.write(".locks/model-m", json.dumps({"host": "elsewhere", "pid": 1, "time": 0}).encode())
+    with pytest.raises(OSError, match="Errno 22"):
+        fsspec.filesystem("s3").pipe_file(f"{bucket}/minio.zarr/.locks/model-m", b"", mode="create")
+    with model_lock(files, "m"), pytest.raises(ActstoreError, match="Another process"), model_lock(files, "m"):
+        pass
+
+
+def test_a_writer_that_has_lost_its_lease_writes_nothing_more(bucket, tiny, monkeypatch):
+    files, write, taken = Files(f"{bucket}/lost.zarr"), execution.write_stretches, b'{"token": "another"}'
+    monkeypatch.setattr(execution, "write_stretches", lambda *a: (files.write(".locks/model-gpt2", taken), write(*a)))
+    with pytest.raises(ActstoreError, match="lapsed"):
+        extract_activations(tiny("gpt2"), ["The cat sat."], files.location)
+    assert not [path for path in files.sizes_under("models") if "activations/c/" in path or "records" in path]
+    assert files.read(".locks/model-gpt2") == taken

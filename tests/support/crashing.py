@@ -10,40 +10,44 @@ import os
 import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import transformers.models.gpt2.modeling_gpt2  # noqa: F401
 import zarr  # noqa: F401
 
-import actstore.extract.job  # noqa: F401  (loaded once, before any fork)
+import actstore.extract.execution  # noqa: F401  (loaded once, before any fork)
 from actstore import ActstoreError, open_store
 from actstore.cli import main
-from actstore.store import files
+from actstore.store import durable, partitions
 
 
 class Faulty:
     """Counts each file's writing, renaming and what follows as steps, and fails at one of them."""
 
     def __init__(self, fault, moment):
-        self.fault, self.left = fault, moment
+        self.fault, self.left, self.lock = fault, moment, threading.RLock()
+        partitions.MOST_CACHED_BYTES = 0 if moment % 2 else 1 << 30  # both ways of writing
         replace = Path.replace
-        files.open = self.open
+        durable.open = self.open
         Path.replace = lambda path, target: (self.step(), replace(path, target), self.step())[1]
 
     def open(self, path, mode):
         stream = builtins.open(path, mode)  # noqa: SIM115
-        if self.left <= 1:
-            stream.write(b"half of a file")
-            stream.flush()
-        self.step()
+        with self.lock:
+            if self.left == 1 and self.fault != "ctrl-c":
+                stream.write(b"half of a file")
+                stream.flush()
+            self.step()
         return stream
 
     def step(self):
-        self.left -= 1
-        if self.left <= 0 and self.fault == "full disk":
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        if self.left == 0:
-            os.kill(os.getpid(), {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT}[self.fault])
+        with self.lock:
+            self.left -= 1
+            if self.left <= 0 and self.fault == "full disk":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if self.left == 0:
+                os.kill(os.getpid(), {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT}[self.fault])
 
 
 def extract(model, store, fault=None, moment=10**9):

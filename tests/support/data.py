@@ -49,3 +49,9 @@ def snapshot(folder):
     return {
         str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file() and ".lock" not in str(p)
     }
+
+
+def token_table(lengths):
+    """The columns that windows are made from, for texts of these lengths."""
+    text = np.repeat(np.arange(len(lengths)), lengths)
+    return pd.DataFrame({"text": text, "token_id": np.arange(len(text)), "special": False})

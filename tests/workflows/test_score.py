@@ -10,7 +10,7 @@ from actstore import ActstoreError
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
 from actstore.probes import fit_probes
-from actstore.probes.kinds import PROBES
+from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.methods import forest
 from actstore.workflows import rank_analogies, score
 from tests.support.models import Plain, byte_level_tokenizer, save_tiny

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from actstore.compute.arrays import array_backend
-from actstore.probes.features import LayerFeatures, Subset
-from actstore.probes.problem import Outcome, Prediction, Work, decide
-from actstore.query.groups import blocks
+from actstore.groups import blocks
+from actstore.probes.data.features import LayerFeatures, Subset
+from actstore.probes.fitting.problem import Outcome, Prediction, Work, decide
 
 Apply = Callable[[Mapping[str, np.ndarray], Sequence[LayerFeatures], Subset, int], np.ndarray]
 _ROWS_AT_ONCE = 512

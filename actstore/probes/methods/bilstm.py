@@ -14,12 +14,12 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 
 from actstore.compute.jobs import Job
-from actstore.probes.features import LayerFeatures, Subset
+from actstore.probes.data.features import LayerFeatures, Subset
+from actstore.probes.fitting.problem import TRAIN, Outcome, Work
 from actstore.probes.methods import mix
-from actstore.probes.methods.inputs import WINDOW_BYTES, Inputs, Window, read_subwords
+from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_subwords
 from actstore.probes.methods.mlp import perceptron_weights
 from actstore.probes.methods.training import Schedule, Weights, train_all
-from actstore.probes.problem import TRAIN, Outcome, Work
 
 USUAL = Schedule(
     hidden=256, batch_size=32, learning_rate=1e-3, weight_decay=0.01, patience=3, epochs=100, standardise=True
@@ -43,7 +43,7 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
         layers = [own for own in work.below if own.layer <= features.layer] or [features]
         yield Job(
             partial(_fit, work.at([features]), layers),
-            memory=3 * mix.LAYERS_PER_WINDOW * WINDOW_BYTES,
+            memory=3 * mix.LAYERS_PER_HOLDING * HOLDING_BYTES,
             uses_every_core=True,
         )
 
@@ -51,19 +51,19 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
 def apply(
     arrays: Mapping[str, np.ndarray], layers: Sequence[LayerFeatures], subset: Subset, view: int = 0
 ) -> np.ndarray:
-    window, weights = read_subwords(layers, subset), {name: torch.tensor(own).float() for name, own in arrays.items()}
+    holding, weights = read_subwords(layers, subset), {name: torch.tensor(own).float() for name, own in arrays.items()}
     encoder = _Encoder(layers[0].vector_width, len(arrays["hidden_bias"]), len(subset.parts), len(layers))
-    values = mix.mixed_values(arrays, window.values)
+    values = mix.mixed_values(arrays, holding.values)
     with torch.no_grad():
         return encoder.scores(
-            weights, [(values[part.members], part.sizes.tolist()) for part in window.parts], False
+            weights, [(values[part.members], part.sizes.tolist()) for part in holding.parts], False
         ).numpy()
 
 
 def _fit(work: Work, layers: list[LayerFeatures]) -> list[Outcome]:
     schedule, subset = (PAPER if work.settings.paper else USUAL).with_settings(work.settings), work.subsets[TRAIN]
     subwords = sum(len(part.rows.members) for part in subset.parts) / len(subset)
-    row_bytes = 4 * layers[0].vector_width * subwords * max(1, len(layers) / mix.LAYERS_PER_WINDOW)
+    row_bytes = 4 * layers[0].vector_width * subwords * max(1, len(layers) / mix.LAYERS_PER_HOLDING)
     train, validation = Inputs.of(work, layers, read_subwords, row_bytes, schedule.standardise)
     encoder = _Encoder(layers[0].vector_width, schedule.hidden, len(subset.parts), len(layers))
     return [
@@ -89,11 +89,11 @@ class _Encoder:
         )
 
     def __call__(
-        self, weights: Weights, window: Window, rows: torch.Tensor, members: torch.Tensor, training: bool
+        self, weights: Weights, holding: Holding, rows: torch.Tensor, members: torch.Tensor, training: bool
     ) -> torch.Tensor:
         top = torch.tensor([self._n_layers - 1], device=rows.device)
-        spans = [part.take(rows.cpu().numpy()) for part in window.parts]
-        mixed = [mix.mix(weights, window.values[:, span.members], top)[0] for span in spans]
+        spans = [part.take(rows.cpu().numpy()) for part in holding.parts]
+        mixed = [mix.mix(weights, holding.values[:, span.members], top)[0] for span in spans]
         by_target = zip(*(own.squeeze(0).unbind() for own in weights.values()), strict=True)
         scores = [
             self.scores(

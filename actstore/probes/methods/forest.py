@@ -11,9 +11,9 @@ import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
 from actstore.compute.jobs import Job
-from actstore.probes.features import LayerFeatures, Subset
+from actstore.probes.data.features import LayerFeatures, Subset
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work
 from actstore.probes.methods.applying import outcome_of, scores_in_blocks
-from actstore.probes.problem import TRAIN, VALIDATION, Outcome, Target, Work
 
 TREES, DEPTHS = (50, 100, 200), (5, 10, 20, np.inf)
 _Forest = dict[str, np.ndarray]

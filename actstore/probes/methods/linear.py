@@ -8,8 +8,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
-from actstore.probes.features import Block, LayerFeatures, Subset
-from actstore.probes.problem import Outcome, Prediction, Target, Work, decide
+from actstore.probes.data.features import Block, LayerFeatures, Subset
+from actstore.probes.fitting.problem import Outcome, Prediction, Target, Work, decide
 
 K = TypeVar("K", bound=Hashable)
 

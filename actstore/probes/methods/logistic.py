@@ -12,10 +12,11 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend, array_backend
 from actstore.compute.jobs import Job
-from actstore.probes.features import Block
+from actstore.probes.data.features import Block
+from actstore.probes.fitting.moments import Moments
+from actstore.probes.fitting.passes import MomentPass
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work, merit
 from actstore.probes.methods.linear import LinearMap, outcomes_of, predict_all
-from actstore.probes.moments import MomentPass, Moments
-from actstore.probes.problem import TRAIN, VALIDATION, Outcome, Target, Work, merit
 from actstore.query.outliers import find_outliers
 
 ALPHAS = (1e4, 1e3, 1e2, 1e1, 1e0, 1e-1)  # each fit starts from the last
@@ -37,8 +38,7 @@ def _fit(work: Work, statistics: MomentPass) -> list[Outcome]:
     predictors = {}
     details: dict[tuple[int, int], dict[str, float]] = {}
     with array_backend(work.gpu) as backend:
-        moments = statistics.gather(backend, ())
-        moments.centre()
+        moments, norms = statistics.moments(backend)
         for view in range(statistics.features.views):
             problem = _Standardised(backend, work, moments, view)
             for index, target in enumerate(work.targets):
@@ -53,7 +53,7 @@ def _fit(work: Work, statistics: MomentPass) -> list[Outcome]:
                 details[view, index] = {
                     "alpha": alpha,
                     "converged": converged,
-                    "outlier_rows": len(find_outliers(moments.norms)),
+                    "outlier_rows": len(find_outliers(norms)),
                 }
         outcomes = outcomes_of(backend, work, statistics.features, predictors)
     for key, outcome in outcomes.items():
@@ -68,19 +68,19 @@ class _Standardised:
     """
 
     def __init__(self, backend: ArrayBackend, work: Work, moments: Moments, view: int) -> None:
-        xp, gram = backend.xp, moments.grams[view]
+        xp, gram = backend.xp, moments.scatters[view]
         self._backend, self._work, self._count = backend, work, moments.count
         self._columns = work.layers[0].columns(work.subsets[TRAIN], view)
-        self._mean = moments.origin[self._columns]
+        self._mean = moments.mean[self._columns]
         deviation = xp.sqrt(xp.maximum(gram.diagonal(), 0) / moments.count)
         self._scale = xp.where(deviation > 1e-6 * abs(self._mean), deviation, 1.0)
         eigenvalues, vectors = xp.linalg.eigh(gram / self._scale[:, None] / self._scale[None, :])
         self._eigenvalues, self._vectors = xp.maximum(eigenvalues, 0), vectors.astype(np.float32)
-        self._kept = list(self._read()) if 4 * moments.count * len(gram) <= _KEPT_BYTES else None
+        self._kept = list(self._read()) if backend.can_keep(4 * moments.count * len(gram), _KEPT_BYTES) else None
 
     def best_on_validation(self, target: Target) -> tuple[float, tuple[Array, bool]]:
         features, subset = self._work.layers[0], self._work.subsets[VALIDATION]
-        fits = 4 * len(subset) * features.views * features.width(subset) <= _KEPT_BYTES
+        fits = self._backend.can_keep(4 * len(subset) * features.views * features.width(subset), _KEPT_BYTES)
         kept: list[Block] | None = list(features.blocks(subset, self._backend)) if fits else None
         merits: list[float] = []
         weights = None

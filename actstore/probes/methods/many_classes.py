@@ -8,9 +8,9 @@ of the norms, a row can skip every class whose norm is too small to beat its bes
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
+from actstore.groups import blocks
+from actstore.probes.fitting.problem import Prediction
 from actstore.probes.methods.linear import raw_weights
-from actstore.probes.problem import Prediction
-from actstore.query.groups import blocks
 
 _CLASSES_AT_ONCE, _NARROWEST_PANEL = 256, 192
 _ROUNDING_MARGIN = 1.001

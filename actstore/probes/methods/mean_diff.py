@@ -5,9 +5,9 @@ from functools import partial
 
 from actstore.compute.arrays import array_backend
 from actstore.compute.jobs import Job
+from actstore.probes.fitting.passes import MomentPass, Tally
+from actstore.probes.fitting.problem import TRAIN, Outcome, Work
 from actstore.probes.methods.linear import LinearMap, outcomes_of
-from actstore.probes.moments import MomentPass, Moments
-from actstore.probes.problem import TRAIN, Outcome, Work
 from actstore.query.outliers import find_outliers
 
 
@@ -15,18 +15,17 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
     for features in work.layers:
         statistics = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False)
         yield Job(
-            partial(_fit, work.at([features]), statistics), statistics.parts(work.gpu, work.spread), statistics.memory
+            partial(_fit, work.at([features]), statistics), statistics.shares(work.gpu, work.spread), statistics.memory
         )
 
 
-def _fit(work: Work, statistics: MomentPass, *parts: Moments) -> list[Outcome]:
+def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
     with array_backend(work.gpu) as backend:
-        moments = statistics.gather(backend, parts)
-        moments.centre()
+        moments, norms = statistics.moments(backend, shares)
         predictors = {}
         for view in range(statistics.features.views):
             columns = statistics.features.columns(statistics.subset, view)
-            origin = moments.origin[columns]
+            origin = moments.mean[columns]
             for index, target in enumerate(work.targets):
                 means = moments.sums[index][:, columns] / moments.weights[index][:, None]
                 predictors[view, index] = LinearMap(
@@ -34,5 +33,5 @@ def _fit(work: Work, statistics: MomentPass, *parts: Moments) -> list[Outcome]:
                 )
         outcomes = list(outcomes_of(backend, work, statistics.features, predictors).values())
     for outcome in outcomes:
-        outcome.details["outlier_rows"] = len(find_outliers(moments.norms))
+        outcome.details["outlier_rows"] = len(find_outliers(norms))
     return outcomes

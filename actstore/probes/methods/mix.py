@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from actstore.compute.jobs import Job
-from actstore.probes.features import LayerFeatures, Subset, combine
+from actstore.probes.data.features import LayerFeatures, Subset, combine
+from actstore.probes.fitting.problem import TRAIN, Outcome, Work
 from actstore.probes.methods import mlp
 from actstore.probes.methods.applying import Apply, outcome_of
-from actstore.probes.methods.inputs import WINDOW_BYTES, Inputs, Window, read_parts
+from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_parts
 from actstore.probes.methods.training import Trained, Weights, train_all
-from actstore.probes.problem import TRAIN, Outcome, Work
 
-LAYERS_PER_WINDOW = 4  # a window of all the layers may be as large as this many windows of one
+LAYERS_PER_HOLDING = 4  # a holding of all the layers may be as large as this many holdings of one
 
 
 def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
-    yield Job(partial(_fit, work), memory=3 * LAYERS_PER_WINDOW * WINDOW_BYTES, uses_every_core=True)
+    yield Job(partial(_fit, work), memory=3 * LAYERS_PER_HOLDING * HOLDING_BYTES, uses_every_core=True)
 
 
 def apply(
@@ -56,7 +56,7 @@ def mixed_outcome(
     arrays = dict(trained.weights)
     shares = torch.from_numpy(arrays.pop("mixing")[: len(layers)]).softmax(0).numpy()
     arrays |= {"layer_weights": shares, "gamma": arrays.pop("mixing_scale")}
-    arrays |= {"mean": train.mean[: len(layers)].numpy(), "scale": train.scale[: len(layers)].numpy()}
+    arrays |= {"mean": train.mean[: len(layers)].cpu().numpy(), "scale": train.scale[: len(layers)].cpu().numpy()}
     outcome = outcome_of(work, layers, 0, trained.target, arrays, apply)
     outcome.details["n_steps"] = trained.steps
     outcome.mixing = {own.layer: float(share) for own, share in zip(layers, shares, strict=True)} if work.below else {}
@@ -65,7 +65,8 @@ def mixed_outcome(
 
 def _fit(work: Work) -> list[Outcome]:
     schedule, subset = mlp.schedule_for(work.settings), work.subsets[TRAIN]
-    row_bytes = 4 * len(subset.parts) * work.below[0].vector_width * len(work.below) / LAYERS_PER_WINDOW
+    # By the model's depth, so that a layer's batches do not depend on which other layers are asked for.
+    row_bytes = 4 * len(subset.parts) * work.below[0].vector_width * work.depth / LAYERS_PER_HOLDING
     train, validation = Inputs.of(work, work.below, read_parts, row_bytes, schedule.standardise)
     tops = [features.layer - work.below[0].layer for features in work.layers]
     network = _Mix(
@@ -88,8 +89,8 @@ class _Mix:
         return mlp.perceptron_weights(self.width, self.hidden, outputs) | mixing_weights(int(self.tops.max()) + 1)
 
     def __call__(
-        self, weights: Weights, window: Window, rows: torch.Tensor, members: torch.Tensor, training: bool
+        self, weights: Weights, holding: Holding, rows: torch.Tensor, members: torch.Tensor, training: bool
     ) -> torch.Tensor:
-        mixed = mix(weights, window.values.index_select(1, rows), self.tops[members])
+        mixed = mix(weights, holding.values.index_select(1, rows), self.tops[members])
         features = combine(torch, list(mixed.flatten(0, 2).chunk(self.parts, 1))).unflatten(0, mixed.shape[:3])
         return mlp.output_layer(weights, weights["hidden_weight"] @ features.mT)

@@ -9,14 +9,14 @@ import torch
 
 from actstore.compute.jobs import Job
 from actstore.compute.onednn import weighted_sums
-from actstore.probes.features import LayerFeatures, Subset
+from actstore.groups import blocks
+from actstore.probes.data.features import LayerFeatures, Subset
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work
 from actstore.probes.methods.applying import outcome_of
-from actstore.probes.methods.inputs import WINDOW_BYTES, Inputs, Window, read_features
+from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_features
 from actstore.probes.methods.linear import raw_weights
 from actstore.probes.methods.training import Schedule, Weights, linear_weights, train_all
-from actstore.probes.problem import TRAIN, VALIDATION, Outcome, Work
 from actstore.probes.settings import ProbeSettings
-from actstore.query.groups import blocks
 
 USUAL = Schedule(
     hidden=64, batch_size=None, learning_rate=1e-3, weight_decay=0.01, patience=5, epochs=100, standardise=True
@@ -35,7 +35,7 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
 def in_groups_of_layers(work: Work) -> Iterator[Work]:
     """As many layers as fit in memory together, unless workers would then be idle."""
     sizes = [_row_bytes(work) * len(work.subsets[role]) for role in (TRAIN, VALIDATION)]
-    fitting = max(1, _JOB_BYTES // sum(size if size <= WINDOW_BYTES else 3 * WINDOW_BYTES for size in sizes))
+    fitting = max(1, _JOB_BYTES // sum(size if size <= HOLDING_BYTES else 3 * HOLDING_BYTES for size in sizes))
     groups = max(-(-len(work.layers) // fitting), min(work.n_workers, len(work.layers)))
     return (work.at(work.layers[some]) for some in blocks(len(work.layers), -(-len(work.layers) // groups)))
 
@@ -45,7 +45,7 @@ def fit(work: Work) -> list[Outcome]:
     train, validation = Inputs.of(work, work.layers, read_features, _row_bytes(work), schedule.standardise)
     network, outcomes = _Perceptron(work.layers[0].width(work.subsets[TRAIN]), schedule.hidden), []
     for trained in train_all(work, network, len(work.layers) * views, train, validation, schedule):
-        mean, scale = train.mean[trained.member, 0].numpy(), train.scale[trained.member, 0].numpy()
+        mean, scale = (values[trained.member, 0].cpu().numpy() for values in (train.mean, train.scale))
         raw = raw_weights(trained.weights["hidden_weight"] / scale, mean, trained.weights["hidden_bias"])
         arrays = trained.weights | {f"hidden_{name}": values for name, values in raw.items()}
         layer, view = divmod(trained.member, views)
@@ -87,10 +87,10 @@ class _Perceptron:
         return perceptron_weights(self.width, self.hidden, outputs)
 
     def __call__(
-        self, weights: Weights, window: Window, rows: torch.Tensor, members: torch.Tensor, training: bool
+        self, weights: Weights, holding: Holding, rows: torch.Tensor, members: torch.Tensor, training: bool
     ) -> torch.Tensor:
-        places = (members[:, None] * window.values.shape[1] + rows).flatten()
-        values = window.values.flatten(0, 1).index_select(0, places).view(len(members), len(rows), -1)
+        places = (members[:, None] * holding.values.shape[1] + rows).flatten()
+        values = holding.values.flatten(0, 1).index_select(0, places).view(len(members), len(rows), -1)
         # A task and its control read the same rows, so their first layers are one product.
         hidden = weighted_sums(weights["hidden_weight"].flatten(1, 2), values)
         return output_layer(weights, hidden.unflatten(1, (-1, self.hidden)))

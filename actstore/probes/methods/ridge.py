@@ -11,13 +11,14 @@ import numpy as np
 
 from actstore.compute.arrays import WIDEST_SYMMETRIC, Array, ArrayBackend, array_backend
 from actstore.compute.jobs import Job
+from actstore.groups import blocks
 from actstore.messages import ActstoreError
-from actstore.probes.kinds import PROBES
+from actstore.probes.fitting.kinds import PROBES
+from actstore.probes.fitting.moments import Moments, add_outer
+from actstore.probes.fitting.passes import MomentPass, Tally
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work, merit, real_targets
 from actstore.probes.methods.linear import LinearMap, Predictor, outcomes_of, predict_all
 from actstore.probes.methods.many_classes import WhitenedClasses, Whitener
-from actstore.probes.moments import MomentPass, Moments, add_outer
-from actstore.probes.problem import TRAIN, VALIDATION, Outcome, Work, merit, real_targets
-from actstore.query.groups import blocks
 from actstore.query.outliers import find_outliers
 
 ALPHA_STEPS = range(1, -6, -1)  # powers of ten around a typical feature's scatter, largest first so that it wins ties
@@ -29,13 +30,14 @@ _Key = tuple[int, int]  # view, target
 def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
     for features in work.layers:
         statistics = MomentPass(features, work.subsets[TRAIN], work.targets)
-        parts = statistics.parts(work.gpu, work.spread)
-        yield Job(partial(_fit, work.at([features]), statistics), parts, statistics.memory)
+        shares = statistics.shares(work.gpu, work.spread)
+        yield Job(partial(_fit, work.at([features]), statistics), shares, statistics.memory)
 
 
-def _fit(work: Work, statistics: MomentPass, *parts: Moments) -> list[Outcome]:
+def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
     with array_backend(work.gpu) as backend:
-        system = _System(backend, work, statistics.gather(backend, parts))
+        moments, norms = statistics.moments(backend, shares)
+        system = _System(backend, work, moments)
         alphas = system.choose_alphas()
         predictors: dict[_Key, Predictor] = {}
         for view, alpha in sorted({(view, alpha) for (view, _), alpha in alphas.items()}):
@@ -44,8 +46,8 @@ def _fit(work: Work, statistics: MomentPass, *parts: Moments) -> list[Outcome]:
                 predictors |= system.solve(view, alpha, targets, last_use=view == statistics.features.views - 1)
             except np.linalg.LinAlgError as error:
                 raise _singular(statistics.features.layer, alpha) from error
-        outlier_rows = len(find_outliers(system.moments.norms))
-        del system
+        outlier_rows = len(find_outliers(norms))
+        del system, moments
         outcomes = outcomes_of(backend, work, statistics.features, predictors)
     for key, outcome in outcomes.items():
         outcome.details = {"alpha": alphas[key], "outlier_rows": outlier_rows}
@@ -56,14 +58,13 @@ class _System:
     """The normal equations of one layer."""
 
     def __init__(self, backend: ArrayBackend, work: Work, moments: Moments) -> None:
-        moments.centre()
         self.moments, self._backend, self._work = moments, backend, work
         self._features, self._intercept = work.layers[0], work.settings.intercept
-        self._columns = [self._features.columns(work.subsets[TRAIN], view) for view in range(len(moments.grams))]
-        self._scales = [float(np.median(backend.to_host(gram.diagonal()))) for gram in moments.grams]
-        for gram, columns in zip(moments.grams, self._columns, strict=True):
+        self._columns = [self._features.columns(work.subsets[TRAIN], view) for view in range(len(moments.scatters))]
+        self._scales = [float(np.median(backend.to_host(gram.diagonal()))) for gram in moments.scatters]
+        for gram, columns in zip(moments.scatters, self._columns, strict=True):
             if not self._intercept:
-                add_outer(gram, moments.count * moments.origin[columns], moments.origin[columns])
+                add_outer(gram, moments.count * moments.mean[columns], moments.mean[columns])
 
     def choose_alphas(self) -> dict[_Key, float]:
         """A control task takes the penalty of its real task, so that both probes have the same capacity."""
@@ -71,7 +72,7 @@ class _System:
         if work.settings.alpha != "auto":
             return {(view, target): float(work.settings.alpha) for view in views for target in range(len(work.targets))}
         validation = work.subsets[VALIDATION]
-        fits = 4 * len(validation) * self._columns[-1].stop <= _KEPT_VALIDATION_BYTES
+        fits = self._backend.can_keep(4 * len(validation) * self._columns[-1].stop, _KEPT_VALIDATION_BYTES)
         kept = list(self._features.blocks(validation, self._backend)) if fits else None
         best: dict[_Key, tuple[float, float]] = {}
         for step in ALPHA_STEPS:
@@ -94,7 +95,7 @@ class _System:
 
     def solve(self, view: int, alpha: float, targets: Collection[int], last_use: bool = False) -> dict[_Key, Predictor]:
         backend, moments, columns = self._backend, self.moments, self._columns[view]
-        factor, mean = self._factorise(moments.grams[view], alpha), moments.origin[columns]
+        factor, mean = self._factorise(moments.scatters[view], alpha), moments.mean[columns]
         whitener = None
         predictors: dict[_Key, Predictor] = {}
         for index in targets:

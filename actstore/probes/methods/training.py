@@ -18,8 +18,8 @@ import torch
 from torch.nn import functional
 
 from actstore.messages import ActstoreError
+from actstore.probes.fitting.problem import Target, Work, real_targets
 from actstore.probes.methods.inputs import Inputs
-from actstore.probes.problem import Target, Work, real_targets
 from actstore.probes.settings import ProbeSettings
 
 Weights = dict[str, torch.Tensor]
@@ -51,7 +51,7 @@ class Network(Protocol):
         """Of one network. Those whose names start with `mixing` are a mix's."""
 
     def __call__(
-        self, weights: Weights, window: Any, rows: torch.Tensor, members: torch.Tensor, training: bool
+        self, weights: Weights, holding: Any, rows: torch.Tensor, members: torch.Tensor, training: bool
     ) -> torch.Tensor:
         """`(members, targets, rows, outputs)` scores."""
 
@@ -162,8 +162,8 @@ class _Training:
         steps, random = count(1), np.random.default_rng(seed)
         step = checked = 0
         for _ in range(schedule.epochs):
-            for window, batch, examples in self._train.batches(size, random):
-                scores = self._network(self._weights, window, batch, self._members, True)
+            for holding, batch, examples in self._train.batches(size, random):
+                scores = self._network(self._weights, holding, batch, self._members, True)
                 (self._labels.summed_loss(scores, self._labels.train[:, examples]).sum() / len(batch)).backward()
                 self._optimiser.step()
                 self._optimiser.zero_grad()
@@ -199,9 +199,9 @@ class _Training:
         """Keep what has improved, drop members that have stopped, and tell whether any are left."""
         loss = sum(
             self._labels.summed_loss(
-                self._network(self._weights, window, batch, self._members, False), self._labels.validation[:, examples]
+                self._network(self._weights, holding, batch, self._members, False), self._labels.validation[:, examples]
             )
-            for window, batch, examples in self._validation.batches(_VALIDATION_ROWS)
+            for holding, batch, examples in self._validation.batches(_VALIDATION_ROWS)
         )
         members, losses = self._members.cpu().numpy(), torch.as_tensor(loss).cpu().numpy()
         going = self._waited[members] < self._schedule.patience

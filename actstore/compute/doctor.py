@@ -1,0 +1,78 @@
+"""What will run where on this machine, found by trying it."""
+
+import platform
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import psutil
+from dask.system import CPU_COUNT
+
+from actstore.compute import gpus, nvidia
+from actstore.compute.memory import free_memory
+from actstore.messages import format_bytes
+from actstore.version import VERSION
+
+_PACKAGES = ("torch", "transformers", "numpy", "zarr", "dask")
+_WORK = {"torch": "extraction and trained probes", "cupy": "linear probes, PCA and CKA"}
+
+
+def examine(wanted: gpus.Gpus = None) -> dict[str, Any]:
+    """Plain data. `ok` is false where a GPU is there, or was asked for, and some work cannot use it."""
+    from actstore.compute import onednn
+
+    cards = nvidia.find_cards()
+    libraries = {library: _examine_library(library, wanted, cards) for library in _WORK}
+    expects_gpus = wanted != "none" and (wanted is not None or bool(cards))
+    return {
+        "versions": _versions(),
+        "cores": CPU_COUNT,
+        "memory": {"total": psutil.virtual_memory().total, "free": free_memory()},
+        "onednn": onednn.is_used(),
+        "gpus": [vars(card) for card in cards],
+        "libraries": libraries,
+        "ok": not expects_gpus or not any(found["problem"] for found in libraries.values()),
+    }
+
+
+def describe(findings: dict[str, Any]) -> str:
+    memory = findings["memory"]
+    lines = [
+        ("Versions", ", ".join(f"{name} {number}" for name, number in findings["versions"].items())),
+        ("CPU", f"{findings['cores']} cores, {'with' if findings['onednn'] else 'without'} oneDNN"),
+        ("Memory", f"{format_bytes(memory['free'])} free for this process, of {format_bytes(memory['total'])}"),
+    ]
+    for card in findings["gpus"]:
+        sizes = [format_bytes(card[name]) if card[name] is not None else "?" for name in ("free_bytes", "total_bytes")]
+        lines.append(("GPU", f"{card['name']}, {' free of '.join(sizes)}, driver {card['driver']}"))
+    if not findings["gpus"]:
+        lines.append(("GPU", "none that an NVIDIA driver reports"))
+    for library, found in findings["libraries"].items():
+        devices = f"GPU {', '.join(map(str, found['gpus']))}" if found["gpus"] else "the CPU"
+        lines.append((gpus.LIBRARY_NAMES[library], f"{_WORK[library]} will run on {devices}"))
+        if found["problem"]:
+            lines.append(("", f"{found['problem']}."))
+    return "\n".join(f"{name:<10}{text}" for name, text in lines)
+
+
+def _examine_library(library: str, wanted: gpus.Gpus, cards: list[nvidia.Card]) -> dict[str, Any]:
+    """The GPUs that it can multiply on, and what is wrong with the first that it cannot."""
+    if wanted == "none":
+        return {"gpus": [], "problem": None}
+    count = gpus.count_gpus(library)
+    if not (count or cards or wanted is not None):
+        return {"gpus": [], "problem": None}
+    tried = gpus.wanted_gpus(wanted, count) or [0]
+    failing = [gpu for gpu in tried if gpus.gpu_problem(library, gpu)]
+    return {
+        "gpus": [gpu for gpu in tried if gpu not in failing],
+        "problem": gpus.why_unusable(library, failing[0]) if failing else None,
+    }
+
+
+def _versions() -> dict[str, str]:
+    versions = {"actstore": VERSION, "Python": platform.python_version()}
+    for name in (*_PACKAGES, "cupy-cuda13x", "cupy-cuda12x", "cupy"):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions

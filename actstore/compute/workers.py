@@ -1,0 +1,45 @@
+"""Worker processes on this machine, each with its GPU and its share of the cores."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import dask
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@contextmanager
+def local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any]:
+    from distributed import Client, Nanny, Scheduler, SpecCluster
+
+    options = {"nthreads": threads, "memory_limit": 0, "host": "127.0.0.1", "silence_logs": logging.CRITICAL}
+    workers = {
+        index: {"cls": Nanny, "options": {**options, "env": {"CUDA_VISIBLE_DEVICES": device}}}
+        for index, device in enumerate(devices)
+    }
+    scheduler = {"cls": Scheduler, "options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}}
+    # BLAS reads its thread count when it loads, which is before a worker's own `env` applies.
+    early = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **dict.fromkeys(_THREAD_VARIABLES, cores)}
+    with (
+        _restoring_environment([*early, "PYTHONHASHSEED", "__DASK_PARENT_PID"]),
+        dask.config.set({"distributed.nanny.pre-spawn-environ": early}),
+        SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        client.wait_for_workers(len(devices))
+        yield client
+
+
+@contextmanager
+def _restoring_environment(names: list[str]) -> Iterator[None]:
+    """Nannies set these in their parent too, and leave them there."""
+    before = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)

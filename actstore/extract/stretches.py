@@ -1,0 +1,70 @@
+"""Cuts a model's partitions into stretches. A worker takes one whole, and runs each of its texts once.
+
+The cuts, and the batches between them, depend neither on the workers nor on what is already stored. So a resumed
+extraction rounds exactly as one that was never cut short.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from actstore.groups import Groups
+from actstore.models.gathering import Parcel
+from actstore.models.text.batching import cut_into_lots
+from actstore.models.text.windows import Window, Windows
+from actstore.points import Point
+
+_MOST_RERUN = 0.08  # a text on both sides of a cut is run twice, so no cut may add more than this share
+_FEWEST_BATCHES = 8  # since a stretch's last one is not full
+
+
+@dataclass(frozen=True)
+class Stretch:
+    parcels: list[Parcel]  # a missing partition each
+    lots: list[list[Window]]
+
+
+class Stretches:
+    def __init__(
+        self, missing: Mapping[int, list[Point]], rows: Groups, partition_rows: int, windows: Windows, batch_tokens: int
+    ) -> None:
+        self._missing, self._rows, self._partition_rows, self._windows = missing, rows, partition_rows, windows
+        partitions = range(-(-len(rows) // partition_rows))
+        needed = [np.unique(windows.supplying(self._rows_of(partition).members)) for partition in partitions]
+        # Looking further ahead than a partition would keep more than two of them open.
+        self.lookahead = self._tokens_in(np.unique(np.concatenate(needed))) * partition_rows // len(rows)
+        self._work: list[tuple[list[int], list[np.ndarray]]] = []
+        for together in self._cut(needed, _FEWEST_BATCHES * batch_tokens):
+            if lacking := [partition for partition in together if partition in missing]:
+                numbers = np.unique(np.concatenate([needed[partition] for partition in together]))
+                is_wanted = np.isin(numbers, np.concatenate([needed[partition] for partition in lacking]))
+                lots = cut_into_lots(windows.lengths[numbers].tolist(), batch_tokens, self.lookahead)
+                self._work.append((lacking, [numbers[lot] for lot in lots if is_wanted[lot].any()]))
+        self.n_tokens = sum(self._tokens_in(lot) for _, lots in self._work for lot in lots)
+
+    def __iter__(self) -> Iterator[Stretch]:
+        for partitions, lots in self._work:
+            parcels = [Parcel(number, self._missing[number], self._rows_of(number)) for number in partitions]
+            yield Stretch(parcels, [[self._windows.window(number) for number in lot.tolist()] for lot in lots])
+
+    def _cut(self, needed: list[np.ndarray], enough_tokens: int) -> list[list[int]]:
+        """`needed` are each partition's windows."""
+        stretches: list[list[int]] = [[]]
+        is_taken = np.zeros(len(self._windows.lengths), bool)
+        tokens = 0  # that the last stretch is the first to run
+        for partition, numbers in enumerate(needed):
+            if tokens >= enough_tokens and self._tokens_in(numbers[is_taken[numbers]]) <= _MOST_RERUN * tokens:
+                stretches.append([])
+                tokens = 0
+            stretches[-1].append(partition)
+            tokens += self._tokens_in(numbers[~is_taken[numbers]])
+            is_taken[numbers] = True
+        return stretches
+
+    def _tokens_in(self, windows: np.ndarray) -> int:
+        return int(self._windows.lengths[windows].sum())
+
+    def _rows_of(self, partition: int) -> Groups:
+        first = partition * self._partition_rows
+        return self._rows.take(np.arange(first, min(first + self._partition_rows, len(self._rows))))

@@ -1,0 +1,83 @@
+"""Groups of rows, such as the tokens of each word, and blocks of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+POOLS = ("last", "first", "mean", "max")
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Group `i` is `members[offsets[i]:offsets[i + 1]]`, which may be empty."""
+
+    offsets: np.ndarray
+    members: np.ndarray
+    are_singles: bool = False  # known to have at most one member each, which spares passes over millions of rows
+
+    @classmethod
+    def of_sizes(cls, sizes: np.ndarray, members: np.ndarray) -> Groups:
+        offsets = np.zeros(len(sizes) + 1, np.int64)
+        np.cumsum(sizes, out=offsets[1:])
+        return cls(offsets, members)
+
+    @classmethod
+    def of_ranges(cls, firsts: np.ndarray, stops: np.ndarray) -> Groups:
+        sizes = stops - firsts
+        offsets = cls.of_sizes(sizes, firsts).offsets
+        return cls(offsets, np.repeat(firsts - offsets[:-1], sizes) + np.arange(offsets[-1]))
+
+    @classmethod
+    def of_singles(cls, members: np.ndarray) -> Groups:
+        """One member each, or none where it is -1."""
+        if (present := members >= 0).all():
+            return cls(np.arange(len(members) + 1), members, True)
+        return replace(cls.of_sizes(present, members[present]), are_singles=True)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The group of each member."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    def take(self, groups: np.ndarray) -> Groups:
+        if self._has_one_each:
+            return Groups.of_singles(self.members[groups])
+        positions = Groups.of_ranges(self.offsets[groups], self.offsets[groups + 1])
+        return Groups(positions.offsets, self.members[positions.members])
+
+    def keep_members(self, keep: np.ndarray) -> Groups:
+        if keep.all():
+            return self
+        return Groups(np.concatenate([[0], np.cumsum(keep)])[self.offsets], self.members[keep])
+
+    def ends(self, pool: str) -> np.ndarray:
+        """Each group's first or last member, or -1 where it is empty."""
+        if self._has_one_each:
+            return self.members
+        filled = self.sizes > 0
+        ends = np.full(len(self), -1, np.int64)
+        ends[filled] = self.members[(self.offsets[:-1] if pool == "first" else self.offsets[1:] - 1)[filled]]
+        return ends
+
+    def needed_for(self, pool: str) -> Groups:
+        """Only the members that `pool` looks at."""
+        return Groups.of_singles(self.ends(pool)) if pool in ("first", "last") and not self.are_singles else self
+
+    @property
+    def _has_one_each(self) -> bool:
+        return self.are_singles and len(self.members) == len(self)
+
+
+def blocks(count: int, size: int) -> Iterator[slice]:
+    size = max(size, 1)
+    return (slice(first, min(first + size, count)) for first in range(0, count, size))

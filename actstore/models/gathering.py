@@ -1,0 +1,215 @@
+"""The sink that turns tokens' values into rows. Picking, pooling, casting and checking happen on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from actstore.groups import Groups, blocks
+from actstore.models.backends.runner import Emit
+from actstore.models.loaded import Advance, BatchTooLargeError, LoadedModel, require_finite
+from actstore.models.text.batching import Batch, Batching
+from actstore.models.text.windows import Window
+from actstore.points import Point
+
+_CACHED_VALUES = 1 << 19  # on a CPU, so many at a time stay in the cache from one step to the next
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Rows that are handed on together, a point at a time, as soon as their last token has been run."""
+
+    number: int
+    points: Sequence[Point]
+    rows: Groups  # the tokens that make each row
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    pool: str | None
+    widths: Mapping[str, int]  # by component
+    dtypes: Mapping[str, str]
+
+
+class Receiver(Protocol):
+    def buffer(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor: ...
+
+    def receive(self, parcel: Parcel, point: Point, rows: torch.Tensor, extremes: torch.Tensor) -> None:
+        """`rows` came from `buffer`, and are NaN where there is no token. `extremes` of the others must be finite."""
+
+    def start_over(self) -> None:
+        """Parcels that lack some point will be received anew."""
+
+
+def gather_rows(
+    model: LoadedModel,
+    lots: Sequence[Sequence[Window]],
+    parcels: Sequence[Parcel],
+    row_format: RowFormat,
+    batching: Batching,
+    receiver: Receiver,
+    advance: Advance = lambda _: None,
+) -> None:
+    """Each window is run once, however many parcels it supplies, unless memory runs out."""
+    while parcels:
+        gatherer = _Gatherer(parcels, row_format, receiver, advance)
+        try:
+            model.run(lots, batching, gatherer)
+            return
+        except BatchTooLargeError:
+            parcels = gatherer.unfinished
+        del gatherer
+        receiver.start_over()
+        torch.cuda.empty_cache()
+        wanted = np.sort(np.concatenate([parcel.rows.members for parcel in parcels]))
+        lots = [[window for window in lot if len(_matches(wanted, window.tokens).members)] for lot in lots]
+
+
+def gather_in_memory(
+    model: LoadedModel, windows: Sequence[Window], parcel: Parcel, row_format: RowFormat, batching: Batching
+) -> dict[Point, np.ndarray]:
+    receiver = _InMemory()
+    gather_rows(model, [windows], [parcel], row_format, batching, receiver)
+    return receiver.values
+
+
+class _InMemory:
+    def __init__(self) -> None:
+        self.values: dict[Point, np.ndarray] = {}
+
+    def buffer(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    def receive(self, parcel: Parcel, point: Point, rows: torch.Tensor, extremes: torch.Tensor) -> None:
+        require_finite(point, extremes.cpu().numpy())
+        self.values[point] = rows.cpu().numpy()
+
+    def start_over(self) -> None:
+        self.values.clear()
+
+
+class _Share(NamedTuple):
+    """A parcel's part of a batch."""
+
+    parcel: int
+    picks: slice
+    completes: bool
+
+
+class _Gatherer:
+    def __init__(self, parcels: Sequence[Parcel], row_format: RowFormat, receiver: Receiver, advance: Advance) -> None:
+        self._parcels, self._advance = parcels, advance
+        self._open = {index: _OpenParcel(parcel, row_format, receiver) for index, parcel in enumerate(parcels)}
+        self._waiting = np.array([len(parcel.rows.members) for parcel in parcels])
+        tokens = np.concatenate([parcel.rows.members for parcel in parcels])
+        order = np.argsort(tokens, kind="stable")
+        self._tokens, self._rows = tokens[order], np.concatenate([parcel.rows.owners for parcel in parcels])[order]
+        self._owners = np.repeat(np.arange(len(parcels)), self._waiting)[order]
+        for index in np.flatnonzero(self._waiting == 0).tolist():
+            tokenless = self._open.pop(index)
+            for point in parcels[index].points:
+                tokenless.finish(point, torch.device("cpu"))
+
+    @property
+    def unfinished(self) -> list[Parcel]:
+        return [self._parcels[index] for index in self._open]
+
+    def open_batch(self, batch: Batch) -> tuple[set[Point], Emit]:
+        matches = _matches(self._tokens, batch.tokens.ravel())
+        owners, rows = self._owners[matches.members], self._rows[matches.members]
+        order = np.lexsort([rows, owners])
+        on_host = torch.as_tensor(np.stack([matches.owners[order], rows[order]]))
+        present, counts = np.unique(owners, return_counts=True)
+        self._waiting[present] -= counts
+        bounds = pairwise([0, *np.cumsum(counts).tolist()])
+        shares = [
+            _Share(parcel, slice(*bound), self._waiting[parcel] == 0)
+            for parcel, bound in zip(present.tolist(), bounds, strict=True)
+        ]
+        by_device: dict[torch.device, torch.Tensor] = {}
+
+        def emit(point: Point, values: torch.Tensor) -> None:
+            if values.device not in by_device:
+                by_device[values.device] = on_host.to(values.device)
+            for share in shares:
+                parcel = self._open[share.parcel]
+                if point in parcel.points:
+                    parcel.add(point, values.reshape(batch.ids.size, -1), *by_device[values.device][:, share.picks])
+                    if share.completes:
+                        parcel.finish(point, values.device)
+
+        return {point for share in shares for point in self._open[share.parcel].points}, emit
+
+    def close_batch(self, batch: Batch) -> None:
+        for index in [index for index in self._open if self._waiting[index] == 0]:
+            del self._open[index]
+        self._advance(batch.n_tokens)
+
+
+class _OpenParcel:
+    def __init__(self, parcel: Parcel, row_format: RowFormat, receiver: Receiver) -> None:
+        self.points = set(parcel.points)
+        self._parcel, self._format, self._receiver = parcel, row_format, receiver
+        self._sizes = parcel.rows.sizes
+        self._pool = row_format.pool if self._sizes.max() > 1 else None
+        self._buffers: dict[Point, torch.Tensor] = {}
+        self._sizes_on: dict[torch.device, torch.Tensor] = {}
+
+    def add(self, point: Point, values: torch.Tensor, places: torch.Tensor, rows: torch.Tensor) -> None:
+        """Copies at once, since the model may go on to change `values` in place."""
+        if point not in self._buffers:
+            self._buffers[point] = self._new_buffer(point, values.device)
+        buffer = self._buffers[point]
+        if self._pool == "mean":
+            buffer.index_add_(0, rows, values.index_select(0, places).float())
+        elif self._pool == "max":
+            picked = values.index_select(0, places).float()
+            buffer.scatter_reduce_(0, rows[:, None].expand_as(picked), picked, "amax")
+        elif values.is_cpu:
+            _copy_on_cpu(values, places, buffer, rows)
+        else:
+            buffer.index_copy_(0, rows, values.index_select(0, places).to(buffer.dtype))
+
+    def finish(self, point: Point, device: torch.device) -> None:
+        """Waits for nothing on the device."""
+        rows = self._buffers.pop(point) if point in self._buffers else self._new_buffer(point, device)
+        if device not in self._sizes_on:
+            self._sizes_on[device] = torch.as_tensor(self._sizes[:, None]).to(device)
+        sizes, has_empty_rows = self._sizes_on[device], not self._sizes.all()
+        if self._pool:
+            pooled = rows.div_(sizes.clamp(min=1)) if self._pool == "mean" else rows
+            rows = self._stored_buffer(point, device).copy_(pooled)
+        if has_empty_rows:
+            rows.masked_fill_(sizes == 0, 0)
+        extremes = torch.stack(torch.aminmax(rows))
+        if has_empty_rows:
+            rows.masked_fill_(sizes == 0, torch.nan)
+        self._receiver.receive(self._parcel, point, rows, extremes)
+
+    def _new_buffer(self, point: Point, device: torch.device) -> torch.Tensor:
+        if not self._pool:
+            return self._stored_buffer(point, device)
+        start = 0 if self._pool == "mean" else -torch.inf
+        return torch.full((len(self._sizes), self._format.widths[point[0]]), start, dtype=torch.float32, device=device)
+
+    def _stored_buffer(self, point: Point, device: torch.device) -> torch.Tensor:
+        shape = len(self._sizes), self._format.widths[point[0]]
+        return self._receiver.buffer(shape, getattr(torch, self._format.dtypes[point[0]]), device)
+
+
+def _copy_on_cpu(values: torch.Tensor, places: torch.Tensor, buffer: torch.Tensor, rows: torch.Tensor) -> None:
+    """NumPy places whole rows at once, and PyTorch casts between 16-bit types quickly only by way of float32."""
+    target, rows = buffer.numpy(), rows.numpy()
+    for block in blocks(len(rows), _CACHED_VALUES // values.shape[1]):
+        picked = values.index_select(0, places[block])
+        target[rows[block]] = (picked if picked.dtype == buffer.dtype else picked.float().to(buffer.dtype)).numpy()
+
+
+def _matches(ascending: np.ndarray, tokens: np.ndarray) -> Groups:
+    """For each of `tokens`, the places in `ascending` that hold it."""
+    return Groups.of_ranges(np.searchsorted(ascending, tokens, "left"), np.searchsorted(ascending, tokens, "right"))

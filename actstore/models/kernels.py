@@ -1,0 +1,63 @@
+"""Faster kernels for the same functions. Only for models that actstore loads itself."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.activations import GELUTanh
+from transformers.pytorch_utils import Conv1D
+
+from actstore.compute import onednn
+from actstore.groups import blocks
+
+_INSTRUCTIONS = {torch.bfloat16: ("avx512_bf16", "amx_bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
+_PANEL_VALUES, _FEWEST_PANEL_ROWS = 1 << 22, 512  # weights are widened a panel at a time
+
+
+def fuse_activation(config: Any) -> None:
+    if getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"  # one kernel instead of eight
+
+
+def use_fast_kernels(model: torch.nn.Module) -> None:
+    for module in list(model.modules()):
+        if type(module).__name__ == "GPT2MLP" and type(module.act) is GELUTanh and _suits_onednn(module.c_fc):
+            _replace_forward(module.c_fc, onednn.linear_gelu)
+            module.act = torch.nn.Identity()
+        elif _suits_onednn(module):
+            _replace_forward(module, onednn.linear)
+        elif _is_plain_layer(module) and module.weight.is_cpu and _is_emulated(module.weight.dtype):
+            _replace_forward(module, _linear_in_float32)
+
+
+def _linear_in_float32(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """What 16-bit hardware computes: exact products, summed in float32 and rounded once."""
+    multiply = onednn.linear if onednn.is_used() else torch.nn.functional.linear
+    widened, result = values.float(), values.new_empty((*values.shape[:-1], len(weight)))
+    for panel in blocks(len(weight), max(_FEWEST_PANEL_ROWS, _PANEL_VALUES // weight.shape[1])):
+        result[..., panel] = multiply(widened, weight[panel].float(), None if bias is None else bias[panel].float())
+    return result
+
+
+def _is_emulated(dtype: torch.dtype) -> bool:
+    """Whether this is an x86 processor without instructions for it, where PyTorch is several times slower."""
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return dtype in _INSTRUCTIONS and all(capabilities.get(name) is False for name in _INSTRUCTIONS[dtype])
+
+
+def _suits_onednn(module: torch.nn.Module) -> bool:
+    return _is_plain_layer(module) and onednn.takes(module.weight)
+
+
+def _is_plain_layer(module: torch.nn.Module) -> bool:
+    # Subclasses compute other things, and accelerate has its own `forward` on modules that it offloads.
+    return type(module) in (torch.nn.Linear, Conv1D) and "forward" not in vars(module)
+
+
+def _replace_forward(layer: torch.nn.Module, kernel: Callable[..., torch.Tensor]) -> None:
+    weight = layer.weight
+    if isinstance(layer, Conv1D):  # its weight is transposed, which oneDNN reads more slowly
+        weight = weight.detach().T.contiguous()
+        layer.weight.data = weight.T
+    layer.forward = partial(kernel, weight=weight, bias=layer.bias)

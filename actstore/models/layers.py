@@ -1,0 +1,51 @@
+"""Which layers each component has, and which of them are wanted."""
+
+import re
+
+from actstore.messages import ActstoreError, unknown_choice
+from actstore.models.families import FAMILIES, Architecture
+from actstore.options import Numbers, format_numbers, parse_numbers
+from actstore.points import COMPONENTS, Point
+
+
+def standard_layers(component: str, n_layers: int) -> range:
+    return range(0 if component == "resid" else 1, n_layers + 1)
+
+
+def expected_layers(component: str, architecture: Architecture, backend: str) -> range:
+    """Exact for the standard components; for a backend's own, a guess until the model is loaded."""
+    if component not in COMPONENTS and (backend == "hf" or not re.fullmatch(r"\w[\w.\[\]]*", component)):
+        raise unknown_component(component)
+    if component in COMPONENTS[1:] and backend != "transformer-lens" and architecture.family is None:
+        raise unsupported_component(component, architecture)
+    return standard_layers(component, architecture.n_layers)
+
+
+def wanted_points(axes: dict[str, range], layers: Numbers | None) -> list[Point]:
+    """`axes` are each component's layers. Layer 0 is skipped where there is none, and a lone layer is always taken."""
+    wanted = None if layers is None else sorted(parse_numbers("layers", layers))
+    points = []
+    for component, axis in axes.items():
+        is_lone = len(axis) == 1 and "." in component
+        if wanted is None or is_lone:
+            points += [(component, layer) for layer in axis]
+            continue
+        is_all_that_is_asked = len(axes) == 1 == len(wanted)
+        if absent := [layer for layer in wanted if layer not in axis and (layer or is_all_that_is_asked)]:
+            raise ActstoreError(
+                f"This model has no {component} layer {format_numbers(absent)}. Valid choices: {format_numbers(axis)}."
+            )
+        points += [(component, layer) for layer in wanted if layer in axis]
+    return points
+
+
+def unknown_component(component: str) -> ActstoreError:
+    advice = "Hook names need --backend transformer-lens, and module paths --backend nnsight."
+    return unknown_choice("component", component, COMPONENTS, advice)
+
+
+def unsupported_component(component: str, architecture: Architecture) -> ActstoreError:
+    return ActstoreError(
+        f"{component} is not available for {architecture.model_type} models, only resid. "
+        f"Try --backend transformer-lens. Families with every component: {', '.join(FAMILIES)}."
+    )

@@ -1,0 +1,275 @@
+"""Where a model comes from: a checkpoint that is loaded when needed, or an object that the caller has loaded."""
+
+import gc
+import hashlib
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import align_module_device
+
+from actstore.compute.hardware import Hardware, survey
+from actstore.compute.memory import free_memory
+from actstore.corpus.alignment import Alignment
+from actstore.corpus.tables import Corpus
+from actstore.messages import ActstoreError
+from actstore.models import loading
+from actstore.models.backends.hooks import HookRunner
+from actstore.models.backends.lens import LensRunner, wrap_in_bridge
+from actstore.models.backends.runner import Runner
+from actstore.models.backends.tracing import TraceRunner, wrap_in_envoy
+from actstore.models.capacity import Demand, MemoryPlan, WeightCounts, plan_memory
+from actstore.models.checkpoints import Checkpoint, find_checkpoints
+from actstore.models.families import Architecture
+from actstore.models.fingerprints import fingerprints
+from actstore.models.kernels import use_fast_kernels
+from actstore.models.loaded import LoadedModel
+from actstore.models.names import check_label, default_label, step_of, stored_label
+from actstore.models.settings import ModelSettings
+from actstore.models.text.tokenising import leading_token, tokenise
+from actstore.models.text.windows import Windows
+
+_RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
+
+
+class ModelSource(ABC):
+    """All that can be known without weights, and a way to load them."""
+
+    settings: ModelSettings
+    label: str
+    config: Any
+    backend: str
+    compute_dtype: str | None  # None where it is left to the plan
+    revision: str | None = None
+    step: int | None = None
+    download_bytes = 0
+
+    @abstractmethod
+    def load_tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def origin(self) -> dict[str, Any]:
+        """Provenance. Equal `stamp`s, where there is one, mean equal files."""
+
+    @abstractmethod
+    def survey(self, *, assume_gpus: bool = False) -> Hardware: ...
+
+    @abstractmethod
+    def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan: ...
+
+    @abstractmethod
+    def loaded(self, memory: MemoryPlan) -> AbstractContextManager[LoadedModel]: ...
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.load_tokenizer()
+
+    def forget_tokenizer(self) -> None:
+        vars(self).pop("tokenizer", None)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.of(self.config)
+
+    @property
+    def max_length(self) -> int:
+        limit = self.architecture.max_length
+        if (self.settings.max_length or limit) > limit:
+            raise ActstoreError(f"--max-length is above this model's limit of {limit} tokens.")
+        return self.settings.max_length or limit
+
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        """Equal for models that read every text as the same tokens."""
+        tokenizer = self.tokenizer
+        definition = tokenizer.backend_tokenizer.to_str() if getattr(tokenizer, "is_fast", False) else ""
+        parts = self._leading_token, definition, tokenizer.chat_template, tokenizer.special_tokens_map
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    def align(self, corpus: Corpus) -> Alignment:
+        return tokenise(corpus, self.tokenizer, self.settings.spacing, self._leading_token)
+
+    def windows(self, alignment: Alignment) -> Windows:
+        vocabulary = getattr(self.config.get_text_config(), "vocab_size", None)
+        if vocabulary and alignment.tokens["token_id"].max() >= vocabulary:
+            raise ActstoreError(
+                f"The tokenizer gives ids beyond the model's {vocabulary:,}: they do not belong together."
+            )
+        return Windows(alignment.tokens, self.max_length, self.architecture.causal)
+
+    def library_versions(self) -> dict[str, str]:
+        """Of those that decide what it computes."""
+        names = ["torch", "transformers", "tokenizers", *([self.backend] if self.backend != "hf" else [])]
+        return {name: version(name) for name in names}
+
+    def input_embeddings(self) -> np.ndarray:
+        demand = Demand(self.architecture.width, 0, lambda _: 0)
+        memory = self.plan_memory(demand, Hardware(free_memory()), self.compute_dtype)
+        memory.announce(self.label)
+        with self.loaded(memory) as model:
+            embeddings = model.runner.base.get_input_embeddings()
+            with align_module_device(embeddings):
+                return embeddings.weight.detach().cpu().float().numpy()
+
+    def clean_up(self) -> None:  # noqa: B027
+        """Called once its activations are stored."""
+
+    @property
+    def _leading_token(self) -> int | None:
+        return leading_token(self.tokenizer, self.config, self.settings.bos)
+
+
+class SavedModel(ModelSource):
+    def __init__(self, name: str, checkpoint: Checkpoint, settings: ModelSettings, tokenizer: Any) -> None:
+        self._checkpoint, self._given_tokenizer, self.settings = checkpoint, tokenizer, settings
+        self._downloads = bool(checkpoint.commit) and not checkpoint.has_weights and not settings.random_init
+        self.revision = checkpoint.revision
+        self.step = None if settings.random_init else step_of(checkpoint.revision or checkpoint.folder.name)
+        self.label = check_label(stored_label(name, settings.name, checkpoint.revision, settings.random_init))
+        self.backend = settings.backend or "hf"
+        if self.backend != "hf" and find_spec(self.backend.replace("-", "_")) is None:
+            raise ActstoreError(f"--backend {self.backend} needs its package: install actstore's {self.backend} extra.")
+        self.config = loading.load_config(checkpoint, settings.trust_remote_code)
+        self.compute_dtype = None if settings.compute_dtype == "auto" else settings.compute_dtype
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker, to which a client cannot be sent."""
+        state = {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        return state | {"settings": replace(self.settings, scheduler=None)}
+
+    @property
+    def download_bytes(self) -> int:  # type: ignore[override]
+        return self._weights.download_bytes if self._downloads else 0
+
+    def load_tokenizer(self) -> Any:
+        if self._given_tokenizer is not None:
+            return self._given_tokenizer
+        return loading.load_tokenizer(self._checkpoint, self.config, self.settings.trust_remote_code)
+
+    def origin(self) -> dict[str, Any]:
+        checkpoint, random_init = self._checkpoint, self.settings.random_init
+        return {
+            "model": checkpoint.location,
+            "commit": checkpoint.commit,
+            "random_init": random_init,
+            "stamp": f"{checkpoint.stamp}-random" if random_init else checkpoint.stamp,
+        }
+
+    def survey(self, *, assume_gpus: bool = False) -> Hardware:
+        return survey(self.settings, assume_gpus=assume_gpus)
+
+    def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
+        return plan_memory(self._weights, demand, hardware, self.settings, compute_dtype)
+
+    @contextmanager
+    def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
+        # The previous checkpoint may linger in reference cycles, and two need not fit.
+        gc.collect()
+        torch.cuda.empty_cache()
+        with tempfile.TemporaryDirectory(prefix="actstore-offload-") as offload_folder:
+            model, absent = loading.load_weights(self._checkpoint, self.config, self.settings, memory, offload_folder)
+            hashes = fingerprints(model, absent)
+            if self.backend == "transformer-lens":
+                model = wrap_in_bridge(model, self.tokenizer, self._checkpoint.config_location)
+            elif self.backend == "nnsight":
+                model = wrap_in_envoy(model)
+            else:
+                use_fast_kernels(model)
+            yield LoadedModel(_RUNNERS[self.backend](model, self.architecture, self.settings.final_norm), hashes)
+
+    def clean_up(self) -> None:
+        if self._downloads and self.settings.delete_downloads:
+            self._checkpoint.delete_download()
+
+    @cached_property
+    def _weights(self) -> WeightCounts:
+        return loading.count_weights(self.config, self.settings.trust_remote_code, with_head=self.backend != "hf")
+
+
+class CallersModel(ModelSource):
+    """Used where and as it is: its device and dtype stay, and so do any hooks or edits."""
+
+    def __init__(self, model: Any, settings: ModelSettings, tokenizer: Any) -> None:
+        self._model, self.settings = model, settings
+        libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+        if "transformer_lens" in libraries and hasattr(model, "original_model"):
+            self.backend, self._module = "transformer-lens", model.original_model
+        elif "nnsight" in libraries:
+            if not getattr(model, "dispatched", True):
+                model.dispatch()
+            self.backend, self._module = "nnsight", model._module
+        elif isinstance(model, torch.nn.Module) and hasattr(model, "base_model") and hasattr(model, "config"):
+            self.backend, self._module = "hf", model
+        else:
+            raise ActstoreError(
+                f"Cannot extract from a {type(model).__name__}. Give a name, a folder, or a model loaded with "
+                "transformers, TransformerLens or nnsight."
+            )
+        self.config = self._module.config
+        self.label = check_label(settings.name or default_label(self.config.name_or_path) or self.config.model_type)
+        self.compute_dtype = loading.dtype_name(self._module.dtype)
+        self._given_tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
+        for name, conflicts in {
+            "revisions": settings.revisions,
+            "random_init": settings.random_init,
+            "max_memory": settings.max_memory,
+            "workers": settings.workers,
+            "gpus": settings.gpus is not None,
+            "scheduler": settings.scheduler is not None,
+            "backend": settings.backend not in (None, self.backend),
+            "compute_dtype": settings.compute_dtype not in ("auto", self.compute_dtype),
+        }.items():
+            if conflicts:
+                raise ActstoreError(f"{name} cannot change a model that is already loaded. Pass the model's name.")
+
+    def load_tokenizer(self) -> Any:
+        if self._given_tokenizer is not None and self.backend != "transformer-lens":
+            return self._given_tokenizer
+        # A bridge's tokenizer has been changed to add a BOS, which here is for `bos` to decide.
+        name = getattr(self._given_tokenizer, "name_or_path", None) or self.config.name_or_path
+        if not name:
+            raise ActstoreError("This model does not say where its tokenizer is. Pass it as `tokenizer`.")
+        return loading.load_tokenizer(find_checkpoints(name, None)[0], self.config, self.settings.trust_remote_code)
+
+    def origin(self) -> dict[str, Any]:
+        return {"model": self.config.name_or_path, "commit": None, "random_init": False, "stamp": None}
+
+    def survey(self, *, assume_gpus: bool = False) -> Hardware:
+        gpus = {weight.device.index for weight in self._module.parameters() if weight.is_cuda}
+        if not gpus:
+            return Hardware(free_memory())
+        torch.cuda.empty_cache()
+        return Hardware(free_memory(), min(gpus), min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus))
+
+    def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
+        weight_bytes = sum(weight.numel() * weight.element_size() for weight in self._module.parameters())
+        room = hardware.host_bytes if hardware.gpu is None else hardware.gpu_bytes
+        return MemoryPlan(loading.dtype_name(self._module.dtype), hardware.gpu, weight_bytes, room, hardware.host_bytes)
+
+    @contextmanager
+    def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
+        modes = {module: module.training for module in self._module.modules()}
+        self._module.eval()  # dropout would make every value random
+        try:
+            runner = _RUNNERS[self.backend](self._model, self.architecture, self.settings.final_norm)
+            yield LoadedModel(runner, fingerprints(self._module))
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
+def find_models(model: Any, settings: ModelSettings, tokenizer: Any) -> list[ModelSource]:
+    if not isinstance(model, str | os.PathLike):
+        return [CallersModel(model, settings, tokenizer)]
+    name = os.fspath(model)
+    checkpoints = find_checkpoints(name, settings.revisions)
+    return [SavedModel(name, checkpoint, settings, tokenizer) for checkpoint in checkpoints]

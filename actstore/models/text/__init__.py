@@ -1,0 +1,1 @@
+"""From texts to batches of tokens: rendering, chats, tokenising, windows and packing."""

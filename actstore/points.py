@@ -1,0 +1,4 @@
+"""The places in a model where activations are taken."""
+
+Point = tuple[str, int]  # component, layer
+COMPONENTS = ("resid", "attn", "attn_out", "mlp_out")

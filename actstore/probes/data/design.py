@@ -1,0 +1,195 @@
+"""A task set up for probing: its examples from every store, their splits, and the control task. Knows no model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import union_categoricals
+
+from actstore.corpus.tables import digest_of, map_categories
+from actstore.messages import ActstoreError, notify, require_choice
+from actstore.probes.data.sample import Sample
+from actstore.probes.data.splits import Fold, random_for, split_examples
+from actstore.probes.data.stores import HeldOut, Stores
+from actstore.probes.settings import ProbeSettings
+from actstore.store.plan import ModelPlan
+from actstore.tasks.catalogue import Task, find_task
+from actstore.tasks.labels import Labels
+
+
+@dataclass(frozen=True, eq=False)
+class TaskData:
+    """Arrays run over the examples of the probed store, then those of each further store."""
+
+    task: Task
+    samples: list[Sample]
+    labels: Labels
+    positive: int | None
+    group_by: str | None
+
+    @classmethod
+    def of(cls, stores: Stores, name: str, plan: ModelPlan, settings: ProbeSettings) -> TaskData:
+        task = find_task(stores.own.corpus(), name)
+        own = Sample.of(task.name, task.build(), stores.own, plan, settings.where).frequent(
+            task.name, settings.min_count
+        )
+        own_labels = Labels.of(task.name, [own.examples.labels], task.typed)
+        positive = _positive_name(task.name, own_labels, settings)
+        negative = next((label for label in own_labels.names if label != positive), "")
+        samples = [own, *(other.sample(task, own.examples, plan, settings.where, negative) for other in stores.others)]
+        for other, sample in zip(stores.others, samples[1:], strict=True):
+            _check_labels(task, own_labels, Labels.of(task.name, [sample.examples.labels], task.typed), other.name)
+        labels = Labels.of(task.name, [sample.examples.labels for sample in samples], task.typed)
+        if labels.kind == "set":  # accuracy is a mean over properties, so further stores must add none
+            labels = Labels("set", own_labels.names, labels.values[:, np.isin(labels.names, own_labels.names)])
+        return cls(task, samples, labels, None if positive is None else labels.names.index(positive), settings.group_by)
+
+    @property
+    def shape(self) -> str:
+        return self.samples[0].examples.shape
+
+    @cached_property
+    def store(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.samples)), [len(sample.examples) for sample in self.samples])
+
+    @cached_property
+    def forms(self) -> pd.Categorical:
+        return union_categoricals([sample.examples.forms() for sample in self.samples])
+
+    @cached_property
+    def types(self) -> np.ndarray:
+        """A number for each example's form in lower case."""
+        return map_categories(self.forms, str.lower).codes.astype(np.int64)
+
+    @cached_property
+    def text_strings(self) -> np.ndarray:
+        """A number for each example's text, the same for identical texts."""
+        texts = [sample.examples.corpus.texts["text"] for sample in self.samples]
+        codes = np.split(pd.factorize(pd.concat(texts))[0], np.cumsum([len(own) for own in texts[:-1]], dtype=int))
+        return np.concatenate([own[sample.examples.text] for own, sample in zip(codes, self.samples, strict=True)])
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes when the annotations behind this task do."""
+        places = [sample.digest for sample in self.samples]
+        return digest_of(places, self.labels.spell(self.labels.values), self.samples[0].column("split"), self.groups)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """A number for each example's value in the `group_by` column. Without one, its text is its group."""
+        column = self.group_by
+        numbered: list[np.ndarray] = []
+        for sample in self.samples:
+            groups = sample.examples.text.astype(np.int64)
+            if column and (values := _column_if_there(sample, column, required=not numbered)) is not None:
+                groups = np.where(values == "", groups + len(values.categories), pd.factorize(values)[0])
+            numbered.append(groups + (numbered[-1].max() + 1 if numbered else 0))
+        return np.concatenate(numbered)
+
+
+@dataclass(frozen=True)
+class Design:
+    data: TaskData
+    seed: int
+    split: np.ndarray
+    folds: list[Fold]
+    calibration: np.ndarray
+    control: np.ndarray | None  # shaped like `data.labels.values`
+
+    @classmethod
+    def of(cls, data: TaskData, stores: Stores, settings: ProbeSettings, seed: int) -> Design:
+        own, groups = data.store == 0, data.groups
+        together = np.arange(len(own)) if settings.split_by == "example" else data.text_strings
+        splits = split_examples(
+            data.samples[0].column("split"),
+            (groups if settings.group_by else together)[own],
+            replace(data.labels, values=data.labels.values[own]),
+            settings,
+            seed,
+            [held.name for held in stores.tests if held.store == 0],
+            [held.name for held in [stores.calibration] if held and held.store == 0],
+        )
+        split = np.array(["", *(other.name for other in stores.others)], object)[data.store]
+        split[own] = splits.names
+
+        def widened(mask: np.ndarray) -> np.ndarray:
+            return np.pad(mask, (0, len(own) - len(mask)))
+
+        def mask_of(held: HeldOut | None) -> np.ndarray:
+            return (data.store == held.store) & (split == held.name) if held else np.zeros(len(own), bool)
+
+        further = {held.name: mask_of(held) for held in stores.tests if held.store}
+        folds = [
+            Fold(
+                widened(f.train),
+                widened(f.validation),
+                widened(f.spare),
+                {n: widened(m) for n, m in f.tests.items()} | further,
+            )
+            for f in splits.folds
+        ]
+        if settings.split_by != "example":
+            _warn_of_leaks(data, folds, groups if settings.group_by else None, settings)
+        control = _control_labels(data, np.any([fold.train for fold in folds], axis=0), split, settings.control, seed)
+        return cls(data, seed, split, folds, mask_of(stores.calibration), control)
+
+
+def _positive_name(task: str, labels: Labels, settings: ProbeSettings) -> str | None:
+    if np.all(labels.values == labels.values[0]):
+        raise ActstoreError(f"Every example of {task} has the same label, so there is nothing to predict.")
+    if labels.kind != "class":
+        if settings.wants_threshold or settings.calibrate is not None:
+            notify(f"--positive, --fpr and --calibrate are about classes, so they do not apply to {task}.")
+        return None
+    if settings.positive is not None:
+        return require_choice(f"class of {task}", settings.positive, labels.names)
+    if len(labels.names) > 2 and (settings.fpr is not None or settings.calibrate is not None):
+        raise ActstoreError(f"{task} has {len(labels.names):,} classes. Name the one to detect with --positive.")
+    return labels.names[1] if len(labels.names) == 2 else None
+
+
+def _check_labels(task: Task, own: Labels, other: Labels, store: str) -> None:
+    new = sorted(set(other.names) - set(own.names))
+    if other.kind != own.kind or (new and len(new) == len(other.names)):
+        raise ActstoreError(
+            f"{task.name} has labels such as {own.names[:3]}, but in {store} such as {other.names[:3]}"
+            + f", and of the kind {other.kind}" * (other.kind != own.kind)
+            + ". Spell them alike."
+        )
+    if new:
+        effect = "are not scored" if own.kind == "set" else "count as mistakes"
+        notify(f"Warning: {len(new):,} labels of {task.name}, such as {new[0]!r}, are only in {store}, and {effect}.")
+
+
+def _column_if_there(sample: Sample, name: str, required: bool) -> pd.Categorical | None:
+    try:
+        return sample.column(name)
+    except ActstoreError:
+        if required:
+            raise
+        return None
+
+
+def _warn_of_leaks(data: TaskData, folds: list[Fold], groups: np.ndarray | None, settings: ProbeSettings) -> None:
+    for name in folds[0].tests:
+        for what, numbers in (("texts", data.text_strings), (f"groups of {settings.group_by}", groups)):
+            if numbers is not None:
+                shared = sum(len(np.intersect1d(numbers[fold.train], numbers[fold.tests[name]])) for fold in folds)
+                if shared:
+                    notify(f"Warning: {shared:,} identical {what} are both trained on and in {name}.")
+
+
+def _control_labels(data: TaskData, train: np.ndarray, split: np.ndarray, control: str, seed: int) -> np.ndarray | None:
+    """Labels that only memorising can predict."""
+    if control == "none":
+        return None
+    random, values = random_for(seed, "control"), data.labels.values
+    if control == "type" and data.shape != "text":
+        return values[random.choice(np.flatnonzero(train), data.types.max() + 1)][data.types]
+    shuffled, codes = values.copy(), pd.factorize(split)[0]
+    for code in range(codes.max() + 1):
+        shuffled[codes == code] = random.permutation(values[codes == code])
+    return shuffled

@@ -1,0 +1,133 @@
+"""Examples' feature vectors, read from a layer block by block and never held whole."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actstore.compute.arrays import Array, ArrayBackend
+from actstore.compute.jobs import prefetched
+from actstore.groups import Groups, blocks
+from actstore.query.pooling import only_picks
+from actstore.query.selection import HeadChoice
+from actstore.query.source import Layer
+
+BLOCK_ROWS = 2048
+_GPU_BLOCK_ROWS, _GPU_READERS = 4096, 6
+
+
+class Pooling(NamedTuple):
+    """For each example, the stored rows that `pool` makes one of its vectors from."""
+
+    rows: Groups
+    pool: str
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some examples of one store."""
+
+    parts: tuple[Pooling, ...]  # two for pairs
+    store: int = 0
+
+    def __len__(self) -> int:
+        return len(self.parts[0].rows)
+
+    @property
+    def has_rows(self) -> np.ndarray:
+        return np.all([part.rows.sizes > 0 for part in self.parts], axis=0)
+
+    def take(self, examples: np.ndarray | slice) -> Subset:
+        chosen = np.arange(*examples.indices(len(self))) if isinstance(examples, slice) else examples
+        return Subset(tuple(Pooling(part.rows.take(chosen), part.pool) for part in self.parts), self.store)
+
+    def digest(self) -> str:
+        """Equal for subsets with the same features."""
+        digest = hashlib.sha256(repr([self.store, *(part.pool for part in self.parts)]).encode())
+        for part in self.parts:
+            digest.update(part.rows.offsets.astype(np.int64).tobytes() + part.rows.members.astype(np.int64).tobytes())
+        return digest.hexdigest()
+
+
+class Block(NamedTuple):
+    rows: slice
+    values: Array  # (rows, views * width) float32
+    norms: Array  # of each example's stored vector; for a pair, the larger
+
+
+@dataclass(frozen=True)
+class LayerFeatures:
+    """One layer, in each store that is read. A view is a run of columns that gets a probe of its own."""
+
+    layer: int
+    readers: list[Layer]
+    heads: HeadChoice | None = None
+    views: int = 1
+
+    @property
+    def vector_width(self) -> int:
+        return self.heads.width(self.readers[0].width) if self.heads else self.readers[0].width
+
+    def width(self, subset: Subset) -> int:
+        """Of one view's features."""
+        return self.vector_width // self.views * (4 if len(subset.parts) == 2 else 1)
+
+    def columns(self, subset: Subset, view: int) -> slice:
+        return slice(view * self.width(subset), (view + 1) * self.width(subset))
+
+    def vectors(self, subset: Subset) -> list[np.ndarray]:
+        """Each part's pooled vectors, in float32."""
+        return [self.of_heads(self.readers[subset.store].read(*part)) for part in subset.parts]
+
+    def as_stored(
+        self, subset: Subset, buffer: Callable[[tuple[int, int], np.dtype], np.ndarray] = np.empty
+    ) -> list[np.ndarray]:
+        """Each part's rows in as few bytes as the store has them in. A GPU widens them, and then takes `of_heads`."""
+        reader = self.readers[subset.store]
+        dtypes = [reader.dtype if only_picks(*part) else np.dtype(np.float32) for part in subset.parts]
+        buffers = [buffer((len(subset), reader.width), dtype) for dtype in dtypes]
+        return [reader.read(*part, out) for part, out in zip(subset.parts, buffers, strict=True)]
+
+    def of_heads(self, vectors: Array) -> Array:
+        return self.heads.apply(vectors) if self.heads and self.views == 1 else vectors
+
+    def read(self, subset: Subset) -> np.ndarray:
+        return combine(np, self.vectors(subset), self.views)
+
+    def blocks(self, subset: Subset, backend: ArrayBackend) -> Iterator[Block]:
+        return self._gpu_blocks(subset, backend) if backend.on_gpu else self._cpu_blocks(subset)
+
+    def _cpu_blocks(self, subset: Subset) -> Iterator[Block]:
+        def read(rows: slice) -> Block:
+            vectors = self.vectors(subset.take(rows))
+            norms = np.sqrt(np.max([np.vecdot(values, values) for values in vectors], axis=0))
+            return Block(rows, combine(np, vectors, self.views), norms)
+
+        return prefetched(read, blocks(len(subset), BLOCK_ROWS))
+
+    def _gpu_blocks(self, subset: Subset, backend: ArrayBackend) -> Iterator[Block]:
+        xp = backend.xp
+
+        def read(rows: slice) -> tuple[slice, list[np.ndarray]]:
+            return rows, self.as_stored(subset.take(rows), backend.host_buffer)
+
+        for rows, stored in prefetched(read, blocks(len(subset), _GPU_BLOCK_ROWS), _GPU_READERS):
+            vectors = [self.of_heads(xp.asarray(part).astype(np.float32, copy=False)) for part in stored]
+            norms = xp.sqrt(xp.stack([(values * values).sum(axis=1) for values in vectors]).max(axis=0))
+            yield Block(rows, combine(xp, vectors, self.views), norms)
+
+
+def block_rows(backend: ArrayBackend) -> int:
+    return _GPU_BLOCK_ROWS if backend.on_gpu else BLOCK_ROWS
+
+
+def combine(xp: Any, vectors: list[Array], views: int = 1) -> Array:
+    """A word, span or text is its vector. A pair is `[a; b; a * b; |a - b|]`, view by view."""
+    if len(vectors) == 1:
+        return vectors[0]
+    a, b = (values.reshape(len(values), views, -1) for values in vectors)
+    return xp.concatenate([a, b, a * b, abs(a - b)], axis=2).reshape(len(a), -1)

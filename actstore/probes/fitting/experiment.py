@@ -1,0 +1,179 @@
+"""A design bound to one model and probe: the rows that each fold trains and is scored on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from itertools import product
+
+import numpy as np
+
+from actstore.messages import ActstoreError, notify
+from actstore.probes.data.design import Design, TaskData
+from actstore.probes.data.features import Subset
+from actstore.probes.data.sites import Site
+from actstore.probes.data.splits import Fold, random_for
+from actstore.probes.data.stores import Stores
+from actstore.probes.fitting.kinds import Probe
+from actstore.probes.fitting.problem import CALIBRATION, TRAIN, VALIDATION, Target
+from actstore.probes.settings import ProbeSettings
+from actstore.query.source import Source
+from actstore.store.plan import ModelPlan
+
+_TEST = "test:"
+_FEW_TO_VALIDATE = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """One fit. By role, its examples as positions in the design, and their rows."""
+
+    positions: dict[str, np.ndarray]
+    subsets: dict[str, Subset]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for rounds whose statistics can be shared."""
+        return repr({role: subset.digest() for role, subset in self.subsets.items()})
+
+    @property
+    def tests(self) -> dict[str, str]:
+        """Each test set's name and role."""
+        return {role.removeprefix(_TEST): role for role in self.positions if role.startswith(_TEST)}
+
+    def classes(self, values: np.ndarray) -> np.ndarray:
+        """The label of each of a probe's class numbers."""
+        return np.unique(values[self.positions[TRAIN]])
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    design: Design
+    probe: Probe
+    rounds: list[Round]
+
+    @classmethod
+    def of(cls, design: Design, probe: Probe, rows: Sequence[Subset], settings: ProbeSettings) -> Experiment:
+        """`rows` are the examples' rows in each store."""
+        probe.check_takes(design.data)
+        sets_threshold = settings.wants_threshold and settings.calibrate is None
+        rounds = [_round(design, fold, rows, probe, probe.chooses(settings) or sets_threshold) for fold in design.folds]
+        for own in rounds:
+            _check_trainable(design.data, own)
+        return cls(design, probe, rounds)
+
+    def targets(self, fold: int, first: int, keep_weights: bool) -> list[Target]:
+        """The task, then its control. `first` is the position that the task will have among a job's targets."""
+        labels, own = self.design.data.labels, self.rounds[fold]
+
+        def target(values: np.ndarray, is_control: bool) -> Target:
+            n_outputs, positive = len(labels.names) or 1, None
+            if labels.kind == "class":
+                classes = own.classes(values)
+                numbers = np.full(len(labels.names), -1, np.int32)
+                numbers[classes] = np.arange(len(classes))
+                values, n_outputs = numbers[values], len(classes)
+                if self.design.data.positive is not None and not is_control:
+                    positive = int(numbers[self.design.data.positive])
+            return Target(
+                kind=labels.kind,
+                n_outputs=n_outputs,
+                train=values[own.positions[TRAIN]],
+                validation=values[own.positions[VALIDATION]] if VALIDATION in own.positions else None,
+                positive=positive,
+                seed=self.design.seed,
+                control_of=first if is_control else None,
+                keep_weights=keep_weights and not is_control,
+            )
+
+        control = self.design.control
+        return [target(labels.values, False), *([] if control is None else [target(control, True)])]
+
+
+def plan_experiments(
+    stores: Stores, sites: Sequence[Site], tasks: Sequence[str], probes: Sequence[Probe], settings: ProbeSettings
+) -> Iterator[tuple[Site, Experiment]]:
+    """Models with one extraction filter share designs, and those that also tokenise alike share experiments."""
+    designs: dict[str | None, list[Design]] = {}
+    experiments: dict[str, list[Experiment]] = {}
+    for site in sites:
+        plan, copies = site.plan, stores.plans_like(site.plan)
+        if site.each_head and (
+            unable := [probe.name for probe in probes if probe.mixes_layers or probe.reads_subwords]
+        ):
+            raise ActstoreError(f"{unable[0]} takes heads side by side or their mean, not --heads each.")
+        site.features(
+            copies, site.layers_up_to(max(site.layers)) if any(p.mixes_layers for p in probes) else site.layers
+        )
+        if plan.recipe.where not in designs:
+            by_name = {data.task.name: data for data in (TaskData.of(stores, name, plan, settings) for name in tasks)}
+            designs[plan.recipe.where] = [
+                Design.of(data, stores, settings, seed) for data, seed in product(by_name.values(), settings.seed_list)
+            ]
+        layout = repr([(own.recipe, own.tables) for _, own in copies])
+        if layout not in experiments:
+            rows = cache(partial(_rows_of, copies=copies))
+            experiments[layout] = [
+                # A mean needs every subword, so its rows are those that a sequence is read from.
+                Experiment.of(
+                    design, probe, rows(design.data, pool="mean" if probe.reads_subwords else settings.pool), settings
+                )
+                for design, probe in product(designs[plan.recipe.where], probes)
+            ]
+        yield from ((site, experiment) for experiment in experiments[layout])
+
+
+def _rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: str | None) -> list[Subset]:
+    """Each store's rows for a task. Further stores are pooled as the first is."""
+    rows = [data.samples[0].rows_in(*copies[0], pool)]
+    pools = [part.pool for part in rows[0].parts]
+    rows += [data.samples[store].rows_in(*copies[store], pools, store) for store in range(1, len(copies))]
+    if lacking := sum(np.count_nonzero(~own.has_rows) for own in rows):
+        filtered = " that passes the filter" * bool(data.samples[0].token_filter or copies[0][1].recipe.where)
+        notify(
+            f"{data.task.name}: {lacking:,} examples have no token{filtered} in {copies[0][1].label} and are left out."
+        )
+    return rows
+
+
+def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, needs_validation: bool) -> Round:
+    usable = np.concatenate([own.has_rows for own in rows])
+    masks = {TRAIN: fold.train, VALIDATION: fold.validation, CALIBRATION: design.calibration}
+    masks |= {_TEST + name: mask for name, mask in fold.tests.items()}
+    if needs_validation and not (fold.validation & usable).any():
+        notify("No dev split is free, so an eighth of train validates instead of training.")
+        masks |= {TRAIN: fold.train & ~fold.spare, VALIDATION: fold.spare}
+    optional = {CALIBRATION, *([] if needs_validation else [VALIDATION])}
+    positions, subsets = {}, {}
+    for role, mask in masks.items():
+        if len(own := np.flatnonzero(mask & usable)):
+            if role == TRAIN and len(own) > (probe.most_rows or len(own)):
+                notify(f"{probe.name} keeps train in memory, so it samples {probe.most_rows:,} of {len(own):,}.")
+                own = np.sort(random_for(design.seed, "sample").permutation(own)[: probe.most_rows])
+            store = design.data.store[own[0]]
+            positions[role] = own
+            subsets[role] = rows[store].take(own - np.searchsorted(design.data.store, store))
+        elif role not in optional:
+            raise ActstoreError(
+                f"{design.data.task.name} has no {role.removeprefix(_TEST)} examples among its {usable.sum():,}. "
+                "Use more data or a wider filter, or draw the splits anew with --split-by or --folds."
+                + " With a fixed --alpha, ridge and logistic need none."
+                * (role == VALIDATION)
+            )
+    if 0 < (count := len(positions.get(VALIDATION, ()))) < _FEW_TO_VALIDATE:
+        notify(
+            f"Warning: {design.data.task.name} is validated on only {count} examples, so what is chosen on them "
+            "(the best layer, a penalty, when to stop) is close to chance."
+        )
+    return Round(positions, subsets)
+
+
+def _check_trainable(data: TaskData, own: Round) -> None:
+    if data.labels.kind != "class":
+        return
+    classes = own.classes(data.labels.values)
+    if len(classes) < 2:
+        raise ActstoreError(f"All training examples of {data.task.name} are {data.labels.names[classes[0]]!r}.")
+    if data.positive is not None and data.positive not in classes:
+        raise ActstoreError(f"No training example of {data.task.name} is {data.labels.names[data.positive]!r}.")

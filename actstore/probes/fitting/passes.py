@@ -1,0 +1,77 @@
+"""One pass over a layer's rows into an accumulator. The rows can be shared out among workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from actstore.compute.arrays import ArrayBackend, array_backend
+from actstore.groups import blocks
+from actstore.probes.data.features import BLOCK_ROWS, LayerFeatures, Subset, block_rows
+from actstore.probes.fitting.moments import Accumulator, Moments, Outputs
+from actstore.probes.fitting.problem import Target
+
+_ORIGIN_ROWS = 64
+
+
+class Tally(NamedTuple):
+    accumulator: Accumulator
+    norms: np.ndarray  # of each row
+
+
+@dataclass(frozen=True)
+class MomentPass:
+    features: LayerFeatures
+    subset: Subset
+    targets: Sequence[Target] = ()
+    gram: bool = True
+
+    @property
+    def memory(self) -> int:
+        width, views = self.features.width(self.subset), self.features.views
+        outputs = sum(target.n_outputs for target in self.targets)
+        grams = 3 * width if self.gram else 0
+        return 8 * views * width * (grams + 2 * outputs + 3 * BLOCK_ROWS)
+
+    def shares(self, gpu: int | None, spread: int) -> list[Callable[[], Tally]]:
+        """Functions whose results `tally` takes. None where the rows are not worth sharing out."""
+        count = min(spread, len(self.subset) // BLOCK_ROWS)
+        ranges = blocks(len(self.subset), -(-len(self.subset) // count)) if count > 1 else []
+        return [partial(self._on_host, gpu, rows) for rows in ranges]
+
+    def moments(self, backend: ArrayBackend, shares: Sequence[Tally] = ()) -> tuple[Moments, np.ndarray]:
+        """Of all rows, with each row's norm."""
+        accumulator, norms = self.tally(backend, shares)
+        return accumulator.finish(backend), norms
+
+    def tally(self, backend: ArrayBackend, shares: Sequence[Tally] = ()) -> Tally:
+        """Of all rows: summed from `shares`, or read now if there are none."""
+        if not shares:
+            return self.over(backend, slice(None))
+        accumulator = shares[0].accumulator.copied(backend.xp.array)  # since Dask may need the original again
+        for share in shares[1:]:
+            accumulator.merge(share.accumulator.copied(backend.xp.asarray))
+        return Tally(accumulator, np.concatenate([share.norms for share in shares]))
+
+    def over(self, backend: ArrayBackend, rows: slice | np.ndarray) -> Tally:
+        subset, labels = self.subset.take(rows), [target.train[rows] for target in self.targets]
+        origin = origin_of(self.features, self.subset)
+        outputs = [Outputs(target.kind, target.n_outputs) for target in self.targets]
+        accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, outputs)
+        scratch, norms = backend.xp.empty((min(len(subset), block_rows(backend)), len(origin))), []
+        for block in self.features.blocks(subset, backend):
+            accumulator.update(backend, block.values, [values[block.rows] for values in labels], scratch)
+            norms.append(block.norms)
+        return Tally(accumulator, backend.to_host(backend.xp.concatenate(norms)))
+
+    def _on_host(self, gpu: int | None, rows: slice) -> Tally:
+        with array_backend(gpu) as backend:
+            accumulator, norms = self.over(backend, rows)
+            return Tally(accumulator.copied(backend.to_host), norms)
+
+
+def origin_of(features: LayerFeatures, subset: Subset) -> np.ndarray:
+    """A point near the rows' mean, whatever massive ones are among the first."""
+    return np.median(features.read(subset.take(slice(_ORIGIN_ROWS))), axis=0)

@@ -1,0 +1,32 @@
+"""A setting is declared once, as a field. That gives its keyword, its flag, its key in a study and its reference."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from actstore.messages import ActstoreError, nearest_hint
+
+
+class UnknownSettingError(ActstoreError, TypeError):
+    """Also a TypeError, as for any unexpected keyword."""
+
+
+def setting(
+    default: Any, meaning: str, metavar: str | None = None, *, repeatable: bool = False, flag: str | bool = True
+) -> Any:
+    """`metavar` stands for the value in help. `flag` is a spelling other than the name's, or False for no flag."""
+    about = {"meaning": meaning, "metavar": metavar, "repeatable": repeatable, "flag": flag}
+    return field(default=default, metadata=about)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    def __new__(cls, **given: Any) -> Self:
+        known = cls.names()
+        for name in given:
+            if name not in known:
+                raise UnknownSettingError(f"Unknown setting {name!r}.{nearest_hint(name, known)}")
+        return super().__new__(cls)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [declared.name for declared in fields(cls)]

@@ -1,0 +1,119 @@
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from actstore import ActstoreError
+from actstore.compute import hardware
+from actstore.compute.hardware import Hardware
+from actstore.corpus import SAMPLE
+from actstore.extract import estimate_extraction, extract_activations
+from actstore.models import loading
+from actstore.models.capacity import Demand, plan_memory
+from actstore.models.settings import ModelSettings
+from benchmarks.synthetic import LLAMA_8B
+from tests.support.models import byte_level_tokenizer, relative_error, tiny_model
+
+GB = 10**9
+DEMAND = Demand(4096, 200, lambda dtype: 10**8)
+
+
+@pytest.fixture(scope="module")
+def llama_8b(tmp_path_factory):
+    """A config and a tokenizer, with no weights."""
+    folder = tmp_path_factory.mktemp("models") / "llama-8b"
+    transformers.LlamaConfig(**LLAMA_8B, dtype="bfloat16", architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def weights(llama_8b):
+    return loading.count_weights(transformers.AutoConfig.from_pretrained(llama_8b), False, with_head=False)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    return lambda size: monkeypatch.setattr(hardware, "free_memory", lambda: size)
+
+
+@pytest.mark.parametrize(
+    ("machine_", "dtype", "placed_on"),
+    [
+        (Hardware(64 * GB), "float32", []),
+        (Hardware(24 * GB), "bfloat16", []),
+        (Hardware(12 * GB), "bfloat16", ["cpu"]),
+        (Hardware(64 * GB, 0, 80 * GB), "bfloat16", []),
+        (Hardware(64 * GB, 0, 12 * GB), "bfloat16", [0, "cpu"]),
+        (Hardware(64 * GB, 0, 12 * GB, 2, {1: 12 * GB, 3: 12 * GB}), "bfloat16", [1, 3, "cpu"]),
+    ],
+)
+def test_the_first_plan_that_fits_is_chosen(machine_, dtype, placed_on, weights):
+    plan = plan_memory(weights, DEMAND, machine_, ModelSettings(), None)
+    assert (plan.compute_dtype, list(plan.weight_limits), plan.refusal) == (dtype, placed_on, None)
+    assert plan.pools_gpus == (len(placed_on) == 3)
+    assert bool(plan.choice) == (bool(placed_on) or machine_.host_bytes == 24 * GB)
+    assert plan.device_room >= DEMAND.least_bytes(dtype)
+
+
+def test_weights_are_counted_as_published_and_as_quantised(llama_8b, weights):
+    assert weights.saved == 8_030_261_248
+    config = transformers.AutoConfig.from_pretrained(llama_8b)
+    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    assert 4.5 * GB < loading.count_weights(config, False, with_head=False).bytes_in("bfloat16") < 5.5 * GB
+
+
+def test_the_headline_command_plans_within_24_gb(llama_8b, store, machine, notices):
+    machine(23 * GB)
+    estimate = estimate_extraction(llama_8b, None, store, components="resid,attn")
+    assert 15 * GB < estimate.memory_bytes < 22 * GB
+    assert "the checkpoint's own bfloat16" in notices.text
+
+
+def test_a_gpu_run_is_costed_from_a_login_node(llama_8b, store, machine):
+    if torch.cuda.device_count():
+        pytest.skip("needs a machine without a GPU")
+    machine(2 * GB)
+    estimate = estimate_extraction(llama_8b, SAMPLE, store, gpus="0,1")
+    assert estimate.disk_bytes == estimate.tokens * 33 * 4096 * 2
+    assert 15 * GB < estimate.gpu_bytes < 24 * GB
+    assert "of GPU memory" in str(estimate)
+
+
+@pytest.mark.parametrize(
+    ("size", "texts", "settings", "advice"),
+    [
+        (2 * GB, ["A cat"], {}, "Ask for more memory"),
+        (4 * GB, [" the" * 8000], {"layers": [1]}, "--max-length 4096"),
+        (20 * GB, ["A cat"], {"random_init": True, "compute_dtype": "float32"}, "--compute-dtype bfloat16"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_loading(size, texts, settings, advice, llama_8b, store, machine, notices):
+    machine(size)
+    with pytest.raises(ActstoreError, match=f"does not fit.*{advice}"):
+        extract_activations(llama_8b, texts, store, gpus="none", **settings)
+    assert not store.exists()
+    assert estimate_extraction(llama_8b, texts, store, gpus="none", **settings).tokens
+    assert "does not fit on this machine" in notices.text
+
+
+def test_a_resumed_store_keeps_its_compute_type_on_any_machine(store, tmp_path, machine, notices):
+    folder = tmp_path / "deep"
+    tiny_model("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=8).bfloat16().save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    machine(26 * 10**6)
+    whole = extract_activations(folder, SAMPLE, tmp_path / "whole.zarr", limit=10, gpus="none", partition_rows=64)
+    assert whole.info()["models"]["deep"]["recipe"]["compute_dtype"] == "bfloat16"
+    for size, said in ((GB, "Computing"), (14 * 10**6, "offloaded")):
+        shutil.copytree(tmp_path / "whole.zarr", store, dirs_exist_ok=True)
+        (store / "models/deep/records/1.json").unlink()
+        machine(size)
+        assert relative_error(extract_activations(folder, None, store, gpus="none").select(), whole.select()) < 0.25
+        assert said in notices.text
+
+
+def test_running_out_of_memory_while_loading_is_a_short_message(tiny, store, monkeypatch):
+    monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: torch.empty(1 << 50))
+    with pytest.raises(ActstoreError, match=r"Out of memory while loading.*--max-memory"):
+        extract_activations(tiny("gpt2"), ["A cat"], store)

@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+
+from actstore import ActstoreError
+from actstore.corpus import load_corpus
+from actstore.extract import extract_activations
+from actstore.models.families import FAMILIES, Family
+from actstore.points import COMPONENTS
+from tests.support.models import CONFIGS, LAYERS, OUTSIDE_THE_TABLE, Plain, relative_error
+
+REAL = {
+    "openai-community/gpt2": 1e-4,
+    "google-bert/bert-base-uncased": 1e-4,
+    "EleutherAI/pythia-70m": 1e-3,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 1e-4,
+    "google-t5/t5-small": 1e-4,
+}
+MORE_REAL = [
+    "google-bert/bert-base-multilingual-cased",
+    "FacebookAI/xlm-roberta-base",
+    "FacebookAI/roberta-base",
+    "distilbert/distilbert-base-uncased",
+]
+
+
+def worst_errors(name, texts, store):
+    opened, plain = extract_activations(name, texts, store, components=COMPONENTS, final_norm=True), Plain(name)
+    expected = [plain.components(text) for text in texts]
+    return {
+        own: relative_error(
+            opened.select(component=own, unit="subword")[0], np.concatenate([e[own] for e in expected], 1)
+        )
+        for own in COMPONENTS
+    }
+
+
+@pytest.fixture
+def texts(sample):
+    return [*sample.texts["text"][:8], "Hi", " ".join(sample.texts["text"][8:10])]
+
+
+def test_every_family_has_a_tiny_model():
+    assert set(FAMILIES) <= set(CONFIGS)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_tiny_models_give_what_transformers_gives_text_by_text(family, tiny, texts, store, notices):
+    assert max(worst_errors(tiny(family), texts, store).values()) < 1e-4
+    assert "Batching changed" not in notices.text
+
+
+@pytest.mark.parametrize("name", [*REAL, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_REAL)])
+def test_real_models_give_what_transformers_gives_text_by_text(name, texts, store):
+    errors = worst_errors(name, texts, store)
+    assert errors["resid"] < REAL.get(name, 1e-4)
+    assert max(errors.values()) < 10 * REAL.get(name, 1e-4)
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gemma2", "gpt_neox", "t5"])
+def test_contributions_add_up_to_the_residual_stream(family, tiny, texts, store):
+    opened = extract_activations(tiny(family), texts, store, components="resid,attn_out,mlp_out")
+    resid, attention, mlp = (
+        opened.select(component=own, unit="subword").values[0] for own in ("resid", "attn_out", "mlp_out")
+    )
+    assert relative_error(resid[:-1] + attention + mlp, resid[1:]) < 1e-5
+
+
+@pytest.mark.parametrize("family", OUTSIDE_THE_TABLE)
+def test_other_families_give_resid_and_refuse_the_rest(family, tiny, texts, store):
+    with pytest.raises(ActstoreError, match=f"mlp_out is not available for {family}"):
+        extract_activations(tiny(family), texts, store, components="resid,mlp_out")
+    assert not store.exists()
+    plain = Plain(tiny(family))
+    expected = np.concatenate([plain.hidden_states(plain.tokenizer(text)["input_ids"]) for text in texts], axis=1)
+    assert (
+        relative_error(
+            extract_activations(tiny(family), texts, store, final_norm=True).select(unit="subword")[0], expected
+        )
+        < 1e-4
+    )
+
+
+def test_a_wrong_row_in_the_table_is_caught_at_load(tiny, texts, store, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "granite", Family("layers", "self_attn.o_proj", "self_attn.o_proj", "mlp"))
+    with pytest.raises(ActstoreError, match="do not add up"):
+        extract_activations(tiny("granite"), texts, store, components="attn_out")
+
+
+def test_packing_is_given_up_where_it_changes_values(tiny, texts, store, monkeypatch, notices):
+    monkeypatch.setitem(FAMILIES, "roberta", FAMILIES["bert"])  # with the wrong position ids
+    assert max(worst_errors(tiny("roberta"), texts, store).values()) < 1e-4
+    assert "sorted by length" in notices.text
+
+
+def test_the_last_layer_is_raw_unless_the_final_norm_is_asked_for(tiny, store):
+    plain, text = Plain(tiny("llama")), "The cat sat."
+    normed = plain.hidden_states(plain.tokenizer(text)["input_ids"])[-1]
+    raw = extract_activations(tiny("llama"), [text], store).select(layers=LAYERS, unit="subword").values[0, 0]
+    assert relative_error(raw, normed) > 0.1
+    assert relative_error(plain.model.norm(torch.tensor(raw)).detach(), normed) < 1e-5
+
+
+def test_heads_of_grouped_query_attention_project_to_its_output(tiny, sample, store):
+    opened = extract_activations(
+        tiny("qwen3"), load_corpus(sample, limit=5), store, components="attn,attn_out", layers=[2]
+    )
+    heads = opened.select(component="attn")
+    assert heads["head"].values.tolist() == np.repeat(range(4), 12).tolist()
+    weight = Plain(tiny("qwen3")).model.layers[1].self_attn.o_proj.weight.detach().numpy()
+    assert relative_error(heads.values @ weight.T, opened.select(component="attn_out")) < 1e-5
+    by_head = heads.values.reshape(1, 1, -1, 4, 12)
+    np.testing.assert_array_equal(
+        opened.select(component="attn", heads=[3, 0]), by_head[..., [3, 0], :].reshape(1, 1, -1, 24)
+    )
+    np.testing.assert_allclose(opened.select(component="attn", heads="mean"), by_head.mean(3), atol=1e-6)
