@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 POOLS = ("last", "first", "mean", "max")
+_FEWEST_RUN_VALUES = 4096
 
 
 @dataclass(frozen=True)
@@ -81,3 +82,17 @@ class Groups:
 def blocks(count: int, size: int) -> Iterator[slice]:
     size = max(size, 1)
     return (slice(first, min(first + size, count)) for first in range(0, count, size))
+
+
+def runs_worth_copying(sources: np.ndarray, targets: np.ndarray, width: int) -> list[tuple[slice, slice]] | None:
+    """The runs of rows that are neighbours on both sides, since slices copy once where index arrays copy twice.
+
+    None where the runs are so small that a step for each would cost more than that.
+    """
+    starts = np.flatnonzero((np.diff(sources, prepend=-2) != 1) | (np.diff(targets, prepend=-2) != 1))
+    if len(sources) * width < _FEWEST_RUN_VALUES * len(starts):
+        return None
+    runs = zip(
+        sources[starts].tolist(), targets[starts].tolist(), np.diff(starts, append=len(sources)).tolist(), strict=True
+    )
+    return [(slice(source, source + size), slice(target, target + size)) for source, target, size in runs]

@@ -2,23 +2,28 @@
 
 import statistics
 import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
 
 from actstore.compute.arrays import array_backend
+from actstore.compute.buffers import Buffers
 from actstore.corpus import load_corpus
-from actstore.extract import estimate_extraction
-from actstore.groups import Groups
-from actstore.probes.data.features import LayerFeatures, Pooling, Subset
+from actstore.extract import estimate_extraction, writing
+from actstore.groups import Groups, blocks
+from actstore.probes.data.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
 from actstore.query.store import source_of
-from benchmarks.extraction import extraction_cost
+from benchmarks.extraction import Cost, extraction_cost
 from benchmarks.harness import Bench
 from benchmarks.synthetic import LLAMA_8B, ROWS, byte_tokenizer, planted_store, sentences
 
-TOKENS = 49152
+TOKENS = 32768
 
 
 class Emitter(torch.nn.Module):
@@ -64,27 +69,58 @@ def run(bench: Bench) -> None:
 
 
 def _writing(bench: Bench, model: Emitter) -> None:
-    corpus, costs, disk_rates = load_corpus(sentences(TOKENS)), [], []
+    corpus = load_corpus(sentences(TOKENS))
+    costs: dict[str, list[Cost]] = {"from the model's hooks": [], "from finished shards, as a GPU gives them": []}
+    disk_rates = []
     for _ in range(bench.repeats):
-        costs.append(extraction_cost(bench, model, corpus, components="resid,attn", tokenizer=byte_tokenizer()))
-        disk_rates.append(max(bench.write_rate(costs[0].bytes // 4, direct=direct) for direct in (False, True)))
-    size, disk_rate = costs[0].bytes, statistics.median(disk_rates)
-    rate = size / statistics.median(cost.seconds for cost in costs)
-    print(f"\nWriting resid and attn in Llama-3.1-8B's shape, {size / 1e9:.1f} GB")
-    print(f"  {rate / 1e9:.2f} GB/s, {rate / disk_rate:.2f} of the disk's parallel {disk_rate / 1e9:.2f} GB/s")
-    print(f"  {statistics.median(cost.cpu_seconds for cost in costs) / size * 1e9:.2f} CPU-seconds per GB")
+        for runs, replaced in zip(costs.values(), (writing.gather_rows, _hand_over_finished_shards), strict=True):
+            with patch.object(writing, "gather_rows", replaced):
+                runs.append(extraction_cost(bench, model, corpus, components="resid,attn", tokenizer=byte_tokenizer()))
+        disk_rates.append(max(bench.write_rate(runs[0].bytes // 4, direct=direct) for direct in (False, True)))
+    size, disk_rate = runs[0].bytes, statistics.median(disk_rates)
+    print(
+        f"\nWriting resid and attn in Llama-3.1-8B's shape: {size / 1e9:.1f} GB, to a disk of {disk_rate / 1e9:.2f} GB/s"
+    )
+    for name, runs in costs.items():
+        rate = size / statistics.median(cost.seconds for cost in runs)
+        cpu_seconds = statistics.median(cost.cpu_seconds for cost in runs) / size * 1e9
+        print(
+            f"  {name}: {rate / 1e9:.2f} GB/s, {rate / disk_rate:.2f} of the disk, {cpu_seconds:.2f} CPU-seconds per GB"
+        )
+
+
+def _hand_over_finished_shards(
+    _model: Any, _lots: Any, parcels: Any, row_format: Any, _: Any, receiver: Any, _advance: Any
+) -> None:
+    """Leaves out what a GPU does itself: picking, casting and checking."""
+    for parcel in parcels:
+        for point in parcel.points:
+            rows = receiver.buffer((len(parcel.rows), row_format.widths[point[0]]), torch.float16, torch.device("cpu"))
+            if not rows[0, 0]:  # untouched memory is one shared page of zeros, which would be too quick to read
+                rows.numpy().fill(1)
+            receiver.receive(parcel, point, rows, torch.zeros(2))
 
 
 def _feeding(bench: Bench) -> None:
     source = source_of(planted_store(bench.work / "layer.zarr", layers=1))
     features = LayerFeatures(0, [source.readers(source.plan("planted"), "resid", [0])[0]])
-    print("Feeding float16 rows to a probe on the CPU, checksums and norms included")
     in_train = np.flatnonzero(np.random.default_rng(0).random(ROWS // 8).repeat(8) < 0.7)
+    print("Feeding float16 rows to a probe, checksums included, in CPU-seconds per GB")
     for name, rows in (("every row", np.arange(ROWS)), ("70% of the texts", in_train)):
-        subset, seconds = Subset((Pooling(Groups.of_singles(rows), "last"),)), []
+        subset, buffers = Subset((Pooling(Groups.of_singles(rows), "last"),)), Buffers()
+        pieces = [subset.take(block) for block in blocks(len(subset), BLOCK_ROWS)]
         with array_backend(None) as backend:
-            for _ in range(3 * bench.repeats):
-                start = time.process_time()
-                size = sum(block.values.nbytes // 2 for block in features.blocks(subset, backend))
-                seconds.append(time.process_time() - start)
-        print(f"  {name}: {statistics.median(seconds) / size * 1e9:.2f} CPU-seconds per GB")
+            feeds = {
+                "as stored, for a GPU": partial(map, partial(features.as_stored, empty=buffers.empty), pieces),
+                "widened": partial(map, partial(features.vectors, empty=buffers.empty), pieces),
+                "widened, with each row's norm": partial(features.blocks, subset, backend),
+            }
+            seconds = bench.medians({way: partial(_cpu_seconds, feed) for way, feed in feeds.items()}, 9)
+        gigabytes = 2 * len(subset) * features.vector_width / 1e9
+        print(f"  {name}: " + "; ".join(f"{way} {taken / gigabytes:.2f}" for way, taken in seconds.items()))
+
+
+def _cpu_seconds(feed: Callable[[], Iterable[object]]) -> float:
+    start = time.process_time()
+    deque(feed(), maxlen=0)
+    return time.process_time() - start

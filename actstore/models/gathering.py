@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numkong
 import numpy as np
 import torch
 
-from actstore.groups import Groups, blocks
+from actstore.groups import Groups, blocks, runs_worth_copying
 from actstore.models.backends.runner import Emit
 from actstore.models.loaded import Advance, BatchTooLargeError, LoadedModel, require_finite
 from actstore.models.text.batching import Batch, Batching
 from actstore.models.text.windows import Window
 from actstore.points import Point
 
-_CACHED_VALUES = 1 << 19  # on a CPU, so many at a time stay in the cache from one step to the next
+_CACHED_BYTES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ class _OpenParcel:
             picked = values.index_select(0, places).float()
             buffer.scatter_reduce_(0, rows[:, None].expand_as(picked), picked, "amax")
         elif values.is_cpu:
-            _copy_on_cpu(values, places, buffer, rows)
+            _copy_on_cpu(values.detach(), places.numpy(), buffer.numpy(), rows.numpy())
         else:
             buffer.index_copy_(0, rows, values.index_select(0, places).to(buffer.dtype))
 
@@ -186,7 +187,7 @@ class _OpenParcel:
             rows = self._stored_buffer(point, device).copy_(pooled)
         if has_empty_rows:
             rows.masked_fill_(sizes == 0, 0)
-        extremes = torch.stack(torch.aminmax(rows))
+        extremes = _extremes(rows)
         if has_empty_rows:
             rows.masked_fill_(sizes == 0, torch.nan)
         self._receiver.receive(self._parcel, point, rows, extremes)
@@ -202,12 +203,30 @@ class _OpenParcel:
         return self._receiver.buffer(shape, getattr(torch, self._format.dtypes[point[0]]), device)
 
 
-def _copy_on_cpu(values: torch.Tensor, places: torch.Tensor, buffer: torch.Tensor, rows: torch.Tensor) -> None:
-    """NumPy places whole rows at once, and PyTorch casts between 16-bit types quickly only by way of float32."""
-    target, rows = buffer.numpy(), rows.numpy()
-    for block in blocks(len(rows), _CACHED_VALUES // values.shape[1]):
-        picked = values.index_select(0, places[block])
-        target[rows[block]] = (picked if picked.dtype == buffer.dtype else picked.float().to(buffer.dtype)).numpy()
+def _copy_on_cpu(values: torch.Tensor, places: np.ndarray, buffer: np.ndarray, rows: np.ndarray) -> None:
+    runs, dtype = runs_worth_copying(places, rows, values.shape[1]), getattr(torch, buffer.dtype.name)
+    if runs is None:
+        buffer[rows] = values[places].to(dtype).numpy()
+    elif (values.dtype, dtype) == (torch.bfloat16, torch.float16):
+        # PyTorch casts between these one value at a time, with threads that then spin.
+        source: Any = numkong.from_dlpack(values.contiguous())
+        for from_places, to_rows in runs:
+            numkong.astype(source[from_places], "float16", out=buffer[to_rows])
+    else:
+        source = values.to(dtype).numpy()
+        for from_places, to_rows in runs:
+            buffer[to_rows] = source[from_places]
+
+
+def _extremes(rows: torch.Tensor) -> torch.Tensor:
+    """Two values that are finite only if all are."""
+    if not rows.is_cpu:
+        return torch.stack(torch.aminmax(rows))
+    # As integers, infinity and NaN are the largest of their sign. That needs no conversion and no further thread.
+    values, size = rows.numpy(), rows.element_size()
+    pieces = [values[block] for block in blocks(len(values), _CACHED_BYTES // (size * values.shape[1]))]
+    largest = np.max([(piece.view(f"u{size}").max(), piece.view(f"i{size}").max()) for piece in pieces], axis=0)
+    return torch.from_numpy(largest.astype(f"u{size}").view(values.dtype))
 
 
 def _matches(ascending: np.ndarray, tokens: np.ndarray) -> Groups:

@@ -1,7 +1,6 @@
 """Local files that appear whole or not at all, and survive a power cut once they have been written."""
 
 import fcntl
-import mmap
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 PARTIAL_SUFFIX = ".partial"
-_STAGING_BYTES = 4 << 20
-_SECTOR_BYTES = 4096
+_STAGING_BYTES = 8 << 20
+_SECTOR_BYTES, _HUGE_PAGE_BYTES = 4096, 2 << 20
 _this_thread = threading.local()
 
 
@@ -97,5 +96,7 @@ def _write_all(file: int, data: np.ndarray) -> None:
 
 def _staging() -> np.ndarray:
     if not hasattr(_this_thread, "staging"):
-        _this_thread.staging = np.frombuffer(mmap.mmap(-1, _STAGING_BYTES, mmap.MAP_PRIVATE), np.uint8)
+        memory = np.empty(_STAGING_BYTES + _HUGE_PAGE_BYTES, np.uint8)  # in huge pages, a write is far fewer pieces
+        start = -memory.ctypes.data % _HUGE_PAGE_BYTES
+        _this_thread.staging = memory[start : start + _STAGING_BYTES]
     return _this_thread.staging

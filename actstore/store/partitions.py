@@ -16,6 +16,7 @@ from actstore.store.records import PartitionRecord, planned_points, read_record_
 from actstore.store.shards import Shard
 
 WRITER_THREADS = 12  # they mostly wait for the disk, which needs many requests at once to reach its rate
+_MOST_WAITING_BYTES = 768 << 20
 MOST_CACHED_BYTES = 2 << 30  # a smaller model stays in the system's cache, for the probes that come next
 
 
@@ -28,8 +29,9 @@ class PartitionWriter:
         self._bypass_cache = (
             plan.n_rows * sum(plan.components[name].row_bytes for name, _ in points) > MOST_CACHED_BYTES
         )
+        shard_bytes = plan.partition_rows * max(component.row_bytes for component in plan.components.values())
         self._threads = ThreadPoolExecutor(WRITER_THREADS, "actstore-writer")
-        self._places = threading.Semaphore(max(len(points), 2))
+        self._places = threading.Semaphore(max(2, min(len(points), _MOST_WAITING_BYTES // shard_bytes)))
         self._lock = threading.Lock()
         self._written: dict[int, PartitionRecord] = {}
         self._futures: list[Future[None]] = []

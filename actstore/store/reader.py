@@ -1,11 +1,12 @@
 """Reads any rows of one layer, and only the chunks that hold them."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from actstore.compute.widening import converted, copy_rows
+from actstore.groups import runs_worth_copying
 from actstore.store.files import Files
 from actstore.store.plan import ModelPlan
 from actstore.store.records import PartitionRecord, require_finished
@@ -39,8 +40,7 @@ class LayerReader:
         chunks, rows_in_chunk = np.divmod(rows, stored.chunk_rows)
         runs = _runs(chunks)
         places: list[np.ndarray | None] = [None] * len(runs)
-        in_order = bool(np.all(np.diff(targets) == 1))
-        consecutive = in_order and bool(np.all(np.diff(rows) == 1))
+        consecutive = bool(np.all(np.diff(rows) == 1) and np.all(np.diff(targets) == 1))
         stretch = out[targets[0] : targets[0] + len(rows)]
         if consecutive and stretch.flags.c_contiguous and out.dtype == stored.dtype and not stored.compressed:
             whole = stretch[-rows[0] % stored.chunk_rows :]
@@ -48,15 +48,20 @@ class LayerReader:
             first, count = int(rows_in_chunk[0] > 0), len(whole) // stored.chunk_rows
             places[first : first + count] = whole.reshape(count, stored.chunk_rows * whole.shape[1])
         shard = Shard(self._files, self._plan, self._component, self._layer, partition)
-        values = shard.read_chunks(self._records[partition], chunks[[run.start for run in runs]].tolist(), places)
+        numbers = chunks[[run.start for run in runs]].tolist()
+        values = shard.read_chunks(self._records[partition], numbers, places)
+        # With a gap after each chunk, so that no run crosses from one into the next.
+        copies = runs_worth_copying(rows + chunks, targets, self.width)
+        by_chunk = groupby(copies or (), lambda copy: copy[0].start // (stored.chunk_rows + 1))
+        copies_in = {number: list(of_chunk) for number, of_chunk in by_chunk}
         for position, chunk in values:
-            run = runs[position]
-            if consecutive:  # slices copy once, where index arrays copy twice
-                copy_rows(chunk[rows_in_chunk[run.start] : rows_in_chunk[run.stop - 1] + 1], stretch[run])
-            elif in_order:
-                copy_rows(chunk[rows_in_chunk[run]], stretch[run])
-            else:
+            run, number = runs[position], numbers[position]
+            if copies is None:
                 out[targets[run]] = converted(chunk[rows_in_chunk[run]], out.dtype)
+                continue
+            first = number * (stored.chunk_rows + 1)
+            for source, target in copies_in[number]:
+                copy_rows(chunk[source.start - first : source.stop - first], out[target])
 
 
 def _runs(ascending: np.ndarray) -> list[slice]:

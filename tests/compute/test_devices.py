@@ -12,6 +12,7 @@ from actstore import ActstoreError
 from actstore.cli import main
 from actstore.compute import memory
 from actstore.compute.arrays import array_backend
+from actstore.compute.buffers import Buffers
 from actstore.compute.widening import converted
 from actstore.extract import add_activations
 from actstore.probes import fit_pca, fit_probes
@@ -166,3 +167,13 @@ def test_slurms_limit_holds(variables, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert 0 < memory.free_memory() < 4 << 30
+
+
+def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
+    buffers = Buffers()
+    view = buffers.empty((4, 8), np.float32)[1:, ::2].T
+    address = view.base.ctypes.data
+    other = buffers.empty((4, 8), np.float32)
+    assert not np.shares_memory(view, other)
+    del view
+    assert buffers.empty((2, 8), np.float16).ctypes.data == address

@@ -15,6 +15,7 @@ from actstore.corpus import SAMPLE
 from actstore.extract import estimate_extraction, execution, extract_activations
 from actstore.extract.stretches import Stretches
 from actstore.groups import Groups
+from actstore.models import gathering
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.families import Architecture
 from actstore.models.gathering import Parcel, RowFormat, gather_rows
@@ -241,3 +242,23 @@ def test_asynchronous_copies_are_waited_for_and_their_buffers_used_again(tiny, t
     model.transformer.h[1].mlp.c_proj.bias.data[0] = 1e5
     with pytest.raises(ActstoreError, match="overflows"):
         extract_activations(model, None, store, name="big", tokenizer=byte_level_tokenizer(), dtype="float16")
+
+
+@pytest.mark.parametrize("width", [2, 8192])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_every_bfloat16_is_cast_as_pytorch_does_it(width, dtype):
+    values = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).view(-1, width)
+    places = np.roll(np.arange(len(values)), 3) if width > 2 else np.arange(len(values))[::-1].copy()
+    buffer = torch.zeros(values.shape, dtype=dtype).numpy()
+    gathering._copy_on_cpu(values, places, buffer, np.arange(len(values)))
+    np.testing.assert_array_equal(buffer, values[places].to(dtype).numpy())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("others", [1.0, -1.0, 0.0])
+@pytest.mark.parametrize("odd", [torch.inf, -torch.inf, torch.nan, -torch.nan, 65504, -65504])
+def test_one_value_that_is_not_finite_shows_in_the_extremes(dtype, others, odd):
+    rows = torch.full((600, 1024), others, dtype=dtype)
+    rows[400, 7] = odd
+    extremes = gathering._extremes(rows)
+    assert (extremes.isnan().any(), extremes.isinf().any()) == (rows.isnan().any(), rows.isinf().any())

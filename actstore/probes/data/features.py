@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
+from actstore.compute.buffers import Buffers
 from actstore.compute.jobs import prefetched
 from actstore.groups import Groups, blocks
 from actstore.query.pooling import only_picks
@@ -18,6 +19,8 @@ from actstore.query.source import Layer
 
 BLOCK_ROWS = 2048
 _GPU_BLOCK_ROWS, _GPU_READERS = 4096, 6
+Empty = Callable[[tuple[int, int], np.dtype], np.ndarray]
+_buffers = Buffers()
 
 
 class Pooling(NamedTuple):
@@ -79,18 +82,18 @@ class LayerFeatures:
     def columns(self, subset: Subset, view: int) -> slice:
         return slice(view * self.width(subset), (view + 1) * self.width(subset))
 
-    def vectors(self, subset: Subset) -> list[np.ndarray]:
+    def vectors(self, subset: Subset, empty: Empty = np.empty) -> list[np.ndarray]:
         """Each part's pooled vectors, in float32."""
-        return [self.of_heads(self.readers[subset.store].read(*part)) for part in subset.parts]
+        reader = self.readers[subset.store]
+        shape = len(subset), reader.width
+        return [self.of_heads(reader.read(*part, empty(shape, np.dtype(np.float32)))) for part in subset.parts]
 
-    def as_stored(
-        self, subset: Subset, buffer: Callable[[tuple[int, int], np.dtype], np.ndarray] = np.empty
-    ) -> list[np.ndarray]:
+    def as_stored(self, subset: Subset, empty: Empty = np.empty) -> list[np.ndarray]:
         """Each part's rows in as few bytes as the store has them in. A GPU widens them, and then takes `of_heads`."""
         reader = self.readers[subset.store]
+        shape = len(subset), reader.width
         dtypes = [reader.dtype if only_picks(*part) else np.dtype(np.float32) for part in subset.parts]
-        buffers = [buffer((len(subset), reader.width), dtype) for dtype in dtypes]
-        return [reader.read(*part, out) for part, out in zip(subset.parts, buffers, strict=True)]
+        return [reader.read(*part, empty(shape, dtype)) for part, dtype in zip(subset.parts, dtypes, strict=True)]
 
     def of_heads(self, vectors: Array) -> Array:
         return self.heads.apply(vectors) if self.heads and self.views == 1 else vectors
@@ -103,7 +106,7 @@ class LayerFeatures:
 
     def _cpu_blocks(self, subset: Subset) -> Iterator[Block]:
         def read(rows: slice) -> Block:
-            vectors = self.vectors(subset.take(rows))
+            vectors = self.vectors(subset.take(rows), _buffers.empty)
             norms = np.sqrt(np.max([np.vecdot(values, values) for values in vectors], axis=0))
             return Block(rows, combine(np, vectors, self.views), norms)
 
