@@ -1,6 +1,7 @@
 """A setting is declared once, as a field. That gives its keyword, its flag, its key in a study and its reference."""
 
-from dataclasses import dataclass, field, fields
+import inspect
+from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Self
 
 from actstore.messages import ActstoreError, nearest_hint
@@ -30,3 +31,18 @@ class Settings:
     @classmethod
     def names(cls) -> list[str]:
         return [declared.name for declared in fields(cls)]
+
+
+def declared_in_order(kind: type[Settings]) -> list[Field]:
+    """For people: the most particular class's settings first."""
+    by_name = {declared.name: declared for declared in fields(kind)}
+    names = [name for ancestor in kind.__mro__ for name in inspect.get_annotations(ancestor)]
+    return [by_name[name] for name in dict.fromkeys(names) if name in by_name]
+
+
+def spell_default(declared: Field) -> str:
+    """As it would be typed. Empty where there is none, or none that says anything."""
+    default = declared.default
+    if default is MISSING or default is None or isinstance(default, bool):
+        return ""
+    return ",".join(default) if isinstance(default, tuple) else str(default)

@@ -13,6 +13,6 @@ def run(bench: Bench) -> None:
         for layer, values in enumerate(rows.values):
             train, test = (values[rows.split == name].astype(np.float64) for name in ("train", "test"))
             expected = scikit_learn(train, [rows.labels[task][rows.split == "train"]], test)[0]
-            own = predictions[(predictions["task"] == task) & (predictions["layer"] == layer)]
-            agreement.append(np.mean(own["predicted"].to_numpy(str) == expected))
+            of_layer = predictions[(predictions["task"] == task) & (predictions["layer"] == layer)]
+            agreement.append(np.mean(of_layer["predicted"].to_numpy(str) == expected))
         print(f"  {task}: agrees with float64 scikit-learn on {min(agreement):.2%} of test words at the worst layer")

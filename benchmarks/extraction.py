@@ -73,13 +73,13 @@ def _compare(bench: Bench, name: str, corpus: Corpus) -> None:
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
     texts = corpus.texts["text"].tolist()
     encoded = tokenizer(texts)["input_ids"]
-    ids = torch.tensor([token for own in encoded for token in own])
+    ids = torch.tensor([token for text in encoded for token in text])
 
     def padded(order: Any) -> list[Any]:
         batches = np.reshape(order, (-1, BATCH))
         return [tokenizer([texts[text] for text in batch], padding=True, return_tensors="pt") for batch in batches]
 
-    in_order, by_length = padded(range(len(texts))), padded(np.argsort([len(own) for own in encoded]))
+    in_order, by_length = padded(range(len(texts))), padded(np.argsort([len(text) for text in encoded]))
     others: dict[str, Callable[[], object]] = {
         "bare forward pass": partial(bare_forward, model, ids),
         "bare forward pass with actstore's kernels": partial(bare_forward, _with_kernels(name), ids),
@@ -98,7 +98,7 @@ def _compare(bench: Bench, name: str, corpus: Corpus) -> None:
     print_comparison(
         f"Extraction: {name}, {len(texts)} sentences, {len(ids):,} tokens",
         seconds,
-        lambda own: f"{len(ids) / own:5.0f} tokens/s, {ideal / own:.0%} of matrix multiply",
+        lambda time: f"{len(ids) / time:5.0f} tokens/s, {ideal / time:.0%} of matrix multiply",
     )
 
 

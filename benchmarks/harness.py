@@ -63,7 +63,7 @@ class Bench:
         for _ in range(repeats or self.repeats):
             for name, contender in contenders.items():
                 seconds[name].append(contender())
-        return {name: statistics.median(own) for name, own in seconds.items()}
+        return {name: statistics.median(times) for name, times in seconds.items()}
 
     @cached_property
     def matmul_rate(self) -> float:
@@ -127,7 +127,7 @@ def run_command(*arguments: object, watch_memory: bool = False) -> Usage:
         process = psutil.Popen([sys.executable, "-m", "actstore", *map(str, arguments)], stdout=log, stderr=log)
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
-                uses = [own.memory_info() for own in (process, *process.children(recursive=True))]
+                uses = [member.memory_info() for member in (process, *process.children(recursive=True))]
                 resident = max(resident, sum(use.rss for use in uses))
                 anonymous = max(anonymous, sum(use.rss - getattr(use, "shared", 0) for use in uses))
             time.sleep(0.05)
@@ -141,9 +141,9 @@ def print_comparison(title: str, seconds: Mapping[str, float], note: Callable[[f
     """The first entry is actstore's."""
     ours = next(iter(seconds.values()))
     print(f"\n{title}")
-    for index, (name, own) in enumerate(seconds.items()):
-        ratio = f"actstore at {own / ours:.2f}x" if index else ""
-        print(f"  {name:<46}{own:9.3f} s  {ratio:<20}{note(own)}", flush=True)
+    for index, (name, taken) in enumerate(seconds.items()):
+        ratio = f"actstore at {taken / ours:.2f}x" if index else ""
+        print(f"  {name:<46}{taken:9.3f} s  {ratio:<20}{note(taken)}", flush=True)
 
 
 def describe_machine(bench: Bench) -> str:

@@ -78,9 +78,7 @@ def _writing(bench: Bench, model: Emitter) -> None:
                 runs.append(extraction_cost(bench, model, corpus, components="resid,attn", tokenizer=byte_tokenizer()))
         disk_rates.append(max(bench.write_rate(runs[0].bytes // 4, direct=direct) for direct in (False, True)))
     size, disk_rate = runs[0].bytes, statistics.median(disk_rates)
-    print(
-        f"\nWriting resid and attn in Llama-3.1-8B's shape: {size / 1e9:.1f} GB, to a disk of {disk_rate / 1e9:.2f} GB/s"
-    )
+    print(f"\nWriting {size / 1e9:.1f} GB in Llama-3.1-8B's shape, to a disk of {disk_rate / 1e9:.2f} GB/s")
     for name, runs in costs.items():
         rate = size / statistics.median(cost.seconds for cost in runs)
         cpu_seconds = statistics.median(cost.cpu_seconds for cost in runs) / size * 1e9

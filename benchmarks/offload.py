@@ -18,10 +18,10 @@ def run(bench: Bench) -> None:
             *command, "--components", "resid,attn", "--max-memory", "7GB", "--gpus", "none", watch_memory=True
         )
         selections = [
-            open_store(folder / "s.zarr").select(component=own, unit="subword").values for own in ("resid", "attn")
+            open_store(folder / "s.zarr").select(component=component, unit="subword").values
+            for component in ("resid", "attn")
         ]
     print(f"\nLlama-3.1-8B's shape, random bfloat16 weights, {len(SENTENCES)} sentences, --max-memory 7GB")
     print(f"  {usage.seconds:.0f} s, peak anonymous memory {usage.anonymous / 1e9:.2f} GB")
-    print(
-        f"  shapes {[own.shape for own in selections]}, all finite: {all(np.isfinite(own).all() for own in selections)}"
-    )
+    are_finite = all(np.isfinite(values).all() for values in selections)
+    print(f"  shapes {[values.shape for values in selections]}, all finite: {are_finite}")

@@ -28,5 +28,5 @@ def run(bench: Bench) -> None:
     operations = 2 * values.size * values.shape[2]  # half a product, in float64 at half the rate
     title = f"PCA: {model}, {len(LAYERS)} layers of {values.shape[1]:,} words"
     print_comparison(
-        title, bench.medians(contenders), lambda own: f"{operations / own / bench.matmul_rate:.0%} of matrix multiply"
+        title, bench.medians(contenders), lambda time: f"{operations / time / bench.matmul_rate:.0%} of matrix multiply"
     )

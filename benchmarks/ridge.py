@@ -33,8 +33,8 @@ class InMemory:
         words = words.isel(token=places.get_indexer(pd.MultiIndex.from_frame(first[["text", "start"]])))
         split, types = first["split"].to_numpy(), pd.factorize(words["lower"].values)[0]
         labels = {}
-        for task, own in examples.groupby("task"):
-            labels[task] = own["label"].to_numpy(str)
+        for task, of_task in examples.groupby("task"):
+            labels[task] = of_task["label"].to_numpy(str)
             labels[f"{task} control"] = np.random.default_rng(0).choice(
                 labels[task][split == "train"], types.max() + 1
             )[types]
@@ -68,7 +68,7 @@ def run(bench: Bench) -> None:
 
 
 def _sweep(rows: InMemory, fit: Callable[[np.ndarray, list[np.ndarray], np.ndarray], list[np.ndarray]]) -> float:
-    labels, seconds = [own[rows.split == "train"] for own in rows.labels.values()], 0.0
+    labels, seconds = [of_task[rows.split == "train"] for of_task in rows.labels.values()], 0.0
     for values in rows.values:
         seconds += timed(partial(fit, values[rows.split == "train"], labels, values[rows.split == "test"]))
     return seconds
@@ -77,17 +77,17 @@ def _sweep(rows: InMemory, fit: Callable[[np.ndarray, list[np.ndarray], np.ndarr
 def scikit_learn(train: np.ndarray, labels: list[np.ndarray], test: np.ndarray) -> list[np.ndarray]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of ill-conditioned matrices, in float32
-        return [RidgeClassifier(alpha=ALPHA).fit(train, own).predict(test) for own in labels]
+        return [RidgeClassifier(alpha=ALPHA).fit(train, of_task).predict(test) for of_task in labels]
 
 
 def _himalaya(train: np.ndarray, labels: list[np.ndarray], test: np.ndarray) -> list[np.ndarray]:
     """All four label sets as the targets of one fit, which is what it is made for."""
     from himalaya.ridge import Ridge
 
-    codes = [pd.factorize(own)[0] for own in labels]
-    firsts = np.cumsum([0, *(own.max() + 1 for own in codes)])
+    codes = [pd.factorize(of_task)[0] for of_task in labels]
+    firsts = np.cumsum([0, *(of_task.max() + 1 for of_task in codes)])
     targets = np.zeros((len(train), firsts[-1]), np.float32)
-    for first, own in zip(firsts, codes, strict=False):
-        targets[np.arange(len(train)), first + own] = 1
+    for first, of_task in zip(firsts, codes, strict=False):
+        targets[np.arange(len(train)), first + of_task] = 1
     scores = Ridge(alpha=ALPHA, fit_intercept=True).fit(train, targets).predict(test)
-    return [own.argmax(axis=1) for own in np.split(scores, firsts[1:-1], axis=1)]
+    return [of_task.argmax(axis=1) for of_task in np.split(scores, firsts[1:-1], axis=1)]

@@ -61,4 +61,4 @@ def run(bench: Bench) -> None:
             done = subprocess.run(
                 [sys.executable, "-c", _SELECT, folder / "s.zarr", where], capture_output=True, text=True, check=True
             )
-            print(f"  open_store and select{' with a filter' * bool(where)}, after imports: {done.stdout.strip()}")
+            print(f"  open_store and select{' with a filter' if where else ''}, after imports: {done.stdout.strip()}")

@@ -4,15 +4,20 @@ They hold a tiny GPT-2 with random weights over 30 sentences of the sample, with
 """
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from actstore import open_store
-from actstore.probes import fit_probes, load_probe, open_results
+from actstore.extract import extract_activations
+from actstore.probes import compare, fit_pca, fit_probes, load_probe, open_results
 from actstore.report import write_report
-from actstore.store import verify_store
+from actstore.store import annotate, verify_store
+from actstore.store.reader import LayerReader
+from tests.support.data import snapshot
 
 
 @pytest.fixture
@@ -42,3 +47,36 @@ def test_a_saved_probe_gives_the_stored_predictions(folder):
     classes = (values @ probe.arrays["weight"].T + probe.arrays["bias"]).argmax(axis=1)
     assert np.array(probe.description["labels"])[classes].tolist() == stored["predicted"].tolist()
     assert load_probe(folder / "results", probe="mlp").arrays["hidden_weight"].shape == (8, 8)
+
+
+def test_reading_changes_no_file(folder):
+    before = snapshot(folder)
+    results = open_results(folder / "results")
+    assert (len(results.predictions) > 0, results.scores["superseded"].any()) == (True, False)
+    assert open_store(folder / "store.zarr").info()["models"]["gpt2"]["complete"]
+    assert snapshot(folder) == before
+
+
+def test_both_take_further_work_and_lose_nothing(folder, tiny):
+    store, out = folder / "store.zarr", folder / "results"
+    before = {name: open_results(out).table(name) for name in ("scores", "predictions", "dimensionality", "variance")}
+    extract_activations(tiny("bert"), None, store, layers=1)
+    annotate(store, open_store(store).texts[["text"]].assign(mood=["x", "y"] * 15))
+    analyses = {"scores": partial(fit_probes, tasks="upos,mood"), "dimensionality": fit_pca, "similarity": compare}
+    for name, analysis in analyses.items():
+        used, fresh = (analysis(store, layers=1, out=where).table(name) for where in (out, None))
+        pd.testing.assert_frame_equal(used.drop(columns="run"), fresh.drop(columns="run"))
+    assert verify_store(store).ok
+    for name, earlier in before.items():
+        kept = earlier.drop(columns=["superseded", "delta", "separability_gap"], errors="ignore")
+        assert len(kept.merge(open_results(out).table(name))) == len(kept)
+
+
+def test_results_are_not_taken_for_those_of_other_values_under_the_same_names(folder, monkeypatch, notices):
+    read = LayerReader.read
+    monkeypatch.setattr(LayerReader, "read", lambda *given: np.square(values := read(*given), out=values))
+    earlier = open_results(folder / "results").table("scores", probe="ridge")
+    later = fit_probes(folder / "store.zarr", "upos", out=folder / "results", hidden=8).scores
+    assert "already" not in notices.text
+    assert later["accuracy"].tolist() != earlier["accuracy"].tolist()
+    assert open_results(folder / "results").table("scores", probe="ridge")["superseded"].sum() == 2

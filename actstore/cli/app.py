@@ -5,24 +5,36 @@ import errno
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from actstore.cli import analyses, stores
+from actstore.cli.commands import COMMANDS, GROUPS
 from actstore.messages import ActstoreError
 from actstore.version import VERSION
 
 _INTERRUPTED = 130
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
-app = typer.Typer(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}, **_PLAIN)
-for command in (*stores.COMMANDS, *analyses.COMMANDS):
-    app.command()(command)
 
-extract_app = typer.Typer(**_PLAIN)
-extract_app.command()(stores.extract)
+
+class _ByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for job, entries in GROUPS.items():
+            with formatter.section(job):
+                formatter.write_dl([(f"{name:<9}", entry.summary) for name, entry in entries.items()])
+
+
+def build_app(wanted: Collection[str]) -> typer.Typer:
+    """Only the wanted commands get their flags."""
+    help_flags = {"help_option_names": ["-h", "--help"]}
+    app = typer.Typer(cls=_ByJob, no_args_is_help=True, context_settings=help_flags, **_PLAIN)
+    app.callback()(_program)
+    for name, entry in COMMANDS.items():
+        app.command(name, help=entry.summary)(entry.build() if name in wanted else lambda: None)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -31,7 +43,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _program(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -39,18 +50,24 @@ def _program(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    _run(app, "actstore", arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    _run(lambda: build_app([word for word in words if word in COMMANDS][:1]), "actstore", arguments)
 
 
 def extract_main(arguments: Sequence[str] | None = None) -> None:
-    _run(extract_app, "extract", arguments)
+    def build() -> typer.Typer:
+        app = typer.Typer(**_PLAIN)
+        app.command(help=COMMANDS["extract"].summary)(COMMANDS["extract"].build())
+        return app
+
+    _run(build, "extract", arguments)
 
 
-def _run(program: typer.Typer, name: str, arguments: Sequence[str] | None) -> None:
+def _run(build: Callable[[], typer.Typer], name: str, arguments: Sequence[str] | None) -> None:
     gc.set_threshold(100_000)  # by default, collections take a quarter of the time of imports and of reading tables
     atexit.register(gc.freeze)  # spares the last collection, which takes half a second with these libraries loaded
     try:
-        program(arguments, prog_name=name)
+        build()(arguments, prog_name=name)
     except ActstoreError as error:
         sys.exit(f"Error: {error}")
     except (OSError, MemoryError, RuntimeError) as error:
@@ -62,8 +79,8 @@ def _run(program: typer.Typer, name: str, arguments: Sequence[str] | None) -> No
             raise
         advice = " What was finished is kept: make room, then run the command again."
         sys.exit(f"Error: {error}.{advice if error.errno in _NO_ROOM else ''}")
-    except SystemExit as stop:
-        if stop.code == _INTERRUPTED:
+    except (SystemExit, KeyboardInterrupt) as stop:
+        if getattr(stop, "code", _INTERRUPTED) == _INTERRUPTED:
             print(
                 "Interrupted. What was finished is kept: run the command again to go on.", file=sys.stderr, flush=True
             )

@@ -1,8 +1,8 @@
 """Where work runs: in this process, in local worker processes, or on a Dask cluster that is already up."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,12 @@ def joined_cluster(placement: Placement, library: str | None) -> Iterator[Cluste
         except ImportError as error:
             raise ActstoreError(f"The Dask workers need the same packages as this process: {error}.") from error
         yield Cluster(client, 0 if uses_gpus else None, len(client.nthreads()))
+
+
+def this_process(chosen_gpus: Sequence[int] = ()) -> AbstractContextManager[Cluster]:
+    """For work that cannot be sent anywhere, on PyTorch's GPUs if it has any."""
+    notify(f"Computing on {describe_devices('torch', list(chosen_gpus), 0)}.")
+    return nullcontext(Cluster(None, min(chosen_gpus, default=None), 1, CPU_COUNT))
 
 
 def local_gpus(placement: Placement, library: str | None) -> list[int]:

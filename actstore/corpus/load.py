@@ -14,7 +14,7 @@ from actstore.corpus.formats.detection import READERS, detect_format
 from actstore.corpus.formats.edges import with_single_labels
 from actstore.corpus.formats.layouts import corpus_of
 from actstore.corpus.formats.records import rows_from_python
-from actstore.corpus.formats.rows import Rows
+from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.formats.standoff import StandOff
 from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import (
@@ -95,7 +95,7 @@ def read_data(data: Data, format: str | None, encoding: str, text_column: str | 
             )
         else:
             part, name = rows_from_python(source, f"the {split or 'given'} data"), "corpus"
-        part = corpus_of(part, name, text_column) if isinstance(part, Rows) else part
+        part = corpus_of(part, name, text_column) if isinstance(part, UserTable) else part
         if isinstance(part, StandOff):
             stand_offs.append(part)
         elif len(part.texts):
@@ -121,7 +121,9 @@ def _with_splits(part: Corpus, given: str, source: Any) -> Corpus:
         splits = map_categories(as_strings(holder["split"].array), split_name)
     else:
         names = (source.name, source.absolute().parent.name) if isinstance(source, Path) else ()
-        splits = repeated(given or next((own for own in map(split_in, names) if own is not None), ""), len(part.texts))
+        splits = repeated(
+            given or next((named for named in map(split_in, names) if named is not None), ""), len(part.texts)
+        )
     return replace(part, texts=part.texts.assign(split=splits))
 
 

@@ -24,7 +24,9 @@ def find_sources(data: Any, text_column: str | None) -> list[tuple[str, Any]]:
     headings = [plain_heading(text_column)] if text_column else TEXT_HEADINGS
     by_split = isinstance(data, Mapping) and not any(plain_heading(name) in headings for name in data)
     given = data.items() if by_split else [("", data)]
-    sources = [(split_name(str(own or split)), source) for split, value in given for own, source in _sources_in(value)]
+    sources = [
+        (split_name(str(prefix or split)), source) for split, value in given for prefix, source in _sources_in(value)
+    ]
     seen = set()
     for path in (source for _, source in sources if isinstance(source, Path)):
         if path.resolve() in seen:

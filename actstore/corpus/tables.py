@@ -84,14 +84,12 @@ class Corpus:
         text = self.words["text"].to_numpy()[first]
         table = pd.DataFrame({"text": text, "first": first, "stop": np.append(first, len(self.words))[1:]})
         for name in ("split", "sent_id", "document"):
-            own = (
-                self.words[name].array[first]
-                if name in self.words
-                else self.texts[name].array[text]
-                if name in self.texts
-                else None
-            )
-            table[name] = "" if own is None else np.asarray(as_strings(own), object)
+            if name in self.words:
+                table[name] = np.asarray(as_strings(self.words[name].array[first]), object)
+            elif name in self.texts:
+                table[name] = np.asarray(as_strings(self.texts[name].array[text]), object)
+            else:
+                table[name] = ""
         return table
 
     def with_spans(self, name: str, table: pd.DataFrame) -> Corpus:
@@ -153,7 +151,9 @@ def overlapping_rows(table: pd.DataFrame, text: Any, start: Any, end: Any) -> tu
 
 def map_categories(values: pd.Categorical, convert: Callable[[Any], str]) -> pd.Categorical:
     """Apply `convert` once per distinct value. A missing value becomes the empty string."""
-    spelt = [convert(value) for value in values.categories.tolist()] + [""] * bool((values.codes < 0).any())
+    spelt = [convert(value) for value in values.categories.tolist()]
+    if (values.codes < 0).any():
+        spelt.append("")
     codes, categories = pd.factorize(pd.Index(spelt, dtype="str"))
     return pd.Categorical.from_codes(codes.astype(np.int32)[values.codes], categories, validate=False)
 

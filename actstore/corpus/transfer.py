@@ -54,8 +54,8 @@ def _with_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: boo
     stored = corpus.spans.get(name, given[places].iloc[:0])
     if places != [column for column in RANGE_COLUMNS if column in stored]:
         raise ActstoreError("The store's targets and these cannot be joined: only one table has start2 and end2.")
-    own, theirs = (table[places].assign(repeat=table.groupby(places).cumcount()) for table in (stored, given))
-    rows = theirs.merge(own.reset_index(), how="left")["index"].to_numpy()
+    ours, theirs = (table[places].assign(repeat=table.groupby(places).cumcount()) for table in (stored, given))
+    rows = theirs.merge(ours.reset_index(), how="left")["index"].to_numpy()
     is_new, labels = np.isnan(rows), given.drop(columns=places)
     added = given[is_new]
     of_texts = np.asarray(corpus.texts["split"], object)[added["text"]]
@@ -65,18 +65,18 @@ def _with_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: boo
 
 
 def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
-    own, theirs = _sentences(base), _sentences(given).add_suffix("_given")
+    ours, theirs = _sentences(base), _sentences(given).add_suffix("_given")
     matched = []
     for keys in _KEYS:
         given_keys = [f"{key}_given" for key in keys]
-        own["repeat"], theirs["repeat"] = own.groupby(keys).cumcount(), theirs.groupby(given_keys).cumcount()
-        matched.append(own.merge(theirs, left_on=[*keys, "repeat"], right_on=[*given_keys, "repeat"]))
-        own, theirs = (
-            own[~own["first"].isin(matched[-1]["first"])],
+        ours["repeat"], theirs["repeat"] = ours.groupby(keys).cumcount(), theirs.groupby(given_keys).cumcount()
+        matched.append(ours.merge(theirs, left_on=[*keys, "repeat"], right_on=[*given_keys, "repeat"]))
+        ours, theirs = (
+            ours[~ours["first"].isin(matched[-1]["first"])],
             theirs[~theirs["first_given"].isin(matched[-1]["first_given"])],
         )
     pairs = pd.concat(matched, ignore_index=True)
-    if copies := own["forms"].isin(pairs["forms"]).sum():
+    if copies := ours["forms"].isin(pairs["forms"]).sum():
         notify(f"{copies:,} stored sentences repeat one that is annotated, and get nothing. Give a row for each copy.")
     return pairs
 
@@ -122,6 +122,6 @@ def _moved_spans(
         first, stop = given.words_in(table["text"], table[start], table[end])
         words = base.span_of_words(word_of[first.clip(max=len(word_of) - 1)], word_of[stop - 1])
         moved[start], moved[end] = (
-            np.where(by_words, words[own], table[name]) for own, name in (("start", start), ("end", end))
+            np.where(by_words, words[side], table[name]) for side, name in (("start", start), ("end", end))
         )
     return moved

@@ -1,7 +1,8 @@
 """Runs a model over a corpus and writes its activations to a store."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from actstore.exports import on_first_use
 
 if TYPE_CHECKING:
     from actstore.extract.arrays import add_activations
@@ -10,18 +11,13 @@ if TYPE_CHECKING:
     from actstore.extract.settings import ExtractSettings
 
 __all__ = ["Estimate", "ExtractSettings", "add_activations", "estimate_extraction", "extract_activations"]
-
-_MODULES = {
-    "Estimate": "estimate",
-    "ExtractSettings": "settings",
-    "add_activations": "arrays",
-    "estimate_extraction": "run",
-    "extract_activations": "run",
-}
-
-
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `actstore models` does not wait for torch.
-    if name in _MODULES:
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "Estimate": ".estimate",
+        "ExtractSettings": ".settings",
+        "add_activations": ".arrays",
+        "estimate_extraction": ".run",
+        "extract_activations": ".run",
+    },
+)

@@ -17,7 +17,7 @@ from actstore.extract.resuming import first_changed_point
 from actstore.extract.writing import write_stretches
 from actstore.messages import ActstoreError, notify
 from actstore.models.engines import Engine, open_engine
-from actstore.models.identity import Identity
+from actstore.models.identity import Identity, other_values_at
 from actstore.models.layers import wanted_points
 from actstore.models.trial import Trial, try_model
 from actstore.options import parse_names
@@ -77,19 +77,13 @@ def _mention_odd_texts(plan: ExtractionPlan) -> None:
 def _try(plan: ExtractionPlan, engine: Engine) -> Trial:
     settings, rows, label = plan.settings, plan.layout.rows, plan.source.label
     components = parse_names(settings.components)
-    trial = try_model(engine.call, plan.windows, rows.members, components, settings.layers, plan.earlier_points)
+    trial = try_model(plan.source, engine, plan.windows, rows.members, components, settings.layers, plan.earlier_points)
     if plan.stored and not trial.identity.has_weights_of(Identity.on_record(plan.stored.provenance)):
         raise label_taken(plan.files, label, "other weights")
-    if settings.fingerprint not in (None, *trial.identity.fingerprints):
-        raise ActstoreError(
-            f"{plan.source.origin()['model']} is a different model: its weights have the fingerprint "
-            f"{trial.identity.fingerprints[0]}, not {settings.fingerprint}."
-        )
     if plan.inventory:
         batching = trial.batching(plan.batch_tokens)
         if changed := first_changed_point(plan.files, plan.inventory, rows, plan.windows, batching, engine):
-            cause = "the weights are the same, but a config, an adapter, a hook or a library is not"
-            raise label_taken(plan.files, label, f"other values at {changed[0]} layer {changed[1]} ({cause})")
+            raise label_taken(plan.files, label, other_values_at(changed))
     return trial
 
 
@@ -128,7 +122,9 @@ def _checked_again(plan: ExtractionPlan, provenance: dict[str, Any], trial: Tria
     """The first fingerprint stays, since the completion records name it."""
     known, source = Identity.on_record(provenance), plan.source
     fingerprints = tuple(dict.fromkeys([*known.fingerprints, *trial.identity.fingerprints]))
-    identity = Identity(fingerprints, {**trial.identity.sketches, **known.sketches})
+    identity = Identity(
+        fingerprints, {**trial.identity.sketches, **known.sketches}, known.token_sketch or source.token_sketch
+    )
     checked = {"stamp": source.origin()["stamp"], "checked_with": source.library_versions()}
     return {**provenance, **identity.for_the_record(), **checked}
 

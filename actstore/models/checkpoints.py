@@ -45,10 +45,12 @@ class Checkpoint:
 
     @property
     def stamp(self) -> str:
-        """Changes whenever the weights may have, and costs no loading."""
+        """Changes whenever the weights, the config or the tokenizer may have, and costs no loading."""
         if self.commit:
             return self.commit
-        files = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self.folder.glob("*.*"))
+        folders = dict.fromkeys([self.folder, Path(self.tokenizer_location)])
+        paths = [path for folder in folders for path in folder.glob("*.*" if folder == self.folder else "tokenizer*")]
+        files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
         return hashlib.sha256(repr((str(self.folder), files)).encode()).hexdigest()[:40]
 
     def delete_download(self) -> None:

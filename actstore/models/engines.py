@@ -4,7 +4,7 @@ import gc
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,10 +12,10 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from actstore.compute.cluster import Cluster, describe_devices, open_cluster
+from actstore.compute.cluster import Cluster, open_cluster, this_process
 from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.memory import explaining_lack_of_memory
-from actstore.messages import ActstoreError, notify
+from actstore.messages import ActstoreError
 from actstore.models.capacity import MemoryPlan
 from actstore.models.loaded import LoadedModel
 from actstore.models.sources import ModelSource, SavedModel
@@ -38,9 +38,7 @@ def cluster_for(source: ModelSource, memory: MemoryPlan) -> AbstractContextManag
     if isinstance(source, SavedModel) and not memory.pools_gpus:
         # While one of a worker's threads waits for the disk, the other runs the model.
         return open_cluster(source.settings, "torch", threads_per_worker=2)
-    gpus = [gpu for gpu in memory.weight_limits or [memory.gpu] if isinstance(gpu, int)]
-    notify(f"Computing on {describe_devices('torch', gpus, 0)}.")
-    return nullcontext(Cluster(None, memory.gpu))
+    return this_process([gpu for gpu in memory.weight_limits or [memory.gpu] if isinstance(gpu, int)])
 
 
 @contextmanager

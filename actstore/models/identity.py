@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,28 +20,47 @@ _WORST_ROW_FACTOR = 25
 class Identity:
     fingerprints: tuple[str, ...]  # first that of the part that is run, then those of the ways that it can be wrapped
     sketches: Mapping[str, str]  # by `component/layer`, a few numbers from what it computes for a fixed input
+    token_sketch: str | None = None  # a digest of some of its vocabulary, and of how it reads a fixed text
 
     @classmethod
     def on_record(cls, provenance: Mapping[str, Any]) -> Identity:
         """From a store's plan or a saved probe. The first release recorded one fingerprint and no sketch."""
         others = provenance.get("other_fingerprints") or ()
-        return cls((provenance["fingerprint"], *others), provenance.get("sketches") or {})
+        return cls(
+            (provenance["fingerprint"], *others), provenance.get("sketches") or {}, provenance.get("token_sketch")
+        )
 
     def for_the_record(self) -> dict[str, Any]:
         first, *others = self.fingerprints
-        return {"fingerprint": first, "other_fingerprints": others, "sketches": dict(self.sketches)}
+        return {
+            "fingerprint": first,
+            "other_fingerprints": others,
+            "sketches": dict(self.sketches),
+            "token_sketch": self.token_sketch,
+        }
 
     def has_weights_of(self, other: Identity) -> bool:
         return not set(self.fingerprints).isdisjoint(other.fingerprints)
 
-    def first_difference(self, other: Identity, compute_dtype: str) -> Point | None:
-        """The lowest point at which two models with the same weights compute other values."""
+    def difference_from(self, other: Identity, compute_dtype: str) -> str | None:
+        """How two models with the same weights differ, as far as both records show. None if they do not."""
+        if self.token_sketch and other.token_sketch and self.token_sketch != other.token_sketch:
+            return "another tokenizer"
         shared = sorted(map(_point_named, self.sketches.keys() & other.sketches.keys()), key=lambda point: point[::-1])
         for point in shared:
             values, reference = (_decoded(identity.sketches[sketch_name(point)]) for identity in (self, other))
             if not are_alike(values, reference, compute_dtype, point[1]):
-                return point
+                return other_values_at(point)
         return None
+
+    def only_at(self, points: Iterable[Point]) -> Identity:
+        names = set(map(sketch_name, points))
+        return replace(self, sketches={name: values for name, values in self.sketches.items() if name in names})
+
+
+def other_values_at(point: Point) -> str:
+    cause = "the weights are the same, but a config, an adapter, a hook or a library is not"
+    return f"other values at {point[0]} layer {point[1]} ({cause})"
 
 
 def sketch_name(point: Point) -> str:

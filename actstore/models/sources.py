@@ -39,6 +39,7 @@ from actstore.models.text.tokenising import leading_token, tokenise
 from actstore.models.text.windows import Windows
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
+_FIXED_TEXT = "The Cat sat on a mat, and then she slept."
 
 
 class ModelSource(ABC):
@@ -94,6 +95,15 @@ class ModelSource(ABC):
         definition = tokenizer.backend_tokenizer.to_str() if getattr(tokenizer, "is_fast", False) else ""
         parts = self._leading_token, definition, tokenizer.chat_template, tokenizer.special_tokens_map
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    @cached_property
+    def token_sketch(self) -> str:
+        """Unlike `tokenizer_digest`, it stays the same over library versions and when a padding token is added."""
+        vocabulary = self.tokenizer.backend_tokenizer
+        size = vocabulary.get_vocab_size(with_added_tokens=False)
+        some = [vocabulary.id_to_token(token_id) for token_id in range(0, size, max(1, size // 1000))]
+        ids = self.tokenizer(_FIXED_TEXT, add_special_tokens=False)["input_ids"]
+        return hashlib.sha256(repr((some, ids)).encode()).hexdigest()[:32]
 
     def align(self, corpus: Corpus) -> Alignment:
         return tokenise(corpus, self.tokenizer, self.settings.spacing, self._leading_token)

@@ -1,7 +1,7 @@
 """A trial run at load: are the shapes right, do the components add up, and does batching change nothing?"""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 
 from actstore.messages import ActstoreError, notify
 from actstore.models.backends.runner import BLOCK_OUT
+from actstore.models.engines import Engine
 from actstore.models.identity import Identity, relative_errors, rounding_at, sketch, sketch_name
 from actstore.models.layers import wanted_points
 from actstore.models.loaded import LoadedModel
+from actstore.models.sources import ModelSource
 from actstore.models.text.batching import PACK_WIDTH, Batch, Batching
 from actstore.models.text.windows import Window, Windows
 from actstore.options import Numbers
@@ -40,20 +42,30 @@ class Trial:
 
 
 def try_model(
-    call: Callable[[Callable[[LoadedModel], Trial]], Trial],
+    source: ModelSource,
+    engine: Engine,
     windows: Windows,
     tokens: np.ndarray,
     components: Sequence[str],
     layers: Numbers | None,
     further: Sequence[Point] = (),
 ) -> Trial:
-    """On the texts of a few of `tokens`. `call` runs a function wherever the model is loaded."""
+    """On the texts of a few of `tokens`. Refuses weights that the settings do not allow."""
     sample = windows.holding(tokens[np.linspace(0, len(tokens) - 1, _TEXTS + 1).astype(int)])
-    trial = call(partial(_run_trial, components, layers, further, sample))
+    trial = engine.call(partial(_run_trial, components, layers, further, sample))
+    if source.settings.fingerprint not in (None, *trial.identity.fingerprints):
+        raise different_weights(source, trial.identity, str(source.settings.fingerprint))
     if trial.slower_than_usual:
         layout = "sorted by length" if trial.pads else "of equal length"
         notify(f"Batching changed this model's values in a trial, so batches will hold texts {layout}: slower.")
-    return trial
+    return replace(trial, identity=replace(trial.identity, token_sketch=source.token_sketch))
+
+
+def different_weights(source: ModelSource, identity: Identity, expected: str) -> ActstoreError:
+    return ActstoreError(
+        f"{source.origin()['model'] or source.label} is a different model: its weights have the fingerprint "
+        f"{identity.fingerprints[0]}, not {expected}."
+    )
 
 
 def _run_trial(

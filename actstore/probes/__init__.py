@@ -1,12 +1,17 @@
 """Probes and analyses over lazy reads of a store."""
 
-from actstore.probes.analyses.pca import fit_pca
-from actstore.probes.analyses.probing import fit_probes
-from actstore.probes.analyses.similarity import compare
-from actstore.probes.analyses.steering import steer
-from actstore.probes.saved import SavedProbe, load_probe
-from actstore.probes.settings import ProbeSettings, Selection
-from actstore.results import Results, open_results
+from typing import TYPE_CHECKING
+
+from actstore.exports import on_first_use
+
+if TYPE_CHECKING:
+    from actstore.probes.analyses.pca import fit_pca
+    from actstore.probes.analyses.probing import fit_probes
+    from actstore.probes.analyses.similarity import compare
+    from actstore.probes.analyses.steering import steer
+    from actstore.probes.saved import SavedProbe, load_probe
+    from actstore.probes.settings import ProbeSettings, Selection
+    from actstore.results import Results, open_results
 
 __all__ = [
     "ProbeSettings",
@@ -20,3 +25,18 @@ __all__ = [
     "open_results",
     "steer",
 ]
+__getattr__ = on_first_use(
+    __name__,
+    {
+        "ProbeSettings": ".settings",
+        "Results": "actstore.results",
+        "SavedProbe": ".saved",
+        "Selection": ".settings",
+        "compare": ".analyses.similarity",
+        "fit_pca": ".analyses.pca",
+        "fit_probes": ".analyses.probing",
+        "load_probe": ".saved",
+        "open_results": "actstore.results",
+        "steer": ".analyses.steering",
+    },
+)

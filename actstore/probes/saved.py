@@ -1,8 +1,10 @@
-"""Finds a saved probe in a results folder, and runs it on a store."""
+"""Finds a saved probe in a results folder, and runs it on activations."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +13,19 @@ import pandas as pd
 
 from actstore.corpus.tables import TARGET_SPANS, TARGET_WORDS, Corpus, as_strings, repeated
 from actstore.messages import ActstoreError, notify, require_choice
+from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
+from actstore.probes.fitting.problem import Prediction
 from actstore.probes.methods.applying import predict
 from actstore.query.selection import choose_heads
-from actstore.query.source import Source
+from actstore.query.source import Source, Tables
 from actstore.query.units import Columns
 from actstore.query.where import parse_where
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.summary import summarise
-from actstore.results.view import open_results
+from actstore.results.view import open_results, without_superseded
 from actstore.store.files import Location
 from actstore.store.plan import ModelPlan
 from actstore.tasks.catalogue import available_tasks, find_task, plain_task_name
@@ -68,23 +72,39 @@ class SavedProbe:
             )
         return Examples.of_spans(corpus, targets.assign(label=repeated("", len(targets))))
 
+    def predict(self, layers: Sequence[LayerFeatures], subset: Subset) -> Prediction:
+        """From the layers that the description lists."""
+        about, probe = self.description, PROBES[self.description["probe"]]
+        positive = None if about["positive"] is None else about["labels"].index(about["positive"])
+        return predict(partial(probe.apply, self.arrays, layers), subset, about["kind"], positive, probe.set_cutoff)
+
     def score(self, source: Source, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
         """A row per example that passes the probe's filters, with no prediction where it has no token."""
-        about, probe = self.description, PROBES[self.description["probe"]]
-        # Examples without a label are scored too, so the labels travel as row numbers.
-        numbered = replace(examples, labels=np.arange(len(examples)))
-        sample = Sample.of(about["task"], numbered, source, plan, self._filter_for(source, plan, examples, where))
-        subset = sample.rows_in(source, plan, about["pool"])
+        about = self.description
         heads = choose_heads(plan, about["component"], about["head"] or None)
         site = Site(plan, about["component"], about["layers"], heads, each_head=False)
-        layers, usable = site.features([(source, plan)], about["layers"]), np.flatnonzero(subset.has_rows)
+        return self.tabulate(
+            source, plan, examples, where, partial(self.predict, site.features([(source, plan)], site.layers))
+        )
+
+    def tabulate(
+        self,
+        tables: Tables,
+        plan: ModelPlan,
+        examples: Examples,
+        where: str | None,
+        predict: Callable[[Subset], Prediction],
+    ) -> pd.DataFrame:
+        """As `score`, where `predict` knows how to get the examples' rows."""
+        about = self.description
+        # Examples without a label are scored too, so the labels travel as row numbers.
+        numbered = replace(examples, labels=np.arange(len(examples)))
+        sample = Sample.of(about["task"], numbered, tables, plan, self._filter_for(tables, plan, examples, where))
+        subset = sample.rows_in(tables, plan, about["pool"])
+        usable = np.flatnonzero(subset.has_rows)
         if not len(usable):
             raise ActstoreError("Nothing in the data has a token that passes this probe's filter.")
-        positive = None if about["positive"] is None else about["labels"].index(about["positive"])
-        apply = probe.apply
-        prediction = predict(
-            lambda own: apply(self.arrays, layers, own), subset.take(usable), about["kind"], positive, probe.set_cutoff
-        )
+        prediction = predict(subset.take(usable))
         kept = examples.take(sample.examples.labels)
         columns: dict[str, Any] = {"text": kept.text}
         for suffix, part in zip(("", "2"), kept.parts, strict=False):
@@ -100,7 +120,7 @@ class SavedProbe:
             table["label"] = np.asarray(as_strings(kept.labels), object)
         return table
 
-    def _filter_for(self, source: Source, plan: ModelPlan, examples: Examples, given: str | None) -> str | None:
+    def _filter_for(self, source: Tables, plan: ModelPlan, examples: Examples, given: str | None) -> str | None:
         """A filter that chose examples is dropped where the data lacks its columns. One that chose tokens is not."""
         columns = Columns(source.corpus(), source.table(plan, "tokens"), "word", examples.columns)
         kept = [given]
@@ -127,7 +147,8 @@ def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> Sa
     """
     path = Path(results)
     if path.suffix not in (".json", ".safetensors"):
-        path = probe_path(path, _choose(open_results(path).scores, layer, equal))
+        scores = open_results(path).scores
+        path = path / probe_path(_choose(scores if equal.get("run") else without_superseded(scores), layer, equal))
         if not path.with_suffix(".json").exists():
             raise ActstoreError(
                 "This probe's weights were not saved. Fit it again with --save-probes all, and without --folds."

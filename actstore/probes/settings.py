@@ -11,6 +11,7 @@ from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, parse_numbers
 from actstore.query.where import parse_where
+from actstore.settings import setting
 
 MAX_SEEDS = 100
 _BOUNDS: dict[str, tuple[float, float]] = {
@@ -19,25 +20,24 @@ _BOUNDS: dict[str, tuple[float, float]] = {
 }
 DEFAULT_FPR = 0.01
 # These choose which results to compute, or where, and change none of them.
-_NOT_IN_RUN = {"model", "component", "layers", "heads", "workers", "gpus", "scheduler", "seeds", "test", "calibrate"}
+_NOT_IN_RUN = {"model", "component", "layers", "heads", "seeds", "task", "tasks", "probes", *Placement.names()}
+_SPELT_OUT_BY_STORES = {"test", "calibrate"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection(Placement):
     """Which activations to analyse. Keyword arguments of every analysis, and flags of its command."""
 
-    model: Names | None = None
-    """Labels of stored models. Default: all."""
-    component: Names = "resid"
-    """One or more stored components."""
-    layers: Numbers | None = None
-    """Such as `[0, 6]` or `"0,4-8"`. Default: all that are stored."""
-    heads: Numbers | None = None
-    """For `attn`: head numbers, taken side by side; `"mean"`; or `"each"` for a result per head."""
-    where: str | None = None
-    """A filter such as `"upos == 'VERB'"`."""
-    pool: str | None = None
-    """`last`, `first`, `mean` or `max`. Default: `last` for words and texts, `mean` for spans."""
+    model: Names | None = setting(None, "Labels of stored models. Default: all.", "LABEL", repeatable=True)
+    component: Names = setting("resid", "One or more stored components.", "NAME")
+    layers: Numbers | None = setting(None, "Numbers and inclusive ranges. Default: all that are stored.", "0,4-8")
+    heads: Numbers | None = setting(
+        None,
+        "For `attn`: head numbers, taken side by side; their `mean`; or `each` for a result per head.",
+        "0,3|mean|each",
+    )
+    where: str | None = setting(None, "A filter such as `upos == 'VERB'`.", "EXPR")
+    pool: str | None = setting(None, "Default: `last` for words and texts, `mean` for spans.", "last|first|mean|max")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,60 +47,76 @@ class Selection(Placement):
 
     def spelt_out(self, *, defaults: bool) -> dict[str, Any]:
         """The settings that define a run. Its hash leaves out defaults, so that new settings rename no old run."""
-        own = {field.name: (getattr(self, field.name), field.default) for field in fields(self)}
-        return {n: value for n, (value, usual) in own.items() if n not in _NOT_IN_RUN and (defaults or value != usual)}
+        return {
+            declared.name: getattr(self, declared.name)
+            for declared in fields(self)
+            if declared.name not in _NOT_IN_RUN | _SPELT_OUT_BY_STORES
+            and (defaults or getattr(self, declared.name) != declared.default)
+        }
+
+    def for_workers(self) -> Self:
+        """Without what cannot be sent to one."""
+        return replace(self, scheduler=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSelection(Selection):
+    """For an analysis that needs no labels."""
+
+    task: str | None = setting(
+        None, "Use this task's examples. Default: every word, or every text where only texts were stored.", "NAME"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeSettings(Selection):
     """Keyword arguments of `fit_probes`. Each is also a flag of `actstore probe`."""
 
-    alpha: float | str = "auto"
-    """The L2 penalty of `ridge` and `logistic`. `auto` chooses it on validation rows."""
-    intercept: bool = True
-    """Whether `ridge` has an intercept."""
-    control: str = "type"
-    """The control task: a random label per word `type`, the labels in a random order (`shuffle`), or `none`."""
-    min_count: int = 1
-    """Keep examples whose form and label each occur this often."""
-    split_by: str | None = None
-    """`given`, or draw splits by `text` or `example`. Default: given where there are any, otherwise by text."""
-    group_by: str | None = None
-    """A column whose groups stay together in splits, folds and the bootstrap."""
-    folds: int | None = None
-    """Cross-validate over all examples in this many folds."""
-    seeds: Numbers = 0
-    """Each seed draws its own splits, control labels and initial weights."""
-    test: Any = ()
-    """Further splits, or stores of the same model, to test on."""
-    calibrate: Any = None
-    """A split or store whose negative examples set the threshold. Default: the validation rows."""
-    positive: str | None = None
-    """The class that AUROC and recall are about. Default: of two classes, the later in sort order."""
-    fpr: float | None = None
-    """The false positive rate that the threshold allows. Default: 0.01."""
-    save_probes: str = "auto"
-    """`all`, `none`, or `auto` for those of up to two million weights."""
-    head_predictions: bool = False
-    """With `heads="each"`, keep every head's predictions and probes too."""
-    paper: bool = False
-    """Train `mlp`, `mix` and the BiLSTMs with their papers' settings. The fields below override either set."""
-    hidden: int | None = None
-    """The number of hidden units."""
-    epochs: int | None = None
-    """The most passes over the training rows."""
-    max_steps: int | None = None
-    """The most batches."""
-    batch_size: int | None = None
-    """Rows per batch."""
-    learning_rate: float | None = None
-    """Of Adam."""
-    weight_decay: float | None = None
-    """Of Adam."""
-    patience: int | None = None
-    """Stop after this many checks without a lower validation loss."""
-    standardise: bool | None = None
-    """Give each input a mean of 0 and a variance of 1."""
+    alpha: float | str = setting(
+        "auto", "The L2 penalty of `ridge` and `logistic`. `auto` chooses it on validation rows.", "auto|NUMBER"
+    )
+    intercept: bool = setting(True, "Whether `ridge` has an intercept.", flag="--intercept/--no-intercept")
+    control: str = setting(
+        "type",
+        "The control task: a random label per word `type`, the labels in a random order (`shuffle`), or `none`.",
+        "type|shuffle|none",
+    )
+    min_count: int = setting(1, "Keep examples whose form and label each occur this often.", "N")
+    split_by: str | None = setting(
+        None,
+        "`given`, or draw splits by `text` or `example`. Default: given where there are any, otherwise by text.",
+        "given|text|example",
+    )
+    group_by: str | None = setting(
+        None, "A column whose groups stay together in splits, folds and the bootstrap.", "COLUMN"
+    )
+    folds: int | None = setting(None, "Cross-validate over all examples in this many folds.", "K")
+    seeds: Numbers = setting(0, "Each seed draws its own splits, control labels and initial weights.", "0-4")
+    test: Any = setting((), "Further splits, or stores of the same model, to test on.", "SPLIT|STORE", repeatable=True)
+    calibrate: Any = setting(
+        None, "A split or store whose negative examples set the threshold. Default: the validation rows.", "SPLIT|STORE"
+    )
+    positive: str | None = setting(
+        None, "The class that AUROC and recall are about. Default: of two classes, the later in sort order.", "LABEL"
+    )
+    fpr: float | None = setting(None, "The false positive rate that the threshold allows. Default: 0.01.", "SHARE")
+    save_probes: str = setting("auto", "`auto` saves the probes of up to two million weights.", "auto|all|none")
+    head_predictions: bool = setting(False, "With a result for `each` head, keep their predictions and probes too.")
+    paper: bool = setting(
+        False, "Train `mlp`, `mix` and the BiLSTMs with their papers' settings. Those below override either set."
+    )
+    hidden: int | None = setting(None, "The number of hidden units.", "N")
+    epochs: int | None = setting(None, "The most passes over the training rows.", "N")
+    max_steps: int | None = setting(None, "The most batches that a trained probe sees.", "N")
+    batch_size: int | None = setting(None, "Rows per batch.", "N")
+    learning_rate: float | None = setting(None, "Adam's learning rate.", "RATE")
+    weight_decay: float | None = setting(None, "Adam's weight decay.", "RATE")
+    patience: int | None = setting(None, "Stop after this many checks without a lower validation loss.", "N")
+    standardise: bool | None = setting(
+        None,
+        "Give each input of a trained probe a mean of 0 and a variance of 1.",
+        flag="--standardise/--no-standardise",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,7 +144,9 @@ class ProbeSettings(Selection):
     @property
     def tests(self) -> list[Any]:
         several = isinstance(self.test, Sequence) and not isinstance(self.test, str | os.PathLike)
-        return list(self.test) if several else [self.test] * (self.test is not None)
+        if several:
+            return list(self.test)
+        return [] if self.test is None else [self.test]
 
     @property
     def wants_threshold(self) -> bool:

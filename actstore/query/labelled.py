@@ -9,7 +9,7 @@ from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.options import Names, Numbers, format_numbers, parse_numbers
 from actstore.query.coordinates import head_coordinates, model_coordinates, token_coordinates
-from actstore.query.lazy import LazyActivations, ModelRows, Slab
+from actstore.query.lazy import ModelRows, Slab, StoredVariable, as_dask_array
 from actstore.query.selection import (
     StoredUnits,
     choose_heads,
@@ -47,19 +47,19 @@ def select(source: Source, request: Request) -> xr.DataArray:
     if not outer:
         advice = "Select them one at a time, or pass join='outer' to pad with NaN"
         _require_same("width", plans, widths, advice)
-        _require_same("layers", plans, [format_numbers(own) for own in layers_of], advice)
+        _require_same("layers", plans, [format_numbers(of_model) for of_model in layers_of], advice)
 
     unit = request.unit or ("text" if any(default_unit(plan) == "text" for plan in plans) else "word")
     units = _choose_comparable_units(source, plans, unit, request)
-    items = _union([own.items for own in units])
+    items = _union([of_model.items for of_model in units])
     if not len(items):
         notify(f"No {unit} passes where={request.where!r}.")
 
     models = []
-    for plan, own_layers, own_units, head in zip(plans, layers_of, units, heads, strict=True):
-        readers = source.readers(plan, request.component, own_layers)
+    for plan, stored_layers, stored_units, head in zip(plans, layers_of, units, heads, strict=True):
+        readers = source.readers(plan, request.component, stored_layers)
         models.append(
-            ModelRows([readers.get(layer) for layer in layers], _spread(own_units, items), units[0].pool, head)
+            ModelRows([readers.get(layer) for layer in layers], _spread(stored_units, items), units[0].pool, head)
         )
     shape = len(plans), len(layers), len(items), max(widths)
     coordinates = {
@@ -75,17 +75,16 @@ def select(source: Source, request: Request) -> xr.DataArray:
         "where": request.where,
         "extraction_where": plans[0].recipe.where,
     }
-    return xr.DataArray(
-        LazyActivations.of(Slab(models, max(widths), tuple(np.arange(size) for size in shape))),
-        coords=coordinates,
-        dims=DIMS,
-        name="activations",
-        attrs={name: value for name, value in attributes.items() if value},
-    )
+    data = as_dask_array(Slab(models, max(widths), tuple(np.arange(size) for size in shape)))
+    labelled = xr.DataArray(data, coordinates, DIMS)
+    variable = StoredVariable(DIMS, data, {name: value for name, value in attributes.items() if value})
+    # The usual constructor would make a plain variable of it.
+    coordinates, indexes = dict(labelled.coords.variables), dict(labelled.xindexes)
+    return xr.DataArray(variable, coordinates, name="activations", indexes=indexes, fastpath=True)
 
 
 def _layer_axis(plans: list[ModelPlan], layers_of: list[list[int]], request: Request) -> list[int]:
-    held = sorted({layer for own in layers_of for layer in own})
+    held = sorted({layer for of_model in layers_of for layer in of_model})
     if request.layers is None:
         return held
     wanted = parse_numbers("layers", request.layers)

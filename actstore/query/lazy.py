@@ -1,15 +1,19 @@
-"""The Dask array behind `select`."""
+"""The lazy array behind `select`."""
 
 from __future__ import annotations
 
 import uuid
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any
+from weakref import WeakValueDictionary
 
 import dask.array as da
 import numpy as np
+import xarray as xr
 from dask.system import CPU_COUNT
 
 from actstore.groups import Groups, blocks
@@ -40,7 +44,7 @@ class ModelRows:
             out[:] = np.pad(values, ((0, 0), (0, width - values.shape[1])), constant_values=np.nan)[:, dims]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Slab:
     """A `(model, layer, token, dim)` array that is read when indexed. A 0-d entry of `axes` is a dropped axis."""
 
@@ -61,6 +65,13 @@ class Slab:
     def block_rows(self) -> int:
         stored_width = max(reader.width for model in self.models for reader in model.readers if reader)
         return max(1, _BLOCK_BYTES // (4 * stored_width))
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
+
+    @cached_property
+    def _token(self) -> str:
+        return uuid.uuid4().hex
 
     def narrowed(self, key: tuple[Any, ...]) -> Slab:
         """Index each remaining axis on its own, without reading."""
@@ -84,47 +95,67 @@ class Slab:
         return out.reshape(self.shape)
 
 
-class LazyActivations(da.Array):
-    """A Dask array that hands indexing to the store, so that scattered rows cost their chunks and not their blocks."""
+_slabs: WeakValueDictionary[str, Slab] = WeakValueDictionary()  # by the name of the Dask array that reads each
 
-    _slab: Slab | None = None
-    _slab_name = ""
 
-    @classmethod
-    def of(cls, slab: Slab) -> LazyActivations:
-        block = [size for size, axis in zip((1, 1, slab.block_rows, -1), slab.axes, strict=True) if axis.ndim]
-        name = f"activations-{uuid.uuid4().hex}"
-        plain = da.from_array(slab, tuple(block), name, fancy=False, meta=np.empty((0,) * slab.ndim, np.float32))
-        array = cls(plain.dask, plain.name, plain.chunks, meta=plain._meta)
-        array._slab, array._slab_name = slab, name
-        return array
+def as_dask_array(slab: Slab) -> da.Array:
+    block = [size for size, axis in zip((1, 1, slab.block_rows, -1), slab.axes, strict=True) if axis.ndim]
+    name, meta = f"activations-{uuid.uuid4().hex}", np.empty((0,) * slab.ndim, np.float32)
+    array = da.from_array(slab, tuple(block), name=name, fancy=False, meta=meta)
+    _slabs[array.name] = slab
+    return array
+
+
+def slab_behind(array: Any) -> Slab | None:
+    """None for any other array, such as one that has been computed with or assigned into, which renames it."""
+    return _slabs.get(array.name) if isinstance(array, da.Array) else None
+
+
+class StoredVariable(xr.Variable):
+    """Hands indexing to the store, so that scattered rows cost their chunks and not Dask's blocks.
+
+    It has no state of its own: its data is a plain Dask array, and once that has changed it is a plain variable.
+    """
+
+    __slots__ = ()
 
     def __getitem__(self, key: Any) -> Any:
-        key = key if isinstance(key, tuple) else (key,)
-        slab = self._unchanged_slab()
-        if slab is not None and len(key) <= self.ndim and _indexes_axes_separately(key):
-            narrowed = slab.narrowed(key)
-            if narrowed.ndim:
-                return LazyActivations.of(narrowed)
-        return super().__getitem__(key)
+        slab, keys = slab_behind(self.data), key if isinstance(key, tuple) else (key,)
+        plain = [_plain_index(index, dim) for index, dim in zip(keys, self.dims, strict=False)]
+        if slab is None or len(keys) > self.ndim or any(index is None for index in plain):
+            return super().__getitem__(key)
+        narrowed = slab.narrowed(tuple(plain))
+        dropped = [dim for index, dim in zip(plain, self.dims, strict=False) if isinstance(index, int)]
+        dims = [dim for dim in self.dims if dim not in dropped]
+        if not dims:
+            return super().__getitem__(key)
+        return type(self)(dims, as_dask_array(narrowed), self.attrs, self.encoding)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None, **options: Any) -> np.ndarray:
-        slab = self._unchanged_slab()
-        if slab is None:
-            return super().__array__(dtype, copy=copy, **options)
+    @property
+    def values(self) -> np.ndarray:
         # Straight into one array: Dask would hold every block and then a joined copy.
-        return np.asarray(slab.read(min(CPU_COUNT + 1, _MOST_READERS)), dtype)
+        slab = slab_behind(self.data)
+        return super().values if slab is None else slab.read(min(CPU_COUNT + 1, _MOST_READERS))
 
-    def read(self, key: tuple[Any, ...]) -> np.ndarray:
-        """`np.asarray(self[key])` for one block, without building a graph."""
-        slab = self._unchanged_slab()
-        return np.asarray(self[key]) if slab is None else slab[key]
+    @values.setter
+    def values(self, values: Any) -> None:
+        self.data = values
 
-    def _unchanged_slab(self) -> Slab | None:
-        # Assigning into a Dask array renames it.
-        return self._slab if self.name == self._slab_name else None
+    def to_numpy(self) -> np.ndarray:
+        return super().to_numpy() if slab_behind(self.data) is None else self.values
 
 
-def _indexes_axes_separately(key: tuple[Any, ...]) -> bool:
-    arrays = [part for part in key if not isinstance(part, slice | int | np.integer) or isinstance(part, bool)]
-    return len(arrays) <= 1 and all(isinstance(part, np.ndarray) and part.ndim == 1 for part in arrays)
+def _plain_index(index: Any, dim: Hashable) -> int | slice | np.ndarray | None:
+    """As NumPy takes it for one axis alone. None for anything that xarray gives another meaning."""
+    if isinstance(index, xr.DataArray | xr.Variable):
+        if index.dims not in ((), (dim,)) or index.chunks:
+            return None
+        index = index.values
+    if isinstance(index, slice):
+        return index
+    if not isinstance(index, int | np.integer | list | np.ndarray) or isinstance(index, bool):
+        return None
+    index = np.asarray(index)
+    if index.ndim == 0 and index.dtype.kind in "iu":
+        return int(index)
+    return index if index.ndim == 1 and index.dtype.kind in "iub" else None

@@ -1,11 +1,20 @@
 """Pools each group of rows into one vector."""
 
+from typing import Protocol
+
 import numpy as np
 
 from actstore.groups import Groups, blocks
-from actstore.store.reader import LayerReader
 
 _BLOCK_BYTES = 32 << 20
+
+
+class RowReader(Protocol):
+    width: int
+    dtype: np.dtype
+
+    def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Rows in any order, as float32 unless `out` is not. Row -1 is NaN."""
 
 
 def only_picks(groups: Groups, pool: str) -> bool:
@@ -13,7 +22,7 @@ def only_picks(groups: Groups, pool: str) -> bool:
     return pool in ("first", "last") or bool(groups.sizes.max(initial=0) <= 1)
 
 
-def read_pooled(reader: LayerReader, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
+def read_pooled(reader: RowReader, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
     """One float32 vector per group of stored rows, or NaN for an empty group."""
     if only_picks(groups, pool):
         return reader.read(groups.ends(pool), out)

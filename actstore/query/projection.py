@@ -22,7 +22,7 @@ def project(selection: xr.DataArray, points: int, colour: str | None, keep_outli
 
     if selection.shape[:2] != (1, 1):
         raise ActstoreError("A projection is of one model and one layer. Name them.")
-    names = [str(name) for name, own in selection.coords.variables.items() if own.dims == ("token",)]
+    names = [str(name) for name, coordinate in selection.coords.variables.items() if coordinate.dims == ("token",)]
     count = selection.sizes["token"]
     sample = selection[0, 0].isel(
         token=np.sort(np.random.default_rng(0).choice(count, min(count, points), replace=False))

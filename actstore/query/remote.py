@@ -1,79 +1,32 @@
 """The client of `actstore serve`. It fetches the tables once, and then only the pooled rows that are wanted."""
 
-import http.client
 import io
 import json
 import os
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
+import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
+import httpx
 import numpy as np
 import pandas as pd
 
 from actstore.compute.checksums import checksum
 from actstore.groups import Groups
-from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, require_choice
+from actstore.messages import ActstoreError, DamagedStoreError, require_choice
+from actstore.query.connection import Connection
 from actstore.query.source import Layer, Source
 from actstore.store.plan import ModelPlan, plan_from
 from actstore.store.records import Progress, require_finished
 from actstore.store.root import require_readable
 
-T = TypeVar("T")
 TOKEN_VARIABLE = "ACTSTORE_TOKEN"
 MAX_ROWS_PER_REQUEST = 1 << 20  # groups and their members together
-ERROR_KINDS = {"unfinished": UnfinishedStoreError, "damaged": DamagedStoreError}
-RETRY_PAUSES = (0.1, 0.3, 1, 2, 4, 8)
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
-_TIMEOUT_SECONDS, _STATE_SECONDS = 120, 1
-
-
-@dataclass(frozen=True)
-class Connection:
-    url: str
-    token: str | None
-
-    def __repr__(self) -> str:
-        return f"Connection({self.url!r})"
-
-    def ask(self, route: str, receive: Callable[[Any], T], body: Callable[[], bytes | None] = lambda: None) -> T:
-        """`receive` reads the reply. Both it and `body` are called again after a passing failure."""
-        for pause in (*RETRY_PAUSES, None):
-            request = urllib.request.Request(
-                f"{self.url}/v1/{route}", body(), {"Content-Type": "application/octet-stream"}
-            )
-            if self.token:
-                request.add_unredirected_header("Authorization", f"Bearer {self.token}")
-            try:
-                with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply:
-                    return receive(reply)
-            except urllib.error.HTTPError as error:
-                failure = self._refusal(error)
-                if error.code not in _PASSING_STATUSES:
-                    raise failure from error
-            except http.client.IncompleteRead:
-                failure = ActstoreError(f"The reply of {self.url} was cut off, again and again.")
-            except (http.client.InvalidURL, UnicodeError) as error:
-                raise ActstoreError(f"Cannot use {self.url}: {error}.") from error
-            except (OSError, http.client.HTTPException) as error:
-                failure = ActstoreError(
-                    f"Cannot reach {self.url}: {getattr(error, 'reason', error)}. Is `actstore serve` running?"
-                )
-            if pause is not None:
-                time.sleep(pause)
-        raise failure
-
-    def _refusal(self, error: urllib.error.HTTPError) -> ActstoreError:
-        with error, suppress(ValueError, KeyError, TypeError, OSError, http.client.HTTPException):
-            answer = json.loads(error.read())
-            return ERROR_KINDS.get(answer["kind"], ActstoreError)(f"{self.url} says: {answer['detail']}")
-        return ActstoreError(f"{self.url} answered {error.code}. Give the address that `actstore serve` printed.")
+_STATE_SECONDS = 1
 
 
 class RemoteSource(Source):
@@ -93,6 +46,13 @@ class RemoteSource(Source):
 
     def progress(self, plan: ModelPlan) -> Progress:
         return Progress(**self._model(plan.label)["progress"])
+
+    def value_digests(self, plan: ModelPlan) -> dict[str, dict[str, str]]:
+        # A server of the first release tells none. What cannot be known to be the same is taken for new.
+        unknown = {
+            name: dict.fromkeys(map(str, known.layers), uuid.uuid4().hex) for name, known in plan.components.items()
+        }
+        return dict(self._model(plan.label).get("value_digests", unknown))
 
     def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
         done = self.progress(plan).partitions_by_layer[component]
@@ -145,16 +105,18 @@ class _RemoteLayer:
             asked = groups.take(np.arange(done, min(stop, done + (64 << 20) // (4 * self.width) + 1)))
             return np.concatenate([[len(asked)], asked.sizes, asked.members]).astype("<i8").tobytes()
 
-        def receive(reply: Any) -> None:
+        def receive(reply: httpx.Response) -> None:
             # What arrived before a cut is kept, so that the next request starts at the row where the trouble is.
             nonlocal done
             place, arrived = values[done:].reshape(-1).view(np.uint8).data, 0
-            expected = int(reply.headers.get("Content-Length", 0))
-            while arrived < expected and (size := reply.readinto(place[arrived:expected])):
-                arrived += size
-            done += arrived // (4 * self.width)
-            if not 0 < arrived == expected:
-                raise http.client.IncompleteRead(b"", expected - arrived)
+            try:
+                for piece in reply.iter_raw():
+                    place[arrived : arrived + len(piece)] = piece
+                    arrived += len(piece)
+            finally:
+                done += arrived // (4 * self.width)
+            if not arrived or arrived % (4 * self.width):
+                raise httpx.RemoteProtocolError("The reply does not hold whole rows.")
 
         while done < len(groups):
             self.connection.ask(f"rows?{urllib.parse.urlencode({**self.place, 'pool': pool})}", receive, request)

@@ -8,7 +8,7 @@ from actstore.compute.arrays import Array
 from actstore.groups import POOLS, Groups
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
-from actstore.query.source import Source
+from actstore.query.source import Source, Tables
 from actstore.query.units import UNITS, Columns, select_units, tokens_of_ranges
 from actstore.query.where import parse_where
 from actstore.store.plan import ModelPlan
@@ -99,7 +99,7 @@ def default_unit(plan: ModelPlan) -> str:
     return "text" if plan.recipe.unit == "text" else "word"
 
 
-def choose_units(source: Source, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> StoredUnits:
+def choose_units(source: Tables, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> StoredUnits:
     """The units that pass both `where` and the extraction's own filter, if the stored rows give them exactly."""
     require_choice("unit", unit, UNITS)
     recipe = plan.recipe
@@ -120,7 +120,7 @@ def choose_units(source: Source, plan: ModelPlan, unit: str, pool: str | None, w
 
 
 def choose_ranges(
-    source: Source, plan: ModelPlan, pool: str, where: str | None, text: np.ndarray, start: np.ndarray, end: np.ndarray
+    source: Tables, plan: ModelPlan, pool: str, where: str | None, text: np.ndarray, start: np.ndarray, end: np.ndarray
 ) -> Groups:
     """The stored rows that `pool` makes each range's vector from."""
     if holds_pooled_rows(plan):
@@ -136,7 +136,7 @@ def holds_pooled_rows(plan: ModelPlan) -> bool:
     return plan.recipe.pool in ("mean", "max") or plan.recipe.backend == "array"
 
 
-def rows_of_tokens(source: Source, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:
+def rows_of_tokens(source: Tables, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:
     """The stored rows of the tokens that `pool` needs."""
     tokens = tokens.needed_for(pool)
     if plan.recipe.unit == "subword" and plan.recipe.where is None:
@@ -152,8 +152,11 @@ def rows_of_tokens(source: Source, plan: ModelPlan, tokens: Groups, unit: str, p
 
 def _not_stored(plan: ModelPlan, unit: str, pool: str) -> ActstoreError:
     recipe = plan.recipe
-    flags = f"--unit {recipe.unit}" + f" --pool {recipe.pool}" * bool(recipe.pool)
-    flags += f' --where "{recipe.where}"' * bool(recipe.where)
+    flags = f"--unit {recipe.unit}"
+    if recipe.pool:
+        flags += f" --pool {recipe.pool}"
+    if recipe.where:
+        flags += f' --where "{recipe.where}"'
     wanted = "subwords" if unit == "subword" else f"{unit}s pooled by {pool}"
     return ActstoreError(
         f"{plan.label} was extracted with {flags}, and its rows cannot give these {wanted} exactly. "

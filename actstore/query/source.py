@@ -1,4 +1,4 @@
-"""Everything that queries and probes know of a store: its catalogue, its tables, and pooled rows of its layers."""
+"""A store as queries and probes read it, on disk or over HTTP: its catalogue, its tables, and rows of its layers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ import pandas as pd
 from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus
 from actstore.groups import Groups
-from actstore.query.pooling import read_pooled
+from actstore.query.pooling import RowReader, read_pooled
 from actstore.store.files import Files, Location
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
 from actstore.store.reader import LayerReader
-from actstore.store.records import Progress, progress_of, read_records
+from actstore.store.records import Progress, progress_of, read_records, value_digests
 from actstore.store.root import corpus_from, is_store, read_identity, read_manifest
 
 
@@ -37,7 +37,22 @@ class Layer(Protocol):
         """
 
 
-class Source(ABC):
+class Tables(ABC):
+    """A corpus and how models read it: all that it takes to say which rows an example is made of."""
+
+    location: str
+
+    @abstractmethod
+    def corpus(self) -> Corpus: ...
+
+    @abstractmethod
+    def table(self, plan: ModelPlan, name: str) -> pd.DataFrame: ...
+
+    def alignment(self, plan: ModelPlan) -> Alignment:
+        return Alignment(self.table(plan, "tokens"), self.table(plan, "words"))
+
+
+class Source(Tables):
     """Plans and progress are read anew, so that later extractions show. Tables are kept by checksum."""
 
     def __init__(self, location: str) -> None:
@@ -57,6 +72,10 @@ class Source(ABC):
 
     @abstractmethod
     def progress(self, plan: ModelPlan) -> Progress: ...
+
+    @abstractmethod
+    def value_digests(self, plan: ModelPlan) -> dict[str, dict[str, str]]:
+        """By component and layer, for those that are finished: it changes whenever a stored value does."""
 
     @abstractmethod
     def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
@@ -81,9 +100,6 @@ class Source(ABC):
             self._tables[key] = self._read_table(plan.table_path(name), plan.tables[name])
         return self._tables[key]
 
-    def alignment(self, plan: ModelPlan) -> Alignment:
-        return Alignment(self.table(plan, "tokens"), self.table(plan, "words"))
-
 
 class FileSource(Source):
     def __init__(self, location: Location) -> None:
@@ -102,9 +118,12 @@ class FileSource(Source):
     def progress(self, plan: ModelPlan) -> Progress:
         return progress_of(plan, read_records(self.files, plan))
 
+    def value_digests(self, plan: ModelPlan) -> dict[str, dict[str, str]]:
+        return value_digests(plan, read_records(self.files, plan))
+
     def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
         records = read_records(self.files, plan)
-        return {layer: _StoredLayer(LayerReader(self.files, plan, records, component, layer)) for layer in layers}
+        return {layer: PoolingLayer(LayerReader(self.files, plan, records, component, layer)) for layer in layers}
 
     def presence_check(self) -> Callable[[], bool]:
         return partial(_holds_corpus, self.files, read_identity(self.files))
@@ -114,8 +133,8 @@ class FileSource(Source):
 
 
 @dataclass(frozen=True)
-class _StoredLayer:
-    reader: LayerReader
+class PoolingLayer:
+    reader: RowReader
 
     @property
     def width(self) -> int:

@@ -18,7 +18,7 @@ from actstore.compute.jobs import prefetched
 from actstore.groups import blocks
 from actstore.messages import ActstoreError, format_bytes, require_choice
 from actstore.query.labelled import DIMS
-from actstore.query.lazy import LazyActivations
+from actstore.query.lazy import slab_behind
 from actstore.store.durable import durable_stream, write_durably
 from actstore.store.files import Location
 
@@ -86,7 +86,9 @@ def _record_batches(selection: xr.DataArray, block_bytes: int, ahead: int) -> It
 
 def token_columns(selection: xr.DataArray, rows: slice | np.ndarray = slice(None)) -> dict[str, pa.Array]:
     coordinates = {
-        str(name): own[rows].values for name, own in selection.coords.variables.items() if own.dims == ("token",)
+        str(name): coordinate[rows].values
+        for name, coordinate in selection.coords.variables.items()
+        if coordinate.dims == ("token",)
     }
     return {
         name: pa.array(values, pa.string() if values.dtype == object else None) for name, values in coordinates.items()
@@ -101,11 +103,10 @@ def describe_axes(selection: xr.DataArray) -> dict[str, object]:
 def _value_blocks(selection: xr.DataArray, block_bytes: int, ahead: int) -> Iterator[tuple[_Place, np.ndarray]]:
     models, layers, tokens, width = selection.shape
     data = selection.data
+    slab = slab_behind(data)
 
     def read(place: _Place) -> tuple[_Place, np.ndarray]:
-        return place, np.ascontiguousarray(
-            data.read(place) if isinstance(data, LazyActivations) else data[place], "<f4"
-        )
+        return place, np.ascontiguousarray(data[place] if slab is None else slab[place], "<f4")
 
     places = product(range(models), range(layers), blocks(tokens, block_bytes // (4 * width)))
     return prefetched(read, places, ahead) if ahead else map(read, places)

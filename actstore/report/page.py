@@ -9,31 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
-import pandas as pd
+from filelock import FileLock
 from markupsafe import Markup
 
-from actstore.report import analysis_figures as figures
-from actstore.report.drawing import STYLE, Plot, fix_layout
-from actstore.report.error_figures import error_items
+from actstore.figures.comparisons import transfer_figures
+from actstore.figures.drawing import STYLE, Plot, fix_layout
+from actstore.figures.listing import Listing
+from actstore.probes.analyses import ANALYSES, analysis_named
 from actstore.report.html import template
-from actstore.report.pca_figures import pca_figures
-from actstore.report.probe_figures import probe_figures
-from actstore.report.tables import LISTED, Listing, summary_listing
 from actstore.results import Results, open_results
 from actstore.results.folder import REPORT
+from actstore.results.tables import SUPERSEDED, file_of
+from actstore.results.view import current_results
 from actstore.store.durable import write_durably
 from actstore.store.files import Location
 
 FIGURES = "figures"
 _NOT_SHOWN = ("save_probes", "head_predictions")
 _MOST_LISTINGS = 200
-_ANALYSES = {  # the title of each, and its table
-    "probe": ("Probes", "scores"),
-    "pca": ("Dimensionality", "dimensionality"),
-    "compare": ("Similarity", "similarity"),
-    "steer": ("Steering", "steering"),
-    "analogies": ("Analogies", "analogies"),
-}
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,12 @@ def write_report(results: Results | Location, *, full: bool | None = None) -> Pa
         full: Add the error analysis, and save each figure as PDF and PNG in `figures/`. That takes a few seconds,
             so by default it is done only where it has been done before.
     """
-    everything = open_results(results.path if isinstance(results, Results) else results)
+    path = open_results(results.path if isinstance(results, Results) else results).path
+    with FileLock(path / ".report.lock"):  # the last command to get it reads every other's results too
+        return _write(open_results(path), full)
+
+
+def _write(everything: Results, full: bool | None) -> Path:
     in_full = (everything.path / FIGURES).is_dir() if full is None else full
 
     def svg(plot: Plot, run: str) -> Markup:
@@ -65,7 +63,8 @@ def write_report(results: Results | Location, *, full: bool | None = None) -> Pa
 
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has fonts that matplotlib lacks
-        page = template("report.html").render(sections=list(_sections(everything, in_full)), svg=svg, in_full=in_full)
+        sections, superseded = list(_sections(current_results(everything), in_full)), _superseded(everything)
+        page = template("report.html").render(sections=sections, superseded=superseded, svg=svg, in_full=in_full)
     write_durably(everything.path / REPORT, [page.encode()])
     return everything.path / REPORT
 
@@ -79,48 +78,42 @@ def _rendered(plot: Plot, kind: str) -> bytes:
 
 def _sections(results: Results, in_full: bool) -> Iterator[_Section]:
     for run, entry in results.runs.items():
-        title, table = _ANALYSES[entry["analysis"]]
-        if len(rows := results.table(table, run=run)):
-            items = list(_items(results, run, entry["analysis"], rows, in_full))
-            details = list(islice(LISTED[table](rows), _MOST_LISTINGS))
-            yield _Section(run, f"{title}: {entry['corpus']['name']}", _facts(entry), items, details)
-    if transfer := list(figures.transfer_figures(results.summary)):
+        if entry["analysis"] not in ANALYSES:
+            continue
+        analysis = analysis_named(entry["analysis"])
+        if len(rows := results.table(analysis.table, run=run)):
+            items, details = (
+                list(analysis.figures(results, run, in_full)),
+                list(islice(analysis.listings(rows), _MOST_LISTINGS)),
+            )
+            yield _Section(run, f"{analysis.title}: {entry['corpus']['name']}", _facts(entry), items, details)
+    if transfer := list(transfer_figures(results.summary)):
         yield _Section("", "Transfer between corpora", {}, [*transfer], [])
 
 
-def _items(results: Results, run: str, analysis: str, rows: pd.DataFrame, in_full: bool) -> Iterator[Plot | Listing]:
-    if analysis == "probe":
-        summary = results.table("summary", run=run)
-        yield summary_listing(summary)
-        yield from probe_figures(rows, summary)
-        yield from figures.mixing_figures(results.table("mixing", run=run), rows)
-        yield from figures.correlation_figures(rows)
-        yield from error_items(results, rows) if in_full else ()
-    elif analysis == "pca":
-        yield from pca_figures(rows, results.table("variance", run=run))
-    else:
-        yield from {
-            "compare": figures.similarity_figures,
-            "steer": figures.steering_figures,
-            "analogies": figures.analogy_figures,
-        }[analysis](rows)
+def _superseded(results: Results) -> dict[str, int]:
+    """How many rows of each table the report leaves out."""
+    tables = {analysis_named(name).table for name in ANALYSES.keys() & {e["analysis"] for e in results.runs.values()}}
+    counts = {file_of(table): int(results.table(table)[SUPERSEDED].sum()) for table in sorted(tables)}
+    return {file: count for file, count in counts.items() if count}
 
 
 def _facts(entry: dict[str, Any]) -> dict[str, str]:
-    def spelt(settings: dict[str, Any]) -> str:
-        given = {
-            name.replace("_", "-"): value
-            for name, value in settings.items()
-            if value is not None and name not in _NOT_SHOWN and (value is not False or name == "intercept")
-        }
-        flags = (
-            f"no {name}" if value is False else name if value is True else f"{name} {value}"
-            for name, value in given.items()
-        )
-        return ", ".join(flags)
-
     return {
         "Models": ", ".join(entry["models"]),
-        "Extraction": spelt(entry["extraction"]),
-        "Settings": spelt(entry["settings"]),
+        "Extraction": _spelt(entry["extraction"]),
+        "Settings": _spelt(entry["settings"]),
     }
+
+
+def _spelt(settings: dict[str, Any]) -> str:
+    words = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if value is None or name in _NOT_SHOWN or (value is False and name != "intercept"):
+            continue
+        if isinstance(value, bool):
+            words.append(flag if value else f"no {flag}")
+        else:
+            words.append(f"{flag} {value}")
+    return ", ".join(words)

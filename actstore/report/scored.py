@@ -36,7 +36,7 @@ def _page(table: pd.DataFrame, texts: pd.Series, about: dict[str, Any]) -> str:
     if about["positive"] is not None or about["kind"] == "number":
         zero = table["score"].median() if about["kind"] == "number" else about["threshold"] or 0
         strength = ((table["score"] - zero) / (np.quantile(abs(table["score"] - zero), 0.95) or 1)).clip(-1, 1)
-        colours = [f"hsl({20 if own > 0 else 205} 90% {100 - 32 * abs(own):.0f}%)" for own in strength]
+        colours = [f"hsl({20 if share > 0 else 205} 90% {100 - 32 * abs(share):.0f}%)" for share in strength]
         named = about["positive"] or "the number"
         legend = {f"{named}: score above {zero:.3g}": "hsl(20 90% 72%)", "below": "hsl(205 90% 72%)"}
     else:
@@ -60,8 +60,8 @@ def _lines(text: str, rows: pd.DataFrame) -> Iterator[list[tuple[str, Any]]]:
     lines: list[list[tuple[int, int, Any]]] = []
     for row in rows.sort_values("start", kind="stable").itertuples():
         if "start2" in rows:
-            lines.append(sorted([(row.start, row.end, row), (row.start2, row.end2, row)], key=lambda own: own[:2]))
-        elif (line := next((own for own in lines if own[-1][1] <= row.start), None)) is not None:
+            lines.append(sorted([(row.start, row.end, row), (row.start2, row.end2, row)], key=lambda piece: piece[:2]))
+        elif (line := next((earlier for earlier in lines if earlier[-1][1] <= row.start), None)) is not None:
             line.append((row.start, row.end, row))
         else:
             lines.append([(row.start, row.end, row)])

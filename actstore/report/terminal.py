@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from actstore.figures.listing import Listing
+from actstore.figures.score_listings import summary_listing
 from actstore.messages import format_bytes
 from actstore.options import format_numbers
-from actstore.report.tables import LISTED, Listing, summary_listing
+from actstore.probes.analyses import analysis_named
 from actstore.results import Results
 
 _MOST_CURVES_PRINTED = 12
@@ -36,13 +38,15 @@ def print_listings(listings: Iterable[Listing]) -> None:
 
 
 def print_results(results: Results) -> None:
-    for table, listings_of in LISTED.items():
-        for run, rows in results.table(table).groupby("run", sort=False):
-            listings = list(listings_of(rows))
-            if len(listings) <= _MOST_CURVES_PRINTED or table != "scores":
-                print_listings(listings)
-            if table == "scores":
-                print_listings([summary_listing(results.table("summary", run=run))])
+    for run, entry in results.runs.items():
+        analysis = analysis_named(entry["analysis"])
+        if not len(rows := results.table(analysis.table, run=run)):
+            continue
+        listings = list(analysis.listings(rows))
+        if analysis.table == "scores":
+            curves = listings if len(listings) <= _MOST_CURVES_PRINTED else []
+            listings = [*curves, summary_listing(results.table("summary", run=run))]
+        print_listings(listings)
 
 
 def print_info(info: dict[str, Any]) -> None:
@@ -53,7 +57,7 @@ def _info_listings(info: dict[str, Any]) -> Iterator[Listing]:
     corpus = info["corpus"]
     lengths = corpus["words_per_text"]
     facts = {
-        "texts": f"{corpus['texts']:,}" + f": {_counts(corpus['splits'])}" * bool(corpus["splits"]),
+        "texts": f"{corpus['texts']:,}: {_counts(corpus['splits'])}".removesuffix(": "),
         "words": f"{corpus['words']:,} (per text: {_spread(lengths)})",
         "word columns": ", ".join(corpus["word_columns"]),
         "text columns": ", ".join(corpus["text_columns"]),
@@ -92,11 +96,10 @@ def _model_facts(model: dict[str, Any]) -> dict[str, str]:
         "tokens": f"{model['tokens']:,} (per word: {_spread(words)}; "
         f"{words['share_split']:.1%} of words have several, and {model['words_without_token']:,} have none)",
     }
-    for name, own in model["components"].items():
-        heads = f" in {own['heads']} heads" if own["heads"] else ""
-        facts[name] = (
-            f"layers {format_numbers(own['layers'])}, width {own['width']:,}{heads}, {own['dtype']}: {own['meaning']}"
-        )
+    for name, component in model["components"].items():
+        heads = f" in {component['heads']} heads" if component["heads"] else ""
+        shape = f"layers {format_numbers(component['layers'])}, width {component['width']:,}{heads}"
+        facts[name] = f"{shape}, {component['dtype']}: {component['meaning']}"
     return facts
 
 

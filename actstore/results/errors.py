@@ -68,8 +68,11 @@ class Errors:
         examples, tables = np.bincount(truth, minlength=size), {}
         tag_class = np.select([self._names.isin(OPEN_TAGS), self._names.isin(CLOSED_TAGS)], ["open", "closed"], "")
         for model, predicted in self._predicted.items():
-            for layer, own in predicted[rows].items():
-                hits, guesses = np.bincount(truth[truth == own], minlength=size), np.bincount(own, minlength=size)
+            for layer, guessed in predicted[rows].items():
+                hits, guesses = (
+                    np.bincount(truth[truth == guessed], minlength=size),
+                    np.bincount(guessed, minlength=size),
+                )
                 columns = {
                     "label": self._names,
                     "f1": 2 * hits / np.maximum(examples + guesses, 1),
@@ -87,8 +90,8 @@ class Errors:
         """Every wrong prediction, in context."""
         described, tables = self._in_context(self._is_hard()), {}
         for model, predicted in self._predicted.items():
-            for layer, own in predicted.items():
-                wrong = own[own != self._truth]
+            for layer, guessed in predicted.items():
+                wrong = guessed[guessed != self._truth]
                 tables[model, layer] = described.loc[wrong.index].assign(predicted=self._names[wrong])
         return pd.concat(tables, names=["model", "layer"]).reset_index()
 
@@ -129,7 +132,7 @@ class Errors:
 
     def shared(self) -> pd.DataFrame:
         """How the errors of every two models overlap, each at its best layer."""
-        at_best = {model: own[self._best_layer[model]].to_numpy() for model, own in self._predicted.items()}
+        at_best = {model: by_layer[self._best_layer[model]].to_numpy() for model, by_layer in self._predicted.items()}
         rows = []
         for (model, one), (other_model, other) in combinations(at_best.items(), 2):
             wrong, other_wrong = one != self._truth, other != self._truth
@@ -163,5 +166,6 @@ def _marked(text: str, offsets: np.ndarray) -> str:
     for offset, mark in marks:
         pieces += [text[place:offset], mark]
         place = offset
-    is_cut = marks[0][0] > _CONTEXT_CHARACTERS, place + _CONTEXT_CHARACTERS < len(text)
-    return "…" * is_cut[0] + "".join(pieces) + text[place : place + _CONTEXT_CHARACTERS] + "…" * is_cut[1]
+    opening = "…" if marks[0][0] > _CONTEXT_CHARACTERS else ""
+    closing = "…" if place + _CONTEXT_CHARACTERS < len(text) else ""
+    return opening + "".join(pieces) + text[place : place + _CONTEXT_CHARACTERS] + closing

@@ -1,7 +1,5 @@
 """Writes a results folder. Results land in `.pending/` as they finish, and are merged into the tables together."""
 
-import hashlib
-import json
 import os
 import re
 import shutil
@@ -9,27 +7,38 @@ import tempfile
 import time
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from filelock import FileLock
 
 from actstore.messages import ActstoreError
-from actstore.results.summary import summarise, with_comparisons
-from actstore.results.tables import TABLES, encode_parquet, merge_parquet, read_csv, read_parquet, typed, write_csv
+from actstore.results.parquet import append_parquet, columns_of, encode_parquet, merge_parquet, read_parquet
+from actstore.results.runs import RUNS, RunBook
+from actstore.results.summary import summarise_with_marks, with_comparisons
+from actstore.results.tables import (
+    APPENDED,
+    FIRST_TABLES,
+    IDENTIFYING,
+    PARQUET,
+    SUPERSEDED,
+    file_of,
+    key_of,
+    read_csv,
+    typed,
+    write_csv,
+)
 from actstore.store.durable import PARTIAL_SUFFIX, write_durably
 from actstore.store.files import Location
 
-RESULTS_VERSION = 1
 REPORT = "report.html"
-_RUNS = "runs.json"
 
 
 class ResultsFolder:
+    """Several processes may use one at once."""
+
     def __init__(self, location: Location | None) -> None:
         """None is a temporary folder that lasts as long as this object."""
         if location is None:
@@ -38,53 +47,27 @@ class ResultsFolder:
         if "://" in os.fspath(location):
             raise ActstoreError(f"Results go to a local folder, not to {location}.")
         self.path = Path(location).expanduser()
-        self._pending = self.path / ".pending"
-        self._lock = FileLock(self.path / ".lock")
-        ours = ["zarr.json", REPORT, *(table.file for table in TABLES.values())]
-        if self.path.is_file() or (not self.exists and any((self.path / name).exists() for name in ours)):
+        self.runs, self.lock = RunBook(self.path), FileLock(self.path / ".lock")
+        self._pending, self._merging = self.path / ".pending", self.path / ".merging"
+        # Looked for first, since another process may be starting the folder.
+        has_tables = any((self.path / name).exists() for name in ("zarr.json", REPORT, *map(file_of, FIRST_TABLES)))
+        if self.path.is_file() or (has_tables and not self.exists):
             raise ActstoreError(f"{self.path} holds files that are not actstore's results. Choose another folder.")
 
     @property
     def exists(self) -> bool:
-        return (self.path / _RUNS).is_file()
+        return (self.path / RUNS).is_file()
 
-    def runs(self) -> dict[str, Any]:
-        try:
-            runs: dict[str, Any] = json.loads((self.path / _RUNS).read_bytes()) if self.exists else {}
-            newest = max((run["format_version"] for run in runs.values()), default=RESULTS_VERSION)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ActstoreError(f"{self.path / _RUNS} is damaged, or was not written by actstore.") from error
-        if newest > RESULTS_VERSION:
-            raise ActstoreError(f"{self.path} has format version {newest}, which needs a newer actstore.")
-        return runs
-
-    def claim_run(self, hashed: Mapping[str, Any], notes: Mapping[str, Any], **members: Mapping[str, Any]) -> str:
-        """The id of the run with these settings, recorded along with `notes`.
-
-        `members` are its models and tasks by name. Where a name has meant something else in that run, such as other
-        weights under one label, a new run is made, so that nothing is skipped as done that is not.
-        """
-        members = json.loads(json.dumps(members))
-        with self._lock:
-            runs = self.runs()
-            for variant in count():
-                # Led by a letter, or a spreadsheet could read it as a number.
-                run = "r" + hashlib.sha256(json.dumps([hashed, variant], sort_keys=True).encode()).hexdigest()[:10]
-                entry = runs.get(run, {"format_version": RESULTS_VERSION, **hashed, **notes})
-                if all(entry.get(kind, {}).get(n, v) == v for kind, own in members.items() for n, v in own.items()):
-                    break
-            entry = entry | {kind: {**entry.get(kind, {}), **own} for kind, own in members.items()}
-            if runs.get(run) != entry:
-                write_durably(self.path / _RUNS, [json.dumps(runs | {run: entry}, indent=1).encode()])
-        return run
+    def table_names(self) -> list[str]:
+        of_runs = (entry["table"] for entry in self.runs.entries().values() if "table" in entry)
+        return list(dict.fromkeys([*FIRST_TABLES, *of_runs]))
 
     def add(self, **tables: pd.DataFrame) -> None:
         """Keep rows of several tables: all of them or, if this is cut short, none."""
         batch = self._pending / f"{time.time_ns()}-{uuid.uuid4().hex}"
         partial = batch.with_suffix(PARTIAL_SUFFIX)
         for name, table in tables.items():
-            is_csv = TABLES[name].file.endswith(".csv")
-            write_durably(partial / f"{name}.parquet", [encode_parquet(typed(table) if is_csv else table)])
+            write_durably(partial / f"{name}.parquet", [encode_parquet(table if name in PARQUET else typed(table))])
         partial.rename(batch)
 
     @contextmanager
@@ -95,50 +78,88 @@ class ResultsFolder:
             self.merge()
 
     def merge(self) -> None:
-        """Safe to cut short and repeat."""
-        if not self._pending.is_dir() or not any(self._pending.iterdir()):
+        """Safe to cut short and repeat: what was being merged is finished first, and in the same way."""
+        if not self._merging.exists() and not self._finished_batches():
             return
-        with self._lock:
-            batches = sorted(batch for batch in self._pending.iterdir() if batch.suffix != PARTIAL_SUFFIX)
-            for name, table in TABLES.items():
-                additions = [file for batch in batches if (file := batch / f"{name}.parquet").exists()]
-                if additions and table.file.endswith(".csv"):
-                    self._merge_csv(name, additions)
-                elif additions:
-                    merge_parquet(self.path / table.file, table.key, additions)
-            for batch in batches:
-                shutil.rmtree(batch)
+        with self.lock:
+            self._merge_batches()
+            for batch in self._finished_batches():
+                self._merging.mkdir(exist_ok=True)
+                batch.rename(self._merging / batch.name)
+            self._merge_batches()
+
+    def mark_superseded(self, names: Collection[str]) -> None:
+        """Bring the marks in these tables up to date with the ledgers."""
+        with self.lock:
+            for name in names:
+                table = None if name in PARQUET else self.read(name)
+                if table is not None and len(table) and not table[SUPERSEDED].equals(self.runs.superseded(table)):
+                    self._write_csv(name, table)
 
     def read(self, name: str, only: dict[str, list] | None = None, *, categorical: bool = False) -> pd.DataFrame:
         """A table, with only the given values in the given columns. Empty where there is no such table yet."""
-        path = self.path / TABLES[name].file
-        if not path.exists():
-            return pd.DataFrame(columns=TABLES[name].key)
-        if path.suffix == ".parquet":
+        path = self.path / file_of(name)
+        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+            return pd.DataFrame(columns=[*IDENTIFYING, SUPERSEDED])
+        if name in PARQUET:
             return read_parquet(path, only, categorical=categorical)
         table = read_csv(path)
-        for column, values in (only or {}).items():
-            table = table[table[column].isin(values)] if column in table else table
-        return table.reset_index(drop=True)
+        return rows_with(table if SUPERSEDED in table else table.assign(**{SUPERSEDED: False}), only or {})
 
-    def _merge_csv(self, name: str, additions: list[Path]) -> None:
-        key, stored = TABLES[name].key, self.read(name)
-        pieces = [*([stored] if len(stored) else []), *map(pd.read_parquet, additions)]
+    def _finished_batches(self) -> list[Path]:
+        return sorted(batch for batch in self._pending.glob("*") if batch.suffix != PARTIAL_SUFFIX)
+
+    def _merge_batches(self) -> None:
+        if not self._merging.exists():
+            return
+        files = sorted(self._merging.glob("*/*.parquet"))
+        # A table that says what is done comes after those that it vouches for.
+        for name in sorted({file.stem for file in files}, key=lambda name: (name not in PARQUET, name)):
+            additions, path = [file for file in files if file.stem == name], self.path / file_of(name)
+            key = key_of(name, columns_of(additions[0]))
+            if name in APPENDED:
+                append_parquet(path, additions[0].parent.name, additions, key, self._merging)
+            elif name in PARQUET:
+                merge_parquet([path, *additions] if path.exists() else additions, key, path)
+            else:
+                self._merge_csv(name, key, additions)
+        merged = self.path / ".merged"
+        shutil.rmtree(merged, ignore_errors=True)
+        shutil.rmtree(self._merging.rename(merged))
+
+    def _merge_csv(self, name: str, key: list[str], additions: list[Path]) -> None:
+        pieces = [piece for piece in (self.read(name), *map(pd.read_parquet, additions)) if len(piece)]
         table = typed(pd.concat([piece.assign(_age=age) for age, piece in enumerate(pieces)], ignore_index=True))
         table = table[table["_age"] == table.groupby(key, dropna=False)["_age"].transform("max")].drop(columns="_age")
-        table = table.sort_values(key, key=self._sort_key, kind="stable", ignore_index=True)
+        self._write_csv(name, in_order(table, list(self.runs.entries())))
+
+    def _write_csv(self, name: str, table: pd.DataFrame) -> None:
+        table = table.assign(**{SUPERSEDED: self.runs.superseded(table)})
         if name == "scores":
             table = with_comparisons(table)
-            write_csv(self.path / TABLES["summary"].file, summarise(table))
-        write_csv(self.path / TABLES[name].file, table)
+            write_csv(self.path / file_of("summary"), summarise_with_marks(table))
+        write_csv(self.path / file_of(name), table[[*table.columns.drop(SUPERSEDED), SUPERSEDED]])
 
-    def _sort_key(self, column: pd.Series) -> pd.Series:
-        """Runs in the order they were made, and checkpoints and heads by number."""
+
+def rows_with(table: pd.DataFrame, only: dict[str, list]) -> pd.DataFrame:
+    for column, values in only.items():
+        table = table[table[column].isin(values)] if column in table else table
+    return table.reset_index(drop=True)
+
+
+def in_order(table: pd.DataFrame, runs: list[str]) -> pd.DataFrame:
+    """Runs in the given order, and checkpoints and heads by number."""
+
+    def sort_key(column: pd.Series) -> pd.Series:
         if column.name == "run":
-            return column.map({run: index for index, run in enumerate(self.runs())})
+            return column.map({run: index for index, run in enumerate(runs)})
         if column.name in ("model", "other_model", "head"):
             return column.map({name: _padded(name) for name in column.unique()})
         return column
+
+    return table.sort_values(
+        [name for name in IDENTIFYING if name in table], key=sort_key, kind="stable", ignore_index=True
+    )
 
 
 def _padded(name: str) -> str:

@@ -10,23 +10,24 @@ import safetensors.numpy
 
 from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError
-from actstore.results.folder import RESULTS_VERSION
 from actstore.store.durable import write_durably
 
-
-def probe_path(folder: Path, row: Mapping[str, Any]) -> Path:
-    """Without its suffix. `row` is the probe's row of scores."""
-    return _site_folder(folder / "probes", row) / f"{row['probe']}-seed{row['seed']}-layer{row['layer']}"
+ARRAYS_VERSION = 1
 
 
-def components_path(folder: Path, row: Mapping[str, Any]) -> Path:
-    return _site_folder(folder / "components", row) / f"layer{row['layer']}"
+def probe_path(row: Mapping[str, Any]) -> Path:
+    """Within a results folder, without its suffix. `row` is the probe's row of scores."""
+    return _site_folder(Path("probes"), row) / f"{row['probe']}-seed{row['seed']}-layer{row['layer']}"
+
+
+def components_path(row: Mapping[str, Any]) -> Path:
+    return _site_folder(Path("components"), row) / f"layer{row['layer']}"
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) -> None:
     data = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     write_durably(path.with_suffix(".safetensors"), [data])
-    document = {"format_version": RESULTS_VERSION, **description, "checksum": checksum(data)}
+    document = {"format_version": ARRAYS_VERSION, **description, "checksum": checksum(data)}
     write_durably(
         path.with_suffix(".json"), [json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False).encode()]
     )
@@ -43,7 +44,7 @@ def load_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         raise ActstoreError(
             f"Cannot read {path.with_suffix('.json')} and the .safetensors beside it: {error}."
         ) from error
-    if version > RESULTS_VERSION:
+    if version > ARRAYS_VERSION:
         raise ActstoreError(f"{path} has format version {version}, which needs a newer actstore.")
     if checksum(data) != expected:
         raise ActstoreError(

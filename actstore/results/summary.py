@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.options import format_numbers
-from actstore.results.tables import KEY
+from actstore.results.tables import KEY, SUPERSEDED
 
 NONLINEAR_PROBES = ("mlp", "forest")
 _DEPTHS = np.arange(21) / 20
@@ -38,10 +38,10 @@ def with_comparisons(scores: pd.DataFrame) -> pd.DataFrame:
     table["ridge"] = table["score"].where(table["probe"] == "ridge")
 
     def across(column: str) -> Any:
-        return table.groupby([name for name in (*KEY, "layer") if name != column], dropna=False)
+        return table.groupby([name for name in (*KEY, "layer", SUPERSEDED) if name != column], dropna=False)
 
     gap = (table["score"] - across("probe")["ridge"].transform("max")).where(table["probe"].isin(NONLINEAR_PROBES))
-    curves = table.sort_values("layer").groupby(KEY, dropna=False)
+    curves = table.sort_values("layer").groupby([*KEY, SUPERSEDED], dropna=False)
     delta = curves["score"].diff().where(curves["layer"].diff() == 1)
     return scores.assign(seed_sd=across("seed")["score"].transform("std"), separability_gap=gap, delta=delta)
 
@@ -53,13 +53,22 @@ def summarise(scores: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def summarise_with_marks(scores: pd.DataFrame) -> pd.DataFrame:
+    """A curve that is partly superseded is summarised from the rest."""
+    is_all_superseded = scores.groupby(KEY, dropna=False)[SUPERSEDED].transform("all")
+    kept = scores[is_all_superseded | ~scores[SUPERSEDED]]
+    return summarise(kept).assign(
+        **{SUPERSEDED: kept.groupby(KEY, dropna=False, sort=False)[SUPERSEDED].all().to_numpy()}
+    )
+
+
 def model_correlations(scores: pd.DataFrame) -> pd.DataFrame:
     """Curves are interpolated at every twentieth of a model's depth, and compared where both models have one."""
     alike = ["run", "component", "head", "probe", "test"]
     rows = []
-    for key, own in scores.assign(score=main_score(scores)).groupby(alike, sort=False) if len(scores) else ():
+    for key, comparable in scores.assign(score=main_score(scores)).groupby(alike, sort=False) if len(scores) else ():
         grids: dict[str, dict[Any, float]] = {}
-        for (model, task), curve in own.groupby(["model", "task"], sort=False):
+        for (model, task), curve in comparable.groupby(["model", "task"], sort=False):
             mean = curve.groupby("depth")["score"].mean()
             values = np.interp(_DEPTHS, mean.index, mean, left=np.nan, right=np.nan)
             grids.setdefault(model, {}).update(

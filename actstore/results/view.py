@@ -1,24 +1,30 @@
 """Results as users read them."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
 from actstore.results.errors import ONE_OF_EACH, Errors
-from actstore.results.folder import ResultsFolder
-from actstore.results.summary import model_correlations, summarise
-from actstore.results.tables import TABLES, typed
+from actstore.results.folder import ResultsFolder, in_order, rows_with
+from actstore.results.ledger import SLOT
+from actstore.results.summary import model_correlations, summarise_with_marks, with_comparisons
+from actstore.results.tables import IDENTIFYING, PARQUET, SUPERSEDED, typed
 from actstore.store.files import Location
 
-_CHOSEN_BY = sorted({column for table in TABLES.values() for column in table.key})
+_CHOSEN_BY = sorted([*IDENTIFYING, "corpus_identity"])
+_OF_SOME_PROBES = ("converged", "n_steps", "n_trees", "max_depth")
+_COMPARISONS = ("seed_sd", "separability_gap", "delta")
 
 
 class Results:
     """The tables of a results folder as DataFrames: all its rows, or those of the call that returned this."""
 
-    def __init__(self, folder: ResultsFolder, only: dict[str, list] | None = None) -> None:
+    def __init__(self, folder: ResultsFolder, only: Mapping[str, pd.DataFrame | None] | None = None) -> None:
+        """`only` has the runs to show, each with the places of its results, or None for all of them."""
         self._folder, self._only = folder, only
 
     def __repr__(self) -> str:
@@ -31,7 +37,10 @@ class Results:
     @property
     def runs(self) -> dict[str, Any]:
         """What each value of the `run` column stands for."""
-        return {run: entry for run, entry in self._folder.runs().items() if not self._only or run in self._only["run"]}
+        entries = self._folder.runs.entries()
+        if self._only is None:
+            return entries
+        return {run: _narrowed(entries[run], places) for run, places in self._only.items()}
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -64,11 +73,12 @@ class Results:
     @property
     def correlations(self) -> pd.DataFrame:
         """Pearson's r between every two models' scores over tasks and relative depths."""
-        return model_correlations(self.scores)
+        return model_correlations(without_superseded(self.scores))
 
     def errors(self, task: str | None = None, **equal: Any) -> Errors:
         """The error analysis of one task and probe. Name any other column of `scores` that has several values."""
         scores = self.table("scores", **equal, **({"task": task} if task else {}))
+        scores = scores if "run" in equal else without_superseded(scores)
         if not len(scores):
             raise ActstoreError(
                 f"No scores match {task=} and {equal}. Tasks: {', '.join(self.scores['task'].unique())}."
@@ -77,20 +87,101 @@ class Results:
             if scores[name].nunique() > 1:
                 raise ActstoreError(f"Choose one {name} among: {', '.join(scores[name].astype(str).unique())}.")
         only = {name: scores[name].unique().tolist() for name in (*ONE_OF_EACH, "model", "layer")}
-        predictions = self._folder.read("predictions", only, categorical=True)
-        return Errors(
-            scores, predictions, self._folder.read("examples", only), lambda: self._folder.read("texts", only)
-        )
+        predictions = rows_at(self._folder.read("predictions", only, categorical=True), scores)
+        return Errors(scores, predictions, self._read("examples", only), lambda: self._folder.read("texts", only))
 
     def table(self, name: str, **equal: Any) -> pd.DataFrame:
         """Any table by its file's name, such as `table("predictions", task="upos", layer=6)`."""
         for column in equal:
             require_choice("column to choose rows by", column, _CHOSEN_BY)
-        only = {**(self._only or {}), **{column: [value] for column, value in equal.items()}}
-        if require_choice("table", name, TABLES) == "summary":
-            scores = self._folder.read("scores", only)
-            return typed(summarise(scores)) if len(scores) else pd.DataFrame(columns=TABLES[name].key)
-        return self._folder.read(name, only)
+        only = {column: [value] for column, value in equal.items()}
+        if require_choice("table", name, self._folder.table_names()) == "summary":
+            scores = self._read("scores", only)
+            return typed(summarise_with_marks(scores)) if len(scores) else scores
+        return self._read(name, only)
+
+    def _read(self, name: str, only: dict[str, list]) -> pd.DataFrame:
+        if self._only is None:
+            return self._folder.read(name, only)
+        runs = [run for run in self._only if run in only.get("run", [run])]
+        # Scores are compared with one another before any is filtered out.
+        table = self._folder.read(name, {**(only if name in PARQUET else {}), "run": runs or [""]})
+        is_ours = np.ones(len(table), bool)
+        for run in runs:
+            if (places := self._only[run]) is not None and (in_run := (table["run"] == run).to_numpy(bool)).any():
+                is_ours[in_run] = _is_at(table[in_run], places)
+        table = table[is_ours].reset_index(drop=True)
+        if not len(table):
+            return table
+        if name == "examples":
+            return self._as_examples_of_this_call(table)
+        if name == "scores":
+            table = _as_scores_on_their_own(table)
+        return table if name in PARQUET else rows_with(in_order(typed(table), runs), only)
+
+    def _as_examples_of_this_call(self, examples: pd.DataFrame) -> pd.DataFrame:
+        """Without the columns that only other tasks fill, and with the splits of this call's first seed."""
+        examples = examples.dropna(axis=1, how="all")
+        offsets = [name for name in ("start", "end", "start2", "end2") if name in examples]
+        examples = examples.astype({name: np.int64 for name in offsets if examples[name].notna().all()})
+        for run, places in (self._only or {}).items():
+            for task, seed in {} if places is None else places.groupby("task")["seed"].first().items():
+                rows = (examples["run"] == run) & (examples["task"] == task)
+                if rows.any():
+                    splits = self._folder.read("splits", {"run": [run], "task": [task], "seed": [seed]})
+                    examples.loc[rows, "split"] = splits["split"].to_numpy()
+        return examples
+
+
+def current_results(results: Results) -> Results:
+    """A folder's results without those that are superseded."""
+    folder = results._folder
+    only: dict[str, pd.DataFrame | None] = dict.fromkeys(folder.runs.entries())
+    for name in folder.table_names():
+        if name not in (*PARQUET, "summary", "mixing"):
+            table = folder.read(name)
+            for run in table.loc[table[SUPERSEDED].astype(bool), "run"].unique():
+                kept = without_superseded(table[table["run"] == run])
+                only[run] = kept[[column for column in SLOT if column in kept]]
+    return Results(folder, {run: places for run, places in only.items() if places is None or len(places)})
+
+
+def without_superseded(table: pd.DataFrame) -> pd.DataFrame:
+    return table[~table[SUPERSEDED].astype(bool)]
+
+
+def rows_at(table: pd.DataFrame, places: pd.DataFrame) -> pd.DataFrame:
+    return table[_is_at(table, places)]
+
+
+def _is_at(table: pd.DataFrame, places: pd.DataFrame) -> np.ndarray:
+    """Which rows are at one of these places, by the columns that both have."""
+    columns = [name for name in SLOT if name in places and name in table]
+    places = places[columns].drop_duplicates()
+    is_at = np.ones(len(table), bool)
+    for name in columns:
+        is_at &= table[name].isin(places[name].unique()).to_numpy(bool)
+    if columns and len(places) < places.nunique().astype(object).prod():  # not every combination is one
+        is_at[is_at] = pd.MultiIndex.from_frame(table.loc[is_at, columns]).isin(pd.MultiIndex.from_frame(places))
+    return is_at
+
+
+def _as_scores_on_their_own(scores: pd.DataFrame) -> pd.DataFrame:
+    """As a folder with nothing else in it would have them."""
+    filled = [name for name in _OF_SOME_PROBES if name in scores and scores[name].notna().any()]
+    usual = [name for name in scores if name not in (*_OF_SOME_PROBES, *_COMPARISONS, SUPERSEDED)]
+    return with_comparisons(scores)[[*usual, *filled, *_COMPARISONS, SUPERSEDED]]
+
+
+def _narrowed(entry: dict[str, Any], places: pd.DataFrame | None) -> dict[str, Any]:
+    if places is None:
+        return entry
+    shown = {kind: set(places[column]) for kind, column in (("models", "model"), ("tasks", "task")) if column in places}
+    return entry | {
+        kind: {name: about for name, about in entry[kind].items() if name in names}
+        for kind, names in shown.items()
+        if kind in entry
+    }
 
 
 def open_results(folder: Location) -> Results:
@@ -100,6 +191,6 @@ def open_results(folder: Location) -> Results:
         raise ActstoreError(
             f"There are no results in {folder}. Run `actstore probe` or `actstore pca` with --out {folder}."
         )
-    opened.runs()
+    opened.runs.entries()
     opened.merge()
     return Results(opened)

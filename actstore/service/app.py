@@ -11,7 +11,8 @@ from fastapi.responses import FileResponse, RedirectResponse, Response
 from fastapi.staticfiles import StaticFiles
 
 from actstore.messages import ActstoreError, notify
-from actstore.query.remote import ERROR_KINDS, TOKEN_VARIABLE
+from actstore.query.connection import ERROR_KINDS
+from actstore.query.remote import TOKEN_VARIABLE
 from actstore.service import catalogue, findings, slices, tree
 from actstore.service.guard import HEALTH, Guard, Limits, Refusal, is_loopback
 from actstore.service.served import Problem, Served
@@ -95,8 +96,10 @@ def serve(
 
 async def _answer(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        error = Refusal(422, "request", "; ".join(f"{own['loc'][-1]}: {own['msg']}" for own in error.errors()))
+        error = Refusal(
+            422, "request", "; ".join(f"{mistake['loc'][-1]}: {mistake['msg']}" for mistake in error.errors())
+        )
     elif not isinstance(error, Refusal):
-        kind = next((name for name, own in ERROR_KINDS.items() if isinstance(error, own)), "request")
+        kind = next((name for name, error_type in ERROR_KINDS.items() if isinstance(error, error_type)), "request")
         error = Refusal(400 if kind == "request" else 409, kind, str(error))
     return error.response

@@ -44,7 +44,11 @@ def _state(served: Served) -> dict[str, Any]:
     for label in source.labels():
         try:
             plan = source.plan(label)
-            models[label] = {"plan": asdict(plan), "progress": asdict(source.progress(plan))}
+            models[label] = {
+                "plan": asdict(plan),
+                "progress": asdict(source.progress(plan)),
+                "value_digests": source.value_digests(plan),
+            }
         except DamagedStoreError as error:
             models[label] = {"damage": str(error)}
     return {"format_version": FORMAT_VERSION, "manifest": source.manifest(), "models": models}

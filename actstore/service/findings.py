@@ -1,15 +1,18 @@
 """Routes that give the results of probes and analyses."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
+import pandas as pd
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 
+from actstore.results.tables import PARQUET
+from actstore.results.view import current_results
+from actstore.service.guard import Refusal
 from actstore.service.served import Page, Paging, TheStore, records
 
 router = APIRouter(prefix="/results")
 _MOST_CONFUSIONS, _MOST_EXAMPLES = 30, 200
-_Table = Literal["scores", "summary", "dimensionality", "similarity", "steering", "mixing", "analogies"]
 
 
 class Filters(BaseModel):
@@ -61,7 +64,14 @@ async def mistakes(served: TheStore, asked: Annotated[MistakesAsked, Query()]) -
 
 
 @router.get("/{table}")
-async def rows(served: TheStore, table: _Table, asked: Annotated[RowsAsked, Query()]) -> Page:
-    """The rows of a table that have the given values."""
-    found = await served.compute(lambda: served.results.table(table, **asked.equal))
+async def rows(served: TheStore, table: str, asked: Annotated[RowsAsked, Query()]) -> Page:
+    """The rows of a table that have the given values. Superseded ones are left out, unless their run is named."""
+
+    def find() -> pd.DataFrame:
+        if table in PARQUET:
+            raise Refusal(422, "request", f"{table} is too large to be served. Read it from the results folder.")
+        results = served.results if asked.run else current_results(served.results)
+        return results.table(table, **asked.equal)
+
+    found = await served.compute(find)
     return await served.compute(Page.of, found.iloc[asked.rows], len(found), asked.offset)

@@ -72,11 +72,13 @@ class Guard:
             self._admit(Headers(scope=scope), gives_data)
         except Refusal as refusal:
             return await refusal.response(scope, receive, send_safely)
-        self.load.requests += gives_data
+        if not gives_data:
+            return await self.app(scope, receive, send_safely)
+        self.load.requests += 1
         try:
             await self.app(scope, receive, send_safely)
         finally:
-            self.load.requests -= gives_data
+            self.load.requests -= 1
 
     def _admit(self, headers: Headers, gives_data: bool) -> None:
         # Without a token, a page on another site could point its own name at this machine and read the answers.

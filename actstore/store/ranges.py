@@ -34,7 +34,9 @@ class LocalRanges:
             used, end = 0, call[0][0]
             for offset, size, into in call:
                 buffers += [bytearray(offset - end), scratch[used : used + size] if into is None else into]
-                used, end = used + size * (into is None), offset + size
+                end = offset + size
+                if into is None:
+                    used += size
             if os.preadv(self._file.fileno(), buffers, call[0][0]) != end - call[0][0]:
                 buffers = [np.zeros(0, np.uint8)] * len(buffers)  # cut short just now: no checksum will match
             yield from buffers[1::2]
@@ -51,7 +53,7 @@ class RemoteRanges:
             yield from self._fetch([requests[index] for index in np.flatnonzero(sizes == wave)])
 
     def _fetch(self, requests: list[list[ByteRange]]) -> Iterator[np.ndarray]:
-        starts, ends = [own[0][0] for own in requests], [sum(own[-1][:2]) for own in requests]
+        starts, ends = [request[0][0] for request in requests], [sum(request[-1][:2]) for request in requests]
         replies = self._filesystem.cat_ranges([self._path] * len(requests), starts, ends, on_error="raise")
         for request, start, reply in zip(requests, starts, replies, strict=True):
             if isinstance(reply, Exception):
@@ -67,11 +69,11 @@ def _adjacent(ranges: Sequence[ByteRange], most_bytes: int) -> list[list[ByteRan
     """Runs of ranges that have no more than a checksum between them."""
     runs: list[list[ByteRange]] = []
     start = end = 0
-    for own in ranges:
-        follows = runs and 0 <= own[0] - end <= 4 and len(runs[-1]) < _MOST_RANGES_AT_ONCE
-        if not follows or own[0] - start > most_bytes:
+    for wanted in ranges:
+        follows = runs and 0 <= wanted[0] - end <= 4 and len(runs[-1]) < _MOST_RANGES_AT_ONCE
+        if not follows or wanted[0] - start > most_bytes:
             runs.append([])
-            start = own[0]
-        runs[-1].append(own)
-        end = own[0] + own[1]
+            start = wanted[0]
+        runs[-1].append(wanted)
+        end = wanted[0] + wanted[1]
     return runs

@@ -1,5 +1,6 @@
 """Completion records: the only evidence that a shard exists, since Zarr reads a lost one as fill values."""
 
+import hashlib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,9 +27,21 @@ def progress_of(plan: ModelPlan, records: list[PartitionRecord]) -> Progress:
         partitions=sum(all(point in record for point in points) for record in records),
         bytes=sum(shard.size for record in records for shard in record.values()),
         partitions_by_layer={
-            name: {str(n): done[name, n] for n in own.layers} for name, own in plan.components.items()
+            name: {str(n): done[name, n] for n in component.layers} for name, component in plan.components.items()
         },
     )
+
+
+def value_digests(plan: ModelPlan, records: list[PartitionRecord]) -> dict[str, dict[str, str]]:
+    """By component and layer, keyed as in JSON, a digest of every value of each finished layer."""
+
+    def digest(point: Point) -> str:
+        return hashlib.sha256(repr([tuple(record[point]) for record in records]).encode()).hexdigest()[:20]
+
+    return {
+        name: {str(n): digest((name, n)) for n in component.layers if all((name, n) in record for record in records)}
+        for name, component in plan.components.items()
+    }
 
 
 def require_finished(plan: ModelPlan, component: str, layer: int, partitions: int) -> None:

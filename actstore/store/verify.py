@@ -77,7 +77,8 @@ def _verify_shards(files: Files, plan: ModelPlan, found: Verification, repair: b
                     sound[component, layer] = shard
             found.shards += len(sound)
             found.bytes += sum(shard.size for shard in sound.values())
-            unfinished += any(point not in record for point in planned_points(plan))
+            if any(point not in record for point in planned_points(plan)):
+                unfinished += 1
             if repair and len(found.problems) > problems_before:
                 write_record(files, plan, partition, sound)
             bar.update()

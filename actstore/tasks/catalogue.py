@@ -18,7 +18,7 @@ from actstore.corpus.tables import (
 )
 from actstore.messages import unknown_choice
 from actstore.tasks import edges, morphology
-from actstore.tasks.examples import Examples, Part
+from actstore.tasks.examples import Examples, Extents
 
 Builder = Callable[[], Examples]
 _NOT_LABELS = {*RANGE_COLUMNS, "form", "split", "sent_id", "sentence", "dep_head", "document"}
@@ -92,7 +92,7 @@ def find_task(corpus: Corpus, typed_name: str) -> Task:
 
 def plain_task_name(name: str, known: Collection[str]) -> str:
     """The known name that differs only in letter case, or as a heading differs from its column's name."""
-    by_lower_name = {own.lower(): own for own in known}
+    by_lower_name = {spelling.lower(): spelling for spelling in known}
     return (
         name if name in known else by_lower_name.get(name.lower()) or by_lower_name.get(column_name(name.lower()), name)
     )
@@ -111,7 +111,7 @@ def _targets(corpus: Corpus, table: str, column: str) -> Examples:
     if table == TARGET_SPANS:
         return examples
     words, _ = corpus.words_in(examples.text, examples.parts[0].start, examples.parts[0].end)
-    return replace(examples, parts=(Part.of_words(corpus, words),), anchor=words)
+    return replace(examples, parts=(Extents.of_words(corpus, words),), anchor=words)
 
 
 def _argument_alone(corpus: Corpus, name: str) -> Examples:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from actstore.corpus.tables import Corpus, repeated, stack_tables
 from actstore.messages import ActstoreError
-from actstore.tasks.examples import Examples, Part
+from actstore.tasks.examples import Examples, Extents
 
 COREF_REACH_WORDS = 200
 _SAMPLING_SEED = 0  # fixed, so that a task has the same examples under every --seeds
@@ -18,7 +18,7 @@ def deprel(corpus: Corpus) -> Examples:
     heads = _heads(corpus)
     dependents = np.flatnonzero(heads >= 0)
     examples = Examples.of_words(corpus, dependents, corpus.words["deprel"].array[dependents])
-    return replace(examples, parts=(Part.of_words(corpus, heads[dependents]), *examples.parts))
+    return replace(examples, parts=(Extents.of_words(corpus, heads[dependents]), *examples.parts))
 
 
 def deprel_subtree(corpus: Corpus) -> Examples:
@@ -34,7 +34,7 @@ def deprel_subtree(corpus: Corpus) -> Examples:
         words, ancestors = words[heads[ancestors] >= 0], heads[ancestors][heads[ancestors] >= 0]
     examples = deprel(corpus)
     start, end = corpus.words["start"].to_numpy(), corpus.words["end"].to_numpy()
-    return replace(examples, parts=(examples.parts[0], Part(start[first[heads >= 0]], end[last[heads >= 0]])))
+    return replace(examples, parts=(examples.parts[0], Extents(start[first[heads >= 0]], end[last[heads >= 0]])))
 
 
 def ner_with_negatives(corpus: Corpus) -> Examples:
@@ -74,7 +74,7 @@ def coref(corpus: Corpus) -> Examples:
         chosen.append(np.stack([a[picked], b[picked]]))
     a, b = np.concatenate(chosen, axis=1)
     labels = pd.Categorical.from_codes((entity[a] == entity[b]).astype(np.int8), ["0", "1"])
-    return Examples(corpus, text[a], (Part(start[a], end[a]), Part(start[b], end[b])), labels)
+    return Examples(corpus, text[a], (Extents(start[a], end[a]), Extents(start[b], end[b])), labels)
 
 
 def _heads(corpus: Corpus) -> np.ndarray:

@@ -14,7 +14,7 @@ SHAPES = ("word", "span", "pair", "text")
 
 
 @dataclass(frozen=True)
-class Part:
+class Extents:
     """One range per example. `words` is set where each range is a word."""
 
     start: np.ndarray
@@ -22,25 +22,25 @@ class Part:
     words: np.ndarray | None = None
 
     @classmethod
-    def of_words(cls, corpus: Corpus, words: np.ndarray) -> Part:
+    def of_words(cls, corpus: Corpus, words: np.ndarray) -> Extents:
         return cls(corpus.words["start"].to_numpy()[words], corpus.words["end"].to_numpy()[words], words)
 
-    def take(self, rows: np.ndarray) -> Part:
-        return Part(self.start[rows], self.end[rows], None if self.words is None else self.words[rows])
+    def take(self, rows: np.ndarray) -> Extents:
+        return Extents(self.start[rows], self.end[rows], None if self.words is None else self.words[rows])
 
 
 @dataclass(frozen=True)
 class Examples:
     corpus: Corpus
     text: np.ndarray
-    parts: tuple[Part, ...]  # none for whole texts
+    parts: tuple[Extents, ...]  # none for whole texts
     labels: Any  # categorical with "" for no label, or numbers with NaN. A set is spelt as a JSON list.
     anchor: np.ndarray | None = None  # the word whose columns describe the example
     columns: pd.DataFrame | None = None  # the example's own further columns
 
     @classmethod
     def of_words(cls, corpus: Corpus, words: np.ndarray, labels: Any) -> Examples:
-        return cls(corpus, corpus.words["text"].to_numpy()[words], (Part.of_words(corpus, words),), labels, words)
+        return cls(corpus, corpus.words["text"].to_numpy()[words], (Extents.of_words(corpus, words),), labels, words)
 
     @classmethod
     def of_every(cls, corpus: Corpus, unit: str, label: str) -> Examples:
@@ -53,7 +53,7 @@ class Examples:
     def of_spans(cls, corpus: Corpus, table: pd.DataFrame, label: str = "label") -> Examples:
         """From a table with `text`, `start` and `end`, and for pairs `start2` and `end2`."""
         suffixes = ("", "2") if "start2" in table else ("",)
-        parts = tuple(Part(table[f"start{n}"].to_numpy(), table[f"end{n}"].to_numpy()) for n in suffixes)
+        parts = tuple(Extents(table[f"start{n}"].to_numpy(), table[f"end{n}"].to_numpy()) for n in suffixes)
         columns = table.drop(columns=RANGE_COLUMNS, errors="ignore").reset_index(drop=True)
         return cls(corpus, table["text"].to_numpy(), parts, table[label].array, None, columns)
 

@@ -31,8 +31,10 @@ def describe_tasks(corpus: Corpus) -> dict[str, Any]:
 def _describe(examples: Examples, labels: Labels) -> dict[str, Any]:
     counts = np.bincount(labels.values) if labels.kind == "class" else labels.values.sum(axis=0)
     by_label = pd.Series(counts if labels.names else [], labels.names, np.int64).nlargest(_MOST_LABELS_LISTED)
-    own, of_texts = examples.columns, examples.corpus.texts["split"].iloc[examples.text]
-    splits = (own["split"] if own is not None and "split" in own else of_texts).value_counts(sort=False)
+    of_examples, of_texts = examples.columns, examples.corpus.texts["split"].iloc[examples.text]
+    splits = (of_examples["split"] if of_examples is not None and "split" in of_examples else of_texts).value_counts(
+        sort=False
+    )
     return {
         "shape": examples.shape,
         "kind": labels.kind,

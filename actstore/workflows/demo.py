@@ -6,6 +6,7 @@ from actstore.corpus import SAMPLE
 from actstore.extract.run import extract_activations
 from actstore.messages import notify
 from actstore.probes import Results, fit_pca, fit_probes, open_results
+from actstore.results.view import current_results
 from actstore.store.files import Location
 
 
@@ -16,4 +17,4 @@ def run_demo(out: Location = "actstore-demo") -> Results:
     store = extract_activations("gpt2", SAMPLE, folder / "activations.zarr")
     fit_probes(store, ["upos", "inflection", "lemma"], out=folder / "results")
     fit_pca(store, out=folder / "results")
-    return open_results(folder / "results")
+    return current_results(open_results(folder / "results"))

@@ -1,9 +1,7 @@
 """Runs a study: each corpus through each model and analysis, skipping what an earlier run finished."""
 
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +13,15 @@ from actstore.extract.run import estimate_extraction, extract_activations
 from actstore.messages import ActstoreError, format_bytes, notify
 from actstore.models.checkpoints import find_checkpoints
 from actstore.models.names import stored_label
-from actstore.probes import compare, fit_pca, fit_probes, steer
+from actstore.probes.analyses import analyse
+from actstore.query.store import source_of
 from actstore.results.folder import REPORT, ResultsFolder
-from actstore.store.durable import write_durably
 from actstore.store.files import Files, Location
 from actstore.store.plan import stored_labels
 from actstore.store.writer import remove_model
 from actstore.workflows.analogies import rank_analogies
-from actstore.workflows.study_file import Part, Step, Study, Subject, read_study
-
-_ANALYSES: dict[str, Callable[..., object]] = {"probe": fit_probes, "pca": fit_pca, "compare": compare, "steer": steer}
+from actstore.workflows.journal import Journal, Milestone, key_of
+from actstore.workflows.study_file import CorpusStudy, Step, Study, Subject, read_study
 
 
 @dataclass
@@ -46,19 +43,21 @@ class StudyOutcome:
         if self.costs:
             total = Estimate.total(list(self.costs.values()), delete_downloads=False)
             # Each model is downloaded once, however many corpora it reads.
-            downloads = {own.labels[0]: own.download_bytes for own in self.costs.values()}
+            downloads = {cost.labels[0]: cost.download_bytes for cost in self.costs.values()}
             lines.append(f"In all: {replace(total, download_bytes=sum(downloads.values()))}.")
-            largest = format_bytes(max(own.disk_bytes for own in self.costs.values()))
-            lines += [
-                f"Activations are dropped once analysed, so at most {largest} is stored at once."
-            ] * self.drops_activations
+        if self.costs and self.drops_activations:
+            largest = format_bytes(max(cost.disk_bytes for cost in self.costs.values()))
+            lines.append(f"Activations are dropped once analysed, so at most {largest} is stored at once.")
         lines += [f"FAILED {failure}" for failure in self.failures]
-        lines += ["Nothing to do: the study is complete."] * (not lines and not self.steps_run)
-        return "\n".join(lines + [f"Report: {self.report}"] * bool(self.report))
+        if not lines and not self.steps_run:
+            lines.append("Nothing to do: the study is complete.")
+        if self.report:
+            lines.append(f"Report: {self.report}")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
-class _Checkpoint:
+class _Revision:
     subject: Subject  # with no revision but its own
     label: str
     stamp: str
@@ -74,111 +73,116 @@ def run_study(file: Location, out: Location | None = None, *, dry_run: bool = Fa
         **placement: `workers`, `gpus` or `scheduler`.
     """
     Placement(**placement)
-    return _Runner(read_study(Path(file)), Path(out or Path(file).stem), dry_run, placement).run()
+    return _StudyRun(read_study(Path(file)), Path(out or Path(file).stem), dry_run, placement).run()
 
 
-class _Runner:
+class _StudyRun:
     def __init__(self, study: Study, folder: Path, dry_run: bool, placement: dict[str, Any]) -> None:
         self._study, self._folder, self._dry_run, self._placement = study, folder, dry_run, placement
         self._results = ResultsFolder(folder / "results")
         self._outcome = StudyOutcome(drops_activations=study.drop_activations)
-        # Kept among the results, since dropped activations can no longer show what was done with them.
-        self._journal = self._results.path / "study.json"
-        self._done = set(json.loads(self._journal.read_bytes())) if self._journal.exists() else set()
+        self._journal = Journal(self._results)
 
     def run(self) -> StudyOutcome:
         for part in self._study.parts:
-            checkpoints = [own for subject in part.subjects for own in self._checkpoints(subject, part.corpus.name)]
-            if len({own.label for own in checkpoints}) < len(checkpoints):
-                raise ActstoreError(
-                    f"Two models of the corpus {part.corpus.name} have the same label. Give one a `name`."
-                )
-            for together in [[own] for own in checkpoints] if self._study.drop_activations else [checkpoints]:
-                self._run_part(part, together)
-        for own in (own for subject in self._study.analogies for own in self._checkpoints(subject, "analogies")):
-            if (key := _key("analogies", own)) not in self._done and not self._dry_run:
-                with self._noting_failure(f"analogies, {own.label}"):
-                    rank_analogies(own.subject.model, out=self._results.path, **own.subject.settings)
-                    self._finish([key])
+            name = part.corpus.name
+            checkpoints = [checkpoint for subject in part.subjects for checkpoint in self._checkpoints(subject, name)]
+            if len({checkpoint.label for checkpoint in checkpoints}) < len(checkpoints):
+                raise ActstoreError(f"Two models of the corpus {name} have the same label. Give one a `name`.")
+            for together in [[one] for one in checkpoints] if self._study.drop_activations else [checkpoints]:
+                self._run_corpus(part, together)
+        for subject in self._study.analogies:
+            for checkpoint in self._checkpoints(subject, "analogies"):
+                self._run_analogies(checkpoint)
         if self._results.exists and not self._dry_run:
             self._outcome.report = self._results.path / REPORT
-            if self._report_key() not in self._done or not self._outcome.report.exists():
+            if not self._journal.has(self._journal.report) or not self._outcome.report.exists():
                 from actstore.report import write_report
 
                 write_report(self._results.path, full=True)
-                self._finish([self._report_key()], steps=0)
+                self._journal.add([self._journal.report])
         return self._outcome
 
-    def _report_key(self) -> str:
-        return "report " + _key(sorted(key for key in self._done if not key.startswith("report")))
-
-    def _checkpoints(self, subject: Subject, place: str) -> list[_Checkpoint]:
+    def _checkpoints(self, subject: Subject, place: str) -> list[_Revision]:
         found, settings = [], subject.settings
         with self._noting_failure(f"{place}, {subject.name}"):
-            for own in find_checkpoints(subject.model, settings.get("revisions")):
-                alone = replace(subject, settings={**settings, "revisions": [own.revision] if own.revision else None})
-                label = stored_label(
-                    subject.model, settings.get("name"), own.revision, bool(settings.get("random_init"))
+            for saved in find_checkpoints(subject.model, settings.get("revisions")):
+                alone = replace(
+                    subject, settings={**settings, "revisions": [saved.revision] if saved.revision else None}
                 )
-                found.append(_Checkpoint(alone, label, own.stamp))
+                label = stored_label(
+                    subject.model, settings.get("name"), saved.revision, bool(settings.get("random_init"))
+                )
+                found.append(_Revision(alone, label, saved.stamp))
         return found
 
-    def _run_part(self, part: Part, checkpoints: Sequence[_Checkpoint]) -> None:
-        corpus, store = part.corpus, self._folder / "stores" / f"{part.corpus.name}.zarr"
-        annotations = digest_of(
-            *(table[name] for table in (corpus.texts, corpus.words, *corpus.spans.values()) for name in table)
-        )
+    def _run_analogies(self, checkpoint: _Revision) -> None:
+        milestone = Milestone(key_of("analogies", checkpoint.label), key_of("analogies", checkpoint))
+        if not self._journal.has(milestone) and not self._dry_run:
+            with self._noting_failure(f"analogies, {checkpoint.label}"):
+                rank_analogies(checkpoint.subject.model, out=self._results.path, **checkpoint.subject.settings)
+                self._finish([milestone])
 
-        def key(step: Step | None, own: _Checkpoint) -> str:
-            partners = (
-                [other.label for other in _takers(step, checkpoints)] if step and step.analysis == "compare" else []
-            )
-            return _key(corpus.name, annotations, step and (step.analysis, step.arguments), partners, own)
+    def _run_corpus(self, part: CorpusStudy, checkpoints: Sequence[_Revision]) -> None:
+        corpus, store = part.corpus, self._folder / "stores" / f"{part.corpus.name}.zarr"
+        tables = corpus.texts, corpus.words, *corpus.spans.values()
+        annotations = digest_of(*(table[name] for table in tables for name in table))
+
+        def milestone(step: Step | None, checkpoint: _Revision) -> Milestone:
+            asked = step and (step.analysis, step.arguments)
+            partners = [other.label for other in _takers(step, checkpoints)] if _compares(step) else []
+            key = key_of(corpus.name, annotations, asked, partners, checkpoint, *_other_stores(step))
+            return Milestone(key_of(corpus.name, asked, checkpoint.label), key)
+
+        def lacking(step: Step | None) -> list[_Revision]:
+            takers = _takers(step, checkpoints)
+            undone = [checkpoint for checkpoint in takers if not self._journal.has(milestone(step, checkpoint))]
+            return takers if undone and _compares(step) else undone
 
         steps: list[Step | None] = [*part.steps] or [None]  # a corpus with no analysis is only extracted
-        to_do = [
-            (step, [own for own in _takers(step, checkpoints) if key(step, own) not in self._done]) for step in steps
-        ]
-        stored = [
-            own for own in checkpoints if any(own in takers for _, takers in to_do) and self._extract(part, own, store)
-        ]
+        to_do = [(step, lacking(step)) for step in steps]
+        needed = [checkpoint for checkpoint in checkpoints if any(checkpoint in takers for _, takers in to_do)]
+        stored = [checkpoint for checkpoint in needed if self._extract(part, checkpoint, store)]
         for step, takers in to_do:
-            if ready := [own for own in takers if own in stored]:
-                with self._noting_failure(
-                    f"{corpus.name}, {step and step.analysis} on {', '.join(own.label for own in ready)}"
+            ready = [checkpoint for checkpoint in takers if checkpoint in stored]
+            if ready and self._analyse(corpus.name, step, ready, store):
+                is_whole = len(ready) == len(takers) or not _compares(step)
+                self._finish([milestone(step, checkpoint) for checkpoint in ready] if is_whole else [])
+        if self._study.drop_activations and part.steps and not self._dry_run:
+            for checkpoint in checkpoints:
+                if not any(checkpoint in lacking(step) for step in steps) and checkpoint.label in stored_labels(
+                    Files(store)
                 ):
-                    if step:
-                        notify(f"Study: {corpus.name}, {step.analysis} on {', '.join(own.label for own in ready)}.")
-                        arguments = {**step.arguments, **self._placement, "model": [own.label for own in ready]}
-                        _ANALYSES[step.analysis](store, out=self._results.path, **arguments)
-                    self._finish(
-                        [
-                            key(step, own)
-                            for own in ready
-                            if len(ready) == len(takers) or not step or step.analysis != "compare"
-                        ]
-                    )
-        for own in checkpoints if self._study.drop_activations and part.steps and not self._dry_run else ():
-            is_analysed = all(key(step, own) in self._done for step in steps if _takers(step, [own]))
-            if is_analysed and own.label in stored_labels(Files(store)):
-                remove_model(store, own.label)
+                    remove_model(store, checkpoint.label)
 
-    def _extract(self, part: Part, own: _Checkpoint, store: Path) -> bool:
+    def _extract(self, part: CorpusStudy, checkpoint: _Revision, store: Path) -> bool:
         """Whether its activations are now stored."""
-        name, arguments = f"{part.corpus.name}, {own.label}", {**own.subject.settings, **self._placement}
+        name, model = f"{part.corpus.name}, {checkpoint.label}", checkpoint.subject.model
+        arguments = {**checkpoint.subject.settings, **self._placement}
         with self._noting_failure(name):
             if self._dry_run:
-                self._outcome.costs[name] = estimate_extraction(own.subject.model, part.corpus, store, **arguments)
+                self._outcome.costs[name] = estimate_extraction(model, part.corpus, store, **arguments)
                 return False
             notify(f"Study: {name}.")
-            extract_activations(own.subject.model, part.corpus, store, **arguments)
+            extract_activations(model, part.corpus, store, **arguments)
             return True
         return False
 
-    def _finish(self, keys: list[str], steps: int = 1) -> None:
-        self._done.update(keys)
-        self._outcome.steps_run += steps
-        write_durably(self._journal, [json.dumps(sorted(self._done), indent=1).encode()])
+    def _analyse(self, corpus: str, step: Step | None, checkpoints: Sequence[_Revision], store: Path) -> bool:
+        """Whether it went well."""
+        if step is None:
+            return True
+        labels = [checkpoint.label for checkpoint in checkpoints]
+        name = f"{corpus}, {step.analysis} on {', '.join(labels)}"
+        with self._noting_failure(name):
+            notify(f"Study: {name}.")
+            analyse(step.analysis, store, self._results.path, **step.arguments, **self._placement, model=labels)
+            return True
+        return False
+
+    def _finish(self, milestones: list[Milestone]) -> None:
+        self._journal.add(milestones)
+        self._outcome.steps_run += 1
 
     @contextmanager
     def _noting_failure(self, what: str) -> Iterator[None]:
@@ -189,9 +193,22 @@ class _Runner:
             notify(f"Study: going on without {self._outcome.failures[-1]}")
 
 
-def _takers(step: Step | None, checkpoints: Sequence[_Checkpoint]) -> list[_Checkpoint]:
-    return [own for own in checkpoints if step is None or step.models is None or own.subject.name in step.models]
+def _takers(step: Step | None, checkpoints: Sequence[_Revision]) -> list[_Revision]:
+    if step is None or step.models is None:
+        return list(checkpoints)
+    return [checkpoint for checkpoint in checkpoints if checkpoint.subject.name in step.models]
 
 
-def _key(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=vars).encode()).hexdigest()[:24]
+def _compares(step: Step | None) -> bool:
+    return step is not None and step.analysis == "compare"
+
+
+def _other_stores(step: Step | None) -> list[Any]:
+    """The state of each store that a step tests or calibrates on. They lie outside the study, and may be replaced."""
+    arguments, states = step.arguments if step else {}, []
+    named = [arguments.get(key, []) for key in ("test", "calibrate")]
+    for location in (name for names in named for name in ([names] if isinstance(names, str) else names)):
+        with suppress(ActstoreError):  # the name of a split
+            source = source_of(location)
+            states.append([source.manifest(), *(source.value_digests(source.plan(label)) for label in source.labels())])
+    return states

@@ -5,32 +5,30 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from actstore.compute.placement import Placement
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.load import read_data, shaped
+from actstore.corpus.settings import CorpusSettings
 from actstore.corpus.tables import Corpus
 from actstore.corpus.transfer import transfer_annotations
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.models.names import check_label
 from actstore.options import parse_names
-from actstore.probes.fitting.kinds import PROBES
-from actstore.probes.settings import ProbeSettings, Selection
+from actstore.probes.analyses import ANALYSES, analysis_named
 from actstore.tasks.catalogue import find_task
 
-_OWN_KEYS = {"probe": ("tasks", "probes"), "pca": ("task",), "compare": ("task", "sample"), "steer": ("task",)}
-_SETTINGS = {"probe": ProbeSettings, "pca": Selection, "compare": Selection, "steer": ProbeSettings}
-_READING = {"format": None, "encoding": "utf-8", "text_column": None}
-_OF_THE_CORPUS = ("data", "annotations", "optional", "models", "context", "limit", *_READING)
+_OF_STORES = [name for name, listed in ANALYSES.items() if listed.reads_store]
+_OF_THE_CORPUS = ("data", "annotations", "optional", "models", *CorpusSettings.names())
 
 
 @dataclass(frozen=True)
 class Step:
-    """One `[[probe]]`, `[[pca]]`, `[[compare]]` or `[[steer]]` table."""
+    """One table such as `[[probe]]`."""
 
     analysis: str
     arguments: dict[str, Any]
@@ -47,7 +45,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Part:
+class CorpusStudy:
     corpus: Corpus
     subjects: list[Subject]
     steps: list[Step]
@@ -55,7 +53,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Study:
-    parts: list[Part]
+    parts: list[CorpusStudy]
     analogies: list[Subject]
     drop_activations: bool
 
@@ -66,25 +64,25 @@ def read_study(path: Path) -> Study:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ActstoreError(f"{path} is not valid TOML: {error}.") from error
     with _within(str(path)):
-        _check_keys(content, ("models", "extract", "corpora", "analogies", "drop_activations", *_SETTINGS))
+        _check_keys(content, ("models", "extract", "corpora", "analogies", "drop_activations", *_OF_STORES))
         if not content.get("corpora"):
             raise ActstoreError("it needs a [corpora.NAME] table with `data`.")
         steps = [
             (kind, index, table)
-            for kind in _SETTINGS
+            for kind in _OF_STORES
             for index, table in enumerate(_listed(content.get(kind, [])), start=1)
         ]
         parts, names = [], set()
         for name, table in content["corpora"].items():
             with _within(f"[corpora.{name}]"):
-                own = {key: value for key, value in table.items() if key not in _OF_THE_CORPUS}
+                extraction = {key: value for key, value in table.items() if key not in _OF_THE_CORPUS}
                 subjects = _subjects(
-                    table.get("models", content.get("models", [])), content.get("extract", {}) | own, path.parent
+                    table.get("models", content.get("models", [])), content.get("extract", {}) | extraction, path.parent
                 )
                 names |= {subject.name for subject in subjects}
                 corpus = _corpus(check_label(name), table, path.parent)
             if corpus:
-                parts.append(Part(corpus, subjects, list(_steps(steps, corpus, content["corpora"]))))
+                parts.append(CorpusStudy(corpus, subjects, list(_steps(steps, corpus, content["corpora"]))))
         for kind, index, table in steps:
             with _within(f"[[{kind}]] number {index}"):
                 for model in parse_names(table.get("models", [])):
@@ -104,7 +102,8 @@ def read_study(path: Path) -> Study:
 def _corpus(name: str, table: dict[str, Any], folder: Path) -> Corpus | None:
     if "data" not in table:
         raise ActstoreError("it needs `data`.")
-    reading: list[Any] = [table.get(key, usual) for key, usual in _READING.items()]
+    settings = CorpusSettings(**{key: table[key] for key in CorpusSettings.names() if key in table})
+    reading = settings.format, settings.encoding, settings.text_column
     data = [_located(file, folder) for file in _listed(table["data"])]
     if table.get("optional") and not all(os.path.exists(file.partition("=")[2] or file) for file in data):
         notify(f"Leaving out the optional corpus {name}, since {', '.join(data)} is not there.")
@@ -112,7 +111,7 @@ def _corpus(name: str, table: dict[str, Any], folder: Path) -> Corpus | None:
     if unset := re.search(r"\$\{?(\w+)", " ".join(data)):
         raise ActstoreError(f"the environment variable {unset[1]} is not set.")
     read = read_data(data, *reading)
-    corpus = shaped(read.annotating(read.corpus), table.get("context", "text"), table.get("limit"))
+    corpus = shaped(read.annotating(read.corpus), settings.context, settings.limit)
     for file in _listed(table.get("annotations", [])):
         more = read_data(_located(file, folder), *reading)
         corpus = more.annotating(transfer_annotations(corpus, more.corpus, overwrite=False) if more.corpus else corpus)
@@ -127,7 +126,7 @@ def _subjects(entries: Any, shared: dict[str, Any], folder: Path) -> list[Subjec
         if not isinstance(model := settings.pop("model", None), str):
             raise ActstoreError(f"each model is a name, or a table with `model`, not {entry}.")
         ExtractSettings(**settings)
-        name = settings.get("name") or model + "@random" * bool(settings.get("random_init"))
+        name = settings.get("name") or (f"{model}@random" if settings.get("random_init") else model)
         subjects.append(Subject(name, _located(model, folder) if model.startswith((".", "$")) else model, settings))
     if not subjects:
         raise ActstoreError("it needs `models`, here or at the top of the file.")
@@ -137,24 +136,16 @@ def _subjects(entries: Any, shared: dict[str, Any], folder: Path) -> list[Subjec
 def _steps(tables: list[tuple[str, int, dict[str, Any]]], corpus: Corpus, corpora: Mapping[str, Any]) -> Iterator[Step]:
     for kind, index, table in tables:
         with _within(f"[[{kind}]] number {index}"):
-            _check_keys(
-                table,
-                [
-                    "corpora",
-                    "models",
-                    *_OWN_KEYS[kind],
-                    *(name for name in _names_in(_SETTINGS[kind]) if name != "model"),
-                ],
-            )
+            settings_type = analysis_named(kind).settings_type
+            _check_keys(table, ["corpora", "models", *(name for name in _names_in(settings_type) if name != "model")])
             arguments = {key: value for key, value in table.items() if key not in ("corpora", "models")}
-            _SETTINGS[kind](**{key: value for key, value in arguments.items() if key not in _OWN_KEYS[kind]})
-            tasks = parse_names(table.get(_OWN_KEYS[kind][0], []))
-            if not tasks and kind in ("probe", "steer"):
-                raise ActstoreError(f"it needs `{_OWN_KEYS[kind][0]}`.")
-            for probe in parse_names(table.get("probes", [])):
-                require_choice("probe", probe, PROBES)
+            for declared in fields(settings_type):
+                if declared.default is MISSING and not arguments.get(declared.name):
+                    raise ActstoreError(f"it needs `{declared.name}`.")
+            settings_type(**arguments)
+            tasks = parse_names(table.get("tasks", table.get("task", [])))
             if corpus.name not in [
-                require_choice("corpus", own, corpora) for own in parse_names(table.get("corpora", corpora))
+                require_choice("corpus", name, corpora) for name in parse_names(table.get("corpora", corpora))
             ]:
                 continue
             with _within(f"for the corpus {corpus.name}"):
@@ -172,8 +163,8 @@ def _located(name: str, folder: Path) -> str:
     )
 
 
-def _names_in(settings: type) -> list[str]:
-    return [field.name for field in fields(settings) if field.name not in {own.name for own in fields(Placement)}]
+def _names_in(settings: type[Placement]) -> list[str]:
+    return [name for name in settings.names() if name not in Placement.names()]
 
 
 def _check_keys(table: Mapping[str, Any], known: Any) -> None:

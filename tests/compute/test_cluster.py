@@ -89,8 +89,8 @@ def test_the_rows_of_a_single_layer_are_shared_out(scheduler, store):
 
 
 def test_the_client_that_is_open_is_used(scheduler):
-    with distributed.Client(scheduler.scheduler.address) as own, open_cluster(Placement(), "cupy") as cluster:
-        assert (cluster.client, cluster.n_workers) == (own, 2)
+    with distributed.Client(scheduler.scheduler.address) as client, open_cluster(Placement(), "cupy") as cluster:
+        assert (cluster.client, cluster.n_workers) == (client, 2)
 
 
 def test_a_store_that_workers_cannot_see_is_refused(scheduler, tiny):
@@ -112,7 +112,7 @@ def test_local_workers_get_a_gpu_each_and_their_share_of_cores(monkeypatch):
         assert (cluster.gpu, cluster.n_workers) == (0, 2)
         assert sorted(cluster.client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["6", "GPU-abc"]
         pools = cluster.client.run(lambda: (np.ones(1), threadpoolctl.threadpool_info())[1]).values()
-        assert {pool["num_threads"] for own in pools for pool in own} == {2}
+        assert {pool["num_threads"] for of_worker in pools for pool in of_worker} == {2}
     assert dict(os.environ) == before
     assert gpus.visible_devices([0, 2], 3) == ["4", "6", "4"]
     with open_cluster(Placement(gpus="2"), "cupy") as cluster:

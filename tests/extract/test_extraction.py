@@ -208,7 +208,7 @@ def test_the_estimate_needs_no_weights_and_matches_what_is_written(tiny, corpus,
     selections = [opened.select(component=name, unit="subword") for name in ("resid", "attn")]
     assert (estimate.tokens, estimate.disk_bytes) == (
         selections[0].sizes["token"],
-        sum(own.nbytes for own in selections),
+        sum(selection.nbytes for selection in selections),
     )
 
 

@@ -65,7 +65,9 @@ def test_offsets_without_width_are_refused(store):
     class Broken(transformers.PreTrainedTokenizerFast):
         def __call__(self, *arguments, **options):
             encoded = super().__call__(*arguments, **options)
-            encoded["offset_mapping"] = [[(start, start) for start, _ in own] for own in encoded["offset_mapping"]]
+            encoded["offset_mapping"] = [
+                [(start, start) for start, _ in offsets] for offsets in encoded["offset_mapping"]
+            ]
             return encoded
 
     tokenizer = Broken(tokenizer_object=byte_level_tokenizer().backend_tokenizer)

@@ -21,20 +21,20 @@ def test_the_three_backends_agree_on_real_models(name, corpus, store):
     for backend in ("hf", *BACKENDS):
         opened = extract_activations(name, corpus, store, name=backend, backend=backend, components=COMPONENTS)
     for component in COMPONENTS:
-        own, *others = opened.select(["hf", *BACKENDS], component, unit="subword").values
+        hooked, *others = opened.select(["hf", *BACKENDS], component, unit="subword").values
         for values in others:
-            assert np.linalg.norm(values - own) / np.linalg.norm(own) < 1e-3
+            assert np.linalg.norm(values - hooked) / np.linalg.norm(hooked) < 1e-3
             # Pythia's attention scores are so large that float32 rounding moves single heads by more than this.
             if name == "gpt2" or component == "resid":
-                assert relative_error(values, own) < 1e-3
+                assert relative_error(values, hooked) < 1e-3
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", ["llama", "olmo2", "gemma2", "bert"])
 def test_backends_agree_on_tiny_models(family, backend, tiny, corpus, store):
-    for own in ("hf", backend):
+    for label in ("hf", backend):
         opened = extract_activations(
-            tiny(family), corpus, store, name=own, backend=own, components=COMPONENTS, final_norm=True
+            tiny(family), corpus, store, name=label, backend=label, components=COMPONENTS, final_norm=True
         )
     for component in COMPONENTS:
         assert relative_error(*opened.select(component=component).values) < 1e-3

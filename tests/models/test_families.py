@@ -7,7 +7,15 @@ from actstore.corpus import load_corpus
 from actstore.extract import extract_activations
 from actstore.models.families import FAMILIES, Family
 from actstore.points import COMPONENTS
-from tests.support.models import CONFIGS, LAYERS, OUTSIDE_THE_TABLE, Plain, relative_error
+from tests.support.models import (
+    CONFIGS,
+    LAYERS,
+    OUTSIDE_THE_TABLE,
+    Plain,
+    byte_level_tokenizer,
+    relative_error,
+    tiny_model,
+)
 
 REAL = {
     "openai-community/gpt2": 1e-4,
@@ -28,10 +36,10 @@ def worst_errors(name, texts, store):
     opened, plain = extract_activations(name, texts, store, components=COMPONENTS, final_norm=True), Plain(name)
     expected = [plain.components(text) for text in texts]
     return {
-        own: relative_error(
-            opened.select(component=own, unit="subword")[0], np.concatenate([e[own] for e in expected], 1)
+        component: relative_error(
+            opened.select(component=component, unit="subword")[0], np.concatenate([e[component] for e in expected], 1)
         )
-        for own in COMPONENTS
+        for component in COMPONENTS
     }
 
 
@@ -61,7 +69,7 @@ def test_real_models_give_what_transformers_gives_text_by_text(name, texts, stor
 def test_contributions_add_up_to_the_residual_stream(family, tiny, texts, store):
     opened = extract_activations(tiny(family), texts, store, components="resid,attn_out,mlp_out")
     resid, attention, mlp = (
-        opened.select(component=own, unit="subword").values[0] for own in ("resid", "attn_out", "mlp_out")
+        opened.select(component=component, unit="subword").values[0] for component in ("resid", "attn_out", "mlp_out")
     )
     assert relative_error(resid[:-1] + attention + mlp, resid[1:]) < 1e-5
 
@@ -114,3 +122,17 @@ def test_heads_of_grouped_query_attention_project_to_its_output(tiny, sample, st
         opened.select(component="attn", heads=[3, 0]), by_head[..., [3, 0], :].reshape(1, 1, -1, 24)
     )
     np.testing.assert_allclose(opened.select(component="attn", heads="mean"), by_head.mean(3), atol=1e-6)
+
+
+def test_a_small_leak_between_packed_texts_is_not_taken_for_the_rounding_of_sixteen_bits(texts, store, notices):
+    model = tiny_model("llama").to(torch.bfloat16)
+    settings = {"tokenizer": byte_level_tokenizer(), "layers": 2}
+    extract_activations(model, texts, store, name="sound", **settings)
+    assert "Batching changed" not in notices.text
+
+    def leak(_module, _inputs, output):
+        return output + 0.004 * output.cumsum(1) / torch.arange(1, output.shape[1] + 1)[:, None].bfloat16().sqrt()
+
+    model.model.layers[0].register_forward_hook(leak)
+    extract_activations(model, texts, store, name="leaking", **settings)
+    assert "sorted by length" in notices.text

@@ -15,7 +15,7 @@ from tests.support.data import given_splits, planted_classes, text_store
 
 def kernel_cka(x, y):
     centring = np.eye(len(x)) - 1 / len(x)
-    k, m = (centring @ own @ own.T @ centring for own in (x.astype(np.float64), y.astype(np.float64)))
+    k, m = (centring @ rows @ rows.T @ centring for rows in (x.astype(np.float64), y.astype(np.float64)))
     return (k * m).sum() / np.sqrt((k * k).sum() * (m * m).sum())
 
 
@@ -57,12 +57,14 @@ def test_steering_by_hand(store, tmp_path, notices):
     means = [values[0, (split == "train") & (labels == label)].mean(0) for label in classes]
     for (method, strength), row in table.iterrows():
         changes, flips = [], []
-        for x, own in zip(values[0, split == "test"], map(classes.index, labels[split == "test"]), strict=True):
-            for target in {0, 1, 2} - {own}:
+        for x, truth in zip(values[0, split == "test"], map(classes.index, labels[split == "test"]), strict=True):
+            for target in {0, 1, 2} - {truth}:
                 contrast = means[target] - strength * np.mean([means[other] for other in {0, 1, 2} - {target}], axis=0)
                 before, after = (
                     probabilities(x),
-                    probabilities(x + (contrast if method == "contrast" else strength * (means[target] - means[own]))),
+                    probabilities(
+                        x + (contrast if method == "contrast" else strength * (means[target] - means[truth]))
+                    ),
                 )
                 changes.append(after[target] - before[target])
                 flips += [after.argmax() == target] * int(before.argmax() != target)
@@ -83,9 +85,11 @@ def test_models_are_correlated_over_tasks_and_relative_depth():
     }
     alike = {"run": "r", "component": "resid", "head": "", "probe": "ridge", "test": "test", "r2": np.nan}
     scores = pd.concat(
-        pd.DataFrame({**alike, "model": model, "task": task, "accuracy": own, "depth": np.linspace(0, 1, len(own))})
-        for (model, task), own in curves.items()
+        pd.DataFrame({**alike, "model": model, "task": task, "accuracy": curve, "depth": np.linspace(0, 1, len(curve))})
+        for (model, task), curve in curves.items()
     )
-    grid = {key: np.interp(np.linspace(0, 1, 21), np.linspace(0, 1, len(own)), own) for key, own in curves.items()}
+    grid = {
+        key: np.interp(np.linspace(0, 1, 21), np.linspace(0, 1, len(curve)), curve) for key, curve in curves.items()
+    }
     expected = pearsonr(*(np.concatenate([grid[model, "x"], grid[model, "y"]]) for model in "ab"))[0]
     assert model_correlations(scores)["pearson"].tolist() == pytest.approx([1, expected, expected, 1])

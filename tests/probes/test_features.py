@@ -45,7 +45,7 @@ def features(store, task, **selection):
     subset = subset.rows_in(source, site.plan, selection.get("pool"))
     with array_backend(None) as backend:
         layers = site.features([(source, site.plan)], site.layers)
-        return np.stack([np.concatenate([block.values for block in own.blocks(subset, backend)]) for own in layers])
+        return np.stack([np.concatenate([block.values for block in layer.blocks(subset, backend)]) for layer in layers])
 
 
 @pytest.mark.parametrize("model", ["gpt2", "bert"])

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -71,7 +73,8 @@ def test_the_forest_is_that_of_scikit_learn(store, monkeypatch):
 
     def votes(trees, name):
         return np.stack(
-            [own.predict_proba(*rows(name, values[0]))[:, 1] for own in references[trees].estimators_], axis=1
+            [estimator.predict_proba(*rows(name, values[0]))[:, 1] for estimator in references[trees].estimators_],
+            axis=1,
         )
 
     classes = np.unique(labels)
@@ -173,9 +176,9 @@ def test_the_span_encoder_is_a_plain_lstm_over_each_spans_subwords(tiny, sample,
     )
     opened = extract_activations(tiny("gpt2"), table[texts.str.len() > 20], store, layers=1)
     results = fit_probes(opened, "label", "bilstm", paper=True, hidden=6, max_steps=3)
-    arrays = {name: torch.tensor(own).float() for name, own in load_probe(results.path).arrays.items()}
+    arrays = {name: torch.tensor(array).float() for name, array in load_probe(results.path).arrays.items()}
     lstm, plain = torch.nn.LSTM(32, 6, 2, bidirectional=True), Plain(tiny("gpt2"))
-    lstm.load_state_dict({name[5:]: own for name, own in arrays.items() if name.startswith("lstm_")})
+    lstm.load_state_dict({name[5:]: array for name, array in arrays.items() if name.startswith("lstm_")})
     for row in results.predictions.merge(results.examples, on="example").itertuples():
         encoded = plain.tokenizer(opened.texts["text"][row.text], return_offsets_mapping=True)
         states, spans = torch.tensor(plain.hidden_states(encoded["input_ids"])[1]) * arrays["gamma"], []
@@ -212,3 +215,34 @@ def test_keeping_every_row_on_a_device_changes_no_batch(probe, words, monkeypatc
     monkeypatch.setattr(inputs, "free_device_memory", lambda _: 1 << 40)
     pd.testing.assert_frame_equal(fit_probes(words, "signal", probe, **settings).predictions, read_again, atol=1e-5)
     assert len(reads) == 6
+
+
+def test_a_mix_is_plain_pytorch_trained_on_a_weighted_sum_of_layers(store):
+    values, labels = planted_classes(500, 10, 3, layers=3, noise=2)
+    results = fitted(store, values, labels, "mix", layers=2, paper=True, batch_size=300, max_steps=6, patience=9)
+    assert results.scores["n_steps"][0] == 6
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(10, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3))
+    logits, gamma = torch.zeros(3, requires_grad=True), torch.ones(1, requires_grad=True)
+    groups = [{"params": plain.parameters()}, {"params": [logits, gamma], "lr": 1e-2}]
+    optimiser, x = torch.optim.AdamW(groups, 1e-3, weight_decay=0.01), values.swapaxes(0, 1)
+    train, y = map(torch.tensor, rows("train", x, np.unique(labels, return_inverse=True)[1]))
+
+    def scores(layers):
+        return plain(gamma * (logits.softmax(0)[:, None] * layers).sum(1))
+
+    for _ in range(6):
+        torch.nn.functional.cross_entropy(scores(train), y).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    np.testing.assert_allclose(results.table("mixing")["weight"], logits.softmax(0).detach(), atol=1e-5)
+    expected = scores(torch.tensor(*rows("test", x))).max(1).values.detach()
+    np.testing.assert_allclose(results.predictions["score"], expected, atol=1e-4)
+
+
+def test_one_fold_that_does_not_converge_shows(store, monkeypatch, notices):
+    solve, calls = logistic._Standardised.solve, itertools.count()
+    monkeypatch.setattr(logistic._Standardised, "solve", lambda *given: (solve(*given)[0], next(calls) > 0))
+    results = fitted(store, *planted_classes(300, 4, 2), "logistic", alpha=1, folds=5, control="none")
+    assert (next(calls), results.scores["converged"][0]) == (5, 0)
+    assert "1 logistic fits did not converge" in notices.text

@@ -17,7 +17,7 @@ def test_components_are_those_of_scikit_learn(store):
     results = fit_pca(text_store(store, values))
     row, reference = results.dimensionality.iloc[0], PCA(50, svd_solver="full").fit(values.astype(np.float64))
     assert [row["id50"], row["id70"], row["id90"], row["outlier_rows"]] == [*dimensionalities(values), 0]
-    arrays, _ = load_arrays(components_path(results.path, row))
+    arrays, _ = load_arrays(results.path / components_path(row))
     np.testing.assert_allclose(arrays["components"], reference.components_, atol=1e-5)
     np.testing.assert_allclose(arrays["explained_variance"][:50], reference.explained_variance_)
     np.testing.assert_allclose(arrays["mean"], reference.mean_)
@@ -33,7 +33,7 @@ def test_a_massive_row_is_reported_with_the_figures_without_it(outlier, store, n
     assert [row[f"id{share}_without_outliers"] for share in (50, 70, 90)] == dimensionalities(
         np.delete(values, outlier, 0)
     )
-    assert load_arrays(components_path(results.path, row))[0]["outliers"].tolist() == [[outlier]]
+    assert load_arrays(results.path / components_path(row))[0]["outliers"].tolist() == [[outlier]]
     assert f"text {outlier}:" in notices.text
 
 

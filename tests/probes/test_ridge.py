@@ -31,18 +31,19 @@ def test_predictions_and_scores_are_those_of_scikit_learn(classes, intercept, al
         text_store(store, values, label=labels, split=split), "label", alpha=alpha, intercept=intercept
     )
     reference = RidgeClassifier(alpha, fit_intercept=intercept).fit(x[split == "train"], labels[split == "train"])
-    own, truth, row = predicted(results), labels[split == "test"], results.scores.iloc[0]
-    assert np.mean(own == reference.predict(x[split == "test"])) >= 0.999
-    assert row["accuracy"] == pytest.approx(metrics.accuracy_score(truth, own))
-    assert row["macro_f1"] == pytest.approx(metrics.f1_score(truth, own, average="macro"))
+    guessed, truth, row = predicted(results), labels[split == "test"], results.scores.iloc[0]
+    assert np.mean(guessed == reference.predict(x[split == "test"])) >= 0.999
+    assert row["accuracy"] == pytest.approx(metrics.accuracy_score(truth, guessed))
+    assert row["macro_f1"] == pytest.approx(metrics.f1_score(truth, guessed, average="macro"))
     assert row["validation_score"] == pytest.approx(
         reference.score(x[split == "dev"], labels[split == "dev"]), abs=2e-3
     )
     assert (row["n_train"], row["n_test"]) == (3000, 1000)
-    arrays, description = load_arrays(probe_path(results.path, row))
+    arrays, description = load_arrays(results.path / probe_path(row))
     assert (
         np.mean(
-            np.array(description["labels"])[(x[split == "test"] @ arrays["weight"].T + arrays["bias"]).argmax(1)] == own
+            np.array(description["labels"])[(x[split == "test"] @ arrays["weight"].T + arrays["bias"]).argmax(1)]
+            == guessed
         )
         >= 0.999
     )
@@ -107,7 +108,9 @@ def test_the_control_task_is_solved_by_memorising_word_types_alone(sample, store
     assert memorised["accuracy_unseen"] == pytest.approx(np.mean((predicted(results, layer=0) == test["label"])[~seen]))
     assert noise["control_accuracy"] < 0.2
     majority = train["label"].mode()[0]
-    usual = train.groupby("lower")["label"].agg(lambda own: max(own.mode(), key=train["label"].value_counts().get))
+    usual = train.groupby("lower")["label"].agg(
+        lambda of_type: max(of_type.mode(), key=train["label"].value_counts().get)
+    )
     assert noise["majority_accuracy"] == pytest.approx(np.mean(test["label"] == majority))
     assert noise["type_accuracy"] == pytest.approx(np.mean(test["lower"].map(usual).fillna(majority) == test["label"]))
     assert fit_probes(opened, "upos", alpha=0.01, layers=0, control="shuffle").scores["control_accuracy"][0] < 0.25
@@ -119,7 +122,8 @@ def test_each_head_at_once_equals_each_head_alone(tiny_store):
     assert len(together.scores) == 8
     assert len(together.predictions) == 0
     alone = fit_probes(tiny_store, "upos", heads=[2], **settings).scores
-    pd.testing.assert_frame_equal(together.table("scores", head="2"), alone, check_like=True, check_dtype=False)
+    of_head = together.table("scores", head="2").assign(run=alone["run"])
+    pd.testing.assert_frame_equal(of_head, alone, check_like=True, check_dtype=False)
     mean = fit_probes(tiny_store, "upos", heads="mean", alpha=1, **settings)
     x, examples = (
         open_store(tiny_store).select("gpt2", "attn", 3, heads="mean").values[0, 0].astype(np.float64),

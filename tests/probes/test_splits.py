@@ -20,9 +20,9 @@ from tests.support.data import given_splits, planted_classes, text_store
 def test_drawn_splits_are_stratified(classes, seed):
     labels, count = Labels("class", [], np.array(classes)), len(classes)
     names = split_examples(pd.Categorical([""] * count), np.arange(count), labels, ProbeSettings(), seed, [], []).names
-    for own in (names, *(names[labels.values == label] for label in set(classes))):
+    for of_class in (names, *(names[labels.values == label] for label in set(classes))):
         for name, share in (("train", 0.7), ("dev", 0.1), ("test", 0.2)):
-            assert abs(np.sum(own == name) - share * len(own)) <= 1.5
+            assert abs(np.sum(of_class == name) - share * len(of_class)) <= 1.5
 
 
 def test_drawn_splits_keep_texts_whole_and_are_the_same_for_every_model(tiny_store, notices):
@@ -88,11 +88,11 @@ def test_what_is_left_out_is_counted_and_leaks_are_warned_of(tiny, store, notice
 def test_transfer_and_thresholds(store, tmp_path, notices):
     values, labels = planted_classes(1500, 6, 2, noise=2)
     split, x = np.where(np.arange(1000) < 900, given_splits(1000), "ood"), values[0].astype(np.float64)
-    own = text_store(store, values[:, :1000], label=labels[:1000], split=split)
+    probed = text_store(store, values[:, :1000], label=labels[:1000], split=split)
     other = text_store(tmp_path / "other.zarr", values[:, 1000:1300], label=labels[1000:1300])
     benign = text_store(tmp_path / "benign.zarr", values[:, 1300:])
     settings = {"alpha": 1, "positive": "c0000", "fpr": 0.1}
-    scores = fit_probes(own, "label", test=["ood", other], **settings).scores.set_index("n_test")
+    scores = fit_probes(probed, "label", test=["ood", other], **settings).scores.set_index("n_test")
     reference = RidgeClassifier(1).fit(x[:1000][split == "train"], labels[:1000][split == "train"])
     score, positive = -reference.decision_function(x), labels == "c0000"
     dev = np.flatnonzero(split == "dev")
@@ -105,7 +105,7 @@ def test_transfer_and_thresholds(store, tmp_path, notices):
         assert (row["recall"], row["fpr"]) == pytest.approx(
             (flagged[positive[rows]].mean(), flagged[~positive[rows]].mean())
         )
-    calibrated = fit_probes(own, "label", calibrate=benign, **settings).scores
+    calibrated = fit_probes(probed, "label", calibrate=benign, **settings).scores
     assert calibrated["threshold"][0] == pytest.approx(np.sort(score[1300:])[-21])
 
 
@@ -168,20 +168,20 @@ def test_another_store_changes_neither_the_task_nor_its_own_scores(store, tmp_pa
     values, labels = planted_classes(400, 6, 2)
     columns = {
         "label": labels,
-        "tags": [str([str(own), "x"][: 1 + n % 2]) for n, own in enumerate(labels)],
+        "tags": [str([str(label), "x"][: 1 + n % 2]) for n, label in enumerate(labels)],
         "split": given_splits(400),
     }
-    own = text_store(store, values, **columns)
-    other = text_store(tmp_path / "b.zarr", values, **{**columns, "tags": [[*"abc", own] for own in labels]})
-    alone, both = (fit_probes(own, "tags", test=test).table("scores", test="test") for test in ((), other))
+    probed = text_store(store, values, **columns)
+    other = text_store(tmp_path / "b.zarr", values, **{**columns, "tags": [[*"abc", label] for label in labels]})
+    alone, both = (fit_probes(probed, "tags", test=test).table("scores", test="test") for test in ((), other))
     assert (both["accuracy"][0], both["n_classes"][0]) == (alone["accuracy"][0], 3)
     assert "3 labels of tags" in notices.text
-    thresholds = [fit_probes(own, task, calibrate=other).scores["threshold"][0] for task in ("label", "label:class")]
+    thresholds = [fit_probes(probed, task, calibrate=other).scores["threshold"][0] for task in ("label", "label:class")]
     assert thresholds[0] == thresholds[1]
-    assert np.isnan(fit_probes(own, "label").scores["recall"][0])  # 40 negative rows cannot set a rate of 0.01
+    assert np.isnan(fit_probes(probed, "label").scores["recall"][0])  # 40 negative rows cannot set a rate of 0.01
     with pytest.raises(ActstoreError, match=r"no examples in .*b\.zarr"):
-        fit_probes(own, "label", test=other, where="split != 'test'")
+        fit_probes(probed, "label", test=other, where="split != 'test'")
     with pytest.raises(ActstoreError, match="Spell them alike"):
-        fit_probes(own, "label", test=text_store(tmp_path / "c.zarr", values, label=np.char.upper(labels)))
+        fit_probes(probed, "label", test=text_store(tmp_path / "c.zarr", values, label=np.char.upper(labels)))
     with pytest.raises(ActstoreError, match="Did you mean 'task'"):
-        fit_probes(own, "label").table("scores", tsak="label")
+        fit_probes(probed, "label").table("scores", tsak="label")

@@ -41,9 +41,9 @@ def test_a_corpus_sorted_by_label_comes_out_once_well_mixed_and_the_same_for_a_s
 def test_ranks_get_equal_batch_counts_and_every_row_once(numbered, count, size, ranks, buffer_rows):
     settings = {"batch_size": size, "world_size": ranks, "where": f"text < {count}", "buffer_bytes": 16 * buffer_rows}
     by_rank = [rows(numbered.batches(rank=rank, **settings)) for rank in range(ranks)]
-    assert len({len(own) for own in by_rank}) == 1
-    assert all(0 < len(batch) <= size for own in by_rank for batch in own)
-    assert sorted(row for own in by_rank for batch in own for row in batch) == list(range(count))
+    assert len({len(of_rank) for of_rank in by_rank}) == 1
+    assert all(0 < len(batch) <= size for of_rank in by_rank for batch in of_rank)
+    assert sorted(row for of_rank in by_rank for batch in of_rank for row in batch) == list(range(count))
 
 
 def test_resuming_and_pytorch(numbered):

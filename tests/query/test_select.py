@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -157,3 +158,12 @@ def test_reading_and_probing_never_import_torch(tiny_store):
 def test_the_sample_is_used_without_data(tiny, store, notices):
     assert len(extract_activations(tiny("gpt2"), store=store, layers=0).texts) == SAMPLE.read_text().count("# text =")
     assert "bundled English sample" in notices.text
+
+
+def test_selecting_works_with_the_query_planning_of_dask(tiny_store):
+    program = (
+        "import sys, actstore; print(float(actstore.open_store(sys.argv[1]).select('gpt2')[0, 1, 5:9].values.sum()))"
+    )
+    planning = {**os.environ, "DASK_ARRAY__QUERY_PLANNING": "True"}
+    printed = subprocess.check_output([sys.executable, "-c", program, tiny_store], env=planning)
+    assert float(printed) == pytest.approx(open_store(tiny_store).select("gpt2").values[0, 1, 5:9].sum(), rel=1e-4)

@@ -24,7 +24,7 @@ def errors(tmp_path_factory):
     )
     table["split"] = ["train"] * 12 + ["test"] * 5
     for model, said in SAID.items():
-        letters = np.array([[tag[0]] * 3 for tag in train] + [list(own) for own in said]).T
+        letters = np.array([[tag[0]] * 3 for tag in train] + [list(path) for path in said]).T
         values = (letters[..., None] == np.array(list("NDV"))).repeat(3, axis=1)
         opened = add_activations(values.astype(np.float32), path, name=model, data=table)
     return fit_probes(opened, "upos", alpha=0.01).errors()
@@ -46,15 +46,15 @@ def test_accuracy_by_group_and_f1(errors):
     ]
     f1 = errors.f1().query(first)
     assert f1["f1"].tolist() == pytest.approx(
-        f1_score([tag[0] for tag in TRUTH], [own[0] for own in SAID["one"]], average=None)
+        f1_score([tag[0] for tag in TRUTH], [path[0] for path in SAID["one"]], average=None)
     )
     assert f1["tag_class"].tolist() == ["closed", "open", "open"]
 
 
 def test_confusions_and_shared_errors(errors):
     def counts(*layer):
-        own = errors.confusions(*layer).query("model == 'one'")
-        return own[["label", "predicted", "before", "after"]].values.tolist()
+        confusions = errors.confusions(*layer).query("model == 'one'")
+        return confusions[["label", "predicted", "before", "after"]].values.tolist()
 
     # The verb is wrong at every layer, so it must count the same on both sides of the middle.
     assert counts() == [["VERB", "NOUN", 1, 1], ["DET", "NOUN", 0, 1], ["NOUN", "VERB", 1, 0]]

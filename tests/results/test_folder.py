@@ -90,7 +90,7 @@ def test_results_that_finished_before_a_crash_are_kept(planted, tmp_path, fitted
     clean = fit_probes(planted, "label")
     pd.testing.assert_frame_equal(resumed.scores, clean.scores)
     pd.testing.assert_frame_equal(
-        *(own.predictions.sort_values(["layer", "example"], ignore_index=True) for own in (resumed, clean))
+        *(results.predictions.sort_values(["layer", "example"], ignore_index=True) for results in (resumed, clean))
     )
 
 

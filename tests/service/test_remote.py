@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from actstore import ActstoreError, DamagedStoreError, open_store
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import fit_pca, fit_probes
-from actstore.query import export, remote
+from actstore.query import connection, export
 from actstore.service import serve
 from actstore.store import remove_model
 from tests.support.data import text_store
@@ -51,16 +51,16 @@ def stores(url, served):
 
 @given(_SELECTIONS, _SITES)
 def test_remote_and_local_selections_are_identical(stores, selection, site):
-    xr.testing.assert_identical(*(own.select(**selection, **site) for own in stores))
+    xr.testing.assert_identical(*(opened.select(**selection, **site) for opened in stores))
 
 
 def test_everything_else_works_on_a_url_too(url, stores, tmp_path):
     there, here = stores
     assert {**there.info(), "store": ""} == {**here.info(), "store": ""}
     pd.testing.assert_frame_equal(there.texts, here.texts)
-    np.testing.assert_array_equal(*(np.concatenate(list(own.batches("bert", 1, 500))) for own in stores))
-    pd.testing.assert_frame_equal(*(fit_probes(own, "upos", layers=2).scores for own in (url, here)))
-    pd.testing.assert_frame_equal(*(fit_pca(own, layers=2).dimensionality for own in (url, here)))
+    np.testing.assert_array_equal(*(np.concatenate(list(opened.batches("bert", 1, 500))) for opened in stores))
+    pd.testing.assert_frame_equal(*(fit_probes(location, "upos", layers=2).scores for location in (url, here)))
+    pd.testing.assert_frame_equal(*(fit_pca(location, layers=2).dimensionality for location in (url, here)))
     np.testing.assert_array_equal(np.load(export(there.select(layers=1), tmp_path / "a.npy")[0]), here.select(layers=1))
     with pytest.raises(ActstoreError, match="read-only"):
         extract_activations("gpt2", store=url)
@@ -167,7 +167,7 @@ def test_limits_disconnects_damage_and_a_changed_model(store):
 
 
 def test_the_client_retries_passing_failures_and_detects_a_cut_off_reply(url, stores, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(connection, "RETRY_PAUSES", (0, 0, 0))
     expected = stores[1].select("gpt2", layers=0, unit="subword", where="text == 0").values[0, 0]
     whole = 200, {"Content-Length": expected.nbytes}, expected.tobytes()
     replies = [(503, {}, b""), (*whole[:2], whole[2][:100]), whole, *[(*whole[:2], whole[2][:100])] * 4]

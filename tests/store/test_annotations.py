@@ -74,3 +74,16 @@ def test_targets_gain_columns_and_rows_and_lose_nothing(tiny, store):
         targets = source_of(store).corpus().spans["target_words"][["size", "mood", "split"]]
         assert targets.values.tolist() == [["long", "", "train"], [second, "y", "test"], ["new", "x", ""]]
         assert open_store(store).select()["size"].values.tolist() == ["long", second, "new"]
+
+
+def test_a_repeated_command_keeps_corrections_and_a_changed_file_replaces_them(tiny, write, store):
+    def moods_after_extracting(first_mood):
+        file = write("a.csv", f"text,mood\na b,{first_mood}\nc d,y\n")
+        return extract_activations(tiny("gpt2"), file, store).texts["mood"].tolist()
+
+    moods_after_extracting("x")
+    annotate(store, pd.DataFrame({"text": ["c d"], "mood": ["corrected"]}), replace=True)
+    before = snapshot(store)
+    assert moods_after_extracting("x") == ["x", "corrected"]
+    assert snapshot(store) == before
+    assert moods_after_extracting("z") == ["z", "y"]

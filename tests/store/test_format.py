@@ -52,11 +52,11 @@ def test_the_plan_has_the_specified_fields(tiny_store):
 @pytest.mark.parametrize("component", ["resid", "attn"])
 def test_plain_xarray_reads_the_same_values(tiny_store, component):
     plain = xr.open_zarr(tiny_store, group=f"models/gpt2/{component}")["activations"]
-    own = open_store(tiny_store).select("gpt2", component, unit="subword")[0]
+    selected = open_store(tiny_store).select("gpt2", component, unit="subword")[0]
     assert plain.dims == ("layer", "token", "dim")
-    np.testing.assert_array_equal(plain, own)
+    np.testing.assert_array_equal(plain, selected)
     for name in ("layer", "text", "token_id", "position"):
-        np.testing.assert_array_equal(plain[name], own[name])
+        np.testing.assert_array_equal(plain[name], selected[name])
 
 
 def test_many_short_texts_make_few_files_and_a_layer_reads_only_its_own(tiny, store, monkeypatch):

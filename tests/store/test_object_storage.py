@@ -41,7 +41,10 @@ def test_a_store_in_s3_is_written_read_probed_and_mended(bucket, tiny, tiny_stor
     remote = extract_activations(tiny("gpt2"), SAMPLE, url, partition_rows=2048)
     local = open_store(tiny_store).select("gpt2", pool="mean")
     np.testing.assert_allclose(remote.select(pool="mean"), local, atol=1e-4)
-    scores = [fit_probes(own, "upos", model="gpt2", layers=2).scores["accuracy"].tolist() for own in (url, tiny_store)]
+    scores = [
+        fit_probes(location, "upos", model="gpt2", layers=2).scores["accuracy"].tolist()
+        for location in (url, tiny_store)
+    ]
     assert scores[0] == scores[1]
     fsspec.filesystem("s3").rm(f"{url}/models/gpt2/resid/activations/c/1/0/0")
     with pytest.raises(DamagedStoreError, match="c/1/0/0"):

@@ -54,6 +54,7 @@ def extract(model, store, fault=None, moment=10**9):
     """The child's exit status, and how many steps it took if it ended well."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         faulty = Faulty(fault, moment)
         try:
             main(["extract", "--model", model, "--store", str(store), "--limit", "60", "--partition-rows", "256"])

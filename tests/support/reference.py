@@ -10,7 +10,9 @@ from pathlib import Path
 
 import typer
 
-from actstore.cli.app import app
+from actstore.cli.app import build_app
+from actstore.cli.commands import COMMANDS
+from actstore.settings import Settings, declared_in_order
 
 DOCS = Path(__file__).parents[2] / "docs"
 _PACKAGES = ["", ".corpus", ".extract", ".query", ".store", ".probes", ".results", ".report", ".workflows", ".service"]
@@ -29,15 +31,20 @@ This is everything public. Settings are keyword arguments of the functions that 
 
 def commands():
     parts = [_COMMANDS]
-    for name, command in typer.main.get_command(app).commands.items():
-        arguments = [own.metavar for own in command.params if own.param_type_name == "argument" and own.metavar]
+    for name, command in typer.main.get_command(build_app(COMMANDS)).commands.items():
+        arguments = [
+            parameter.metavar
+            for parameter in command.params
+            if parameter.param_type_name == "argument" and parameter.metavar
+        ]
         parts.append(f"## {' '.join([name, *arguments])}\n\n{command.help}\n")
         rows = []
-        for own in (own for own in command.params if own.param_type_name == "option"):
-            flag = " ".join(filter(None, ["/".join(own.opts + own.secondary_opts), own.metavar]))
-            note = " Required." if own.required else f" Default: {own.default}." if own.default else ""
-            rows.append(f"| `{flag}` | {own.help}{note} |".replace("|", "\\|").replace(" \\| ", " | ")[1:-2] + "|")
-        parts += ["\n".join(["| Flag | Meaning |", "|---|---|", *rows, ""])] * bool(rows)
+        for option in (parameter for parameter in command.params if parameter.param_type_name == "option"):
+            flag = " ".join(filter(None, ["/".join(option.opts + option.secondary_opts), option.metavar]))
+            note = " Required." if option.required else f" Default: {option.default}." if option.default else ""
+            rows.append(f"| `{flag}` | {option.help}{note} |".replace("|", "\\|").replace(" \\| ", " | ")[1:-2] + "|")
+        if rows:
+            parts.append("\n".join(["| Flag | Meaning |", "|---|---|", *rows, ""]))
     return "\n".join(parts)
 
 
@@ -70,8 +77,10 @@ def _class(kind):
 
 
 def _fields(kind):
-    for own in reversed(kind.__mro__[:-1]):
-        for field, meaning in pairwise(ast.parse(inspect.getsource(own)).body[0].body):
+    for declared in declared_in_order(kind) if issubclass(kind, Settings) else ():
+        yield f"| `{declared.name}` | `{declared.default!r}` | {declared.metadata['meaning']} |"
+    for ancestor in reversed(kind.__mro__[:-1]):
+        for field, meaning in pairwise(ast.parse(inspect.getsource(ancestor)).body[0].body):
             if isinstance(field, ast.AnnAssign) and isinstance(meaning, ast.Expr):
                 default = (
                     f"`{ast.unparse(field.value)}`" if field.value and not isinstance(field.value, ast.Call) else ""
@@ -81,9 +90,9 @@ def _fields(kind):
 
 def _function(heading, function):
     parameters = [
-        own.replace(annotation=own.empty)
-        for own in inspect.signature(function).parameters.values()
-        if own.name != "self"
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
     ]
     signature = re.sub(r"PosixPath\(.*?\)", "...", str(inspect.Signature(parameters)))
     text, _, arguments = inspect.getdoc(function).partition("Args:\n")

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics.pairwise import cosine_similarity
+from transformers import AutoModelForCausalLM
 
 from actstore import ActstoreError
 from actstore.corpus import SAMPLE
@@ -12,6 +13,7 @@ from actstore.extract import extract_activations
 from actstore.probes import fit_probes
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.methods import forest
+from actstore.store.files import Files
 from actstore.workflows import rank_analogies, score
 from tests.support.models import Plain, byte_level_tokenizer, save_tiny
 
@@ -116,6 +118,7 @@ def test_a_chat_probe_replays_its_filter_and_template(sample, store, tmp_path):
     both = stored(results).merge(score(results.path, chats), on="text")
     np.testing.assert_allclose(both["score_y"], both["score_x"], atol=1e-4)
     assert both["flagged"].tolist() == (both["score_x"] > results.scores["threshold"][0]).tolist()
+    assert (len(both), set(both["flagged"])) == (results.scores["n_test"][0], {True, False})
     assert " ".join(score(results.path, chats[:1], unit="word").dropna(subset="predicted")["form"]) == texts[1]
     with pytest.raises(ActstoreError, match="fitted on chats"):
         score(results.path, ["A cat"])
@@ -138,3 +141,15 @@ def test_analogies(tiny, write):
 
     assert table["rank_whole_words"].fillna(-1).tolist() == [rank(" the", " and", " of", " to"), -1]
     assert table["rank_subwords"].tolist() == [rank("the", "and", "of", last) for last in ("to", "zebra")]
+
+
+def test_scoring_runs_each_token_once_and_writes_nothing(results, tiny, sample, monkeypatch):
+    model, texts, lengths = AutoModelForCausalLM.from_pretrained(tiny("gpt2")), sample.texts["text"][:40].tolist(), []
+    monkeypatch.setattr(Files, "__init__", lambda *_: pytest.fail("a store was opened"))
+    model.transformer.wte.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].numel()))
+    score(results.path, texts[:1], probe="ridge", model=model)
+    for_one_text = sum(lengths)
+    scored = score(results.path, texts, probe="ridge", model=model)
+    tokens = sum(1 + len(byte_level_tokenizer()(" " + text)["input_ids"]) for text in texts)
+    assert scored["predicted"].notna().all()
+    assert sum(lengths) - 2 * for_one_text < 1.1 * tokens

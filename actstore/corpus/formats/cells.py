@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.formats.rows import Rows
+from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.tables import spell_number, spell_set
 from actstore.messages import notify
 
@@ -16,7 +16,7 @@ _MOST_LABELS_COMPARED = 20  # among more, such as word forms, letter case is lik
 _WITH_COMMA, _THOUSANDS = r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?", r"-?[1-9][0-9]{0,2},[0-9]{3}"
 
 
-def typed_column(rows: Rows, name: str) -> Any:
+def typed_column(rows: UserTable, name: str) -> Any:
     """The same for a table in any format. `NA`, `null` and their like are text: only an empty cell has no value."""
     column = rows.table[name]
     cells = column.astype("str").str.strip() if rows.is_spelt else pd.Series(list(map(_spell, column)), dtype="str")

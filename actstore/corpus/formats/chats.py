@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from actstore.corpus.builder import CorpusBuilder
-from actstore.corpus.formats.rows import Rows
+from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.tables import TURNS
 
 MAX_MESSAGES = 1000
@@ -20,7 +20,7 @@ def holds_chats(name: str, first_cell: Any) -> bool:
     return is_list or name == "messages" or (name.startswith("conversation") and str(first_cell).startswith("[{"))
 
 
-def add_chat(builder: CorpusBuilder, rows: Rows, number: int, cell: Any) -> None:
+def add_chat(builder: CorpusBuilder, rows: UserTable, number: int, cell: Any) -> None:
     if isinstance(cell, str):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
@@ -37,7 +37,7 @@ def add_chat(builder: CorpusBuilder, rows: Rows, number: int, cell: Any) -> None
         start += len(content) + len(_BETWEEN)
 
 
-def _message(rows: Rows, number: int, message: Any) -> tuple[str, str]:
+def _message(rows: UserTable, number: int, message: Any) -> tuple[str, str]:
     fields = {str(name).lower(): value for name, value in message.items()} if isinstance(message, dict) else {}
     role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
     if isinstance(content, list | np.ndarray) and all(

@@ -154,8 +154,8 @@ def _locate_words(sentence: _Sentence) -> tuple[str, list[Range]]:
     text = sentence.comments.get("text", "")
     starts = _token_starts(text, sentence.tokens)
     if starts is None:
-        text = "".join(token.surface + " " * token.space_after for token in sentence.tokens).removesuffix(" ")
-        starts = np.cumsum([0, *(len(token.surface) + token.space_after for token in sentence.tokens[:-1])]).tolist()
+        spaced = [f"{token.surface} " if token.space_after else token.surface for token in sentence.tokens]
+        text, starts = "".join(spaced).removesuffix(" "), np.cumsum([0, *map(len, spaced[:-1])]).tolist()
     ranges: list[Range] = []
     for token, start in zip(sentence.tokens, starts, strict=True):
         forms = [word[_FORM] for word in sentence.words[len(ranges) : len(ranges) + token.word_count]]

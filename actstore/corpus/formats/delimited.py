@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from actstore.corpus.datafile import MAX_LINE_CHARACTERS, DataFile
-from actstore.corpus.formats.rows import TEXT_HEADINGS, Rows, no_text_column, plain_heading, plain_headings
+from actstore.corpus.formats.rows import TEXT_HEADINGS, UserTable, no_text_column, plain_heading, plain_headings
 from actstore.messages import ActstoreError
 
 _SEPARATORS = ",\t;|"
@@ -21,7 +21,7 @@ def looks_like_delimited(lines: Sequence[str]) -> bool:
     return len(cells) > 1 and any(plain_heading(cell) in TEXT_HEADINGS for cell in cells)
 
 
-def read_rows(file: DataFile, headings: Collection[str] | None = None) -> Rows:
+def read_rows(file: DataFile, headings: Collection[str] | None = None) -> UserTable:
     """The table under the first widest line that has one of `headings`: by default, that of the text column."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     wanted = headings or ([plain_heading(file.text_column)] if file.text_column else TEXT_HEADINGS)
@@ -35,14 +35,14 @@ def read_rows(file: DataFile, headings: Collection[str] | None = None) -> Rows:
         if not "".join(row).strip() or row == header:
             continue
         if len(row) < named or "".join(row[len(header) :]).strip():
-            advice = f" Put quotes around a cell that holds a {separator!r}." * (len(row) > named)
+            advice = f" Put quotes around a cell that holds a {separator!r}." if len(row) > named else ""
             raise file.error(number, f"the header has {named} columns, but this row has {len(row)}.{advice}")
         cells[number] = (row + [""] * len(header))[: len(header)]
     table = pd.DataFrame(list(cells.values()), list(cells), names, dtype=object)
     for name in names[named:]:
         if len(stray := table.pop(name).loc[lambda column: column.str.strip() != ""]):
             raise file.error(stray.index[0], f"{stray.iloc[0]!r} stands in a column that has no heading.")
-    return Rows(str(file.path), "line", table, is_spelt=True, decimal_comma=separator != ",")
+    return UserTable(str(file.path), "line", table, is_spelt=True, decimal_comma=separator != ",")
 
 
 def _find_header(file: DataFile, wanted: Collection[str]) -> tuple[int, str]:
@@ -59,11 +59,11 @@ def _find_header(file: DataFile, wanted: Collection[str]) -> tuple[int, str]:
         for number, line in lines
         for separator in separators
     ]
-    headers = [own for own in candidates if any(plain_heading(cell) in wanted for cell in own[2])]
+    headers = [line for line in candidates if any(plain_heading(cell) in wanted for cell in line[2])]
     if not headers:
-        widest = max(candidates[: 3 * len(separators)], key=lambda own: len(own[2]), default=(0, "", []))
+        widest = max(candidates[: 3 * len(separators)], key=lambda line: len(line[2]), default=(0, "", []))
         raise no_text_column(str(file.path), file.text_column, widest[2])
-    number, separator, _ = max(headers, key=lambda own: len(own[2]))
+    number, separator, _ = max(headers, key=lambda line: len(line[2]))
     return number, separator
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.formats import columns, conllu, delimited, edges, plaintext, records, semeval, standoff, trees
-from actstore.corpus.formats.rows import Rows
+from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.tables import Corpus
 from actstore.messages import ActstoreError
 
-READERS: dict[str, Callable[[DataFile], Corpus | Rows | standoff.StandOff]] = {
+READERS: dict[str, Callable[[DataFile], Corpus | UserTable | standoff.StandOff]] = {
     "conllu": conllu.read_conllu,
     "conll": columns.read_columns,
     "trees": trees.read_trees,

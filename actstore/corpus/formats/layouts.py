@@ -11,7 +11,7 @@ import pandas as pd
 from actstore.corpus.builder import CorpusBuilder
 from actstore.corpus.formats.cells import is_missing, typed_column
 from actstore.corpus.formats.chats import add_chat, holds_chats
-from actstore.corpus.formats.rows import TEXT_HEADINGS, Rows, no_text_column, plain_heading
+from actstore.corpus.formats.rows import TEXT_HEADINGS, UserTable, no_text_column, plain_heading
 from actstore.corpus.tables import CHAT_COLUMNS, TARGET_SPANS, TARGET_WORDS, Corpus, as_strings, column_name
 from actstore.messages import ActstoreError, notify
 
@@ -22,7 +22,7 @@ _SECOND_SPAN = ("start2", "end2")
 _TARGET_HEADINGS = ("word_form", "target_word", "word", "target", "form", "span")
 
 
-def corpus_of(rows: Rows, name: str, text_column: str | None) -> Corpus:
+def corpus_of(rows: UserTable, name: str, text_column: str | None) -> Corpus:
     """A text per row, even where rows repeat one."""
     table = rows.table
     if not len(table):
@@ -35,17 +35,17 @@ def corpus_of(rows: Rows, name: str, text_column: str | None) -> Corpus:
     corpus = _read_texts(rows, text_name, is_chat, trim=rows.is_spelt and not offsets).build(name)
     columns = {}
     for heading in table.columns.drop([text_name, *index, *offsets]):
-        own = f"col_{heading}" if is_chat and heading in CHAT_COLUMNS else column_name(heading)
+        column = f"col_{heading}" if is_chat and heading in CHAT_COLUMNS else column_name(heading)
         values = typed_column(rows, heading)
         if not (isinstance(values, pd.Categorical) and (values == "").all()):
-            columns[own] = values
+            columns[column] = values
     if not index and not offsets:
         return replace(corpus, texts=corpus.texts.assign(**columns))
     places = _target_words(rows, corpus, index[0]) if index else _target_spans(rows, corpus, offsets)
     return replace(corpus, spans={**corpus.spans, TARGET_WORDS if index else TARGET_SPANS: places.assign(**columns)})
 
 
-def _text_heading(rows: Rows, text_column: str | None) -> str:
+def _text_heading(rows: UserTable, text_column: str | None) -> str:
     found = [name for name in ([plain_heading(text_column)] if text_column else TEXT_HEADINGS) if name in rows.table]
     if not found:
         raise no_text_column(rows.source, text_column, rows.table.columns)
@@ -56,7 +56,7 @@ def _text_heading(rows: Rows, text_column: str | None) -> str:
     return found[0]
 
 
-def _read_texts(rows: Rows, heading: str, is_chat: bool, trim: bool) -> CorpusBuilder:
+def _read_texts(rows: UserTable, heading: str, is_chat: bool, trim: bool) -> CorpusBuilder:
     builder, trimmed = CorpusBuilder(), 0
     for number, cell in rows.table[heading].items():
         if is_chat:
@@ -66,7 +66,8 @@ def _read_texts(rows: Rows, heading: str, is_chat: bool, trim: bool) -> CorpusBu
             raise rows.error(number, f"the {heading} is empty. Fill it in or delete the row.")
         if not isinstance(cell, str) or re.search("[\0\ud800-\udfff]", cell):
             raise rows.error(number, f"the {heading} must be text, not {str(cell)[:60]!a}.")
-        trimmed += trim and cell != cell.strip()
+        if trim and cell != cell.strip():
+            trimmed += 1
         builder.add(cell.strip() if trim else cell)
     if str(cell).strip().lower().rstrip(":") in _FOOTERS:
         notify(f"Warning: {rows.source}, {rows.counted_in} {number}: {cell!r} is read as a text, not as a footer.")
@@ -75,7 +76,7 @@ def _read_texts(rows: Rows, heading: str, is_chat: bool, trim: bool) -> CorpusBu
     return builder
 
 
-def _whole_numbers(rows: Rows, heading: str) -> np.ndarray:
+def _whole_numbers(rows: UserTable, heading: str) -> np.ndarray:
     numbers = pd.to_numeric(rows.table[heading].astype(str).str.strip(), errors="coerce")
     if len(wrong := rows.table[heading][~(numbers % 1 == 0) | (numbers.abs() >= 2**31)]):
         advice = f"Rename the column {heading} if it is no position in the text."
@@ -83,7 +84,7 @@ def _whole_numbers(rows: Rows, heading: str) -> np.ndarray:
     return numbers.to_numpy(np.int32)
 
 
-def _target_words(rows: Rows, corpus: Corpus, heading: str) -> pd.DataFrame:
+def _target_words(rows: UserTable, corpus: Corpus, heading: str) -> pd.DataFrame:
     index, counts = _whole_numbers(rows, heading), np.bincount(corpus.words["text"], minlength=len(corpus.texts))
     if len(wrong := np.flatnonzero((index < 0) | (index >= counts))):
         cause = (
@@ -100,7 +101,7 @@ def _target_words(rows: Rows, corpus: Corpus, heading: str) -> pd.DataFrame:
     return corpus.span_of_words(words, words)
 
 
-def _target_spans(rows: Rows, corpus: Corpus, headings: list[str]) -> pd.DataFrame:
+def _target_spans(rows: UserTable, corpus: Corpus, headings: list[str]) -> pd.DataFrame:
     texts, offsets = corpus.texts["text"], [_whole_numbers(rows, heading) for heading in headings]
     rule = "spans count characters from 0, and leave out the end"
     for start, end in zip(offsets[::2], offsets[1::2], strict=True):
@@ -119,7 +120,7 @@ def _target_spans(rows: Rows, corpus: Corpus, headings: list[str]) -> pd.DataFra
     return pd.DataFrame({"text": np.arange(len(texts), dtype=np.int32), **dict(zip(names, offsets, strict=False))})
 
 
-def _check_spelling(rows: Rows, found: Any, found_if_shifted: Any, rule: str) -> None:
+def _check_spelling(rows: UserTable, found: Any, found_if_shifted: Any, rule: str) -> None:
     """Where the table also spells its targets, positions that are off by one show."""
 
     def letters(strings: Any) -> np.ndarray:

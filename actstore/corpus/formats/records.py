@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from actstore.corpus.datafile import DataFile
-from actstore.corpus.formats.rows import Rows, plain_headings
+from actstore.corpus.formats.rows import UserTable, plain_headings
 from actstore.messages import ActstoreError
 
 
@@ -21,30 +21,31 @@ def json_records(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, record
 
 
-def read_json_lines(file: DataFile) -> Rows:
+def read_json_lines(file: DataFile) -> UserTable:
     records = dict(json_records(file))
     return rows_of(pd.DataFrame(list(records.values()), list(records), dtype=object), str(file.path), "line")
 
 
-def read_json(file: DataFile) -> Rows:
+def read_json(file: DataFile) -> UserTable:
     records = _parse(file, "\n".join(line for _, line in file.lines()), 1)
     if not isinstance(records, list):
         raise ActstoreError(f"{file.path} must hold a list of objects, or else one object a line.")
     return rows_from_python(records, str(file.path))
 
 
-def read_parquet(file: DataFile) -> Rows:
+def read_parquet(file: DataFile) -> UserTable:
     try:
         return rows_from_python(pd.read_parquet(file.path), str(file.path))
     except (pa.ArrowException, OSError) as error:
         raise ActstoreError(f"Cannot read {file.path} as Parquet: {str(error).splitlines()[0]}") from error
 
 
-def rows_from_python(data: Any, source: str) -> Rows:
+def rows_from_python(data: Any, source: str) -> UserTable:
     """From a DataFrame, a dataset, a dict of columns, or a list of texts, chats or records."""
     if isinstance(data, list):
         records = [
-            own if isinstance(own, dict) else {"messages" if isinstance(own, list) else "text": own} for own in data
+            entry if isinstance(entry, dict) else {"messages" if isinstance(entry, list) else "text": entry}
+            for entry in data
         ]
         data = pd.DataFrame(records, dtype=object)
     table = data.to_pandas() if hasattr(data, "to_pandas") else pd.DataFrame(data)
@@ -53,9 +54,9 @@ def rows_from_python(data: Any, source: str) -> Rows:
     )
 
 
-def rows_of(table: pd.DataFrame, source: str, counted_in: str) -> Rows:
+def rows_of(table: pd.DataFrame, source: str, counted_in: str) -> UserTable:
     names = plain_headings(table.columns, lambda cause: ActstoreError(f"In {source}, {cause}"))
-    return Rows(source, counted_in, table.set_axis(names, axis=1))
+    return UserTable(source, counted_in, table.set_axis(names, axis=1))
 
 
 def _parse(file: DataFile, text: str, first_line: int) -> Any:

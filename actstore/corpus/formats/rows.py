@@ -14,7 +14,7 @@ TEXT_HEADINGS = ("messages", "text", "sentence", "statement", "prompt", "convers
 
 
 @dataclass(frozen=True)
-class Rows:
+class UserTable:
     """`table` has headings in their plain form, and line or row numbers as its index."""
 
     source: str

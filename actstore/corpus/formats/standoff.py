@@ -44,8 +44,8 @@ class StandOff:
         sentences = corpus.sentences().rename(columns={"first": "offset"})
         sentences["number"] = sentences.groupby("split").cumcount() + 1
         keys = ["sent_id"] if "sent_id" in self.pairs else ["split", "number"]
-        own_split = sentences["split"] == split_in(self.file.plain_name)
-        sentences = sentences[own_split | ~sentences.duplicated(keys, keep=False)].drop_duplicates(keys, keep=False)
+        in_split = sentences["split"] == split_in(self.file.plain_name)
+        sentences = sentences[in_split | ~sentences.duplicated(keys, keep=False)].drop_duplicates(keys, keep=False)
         pairs = self.pairs.merge(sentences[[*keys, "text", "offset", "stop"]], on=keys)
         if not len(pairs):
             raise self.lacks_text()
@@ -62,7 +62,7 @@ class StandOff:
             )
         pairs = pairs[fits].reset_index(drop=True)
         first, second = (
-            corpus.span_of_words(*(pairs[name] + pairs["offset"] for name in own)) for own in (_WORDS[:2], _WORDS[2:])
+            corpus.span_of_words(*(pairs[name] + pairs["offset"] for name in ends)) for ends in (_WORDS[:2], _WORDS[2:])
         )
         labels = pairs[[name for name in ("label", "roleset") if name in pairs]]
         return corpus.with_spans(
@@ -144,7 +144,7 @@ def _propositions(file: DataFile) -> Iterator[tuple[object, ...]]:
             raise file.error(number, f"expected the columns {' '.join(_UP_COLUMNS)} under a # sent_id.")
         elif fields[0].isdecimal():
             n_words += 1
-            for argument in (own for own in "".join(fields[3:]).split("|") if own not in ("", "_")):
+            for argument in (part for part in "".join(fields[3:]).split("|") if part not in ("", "_")):
                 if not (match := re.fullmatch(r"(.+):([0-9]{1,9})-([0-9]{1,9})", argument)):
                     raise file.error(number, f"an argument span must look like A0:1-3, not {argument!r}.")
                 words = n_words - 1, n_words - 1, int(match[2]) - 1, int(match[3]) - 1

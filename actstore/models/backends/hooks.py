@@ -50,7 +50,7 @@ class HookRunner(Runner):
                 hooks.callback(tap.attach(partial(emit_once, point)).remove)
             self.root(**self.inputs(batch))
 
-    def own_layers(self, component: str) -> range:
+    def native_layers(self, component: str) -> range:
         raise unknown_component(component)
 
     def tap(self, point: Point) -> Tap:

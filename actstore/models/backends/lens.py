@@ -61,7 +61,7 @@ class LensRunner(Runner):
                 raise
             raise ActstoreError(f"{error} Then pass the bridge to extract_activations.") from error
 
-    def own_layers(self, component: str) -> range:
+    def native_layers(self, component: str) -> range:
         if f"blocks.0.{component}" in self._hooks and component not in self._hooks:
             return range(1, self.architecture.n_layers + 1)
         if component not in self._hooks:

@@ -39,13 +39,13 @@ class Runner(ABC):
         """Call `emit` once per point with `(rows, length, ...)` values, which may change after it returns."""
 
     @abstractmethod
-    def own_layers(self, component: str) -> range:
+    def native_layers(self, component: str) -> range:
         """The layer axis of a component that is particular to this backend."""
 
     def layers_of(self, component: str) -> range:
         if component in COMPONENTS:
             return standard_layers(component, self.architecture.n_layers)
-        return self.own_layers(component)
+        return self.native_layers(component)
 
     def post_norms(self, layer: int) -> tuple[Any, Any] | None:
         family = self.architecture.family

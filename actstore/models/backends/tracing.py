@@ -32,7 +32,7 @@ class TraceRunner(HookRunner):
         super().__init__(envoy._module, architecture, final_norm)
         self._envoy, self.root = envoy, envoy._module
         self._paths = {module: path for path, module in self.root.named_modules()}
-        self._envoys = {own._module: own for own in envoy.modules()}
+        self._envoys = {child._module: child for child in envoy.modules()}
         self._orders: dict[frozenset[Point], list[Point]] = {}
         self.can_pack = self.can_pack and not hasattr(envoy, "pipeline")  # a pipeline makes its own masks
 
@@ -49,7 +49,7 @@ class TraceRunner(HookRunner):
         for point, value in values.items():
             emit(point, value)
 
-    def own_layers(self, component: str) -> range:
+    def native_layers(self, component: str) -> range:
         if self._find(self.root, component) is None and self._find(self.base, component) is None:
             self.tap((component, 1))
             return range(1, len(self.blocks) + 1)

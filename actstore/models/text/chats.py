@@ -25,11 +25,11 @@ def render_chats(
 ) -> Rendering:
     """`words.text` and `turns.text` count from the first of `texts`, which is `first_text` in the corpus."""
     strings, regions, pieces, offset = [], [], [], 0
-    for text, own in turns.groupby("text"):
-        ranges = list(zip(own["start"].tolist(), own["end"].tolist(), strict=True))
+    for text, of_chat in turns.groupby("text"):
+        ranges = list(zip(of_chat["start"].tolist(), of_chat["end"].tolist(), strict=True))
         messages = [
             {"role": role, "content": texts[text][start:end]}
-            for role, (start, end) in zip(own["role"], ranges, strict=True)
+            for role, (start, end) in zip(of_chat["role"], ranges, strict=True)
         ]
         try:
             string = _apply(tokenizer, messages)
@@ -62,7 +62,7 @@ def _apply(tokenizer: Any, messages: _Messages) -> str:
         options = {"chat_template": template, "add_generation_prompt": awaits_answer}
         return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
     lines = [f"{message['role'].capitalize()}: {message['content']}" for message in messages]
-    return "\n\n".join(lines + ["Assistant:"] * awaits_answer)
+    return "\n\n".join([*lines, "Assistant:"] if awaits_answer else lines)
 
 
 def _region_of(tokenizer: Any, messages: _Messages, turn: int, string: str) -> tuple[int, int]:
@@ -86,8 +86,8 @@ def _matches(region: str, content: str) -> Iterator[tuple[int, int, int]]:
     shown, written = (list(re.finditer(r"\S+", string)) for string in (region, content))
     matcher = SequenceMatcher(None, [word[0] for word in shown], [word[0] for word in written], autojunk=False)
     for first, source, count in matcher.get_matching_blocks():
-        for word, own in zip(shown[first : first + count], written[source:], strict=False):
-            yield word.start(), own.start(), len(word[0])
+        for word, original in zip(shown[first : first + count], written[source:], strict=False):
+            yield word.start(), original.start(), len(word[0])
 
 
 def label_tokens(tokens: pd.DataFrame, messages: pd.DataFrame, roles: list[str]) -> pd.DataFrame:
@@ -98,6 +98,8 @@ def label_tokens(tokens: pd.DataFrame, messages: pd.DataFrame, roles: list[str])
     rows = np.searchsorted(table["end"], start, side="right")
     # Some tokenizers give a space no width. Inside a message it still belongs to it.
     rows[(table["start"].to_numpy()[rows] >= end) | tokens["special"].to_numpy()] = len(table) - 1
-    own = table.iloc[rows]
-    role = pd.Categorical(own["role"], ["", *roles])
-    return tokens.assign(role=role, turn=own["turn"].to_numpy(np.int32), last_turn=own["last_turn"].to_numpy(bool))
+    of_token = table.iloc[rows]
+    role = pd.Categorical(of_token["role"], ["", *roles])
+    return tokens.assign(
+        role=role, turn=of_token["turn"].to_numpy(np.int32), last_turn=of_token["last_turn"].to_numpy(bool)
+    )

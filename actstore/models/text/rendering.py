@@ -24,10 +24,9 @@ class Pieces:
         # A piece of another length than its range, such as `zu` for `zum`, maps only as a whole.
         by_character = self.end - self.start == self.corpus_end - self.corpus_start
         mapped = np.zeros((2, len(start)), np.int64)
-        mapped[0, touches] = self.corpus_start[first] + by_character[first] * (start[touches] - self.start[first]).clip(
-            0
-        )
-        mapped[1, touches] = self.corpus_end[last] - by_character[last] * (self.end[last] - end[touches]).clip(0)
+        from_start, from_end = start[touches] - self.start[first], self.end[last] - end[touches]
+        mapped[0, touches] = self.corpus_start[first] + np.where(by_character[first], from_start.clip(0), 0)
+        mapped[1, touches] = self.corpus_end[last] - np.where(by_character[last], from_end.clip(0), 0)
         return mapped[0], mapped[1]
 
 

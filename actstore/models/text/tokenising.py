@@ -22,9 +22,9 @@ def leading_token(tokenizer: Any, config: Any, bos: bool) -> int | None:
         return int(tokenizer.cls_token_id)  # Goldfish was trained on sequences that start with it
     if not bos:
         return None
-    own = tokenizer("a")["input_ids"][0]
+    first = tokenizer("a")["input_ids"][0]
     candidates = [
-        own if own in tokenizer.all_special_ids and own != tokenizer.unk_token_id else None,
+        first if first in tokenizer.all_special_ids and first != tokenizer.unk_token_id else None,
         tokenizer.bos_token_id,
         getattr(config, "bos_token_id", None),
         tokenizer.eos_token_id,

@@ -1,7 +1,9 @@
 """Principal components and intrinsic dimensionality, with and without massive rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,24 +11,27 @@ import pandas as pd
 
 from actstore.compute.arrays import ArrayBackend, array_backend
 from actstore.compute.jobs import Job
-from actstore.messages import ActstoreError, notify, without_repeated_notices
+from actstore.figures.curves import is_per_head, main_curves, series_names
+from actstore.figures.drawing import ROW_SERIES, Plot, heatmap, lines_by_layer, panels
+from actstore.figures.listing import Listing
+from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
+from actstore.probes.analyses import analyse
 from actstore.probes.data.sites import describe_model
-from actstore.probes.fitting.analysis import Analysis, SiteRows
+from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
+from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
 from actstore.probes.fitting.moments import Moments
 from actstore.probes.fitting.passes import MomentPass, Tally
-from actstore.probes.fitting.recording import keyed
-from actstore.probes.settings import Selection
 from actstore.query.outliers import OUTLIER_FACTOR, find_outliers
 from actstore.query.store import Store
-from actstore.results.folder import ResultsFolder
-from actstore.results.saved import components_path, save_arrays
+from actstore.results.saved import components_path
 from actstore.results.view import Results
 from actstore.store.files import Location
+from actstore.tasks.examples import Examples
 
 SAVED_COMPONENTS = 50
 _PERCENTS = (50, 70, 90)
-_OUTLIERS_NAMED = 5
+_OUTLIERS_NAMED, _CURVE_POINTS = 5, 120
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Spectrum:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _Decomposition:
     outliers: np.ndarray
     views: list[tuple[Spectrum, Spectrum]]  # with and without the outliers
 
@@ -62,21 +67,91 @@ def fit_pca(
         out: A results folder to add to, which also gets the leading components. Default: a temporary one.
         **selection: Any field of `Selection`.
     """
-    with without_repeated_notices():
-        analysis = Analysis("pca", "dimensionality", store, task, out, Selection(**selection))
-        results = analysis.run_by_layer(_job, partial(_record, analysis.folder))
-        _mention_outliers(results.dimensionality)
-    return results
+    return analyse(Pca.name, store, out, task=task, **selection)
 
 
-def _job(rows: SiteRows, layer: int, gpu: int | None, spread: int) -> Job[_Layer]:
-    if len(rows.subset) < 2:
-        raise ActstoreError(f"PCA needs at least 2 rows, and {rows.site.plan.label} has {len(rows.subset)} here.")
-    statistics = MomentPass(rows.features[layer], rows.subset)
-    return Job(partial(_decompose, statistics, gpu), statistics.shares(gpu, spread), 2 * statistics.memory)
+class Pca(LayerAnalysis):
+    name, title = "pca", "Dimensionality"
+    table, detail_tables = "dimensionality", ("variance",)
+
+    def job(self, rows: LayerRows, gpu: int | None, spread: int) -> Job[_Decomposition]:
+        if len(rows.subset) < 2:
+            raise ActstoreError(f"PCA needs at least 2 rows, and {rows.site.plan.label} has {len(rows.subset)} here.")
+        statistics = MomentPass(rows.features, rows.subset)
+        return Job(partial(_decompose, statistics, gpu), statistics.shares(gpu, spread), 2 * statistics.memory)
+
+    def output(self, wanted: Wanted[LayerRows], result: _Decomposition) -> Output:
+        rows = wanted.subject
+        outliers = rows.sample.examples.take(rows.positions[result.outliers])
+        output = super().output(wanted, [_numbers(*spectra, outliers, len(rows.subset)) for spectra in result.views])
+        output.tables["variance"] = []
+        for key, (spectrum, without) in zip(wanted.keys, result.views, strict=True):
+            curves = {"cumulative": spectrum.cumulative, "cumulative_without_outliers": without.cumulative}
+            output.tables["variance"].append(
+                keyed(key, {"n_components": np.arange(len(spectrum.variance)) + 1, **curves})
+            )
+            arrays = {
+                "mean": spectrum.mean,
+                "components": spectrum.components.astype(np.float32),
+                "explained_variance": spectrum.variance,
+                "outliers": _locations(outliers),
+            }
+            description = {**key, **describe_model(rows.site, [key["layer"]])}
+            output.files.append(SavedArrays(components_path(key), arrays, description))
+        return output
+
+    def saved_files(self, key: dict[str, Any]) -> list[Path]:
+        return [components_path(key)]
+
+    def remark_on(self, results: Results) -> None:
+        table = results.dimensionality
+        for (model, component), rows in table[table["outlier_rows"] > 0].groupby(["model", "component"]):
+            worst = rows.loc[rows["outlier_rows"].idxmax()]
+            first = worst["outliers_first_in_text"]
+            advice = f" {first:.0%} of them open their text: extracting with --bos avoids that." if first > 0.5 else ""
+            notify(
+                f"{model} {component} layers {format_numbers(set(rows['layer']))}: up to {worst['outlier_rows']:,} of "
+                f"{worst['n_rows']:,} rows have over {OUTLIER_FACTOR} times the median norm "
+                f"({worst['outlier_examples']}). Figures without them are given too.{advice}"
+            )
+
+    @classmethod
+    def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
+        table = results.table(cls.table, run=run)
+        if len(whole := table[~is_per_head(table)]):
+            figure = lines_by_layer(whole, {f"id{percent}": f"ID{percent}" for percent in _PERCENTS}, "components")
+            caption = "Components for 50%, 70% and 90% of the variance. Outliers have over ten times the median norm."
+            yield Plot("dimensionality", "Intrinsic dimensionality by layer", caption, figure)
+            yield _variance_plot(main_curves(table), results.table("variance", run=run))
+        if len(heads := table[is_per_head(table)]):
+            maps = heads.assign(head=heads["head"].astype(int)).groupby(
+                series_names(heads, ("model", "task")), sort=False
+            )
+            figure, axes_list = panels(len(maps), columns=2, width=5.2, height=3.8)
+            for axes, (series, rows) in zip(axes_list, maps, strict=False):
+                heatmap(axes, rows.pivot(index="layer", columns="head", values="id90")[::-1], series, "ID90", digits=0)
+            yield Plot(
+                "head-dimensionality", "Dimensionality of each head", "Components for 90% of the variance.", figure
+            )
+
+    @classmethod
+    def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
+        for (model, component, task), of_site in rows.groupby(["model", "component", "task"], sort=False):
+            columns = {"layer": "layer", **({"head": "head"} if of_site["head"].ne("").any() else {})}
+            columns |= {"id50": "ID50", "id70": "ID70", "id90": "ID90", "outlier_rows": "outlier rows"}
+            cells = {title: of_site[name].astype(str) for name, title in columns.items()}
+            if of_site["outlier_rows"].any():
+                without = of_site[[f"id{percent}_without_outliers" for percent in _PERCENTS]]
+                cells["without them"] = without.astype(str).agg(" / ".join, axis=1)
+            first = of_site.iloc[0]
+            caption = f"{first['n_rows']:,} rows of width {first['width']:,}"
+            if first["extraction_where"]:
+                caption += f"; extracted where {first['extraction_where']}"
+            title = f"Dimensionality of {model} {component}"
+            yield Listing(f"{title}, {task} examples" if task else title, caption, pd.DataFrame(cells))
 
 
-def _decompose(statistics: MomentPass, gpu: int | None, *shares: Tally) -> _Layer:
+def _decompose(statistics: MomentPass, gpu: int | None, *shares: Tally) -> _Decomposition:
     with array_backend(gpu) as backend:
         accumulator, norms = statistics.tally(backend, shares)
         outliers = find_outliers(norms)
@@ -86,7 +161,7 @@ def _decompose(statistics: MomentPass, gpu: int | None, *shares: Tally) -> _Laye
             rest.remove(statistics.over(backend, outliers).accumulator)
             without = _spectra(backend, rest.finish(backend), n_components=0)
         spectra = _spectra(backend, accumulator.finish(backend), SAVED_COMPONENTS)
-    return _Layer(outliers, list(zip(spectra, without or spectra, strict=True)))
+    return _Decomposition(outliers, list(zip(spectra, without or spectra, strict=True)))
 
 
 def _spectra(backend: ArrayBackend, moments: Moments, n_components: int) -> list[Spectrum]:
@@ -101,54 +176,44 @@ def _spectra(backend: ArrayBackend, moments: Moments, n_components: int) -> list
     return spectra
 
 
-def _record(folder: ResultsFolder, rows: SiteRows, layer: int, result: _Layer) -> None:
-    figures, variances = [], []
-    outliers = rows.positions[result.outliers]
-    for key, (spectrum, without) in zip(rows.keys, result.views, strict=True):
-        key = {**key, "layer": layer}
-        figures.append(
-            {
-                **key,
-                **{f"id{percent}": spectrum.dimensionality(percent) for percent in _PERCENTS},
-                "outlier_rows": len(outliers),
-                **{f"id{percent}_without_outliers": without.dimensionality(percent) for percent in _PERCENTS},
-                **_describe_outliers(rows, outliers),
-                "n_rows": len(rows.subset),
-                "width": len(spectrum.variance),
-                "extraction_where": rows.site.plan.recipe.where,
-            }
-        )
-        curves = {"cumulative": spectrum.cumulative, "cumulative_without_outliers": without.cumulative}
-        variances.append(keyed(key, {"n_components": np.arange(len(spectrum.variance)) + 1, **curves}))
-        arrays = {
-            "mean": spectrum.mean,
-            "components": np.asarray(spectrum.components, np.float32),
-            "explained_variance": spectrum.variance,
-            "outliers": rows.locations(outliers),
-        }
-        save_arrays(components_path(folder.path, key), arrays, {**key, **describe_model(rows.site)})
-    folder.add(variance=pd.concat(variances), dimensionality=pd.DataFrame(figures))
-
-
-def _describe_outliers(rows: SiteRows, outliers: np.ndarray) -> dict[str, Any]:
-    examples = rows.sample.examples.take(outliers)
-    named = examples.take(np.arange(min(len(outliers), _OUTLIERS_NAMED)))
-    first_in_text = examples.parts[0].start == 0 if examples.parts else np.zeros(0)
+def _numbers(spectrum: Spectrum, without: Spectrum, outliers: Examples, n_rows: int) -> dict[str, Any]:
+    named = outliers.take(np.arange(min(len(outliers), _OUTLIERS_NAMED)))
+    first_in_text = outliers.parts[0].start == 0 if outliers.parts else np.zeros(0)
     return {
+        **{f"id{percent}": spectrum.dimensionality(percent) for percent in _PERCENTS},
+        "outlier_rows": len(outliers),
+        **{f"id{percent}_without_outliers": without.dimensionality(percent) for percent in _PERCENTS},
         "outliers_first_in_text": first_in_text.mean() if len(first_in_text) else np.nan,
         "outlier_examples": "; ".join(
             f"text {text}: {form[:40]}" for text, form in zip(named.text, named.forms(), strict=True)
         ),
+        "n_rows": n_rows,
+        "width": len(spectrum.variance),
     }
 
 
-def _mention_outliers(table: pd.DataFrame) -> None:
-    for (model, component), rows in table[table["outlier_rows"] > 0].groupby(["model", "component"]):
-        worst = rows.loc[rows["outlier_rows"].idxmax()]
-        first = worst["outliers_first_in_text"]
-        advice = f" {first:.0%} of them open their text: extracting with --bos avoids that." if first > 0.5 else ""
-        notify(
-            f"{model} {component} layers {format_numbers(set(rows['layer']))}: up to {worst['outlier_rows']:,} of "
-            f"{worst['n_rows']:,} rows have over {OUTLIER_FACTOR} times the median norm "
-            f"({worst['outlier_examples']}). Figures without them are given too.{advice}"
-        )
+def _locations(examples: Examples) -> np.ndarray:
+    """A row of text number, start and end for each, or of text number alone for whole texts."""
+    return np.stack(
+        [examples.text, *(offsets for part in examples.parts for offsets in (part.start, part.end))], axis=1
+    )
+
+
+def _variance_plot(shown: pd.DataFrame, variance: pd.DataFrame) -> Plot:
+    from matplotlib.cm import ScalarMappable
+    from matplotlib.colors import Normalize
+    from matplotlib.ticker import MaxNLocator, ScalarFormatter
+
+    shown = shown.assign(series=series_names(shown, ROW_SERIES))[[*ROW_SERIES, "series"]].drop_duplicates()
+    groups = variance.merge(shown).groupby("series", sort=False)
+    figure, axes_list = panels(len(groups))
+    for axes, (series, rows) in zip(axes_list, groups, strict=False):
+        scale = ScalarMappable(Normalize(rows["layer"].min(), max(rows["layer"].max(), 1)), "viridis")
+        drawn = rows[rows["n_components"].isin(np.geomspace(1, rows["n_components"].max(), _CURVE_POINTS).round())]
+        for layer, curve in drawn.groupby("layer"):
+            axes.plot(curve["n_components"], curve["cumulative"], color=scale.to_rgba(layer), linewidth=1)
+        axes.set(title=series, xscale="log", xlabel="components", ylabel="share of variance", ylim=(0, 1.02))
+        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.minorticks_off()
+        figure.colorbar(scale, ax=axes, label="layer", ticks=MaxNLocator(integer=True), aspect=30)
+    return Plot("variance", "Variance explained", "Cumulative, with all rows.", figure)

@@ -1,36 +1,50 @@
 """Steering: do class means, added to activations, move a perceptron's prediction to that class?"""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import MISSING, dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
 from actstore.compute.arrays import array_backend
-from actstore.compute.cluster import open_cluster
-from actstore.compute.jobs import Job, run_jobs
-from actstore.compute.progress import progress_bar
-from actstore.messages import ActstoreError, without_repeated_notices
-from actstore.probes.data.sites import choose_sites, claim_run, missing_layers, results_of
+from actstore.compute.cluster import Cluster
+from actstore.compute.jobs import Job
+from actstore.figures.curves import is_per_head, series_names
+from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, legend_below, panels, shade
+from actstore.figures.listing import Listing, number
+from actstore.messages import ActstoreError
+from actstore.probes.analyses import analyse
 from actstore.probes.data.splits import random_for
-from actstore.probes.data.stores import Stores
-from actstore.probes.fitting.experiment import Experiment, plan_experiments
+from actstore.probes.fitting.analysis import Output, Recorded, Wanted
+from actstore.probes.fitting.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.passes import MomentPass
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
+from actstore.probes.fitting.supervised import Curve, SupervisedAnalysis, by_curve
 from actstore.probes.settings import ProbeSettings
-from actstore.query.store import Store, source_of
-from actstore.results.folder import ResultsFolder
+from actstore.query.store import Store
 from actstore.results.view import Results
+from actstore.settings import setting
 from actstore.store.files import Location
 
 METHODS, STRENGTHS, STEERED_EXAMPLES = ("contrast", "difference"), (1, 5, 10, 20, 100), 1000
 _JUDGE = replace(PROBES["mlp"], name="steering", kinds=("class",), shapes=("word", "span", "text"), most_classes=100)
 _STEERED = "steered"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteeringSettings(ProbeSettings):
+    task: str = setting(MISSING, "A task with up to 100 classes.", "NAME")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "control", "none")
+        if self.folds or self.tests or self.calibrate is not None:
+            raise ActstoreError("Steering uses one train and one test split: leave out folds, test and calibrate.")
 
 
 def steer(store: Store | Location, task: str, *, out: Location | None = None, **settings: Any) -> Results:
@@ -42,75 +56,87 @@ def steer(store: Store | Location, task: str, *, out: Location | None = None, **
         out: A results folder to add to. `results.steering` has the table. Default: a temporary one.
         **settings: Any field of `ProbeSettings` that applies to the `mlp` probe, which judges the result.
     """
-    from actstore.probes.methods.mlp import in_groups_of_layers
+    return analyse(Steering.name, store, out, task=task, **settings)
 
-    options = ProbeSettings(**{**settings, "control": "none"})
-    if options.folds or options.tests or options.calibrate is not None:
-        raise ActstoreError("Steering uses one train and one test split: leave out folds, test and calibrate.")
-    with without_repeated_notices():
-        stores, folder = Stores.of(source_of(store), options), ResultsFolder(out)
-        planned = list(plan_experiments(stores, choose_sites(stores.own, options), [task], [_JUDGE], options))
-        keys = []
-        for site, experiment in planned:
-            data = experiment.design.data
-            run = claim_run(folder, "steer", stores.own, [site.plan], options, {data.task.name: data.digest})
-            keys.append([{**key, "seed": experiment.design.seed} for key in site.keys(run, stores.own, data.task.name)])
-        sites = [site for site, _ in planned]
-        missing = missing_layers(folder, "steering", sites, keys)
-        if any(missing):
-            with folder.merging_afterwards(), open_cluster(options, "torch") as cluster:
-                cluster.require_on_workers(stores.own.presence_check(), stores.own.location)
-                jobs, owners = [], []
-                for (site, experiment), own_keys, layers in zip(planned, keys, missing, strict=True):
-                    features = site.features(stores.plans_like(site.plan), layers)
-                    subsets, truth = _rows(experiment)
-                    work = Work(
-                        subsets,
-                        experiment.targets(0, 0, True),
-                        features,
-                        [],
-                        options.for_workers(),
-                        cluster.gpu,
-                        1,
-                        cluster.n_workers,
-                        site.depth,
-                    )
-                    for some in in_groups_of_layers(work) if layers else ():
-                        jobs.append(Job(partial(_steer, some, truth), uses_every_core=True))
-                        owners.append((own_keys, site.plan.recipe.where))
-                with progress_bar("Steering", len(jobs), "jobs") as bar:
 
-                    def record(index: int, rows: list[tuple[int, dict[str, Any]]]) -> None:
-                        own_keys, where = owners[index]
-                        folder.add(
-                            steering=pd.DataFrame(
-                                [{**own_keys[view], **row, "extraction_where": where} for view, row in rows]
-                            )
-                        )
-                        bar.update()
+class Steering(SupervisedAnalysis):
+    name, title, table = "steer", "Steering", "steering"
+    settings_type: ClassVar[type[SteeringSettings]] = SteeringSettings
+    settings: SteeringSettings
+    not_flags = (
+        *("alpha", "intercept", "control", "folds", "test", "calibrate", "positive", "fpr", "save_probes"),
+        "head_predictions",
+    )
 
-                    run_jobs(cluster, jobs, record)
-    return results_of(folder, sites, keys)
+    def wanted(self) -> list[Wanted[Curve]]:
+        return list(self.wanted_of([self.settings.task], [_JUDGE], name_probe=False))
+
+    def jobs(self, missing: Sequence[Wanted[Curve]], cluster: Cluster) -> Iterator[Recorded]:
+        from actstore.probes.methods.mlp import in_groups_of_layers
+
+        for curve, results in by_curve(missing).items():
+            subsets, truth = _rows(curve.experiment)
+            work = self.work(curve, list(results), subsets, curve.experiment.targets(0, 0, True), cluster)
+            for some in in_groups_of_layers(work):
+                yield Job(partial(_steer, some, truth), uses_every_core=True), partial(self._record, results)
+
+    def _record(self, results: Mapping[int, Wanted[Curve]], effects: list[tuple[int, int, dict[str, Any]]]) -> Output:
+        rows = [
+            {**results[layer].keys[view], **numbers, "extraction_where": results[layer].subject.site.plan.recipe.where}
+            for layer, view, numbers in effects
+        ]
+        return Output({self.table: [pd.DataFrame(rows)]})
+
+    @classmethod
+    def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
+        table = results.table(cls.table, run=run)
+        table = table[~is_per_head(table)]
+        if not len(table):
+            return
+        groups = table.groupby([series_names(table, ROW_SERIES), "method"], sort=False)
+        figure, axes_list = panels(2 * len(groups), columns=4, width=2.7, height=2.4)
+        for changes, flips, ((series, method), rows) in zip(axes_list[::2], axes_list[1::2], groups, strict=False):
+            for axes, column in ((changes, "probability_change"), (flips, "flip_rate")):
+                by_layer(axes, f"{series}: {method}", column.replace("_", " "))
+                curves = rows.pivot_table(column, "layer", "strength")
+                for index, (strength, curve) in enumerate(curves.items()):
+                    colour = shade("plasma_r", 0.15 + 0.2 * index)
+                    axes.plot(curve, marker="o", color=colour, label=f"strength {strength}")
+                axes.set_ylim(min(0, curves.min().min()) - 0.03, 1.03)
+        legend_below(figure)
+        caption = "Of the class steered toward, as judged by a perceptron on the same layer."
+        yield Plot("steering", "Steering", caption, figure)
+
+    @classmethod
+    def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
+        for (series, task, method), of_method in rows.groupby([series_names(rows), "task", "method"], sort=False):
+            means = of_method.groupby(["layer", "strength"])[["flip_rate", "probability_change"]].mean()
+            spelt = means.map(lambda mean: number(mean, ".2f"))
+            cells = (spelt["flip_rate"] + " / " + spelt["probability_change"]).unstack().add_prefix("strength ")
+            yield Listing(
+                f"Steering {task} in {series}: {method}", "Flip rate / probability change.", cells.reset_index()
+            )
 
 
 def _rows(experiment: Experiment) -> tuple[dict[str, Any], np.ndarray]:
     """Train, validation and a sample of the test examples whose class train has, with that sample's classes."""
-    own, labels = experiment.rounds[0], experiment.design.data.labels.values
-    role, classes = next(iter(own.tests.values())), own.classes(labels)
-    known = np.flatnonzero(np.isin(labels[own.positions[role]], classes))
+    fit, labels = experiment.rounds[0], experiment.design.data.labels.values
+    role, classes = next(iter(fit.tests.values())), fit.classes(labels)
+    known = np.flatnonzero(np.isin(labels[fit.positions[role]], classes))
     if not len(known):
         raise ActstoreError(f"No test example of {experiment.design.data.task.name} has a class that train has.")
     chosen = np.sort(random_for(experiment.design.seed, "steer").permutation(known)[:STEERED_EXAMPLES])
-    subsets = {TRAIN: own.subsets[TRAIN], VALIDATION: own.subsets[VALIDATION], _STEERED: own.subsets[role].take(chosen)}
-    return subsets, np.searchsorted(classes, labels[own.positions[role][chosen]])
+    subsets = {TRAIN: fit.subsets[TRAIN], VALIDATION: fit.subsets[VALIDATION], _STEERED: fit.subsets[role].take(chosen)}
+    return subsets, np.searchsorted(classes, labels[fit.positions[role][chosen]])
 
 
-def _steer(work: Work, truth: np.ndarray) -> list[tuple[int, dict[str, Any]]]:
+def _steer(work: Work, truth: np.ndarray) -> list[tuple[int, int, dict[str, Any]]]:
+    """A layer, a view and its numbers, for each method and strength."""
     from actstore.probes.methods import mlp
 
     rows, subset = [], work.subsets[_STEERED]
     for outcome in mlp.fit(work):
-        features, arrays = next(own for own in work.layers if own.layer == outcome.layer), outcome.weights or {}
+        features, arrays = next(read for read in work.layers if read.layer == outcome.layer), outcome.weights or {}
         columns = features.columns(subset, outcome.view)
         with array_backend(None) as host:
             moments, _ = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False).moments(host)
@@ -119,7 +145,7 @@ def _steer(work: Work, truth: np.ndarray) -> list[tuple[int, dict[str, Any]]]:
         hidden = mlp.to_hidden(arrays, features.read(subset)[:, columns])
         shared = {"accuracy": np.mean(outcome.predictions[_STEERED].predicted == truth), "n_examples": len(truth)}
         for effect in _effects(partial(mlp.from_hidden, arrays), hidden, means @ arrays["hidden_weight"].T, truth):
-            rows.append((outcome.view, {"layer": outcome.layer, **effect, **shared}))
+            rows.append((outcome.layer, outcome.view, {**effect, **shared}))
     return rows
 
 

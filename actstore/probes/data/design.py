@@ -32,19 +32,22 @@ class TaskData:
 
     @classmethod
     def of(cls, stores: Stores, name: str, plan: ModelPlan, settings: ProbeSettings) -> TaskData:
-        task = find_task(stores.own.corpus(), name)
-        own = Sample.of(task.name, task.build(), stores.own, plan, settings.where).frequent(
+        task = find_task(stores.probed.corpus(), name)
+        probed = Sample.of(task.name, task.build(), stores.probed, plan, settings.where).frequent(
             task.name, settings.min_count
         )
-        own_labels = Labels.of(task.name, [own.examples.labels], task.typed)
-        positive = _positive_name(task.name, own_labels, settings)
-        negative = next((label for label in own_labels.names if label != positive), "")
-        samples = [own, *(other.sample(task, own.examples, plan, settings.where, negative) for other in stores.others)]
+        probed_labels = Labels.of(task.name, [probed.examples.labels], task.typed)
+        positive = _positive_name(task.name, probed_labels, settings)
+        negative = next((label for label in probed_labels.names if label != positive), "")
+        samples = [
+            probed,
+            *(other.sample(task, probed.examples, plan, settings.where, negative) for other in stores.others),
+        ]
         for other, sample in zip(stores.others, samples[1:], strict=True):
-            _check_labels(task, own_labels, Labels.of(task.name, [sample.examples.labels], task.typed), other.name)
+            _check_labels(task, probed_labels, Labels.of(task.name, [sample.examples.labels], task.typed), other.name)
         labels = Labels.of(task.name, [sample.examples.labels for sample in samples], task.typed)
         if labels.kind == "set":  # accuracy is a mean over properties, so further stores must add none
-            labels = Labels("set", own_labels.names, labels.values[:, np.isin(labels.names, own_labels.names)])
+            labels = Labels("set", probed_labels.names, labels.values[:, np.isin(labels.names, probed_labels.names)])
         return cls(task, samples, labels, None if positive is None else labels.names.index(positive), settings.group_by)
 
     @property
@@ -68,8 +71,12 @@ class TaskData:
     def text_strings(self) -> np.ndarray:
         """A number for each example's text, the same for identical texts."""
         texts = [sample.examples.corpus.texts["text"] for sample in self.samples]
-        codes = np.split(pd.factorize(pd.concat(texts))[0], np.cumsum([len(own) for own in texts[:-1]], dtype=int))
-        return np.concatenate([own[sample.examples.text] for own, sample in zip(codes, self.samples, strict=True)])
+        codes = np.split(
+            pd.factorize(pd.concat(texts))[0], np.cumsum([len(of_store) for of_store in texts[:-1]], dtype=int)
+        )
+        return np.concatenate(
+            [of_store[sample.examples.text] for of_store, sample in zip(codes, self.samples, strict=True)]
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -101,25 +108,25 @@ class Design:
 
     @classmethod
     def of(cls, data: TaskData, stores: Stores, settings: ProbeSettings, seed: int) -> Design:
-        own, groups = data.store == 0, data.groups
-        together = np.arange(len(own)) if settings.split_by == "example" else data.text_strings
+        is_probed, groups = data.store == 0, data.groups
+        together = np.arange(len(is_probed)) if settings.split_by == "example" else data.text_strings
         splits = split_examples(
             data.samples[0].column("split"),
-            (groups if settings.group_by else together)[own],
-            replace(data.labels, values=data.labels.values[own]),
+            (groups if settings.group_by else together)[is_probed],
+            replace(data.labels, values=data.labels.values[is_probed]),
             settings,
             seed,
             [held.name for held in stores.tests if held.store == 0],
             [held.name for held in [stores.calibration] if held and held.store == 0],
         )
         split = np.array(["", *(other.name for other in stores.others)], object)[data.store]
-        split[own] = splits.names
+        split[is_probed] = splits.names
 
         def widened(mask: np.ndarray) -> np.ndarray:
-            return np.pad(mask, (0, len(own) - len(mask)))
+            return np.pad(mask, (0, len(is_probed) - len(mask)))
 
         def mask_of(held: HeldOut | None) -> np.ndarray:
-            return (data.store == held.store) & (split == held.name) if held else np.zeros(len(own), bool)
+            return (data.store == held.store) & (split == held.name) if held else np.zeros(len(is_probed), bool)
 
         further = {held.name: mask_of(held) for held in stores.tests if held.store}
         folds = [
@@ -151,16 +158,16 @@ def _positive_name(task: str, labels: Labels, settings: ProbeSettings) -> str | 
     return labels.names[1] if len(labels.names) == 2 else None
 
 
-def _check_labels(task: Task, own: Labels, other: Labels, store: str) -> None:
-    new = sorted(set(other.names) - set(own.names))
-    if other.kind != own.kind or (new and len(new) == len(other.names)):
+def _check_labels(task: Task, trained: Labels, other: Labels, store: str) -> None:
+    new = sorted(set(other.names) - set(trained.names))
+    if other.kind != trained.kind or (new and len(new) == len(other.names)):
+        kind = "" if other.kind == trained.kind else f", and of the kind {other.kind}"
         raise ActstoreError(
-            f"{task.name} has labels such as {own.names[:3]}, but in {store} such as {other.names[:3]}"
-            + f", and of the kind {other.kind}" * (other.kind != own.kind)
-            + ". Spell them alike."
+            f"{task.name} has labels such as {trained.names[:3]}, but in {store} such as {other.names[:3]}{kind}. "
+            "Spell them alike."
         )
     if new:
-        effect = "are not scored" if own.kind == "set" else "count as mistakes"
+        effect = "are not scored" if trained.kind == "set" else "count as mistakes"
         notify(f"Warning: {len(new):,} labels of {task.name}, such as {new[0]!r}, are only in {store}, and {effect}.")
 
 

@@ -13,7 +13,7 @@ from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify
 from actstore.probes.data.features import Pooling, Subset
 from actstore.query.selection import choose_ranges, choose_units
-from actstore.query.source import Source
+from actstore.query.source import Tables
 from actstore.query.units import Columns
 from actstore.query.where import parse_where
 from actstore.store.plan import ModelPlan
@@ -29,7 +29,7 @@ class Sample:
     filters: dict[str, list[str]]  # every filter that applied, under `example_filters` or `token_filters`
 
     @classmethod
-    def of(cls, task: str, examples: Examples, source: Source, plan: ModelPlan, where: str | None) -> Sample:
+    def of(cls, task: str, examples: Examples, source: Tables, plan: ModelPlan, where: str | None) -> Sample:
         columns, rows = _columns_of(examples, source.table(plan, "tokens"))
         keep, token_filter = np.ones(len(examples), bool), None
         filters: dict[str, list[str]] = {"example_filters": [], "token_filters": []}
@@ -45,7 +45,8 @@ class Sample:
         keep &= examples.is_labelled
         if not keep.any():
             both = " and ".join(filter(None, (plan.recipe.where, where)))
-            raise ActstoreError(f"{task} has no examples in {source.location}" + f" where {both}" * bool(both) + ".")
+            place = f"{source.location} where {both}" if both else source.location
+            raise ActstoreError(f"{task} has no examples in {place}.")
         return cls(examples.take(np.flatnonzero(keep)), token_filter, filters)
 
     @property
@@ -77,21 +78,21 @@ class Sample:
             raise ActstoreError(f"{name} is a column of words, so it cannot group {self.examples.shape}s.")
         return as_strings(columns.values(name, **rows))
 
-    def rows_in(self, source: Source, plan: ModelPlan, pool: str | Sequence[str] | None, store: int = 0) -> Subset:
+    def rows_in(self, source: Tables, plan: ModelPlan, pool: str | Sequence[str] | None, store: int = 0) -> Subset:
         """`pool` may be one for each part. An example gets no rows where it has no token that passes the filter."""
         examples = self.examples
         pools = [pool] * 2 if pool is None or isinstance(pool, str) else pool
         if not examples.parts:
             return Subset((_unit_rows(source, plan, "text", examples.text, pools[0], self.token_filter),), store)
         parts = []
-        for part, own in zip(examples.parts, pools, strict=False):
+        for part, of_part in zip(examples.parts, pools, strict=False):
             if part.words is not None:
-                parts.append(_unit_rows(source, plan, "word", part.words, own, self.token_filter))
+                parts.append(_unit_rows(source, plan, "word", part.words, of_part, self.token_filter))
             else:
                 rows = choose_ranges(
-                    source, plan, own or "mean", self.token_filter, examples.text, part.start, part.end
+                    source, plan, of_part or "mean", self.token_filter, examples.text, part.start, part.end
                 )
-                parts.append(Pooling(rows, own or "mean"))
+                parts.append(Pooling(rows, of_part or "mean"))
         return Subset(tuple(parts), store)
 
 
@@ -102,12 +103,12 @@ def _columns_of(examples: Examples, tokens: pd.DataFrame | None) -> tuple[Column
         rows["word"] = examples.anchor
     if examples.columns is not None:
         rows["span"] = np.arange(len(examples))
-    own = "text" if examples.shape == "text" else "word" if examples.columns is None else "span"
-    return Columns(examples.corpus, tokens, own, examples.columns), rows
+    level = "text" if examples.shape == "text" else "word" if examples.columns is None else "span"
+    return Columns(examples.corpus, tokens, level, examples.columns), rows
 
 
 def _unit_rows(
-    source: Source, plan: ModelPlan, unit: str, items: np.ndarray, pool: str | None, where: str | None
+    source: Tables, plan: ModelPlan, unit: str, items: np.ndarray, pool: str | None, where: str | None
 ) -> Pooling:
     units = choose_units(source, plan, unit, pool, where)
     with_empty = Groups.of_sizes(np.append(units.rows.sizes, 0), units.rows.members)

@@ -45,10 +45,10 @@ def split_examples(
     names, strata = np.asarray(given, object), _strata(labels, groups)
     by = f"by {settings.group_by or ('example' if settings.split_by == 'example' else 'text')}"
 
-    def fold(train: np.ndarray, validation: np.ndarray, own_tests: dict[str, np.ndarray]) -> Fold:
+    def fold(train: np.ndarray, validation: np.ndarray, test_sets: dict[str, np.ndarray]) -> Fold:
         spare = np.zeros(len(names), bool)
         spare[train] = _deal(groups[train], strata[train], seed, "carve") % _CARVE_ONE_IN == 1
-        return Fold(train, validation, spare, own_tests)
+        return Fold(train, validation, spare, test_sets)
 
     if settings.folds:
         numbers = _deal(groups, strata, seed, "folds") % settings.folds
@@ -63,8 +63,8 @@ def split_examples(
     test_names = [name for name in dict.fromkeys(["test", *tests]) if name in present - set(reserved)]
     if settings.split_by in (None, "given") and trains and test_names:
         validates = "dev" if trains == "train" and "dev" in present - held_out else None
-        roles = f"{trains} trains, " + "dev validates, " * bool(validates) + f"testing on {' and '.join(test_names)}"
-        notify(f"Splits as given: {roles}.")
+        roles = f"{trains} trains, dev validates" if validates else f"{trains} trains"
+        notify(f"Splits as given: {roles}, testing on {' and '.join(test_names)}.")
         if unused := np.count_nonzero(~given.isin([trains, validates, *test_names, *reserved])):
             notify(f"{unused:,} examples are in none of those splits and are not used. --test adds a split by name.")
         return Splits(names, [fold(names == trains, names == validates, {name: names == name for name in test_names})])

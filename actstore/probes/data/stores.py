@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from actstore.messages import ActstoreError, notify, unknown_choice
+from actstore.models.identity import Identity
 from actstore.probes.data.sample import Sample
 from actstore.probes.settings import ProbeSettings
 from actstore.query.source import Source
@@ -35,7 +36,8 @@ class OtherStore:
     def plan_like(self, plan: ModelPlan) -> ModelPlan:
         """The same model, read the same way: a probe means nothing on any other."""
         plans = sorted(map(self.source.plan, self.source.labels()), key=lambda other: other.label != plan.label)
-        same = [other for other in plans if other.provenance["fingerprint"] == plan.provenance["fingerprint"]]
+        identity = Identity.on_record(plan.provenance)
+        same = [other for other in plans if identity.has_weights_of(Identity.on_record(other.provenance))]
         if plan.recipe.backend == "array":  # its fingerprint is of the values, so only the label can tell
             same = [other for other in plans if (other.label, other.recipe.backend) == (plan.label, "array")]
         if not same:
@@ -47,7 +49,11 @@ class OtherStore:
         if all(differences):
             flags = ", ".join("--" + name.replace("_", "-") for name in differences[0])
             raise ActstoreError(f"{self.source.location} has {plan.label} with another {flags}. Extract both alike.")
-        return same[differences.index([])]
+        alike = [other for other, flags in zip(same, differences, strict=True) if not flags]
+        changes = [identity.difference_from(Identity.on_record(o.provenance), plan.recipe.compute_dtype) for o in alike]
+        if all(changes):
+            raise ActstoreError(f"{self.source.location} has {plan.label} with {changes[0]}. Extract both alike.")
+        return alike[changes.index(None)]
 
     def sample(self, task: Task, like: Examples, plan: ModelPlan, where: str | None, negative: str) -> Sample:
         """Its test split if it has one, or else all its examples."""
@@ -72,14 +78,14 @@ class OtherStore:
 
 @dataclass(frozen=True)
 class Stores:
-    own: Source
+    probed: Source
     others: list[OtherStore]
     tests: list[HeldOut]
     calibration: HeldOut | None
 
     @classmethod
-    def of(cls, own: Source, settings: ProbeSettings) -> Stores:
-        splits = sorted(set(own.corpus().texts["split"].unique()) - {""})
+    def of(cls, probed: Source, settings: ProbeSettings) -> Stores:
+        splits = sorted(set(probed.corpus().texts["split"].unique()) - {""})
         others: list[OtherStore] = []
 
         def held_out(given: Any, calibrates: bool) -> HeldOut:
@@ -90,7 +96,7 @@ class Stores:
             source = source_of(given)
             taken = {"train", "dev", "test", *splits, *(other.name for other in others)}
             name = source.corpus().name
-            name = f"{name}-{source.corpus().identity[:6]}" if name in taken or name == own.corpus().name else name
+            name = f"{name}-{source.corpus().identity[:6]}" if name in taken or name == probed.corpus().name else name
             if name in taken:
                 raise ActstoreError(f"{source.location} is given twice among --test and --calibrate.")
             others.append(OtherStore(name, source, calibrates))
@@ -100,10 +106,10 @@ class Stores:
         calibration = None if settings.calibrate is None else held_out(settings.calibrate, True)
         if calibration and (calibration in tests or calibration == HeldOut("test", 0)):
             raise ActstoreError(f"{calibration.name} cannot both set the threshold and test it.")
-        return cls(own, others, tests, calibration)
+        return cls(probed, others, tests, calibration)
 
     def plans_like(self, plan: ModelPlan) -> list[tuple[Source, ModelPlan]]:
-        return [(self.own, plan), *((other.source, other.plan_like(plan)) for other in self.others)]
+        return [(self.probed, plan), *((other.source, other.plan_like(plan)) for other in self.others)]
 
     def spelt_out(self) -> dict[str, Any]:
         """For the run's hash."""

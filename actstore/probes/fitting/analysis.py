@@ -1,105 +1,131 @@
-"""What the analyses without splits share: choosing rows, skipping what is done, and running a job per layer."""
+"""What an analysis declares. The driver does the rest: it skips what is done, runs the jobs, and records them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
 
-from actstore.compute.cluster import Cluster, open_cluster
-from actstore.compute.jobs import Job, run_jobs
-from actstore.compute.progress import progress_bar
-from actstore.messages import notify
-from actstore.probes.data.features import LayerFeatures, Subset
-from actstore.probes.data.sample import Sample
-from actstore.probes.data.sites import Site, choose_sites, claim_run, missing_layers, results_of
-from actstore.probes.settings import Selection
-from actstore.query.selection import default_unit
-from actstore.query.store import Store, source_of
+from actstore.compute.cluster import Cluster
+from actstore.compute.jobs import Job
+from actstore.compute.placement import Placement
+from actstore.corpus.tables import repeated
+from actstore.figures.drawing import Plot
+from actstore.figures.listing import Listing, number
+from actstore.query.source import Source
 from actstore.results.folder import ResultsFolder
+from actstore.results.ledger import slot_of
+from actstore.results.runs import RunSettings
+from actstore.results.tables import IDENTIFYING
 from actstore.results.view import Results
-from actstore.store.files import Location
-from actstore.tasks.catalogue import find_task
-from actstore.tasks.examples import Examples
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class SiteRows:
-    """A site's rows: those of the sample's examples, at `positions`, that have a vector."""
+class Grounds:
+    """What a result rests on. `grounds.py` makes these for anything that is read from a store."""
 
-    site: Site
-    sample: Sample
-    positions: np.ndarray
-    subset: Subset
-    features: dict[int, LayerFeatures]
-    keys: list[dict[str, Any]]  # per view
-
-    def locations(self, positions: np.ndarray) -> np.ndarray:
-        """A row of text number, start and end for each of these examples, or of text number alone for whole texts."""
-        examples = self.sample.examples.take(positions)
-        return np.stack([examples.text, *(own for part in examples.parts for own in (part.start, part.end))], axis=1)
+    settings: RunSettings
+    inputs: dict[str, str]  # by name, a digest of all else that it depends on
+    also_seen: dict[str, str] = field(default_factory=dict)  # inputs of its neighbours in the run
+    models: dict[str, Any] = field(default_factory=dict)  # as `runs.json` shows them
+    tasks: dict[str, str] = field(default_factory=dict)
 
 
-class Analysis:
-    def __init__(
-        self,
-        name: str,
-        table: str,
-        store: Store | Location,
-        task: str | None,
-        out: Location | None,
-        selection: Selection,
-    ) -> None:
-        self.name, self.table, self.selection = name, table, selection
-        self.source, self.folder = source_of(store), ResultsFolder(out)
-        self.task = find_task(self.source.corpus(), task) if task else None
-        self.task_name = self.task.name if self.task else ""
-        self.sites = choose_sites(self.source, selection)
+@dataclass(eq=False)
+class Wanted(Generic[T]):
+    """One result: what is skipped, or else computed, as a whole."""
 
-    def sample(self, site: Site) -> Sample:
-        corpus = self.source.corpus()
-        examples = self.task.build() if self.task else Examples.of_every(corpus, default_unit(site.plan), "any")
-        return Sample.of(self.task_name or self.name, examples, self.source, site.plan, self.selection.where)
+    places: list[dict[str, Any]]  # the columns that identify its rows, for each view, less `run`
+    grounds: Grounds
+    subject: T  # whatever the analysis needs to compute it
+    library: str | None = "cupy"  # what it uses a GPU through
+    run: str = ""  # set by the driver
 
-    def run_by_layer(
-        self, job: Callable[[SiteRows, int, int | None, int], Job[T]], record: Callable[[SiteRows, int, T], None]
-    ) -> Results:
-        """`job` is given a site's rows, a layer, the GPU, and how many workers that layer may occupy."""
-        every = [self._rows(site) for site in self.sites]
-        keys = [rows.keys for rows in every]
-        lacking = zip(every, missing_layers(self.folder, self.table, self.sites, keys), strict=True)
-        missing = [(rows, layer) for rows, layers in lacking for layer in layers]
-        if missing:
-            with self.computing(len(missing)) as (cluster, advance):
-                spread = -(-cluster.n_workers // len(missing))
-                jobs = [job(rows, layer, cluster.gpu, spread) for rows, layer in missing]
+    @property
+    def slot(self) -> str:
+        return slot_of(self.places[0], self.grounds.settings.each_head)
 
-                def receive(index: int, result: T) -> None:
-                    record(*missing[index], result)
-                    advance()
+    @property
+    def keys(self) -> list[dict[str, Any]]:
+        return [{"run": self.run, **place} for place in self.places]
 
-                run_jobs(cluster, jobs, receive)
-        return results_of(self.folder, self.sites, keys)
 
-    @contextmanager
-    def computing(self, n_jobs: int) -> Iterator[tuple[Cluster, Callable[[], object]]]:
-        with self.folder.merging_afterwards(), open_cluster(self.selection, "cupy") as cluster:
-            cluster.require_on_workers(self.source.presence_check(), self.source.location)
-            with progress_bar("Analysing", n_jobs, "jobs") as bar:
-                yield cluster, bar.update
+class SavedArrays(NamedTuple):
+    path: Path  # within the results folder, without a suffix
+    arrays: dict[str, np.ndarray]
+    description: dict[str, Any]
 
-    def _rows(self, site: Site) -> SiteRows:
-        sample = self.sample(site)
-        subset = sample.rows_in(self.source, site.plan, self.selection.pool)
-        positions = np.flatnonzero(subset.has_rows)
-        if lacking := len(subset) - len(positions):
-            notify(f"{lacking:,} {sample.examples.shape}s have no token in {site.plan.label} and are left out.")
-        run = claim_run(
-            self.folder, self.name, self.source, [site.plan], self.selection, {self.task_name: sample.digest}
-        )
-        features = dict(zip(site.layers, site.features([(self.source, site.plan)], site.layers), strict=True))
-        keys = site.keys(run, self.source, self.task_name)
-        return SiteRows(site, sample, positions, subset.take(positions), features, keys)
+
+@dataclass
+class Output:
+    """What a finished job adds to the results folder."""
+
+    tables: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: defaultdict(list))
+    files: list[SavedArrays] = field(default_factory=list)
+
+
+Recorded = tuple[Job[Any], Callable[[Any], Output]]  # a job, and what turns its result into rows
+
+
+class Analysis(ABC, Generic[T]):
+    name: ClassVar[str]
+    title: ClassVar[str]
+    table: ClassVar[str]  # a result is done once it has rows here
+    detail_tables: ClassVar[tuple[str, ...]] = ()
+    settings_type: ClassVar[type[Placement]]
+    revision: ClassVar[int] = 1  # raise it when the same inputs come to give other numbers
+    runs_here: ClassVar[bool] = False  # never on workers, even where a Dask client is open
+    not_flags: ClassVar[tuple[str, ...]] = ()  # settings that its command leaves out
+
+    settings: Placement
+    sources: Sequence[Source] = ()  # the stores that its jobs read
+
+    @abstractmethod
+    def wanted(self) -> list[Wanted[T]]: ...
+
+    @abstractmethod
+    def jobs(self, missing: Sequence[Wanted[T]], cluster: Cluster) -> Iterator[Recorded]: ...
+
+    @classmethod
+    @abstractmethod
+    def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot | Listing]:
+        """Of one run, for the report."""
+
+    @classmethod
+    def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
+        """Every number of one run, for the terminal and the report."""
+        measures = rows.select_dtypes("number").columns.difference(IDENTIFYING, sort=False)
+        for (model, component, task), of_site in rows.groupby(["model", "component", "task"], sort=False):
+            places = of_site[["layer", "head"] if of_site["head"].ne("").any() else ["layer"]]
+            cells = places.join(of_site[measures].map(lambda value: number(value, ".4g")))
+            yield Listing(f"{cls.title} of {model} {component}", f"{task} examples" if task else "", cells)
+
+    def prepare(self, folder: ResultsFolder, wanted: Sequence[Wanted[T]]) -> None:
+        """Record what its results share, once they have their runs."""
+
+    def saved_files(self, key: dict[str, Any]) -> list[Path]:
+        """Where the arrays of the result with this key are within the folder, if it has any."""
+        return []
+
+    def confirms(self, folder: ResultsFolder, wanted: Wanted[T], run: str) -> bool:
+        """Whether a result of format 1, which does not say what it was computed from, can be shown to be this one."""
+        return False
+
+    def remark_on(self, results: Results) -> None:
+        """Tell the user of anything in the results that could mislead."""
+
+
+def keyed(key: dict[str, Any], columns: dict[str, Any]) -> pd.DataFrame:
+    """A table whose every row starts with the same key."""
+    count = len(next(iter(columns.values())))
+    constants = {
+        name: repeated(value, count) if isinstance(value, str) else pd.array([value], "Int64").repeat(count)
+        for name, value in key.items()
+    }
+    return pd.DataFrame({**constants, **columns})

@@ -9,6 +9,7 @@ from itertools import product
 
 import numpy as np
 
+from actstore.corpus.tables import digest_of
 from actstore.messages import ActstoreError, notify
 from actstore.probes.data.design import Design, TaskData
 from actstore.probes.data.features import Subset
@@ -59,18 +60,26 @@ class Experiment:
         probe.check_takes(design.data)
         sets_threshold = settings.wants_threshold and settings.calibrate is None
         rounds = [_round(design, fold, rows, probe, probe.chooses(settings) or sets_threshold) for fold in design.folds]
-        for own in rounds:
-            _check_trainable(design.data, own)
+        for fit in rounds:
+            _check_trainable(design.data, fit)
         return cls(design, probe, rounds)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the rows and examples that each fold really uses, and of what is recorded about them."""
+        data = self.design.data
+        positions = [digest_of([role], examples) for fold in self.rounds for role, examples in fold.positions.items()]
+        tags = [words["upos"] for sample in data.samples if "upos" in (words := sample.examples.corpus.words)]
+        return digest_of([fold.digest for fold in self.rounds], positions, *tags)
 
     def targets(self, fold: int, first: int, keep_weights: bool) -> list[Target]:
         """The task, then its control. `first` is the position that the task will have among a job's targets."""
-        labels, own = self.design.data.labels, self.rounds[fold]
+        labels, fit = self.design.data.labels, self.rounds[fold]
 
         def target(values: np.ndarray, is_control: bool) -> Target:
             n_outputs, positive = len(labels.names) or 1, None
             if labels.kind == "class":
-                classes = own.classes(values)
+                classes = fit.classes(values)
                 numbers = np.full(len(labels.names), -1, np.int32)
                 numbers[classes] = np.arange(len(classes))
                 values, n_outputs = numbers[values], len(classes)
@@ -79,8 +88,8 @@ class Experiment:
             return Target(
                 kind=labels.kind,
                 n_outputs=n_outputs,
-                train=values[own.positions[TRAIN]],
-                validation=values[own.positions[VALIDATION]] if VALIDATION in own.positions else None,
+                train=values[fit.positions[TRAIN]],
+                validation=values[fit.positions[VALIDATION]] if VALIDATION in fit.positions else None,
                 positive=positive,
                 seed=self.design.seed,
                 control_of=first if is_control else None,
@@ -111,7 +120,7 @@ def plan_experiments(
             designs[plan.recipe.where] = [
                 Design.of(data, stores, settings, seed) for data, seed in product(by_name.values(), settings.seed_list)
             ]
-        layout = repr([(own.recipe, own.tables) for _, own in copies])
+        layout = repr([(copy.recipe, copy.tables) for _, copy in copies])
         if layout not in experiments:
             rows = cache(partial(_rows_of, copies=copies))
             experiments[layout] = [
@@ -129,16 +138,15 @@ def _rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: s
     rows = [data.samples[0].rows_in(*copies[0], pool)]
     pools = [part.pool for part in rows[0].parts]
     rows += [data.samples[store].rows_in(*copies[store], pools, store) for store in range(1, len(copies))]
-    if lacking := sum(np.count_nonzero(~own.has_rows) for own in rows):
-        filtered = " that passes the filter" * bool(data.samples[0].token_filter or copies[0][1].recipe.where)
-        notify(
-            f"{data.task.name}: {lacking:,} examples have no token{filtered} in {copies[0][1].label} and are left out."
-        )
+    if lacking := sum(np.count_nonzero(~subset.has_rows) for subset in rows):
+        plan = copies[0][1]
+        token = "token that passes the filter" if data.samples[0].token_filter or plan.recipe.where else "token"
+        notify(f"{data.task.name}: {lacking:,} examples have no {token} in {plan.label} and are left out.")
     return rows
 
 
 def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, needs_validation: bool) -> Round:
-    usable = np.concatenate([own.has_rows for own in rows])
+    usable = np.concatenate([subset.has_rows for subset in rows])
     masks = {TRAIN: fold.train, VALIDATION: fold.validation, CALIBRATION: design.calibration}
     masks |= {_TEST + name: mask for name, mask in fold.tests.items()}
     if needs_validation and not (fold.validation & usable).any():
@@ -147,20 +155,19 @@ def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, nee
     optional = {CALIBRATION, *([] if needs_validation else [VALIDATION])}
     positions, subsets = {}, {}
     for role, mask in masks.items():
-        if len(own := np.flatnonzero(mask & usable)):
-            if role == TRAIN and len(own) > (probe.most_rows or len(own)):
-                notify(f"{probe.name} keeps train in memory, so it samples {probe.most_rows:,} of {len(own):,}.")
-                own = np.sort(random_for(design.seed, "sample").permutation(own)[: probe.most_rows])
-            store = design.data.store[own[0]]
-            positions[role] = own
-            subsets[role] = rows[store].take(own - np.searchsorted(design.data.store, store))
+        if len(examples := np.flatnonzero(mask & usable)):
+            if role == TRAIN and len(examples) > (probe.most_rows or len(examples)):
+                notify(f"{probe.name} keeps train in memory, so it samples {probe.most_rows:,} of {len(examples):,}.")
+                examples = np.sort(random_for(design.seed, "sample").permutation(examples)[: probe.most_rows])
+            store = design.data.store[examples[0]]
+            positions[role] = examples
+            subsets[role] = rows[store].take(examples - np.searchsorted(design.data.store, store))
         elif role not in optional:
-            raise ActstoreError(
-                f"{design.data.task.name} has no {role.removeprefix(_TEST)} examples among its {usable.sum():,}. "
-                "Use more data or a wider filter, or draw the splits anew with --split-by or --folds."
-                + " With a fixed --alpha, ridge and logistic need none."
-                * (role == VALIDATION)
-            )
+            advice = "Use more data or a wider filter, or draw the splits anew with --split-by or --folds."
+            if role == VALIDATION:
+                advice += " With a fixed --alpha, ridge and logistic need none."
+            lack = f"has no {role.removeprefix(_TEST)} examples among its {usable.sum():,}"
+            raise ActstoreError(f"{design.data.task.name} {lack}. {advice}")
     if 0 < (count := len(positions.get(VALIDATION, ()))) < _FEW_TO_VALIDATE:
         notify(
             f"Warning: {design.data.task.name} is validated on only {count} examples, so what is chosen on them "
@@ -169,10 +176,10 @@ def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, nee
     return Round(positions, subsets)
 
 
-def _check_trainable(data: TaskData, own: Round) -> None:
+def _check_trainable(data: TaskData, fit: Round) -> None:
     if data.labels.kind != "class":
         return
-    classes = own.classes(data.labels.values)
+    classes = fit.classes(data.labels.values)
     if len(classes) < 2:
         raise ActstoreError(f"All training examples of {data.task.name} are {data.labels.names[classes[0]]!r}.")
     if data.positive is not None and data.positive not in classes:

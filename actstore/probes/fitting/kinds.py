@@ -37,12 +37,12 @@ class Probe:
 
     def check_takes(self, data: TaskData) -> None:
         task, labels = data.task.name, data.labels
-        for what, own, taken in (
+        for what, given, taken in (
             ("labels of the kind", labels.kind, self.kinds),
             ("the shape", data.shape, self.shapes),
         ):
-            if own not in taken:
-                raise ActstoreError(f"{task} has {what} {own}, and {self.name} takes only: {', '.join(taken)}.")
+            if given not in taken:
+                raise ActstoreError(f"{task} has {what} {given}, and {self.name} takes only: {', '.join(taken)}.")
         if self.most_classes and len(labels.names) > self.most_classes:
             raise ActstoreError(
                 f"{task} has {len(labels.names):,} classes, and {self.name} takes up to {self.most_classes}. "

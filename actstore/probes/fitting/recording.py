@@ -1,8 +1,7 @@
-"""Collects outcomes as jobs finish, and writes what is complete to the results folder."""
+"""Turns probes' outcomes into rows of the results folder, as their jobs finish."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,107 +11,96 @@ import pandas as pd
 from actstore.corpus.tables import as_strings, repeated, stack_tables
 from actstore.probes.data.design import Design
 from actstore.probes.data.sample import Sample
-from actstore.probes.data.sites import Site, describe_model
-from actstore.probes.fitting.experiment import Experiment
+from actstore.probes.data.sites import describe_model
+from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
 from actstore.probes.fitting.problem import TRAIN, Outcome
 from actstore.probes.fitting.scoring import TestSet
+from actstore.probes.fitting.supervised import Curve
 from actstore.probes.settings import ProbeSettings
 from actstore.results.folder import ResultsFolder
-from actstore.results.saved import probe_path, save_arrays
+from actstore.results.saved import probe_path
 
 _MOST_WEIGHTS_SAVED = 2_000_000
-Rows = dict[str, list[pd.DataFrame]]  # by table
 
 
-@dataclass(eq=False)
-class Curve:
-    """One experiment at one site: a result per layer and view, once every fold of it is in."""
+class CurveRecorder:
+    """A layer has its rows once every view, fold and control task of it is in."""
 
-    keys: list[dict[str, Any]]  # per view
-    site: Site
-    experiment: Experiment
-    settings: ProbeSettings
-    _arrived: dict[tuple[int, int], dict[tuple[bool, int], Outcome]] = field(default_factory=lambda: defaultdict(dict))
-
-    @property
-    def keeps_details(self) -> bool:
-        return not self.site.each_head or self.settings.head_predictions
+    def __init__(self, curve: Curve, missing: Mapping[int, Wanted[Curve]], settings: ProbeSettings) -> None:
+        self.curve, self.missing, self._settings = curve, missing, settings
+        self._site, self._experiment = curve.site, curve.experiment
+        self._keeps_details = not curve.site.each_head or settings.head_predictions
+        self._arrived: dict[int, dict[tuple[int, bool, int], Outcome]] = defaultdict(dict)
 
     def keeps_weights(self, width: int) -> bool:
         """A linear probe's size is known before it is fitted, which saves working out weights that are not kept."""
-        size = width * len(self.experiment.design.data.labels.names) * self.experiment.probe.is_linear
-        return self._is_small_enough(size) and self.keeps_details and len(self.experiment.rounds) == 1
+        experiment = self._experiment
+        known_size = width * len(experiment.design.data.labels.names) if experiment.probe.is_linear else 0
+        return self._is_small_enough(known_size) and self._keeps_details and len(experiment.rounds) == 1
 
-    def _is_small_enough(self, size: int) -> bool:
-        return self.settings.save_probes == "all" or (
-            self.settings.save_probes == "auto" and size <= _MOST_WEIGHTS_SAVED
-        )
-
-    def receive(self, folder: ResultsFolder, outcome: Outcome, fold: int, is_control: bool, rows: Rows) -> None:
-        """Add to `rows` if this outcome was the last that its layer and view were waiting for."""
-        arrived, folds = self._arrived[outcome.layer, outcome.view], range(len(self.experiment.rounds))
-        arrived[is_control, fold] = outcome
-        if len(arrived) < len(folds) * (1 if self.experiment.design.control is None else 2):
+    def receive(self, outcome: Outcome, fold: int, is_control: bool, output: Output) -> None:
+        arrived, folds = self._arrived[outcome.layer], range(len(self._experiment.rounds))
+        arrived[outcome.view, is_control, fold] = outcome
+        keys, has_control = self.missing[outcome.layer].keys, self._experiment.design.control is not None
+        if len(arrived) < len(keys) * len(folds) * (2 if has_control else 1):
             return
-        del self._arrived[outcome.layer, outcome.view]
-        real, control = ([arrived[own, n] for n in folds if (own, n) in arrived] for own in (False, True))
+        del self._arrived[outcome.layer]
+        for view, key in enumerate(keys):
+            control = [arrived[view, True, fold] for fold in folds] if has_control else []
+            self._record(key, [arrived[view, False, fold] for fold in folds], control, output)
+
+    def _record(self, key: dict[str, Any], real: list[Outcome], control: list[Outcome], output: Output) -> None:
+        plan, layer = self._site.plan, key["layer"]
+        curve_key = {name: value for name, value in key.items() if name != "layer"}
+        about_layer = {
+            "depth": layer / (plan.components[self._site.component].last_layer or 1),
+            "extraction_where": plan.recipe.where,
+        }
         scores = []
         for name, test in self._tests.items():
-            key = {**self.keys[outcome.view], "test": name, "layer": outcome.layer}
-            depth = outcome.layer / (self.site.plan.components[self.site.component].last_layer or 1)
-            scores.append(
-                {**key, **test.scores(real, control), "depth": depth, "extraction_where": self.site.plan.recipe.where}
-            )
-            if self.keeps_details:
+            test_key = {**curve_key, "test": name, "layer": layer}
+            scores.append({**test_key, **test.scores(real, control), **about_layer})
+            if self._keeps_details:
                 predicted, score = test.predictions(real)
-                spelt = self.experiment.design.data.labels.spell(predicted).remove_unused_categories()
-                rows["predictions"].append(keyed(key, {"example": test.positions, "predicted": spelt, "score": score}))
-        rows["scores"].append(pd.DataFrame(scores))
+                spelt = self._experiment.design.data.labels.spell(predicted).remove_unused_categories()
+                columns = {"example": test.positions, "predicted": spelt, "score": score}
+                output.tables["predictions"].append(keyed(test_key, columns))
+        output.tables["scores"].append(pd.DataFrame(scores))
         if real[0].mixing:
-            shares = (
-                pd.DataFrame([own.mixing for own in real]).mean().rename_axis("mixed_layer").reset_index(name="weight")
-            )
-            rows["mixing"].append(keyed({**self.keys[outcome.view], "layer": outcome.layer}, shares.to_dict("list")))
+            shares = pd.DataFrame([outcome.mixing for outcome in real]).mean()
+            output.tables["mixing"].append(keyed(key, {"mixed_layer": list(shares.index), "weight": list(shares)}))
         if real[0].weights and self._is_small_enough(sum(array.size for array in real[0].weights.values())):
-            save_arrays(probe_path(folder.path, scores[0]), real[0].weights, self._description(scores[0]))
+            output.files.append(SavedArrays(probe_path(key), real[0].weights, self._description(key, scores[0])))
+
+    def _is_small_enough(self, size: int) -> bool:
+        return self._settings.save_probes == "all" or (
+            self._settings.save_probes == "auto" and size <= _MOST_WEIGHTS_SAVED
+        )
 
     @cached_property
     def _tests(self) -> dict[str, TestSet]:
-        return {
-            name: TestSet(self.experiment, role, self.settings)
-            for name, role in self.experiment.rounds[0].tests.items()
-        }
+        roles = self._experiment.rounds[0].tests
+        return {name: TestSet(self._experiment, role, self._settings) for name, role in roles.items()}
 
-    def _description(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        data, own = self.experiment.design.data, self.experiment.rounds[0]
+    def _description(self, key: dict[str, Any], scores: Mapping[str, Any]) -> dict[str, Any]:
+        data, fit = self._experiment.design.data, self._experiment.rounds[0]
         names = data.labels.names
+        layers = list(self._site.layers_up_to(key["layer"])) if self._experiment.probe.mixes_layers else [key["layer"]]
         return {
-            **{name: row[name] for name in (*self.keys[0], "layer")},
+            **key,
             "context": "document" if "sentence" in data.samples[0].examples.corpus.words else "text",
             "shape": data.shape,
             "kind": data.labels.kind,
-            "labels": [names[code] for code in own.classes(data.labels.values)]
+            "labels": [names[code] for code in fit.classes(data.labels.values)]
             if data.labels.kind == "class"
             else names,
-            "positive": row["positive"] if data.positive is not None else None,
-            "threshold": None if np.isnan(row["threshold"]) else row["threshold"],
-            "pool": [part.pool for part in own.subsets[TRAIN].parts],
-            "layers": list(self.site.layers_up_to(row["layer"]))
-            if self.experiment.probe.mixes_layers
-            else [row["layer"]],
+            "positive": scores["positive"] if data.positive is not None else None,
+            "threshold": None if np.isnan(scores["threshold"]) else scores["threshold"],
+            "pool": [part.pool for part in fit.subsets[TRAIN].parts],
+            "layers": layers,
             **data.samples[0].filters,
-            **describe_model(self.site),
+            **describe_model(self._site, layers),
         }
-
-
-def keyed(key: Mapping[str, Any], columns: Mapping[str, Any]) -> pd.DataFrame:
-    """A table whose every row starts with the same key."""
-    count = len(next(iter(columns.values())))
-    constants = {
-        name: repeated(value, count) if isinstance(value, str) else pd.array([value], "Int64").repeat(count)
-        for name, value in key.items()
-    }
-    return pd.DataFrame({**constants, **columns})
 
 
 def record_design(folder: ResultsFolder, run: str, design: Design, with_examples: bool) -> None:
@@ -120,10 +108,10 @@ def record_design(folder: ResultsFolder, run: str, design: Design, with_examples
     key, split = {"run": run, "task": data.task.name}, pd.Categorical(design.split)
     tables = {"splits": keyed({**key, "seed": design.seed}, {"example": np.arange(len(split)), "split": split})}
     if with_examples:
-        own = stack_tables([_places(sample) for sample in data.samples])
-        columns = {"example": np.arange(len(split)), "split": split, "text": own.pop("text")}
+        places = stack_tables([_places(sample) for sample in data.samples])
+        columns = {"example": np.arange(len(split)), "split": split, "text": places.pop("text")}
         columns |= {"label": data.labels.spell(data.labels.values), "frequency": np.bincount(data.types)[data.types]}
-        tables["examples"] = keyed(key, {**columns, **own})
+        tables["examples"] = keyed(key, {**columns, **places})
         corpora = {sample.examples.corpus.identity: sample.examples.corpus.texts["text"] for sample in data.samples}
         tables["texts"] = pd.concat(
             keyed({"run": run, "corpus_identity": identity}, {"text": np.arange(len(texts)), "string": texts})

@@ -44,12 +44,14 @@ class TestSet:
         labels, prediction = design.data.labels, self.predictions(real)
         truth, name = labels.values[self.positions], "r2" if labels.kind == "number" else "accuracy"
         row: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan) | {"positive": ""}
-        row |= {key: float(np.median([own.details[key] for own in real])) for key in real[0].details}
+        row |= {key: float(np.median([outcome.details[key] for outcome in real])) for key in real[0].details}
+        if "converged" in row:
+            row["converged"] = float(all(outcome.details["converged"] for outcome in real))
         row |= {
             name: _main_metric(labels.kind, truth, prediction.predicted),
-            "n_train": round(np.mean([len(own.positions[TRAIN]) for own in rounds])),
+            "n_train": round(np.mean([len(fit.positions[TRAIN]) for fit in rounds])),
             "n_test": len(truth),
-            "outlier_rows": max(own.details.get("outlier_rows", np.nan) for own in real),
+            "outlier_rows": max(outcome.details.get("outlier_rows", np.nan) for outcome in real),
         }
         if labels.kind == "number":
             row["r2_low"], row["r2_high"] = self._bootstrap.r2_interval(truth, prediction.predicted)
@@ -62,7 +64,7 @@ class TestSet:
             guessed = self._gathered(control, self.role, design.control).predicted
             row[f"control_{name}"] = _main_metric(labels.kind, design.control[self.positions], guessed)
             row["selectivity"] = row[name] - row[f"control_{name}"]
-        if all(VALIDATION in own.positions for own in rounds):
+        if all(VALIDATION in fit.positions for fit in rounds):
             guessed = self._gathered(real, VALIDATION, labels.values).predicted
             row["validation_score"] = _main_metric(labels.kind, labels.values[self._positions(VALIDATION)], guessed)
         return row
@@ -78,28 +80,28 @@ class TestSet:
     def _detection_scores(self, real: Sequence[Outcome], is_positive: np.ndarray, score: np.ndarray) -> dict[str, Any]:
         data, rounds = self.experiment.design.data, self.experiment.rounds
         # Fold by fold, since each fold's probe has a scale of its own.
-        ends = np.cumsum([len(own.positions[self.role]) for own in rounds])[:-1]
+        ends = np.cumsum([len(fit.positions[self.role]) for fit in rounds])[:-1]
         by_fold = list(map(metrics.auroc, np.split(is_positive, ends), np.split(score, ends)))
         scores = {"positive": data.labels.names[data.positive or 0], "auroc": pd.Series(by_fold).mean()}
-        thresholds = [self._threshold(own, outcome) for own, outcome in zip(rounds, real, strict=True)]
+        thresholds = [self._threshold(fit, outcome) for fit, outcome in zip(rounds, real, strict=True)]
         if np.isnan(thresholds).any():
             return scores
-        flagged = score > np.repeat(thresholds, [len(own.positions[self.role]) for own in rounds])
+        flagged = score > np.repeat(thresholds, [len(fit.positions[self.role]) for fit in rounds])
         return scores | {
             "recall": metrics.share(flagged[is_positive]),
             "fpr": metrics.share(flagged[~is_positive]),
             "threshold": thresholds[0] if len(rounds) == 1 else np.nan,
         }
 
-    def _threshold(self, own: Round, outcome: Outcome) -> float:
+    def _threshold(self, fit: Round, outcome: Outcome) -> float:
         data, settings = self.experiment.design.data, self.settings
         role, fpr = (
             VALIDATION if settings.calibrate is None else CALIBRATION,
             DEFAULT_FPR if settings.fpr is None else settings.fpr,
         )
         negatives = np.zeros(0)
-        if role in own.positions:
-            negatives = outcome.predictions[role].score[data.labels.values[own.positions[role]] != data.positive]
+        if role in fit.positions:
+            negatives = outcome.predictions[role].score[data.labels.values[fit.positions[role]] != data.positive]
         if fpr and len(negatives) * fpr < 1:
             if not settings.wants_threshold and role != CALIBRATION:
                 return np.nan
@@ -107,13 +109,13 @@ class TestSet:
         return metrics.threshold_at(negatives, fpr)
 
     def _positions(self, role: str) -> np.ndarray:
-        return np.concatenate([own.positions[role] for own in self.experiment.rounds])
+        return np.concatenate([fit.positions[role] for fit in self.experiment.rounds])
 
     def _gathered(self, outcomes: Sequence[Outcome], role: str, values: np.ndarray) -> Prediction:
         parts = [outcome.predictions[role] for outcome in outcomes]
         if self.experiment.design.data.labels.kind == "class":
             pairs = zip(self.experiment.rounds, parts, strict=True)
-            parts = [part._replace(predicted=own.classes(values)[part.predicted]) for own, part in pairs]
+            parts = [part._replace(predicted=fit.classes(values)[part.predicted]) for fit, part in pairs]
         return Prediction.joined(parts)
 
     @cached_property
@@ -130,7 +132,7 @@ class TestSet:
     def _unseen(self) -> np.ndarray:
         types, rounds = self.experiment.design.data.types, self.experiment.rounds
         return np.concatenate(
-            [~np.isin(types[own.positions[self.role]], types[own.positions[TRAIN]]) for own in rounds]
+            [~np.isin(types[fit.positions[self.role]], types[fit.positions[TRAIN]]) for fit in rounds]
         )
 
     @cached_property
@@ -142,10 +144,10 @@ class TestSet:
         }
         for name, types in (("majority_accuracy", np.zeros_like(data.types)), ("type_accuracy", data.types)):
             guesses = [
-                np.stack([_usual_label(column, types, own.positions[TRAIN]) for column in values.T], axis=1)[
-                    own.positions[self.role]
+                np.stack([_usual_label(column, types, fit.positions[TRAIN]) for column in values.T], axis=1)[
+                    fit.positions[self.role]
                 ]
-                for own in rounds
+                for fit in rounds
             ]
             baselines[name] = metrics.share(np.concatenate(guesses) == values[self.positions])
         return baselines

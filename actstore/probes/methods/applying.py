@@ -34,6 +34,6 @@ def outcome_of(
     for role, subset in work.subsets.items():
         if target.is_scored_on(role):
             outcome.predictions[role] = predict(
-                lambda own: apply(arrays, layers, own, view), subset, target.kind, target.positive
+                lambda block: apply(arrays, layers, block, view), subset, target.kind, target.positive
             )
     return outcome

@@ -40,7 +40,7 @@ _LSTM = "lstm_"
 
 def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
     for features in work.layers:
-        layers = [own for own in work.below if own.layer <= features.layer] or [features]
+        layers = [lower for lower in work.below if lower.layer <= features.layer] or [features]
         yield Job(
             partial(_fit, work.at([features]), layers),
             memory=3 * mix.LAYERS_PER_HOLDING * HOLDING_BYTES,
@@ -51,7 +51,10 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
 def apply(
     arrays: Mapping[str, np.ndarray], layers: Sequence[LayerFeatures], subset: Subset, view: int = 0
 ) -> np.ndarray:
-    holding, weights = read_subwords(layers, subset), {name: torch.tensor(own).float() for name, own in arrays.items()}
+    holding, weights = (
+        read_subwords(layers, subset),
+        {name: torch.tensor(array).float() for name, array in arrays.items()},
+    )
     encoder = _Encoder(layers[0].vector_width, len(arrays["hidden_bias"]), len(subset.parts), len(layers))
     values = mix.mixed_values(arrays, holding.values)
     with torch.no_grad():
@@ -94,14 +97,14 @@ class _Encoder:
         top = torch.tensor([self._n_layers - 1], device=rows.device)
         spans = [part.take(rows.cpu().numpy()) for part in holding.parts]
         mixed = [mix.mix(weights, holding.values[:, span.members], top)[0] for span in spans]
-        by_target = zip(*(own.squeeze(0).unbind() for own in weights.values()), strict=True)
+        by_target = zip(*(weight.squeeze(0).unbind() for weight in weights.values()), strict=True)
         scores = [
             self.scores(
-                dict(zip(weights, own, strict=True)),
+                dict(zip(weights, of_target, strict=True)),
                 [(m[target], s.sizes.tolist()) for m, s in zip(mixed, spans, strict=True)],
                 training,
             )
-            for target, own in enumerate(by_target)
+            for target, of_target in enumerate(by_target)
         ]
         return torch.stack(scores)[None]
 

@@ -60,7 +60,8 @@ def _grow(values: np.ndarray, target: Target, trees: int, depth: float) -> _Fore
     roots = np.cumsum([0, *(tree.node_count for tree in grown[:-1])])
     children = [np.stack([tree.children_left, tree.children_right], axis=1) for tree in grown]
     children = [
-        root + np.where(own < 0, np.arange(len(own))[:, None], own) for root, own in zip(roots, children, strict=True)
+        root + np.where(of_tree < 0, np.arange(len(of_tree))[:, None], of_tree)
+        for root, of_tree in zip(roots, children, strict=True)
     ]
     return {
         "roots": roots.reshape(-1, trees),
@@ -74,8 +75,8 @@ def _grow(values: np.ndarray, target: Target, trees: int, depth: float) -> _Fore
 def _best_size(
     forest: _Forest, features: LayerFeatures, subset: Subset, view: int, target: Target
 ) -> tuple[int, float]:
-    def guesses(own: Subset) -> np.ndarray:
-        by_depth = _votes(forest, features.read(own)[:, features.columns(own, view)], DEPTHS)
+    def guesses(block: Subset) -> np.ndarray:
+        by_depth = _votes(forest, features.read(block)[:, features.columns(block, view)], DEPTHS)
         return np.stack(
             [_class_scores(votes[..., :n].mean(axis=2)).argmax(axis=1) for votes, n in product(by_depth, TREES)], axis=1
         )

@@ -57,7 +57,7 @@ def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[Block]) -> d
         shared: dict[int, Array] = {}
         for key, predictor in predictors.items():
             parts[key].append(predictor.predict(block.values, shared))
-    return {key: Prediction.joined(own) for key, own in parts.items()}
+    return {key: Prediction.joined(blocks_of_key) for key, blocks_of_key in parts.items()}
 
 
 def outcomes_of(
@@ -65,12 +65,14 @@ def outcomes_of(
 ) -> dict[tuple[int, int], Outcome]:
     """Score predictors, which are keyed by view and target, on every subset but train."""
     outcomes = {
-        (view, target): Outcome(features.layer, view, target, weights=own.weights() if keep else None)
-        for (view, target), own in predictors.items()
+        (view, target): Outcome(features.layer, view, target, weights=predictor.weights() if keep else None)
+        for (view, target), predictor in predictors.items()
         for keep in [work.targets[target].keep_weights]
     }
     for role, subset in work.subsets.items():
-        if wanted := {key: own for key, own in predictors.items() if work.targets[key[1]].is_scored_on(role)}:
+        if wanted := {
+            key: predictor for key, predictor in predictors.items() if work.targets[key[1]].is_scored_on(role)
+        }:
             for key, prediction in predict_all(wanted, features.blocks(subset, backend)).items():
                 outcomes[key].predictions[role] = prediction
     return outcomes

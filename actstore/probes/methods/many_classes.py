@@ -23,7 +23,7 @@ class Whitener:
         self.columns, self.matrix = columns, inverse.T.astype(np.float32)
         # Rows are always centred before the float32 product. Without an intercept, the mean is put back after it.
         self.origin = mean.astype(np.float32)
-        self.whitened_mean = (inverse @ mean * (not intercept)).astype(np.float32)
+        self.whitened_mean = (xp.zeros(len(mean)) if intercept else inverse @ mean).astype(np.float32)
         self.offset = (inverse @ (self.origin - mean)).astype(np.float32) + self.whitened_mean
 
     def __call__(self, values: Array) -> Array:

@@ -59,7 +59,9 @@ def mixed_outcome(
     arrays |= {"mean": train.mean[: len(layers)].cpu().numpy(), "scale": train.scale[: len(layers)].cpu().numpy()}
     outcome = outcome_of(work, layers, 0, trained.target, arrays, apply)
     outcome.details["n_steps"] = trained.steps
-    outcome.mixing = {own.layer: float(share) for own, share in zip(layers, shares, strict=True)} if work.below else {}
+    outcome.mixing = (
+        {features.layer: float(share) for features, share in zip(layers, shares, strict=True)} if work.below else {}
+    )
     return outcome
 
 

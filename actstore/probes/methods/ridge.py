@@ -102,7 +102,7 @@ class _System:
             target, sums, weights = self._work.targets[index], moments.sums[index][:, columns], moments.weights[index]
             if last_use:  # thousands of classes take hundreds of megabytes
                 moments.sums[index] = None
-            bias = weights / moments.count * self._intercept
+            bias = weights / moments.count if self._intercept else backend.xp.zeros(len(weights))
             if target.kind == "class" and target.n_outputs > _MANY_CLASSES and target.positive is None:
                 whitener = whitener or Whitener(backend, factor, columns, mean, self._intercept)
                 predictors[view, index] = WhitenedClasses(backend, whitener, sums, weights, bias)

@@ -76,14 +76,14 @@ def train_all(
     """A batched model for each task with its control."""
     for real in real_targets(work.targets):
         indices = [real, *(index for index, target in enumerate(work.targets) if target.control_of == real)]
-        labels = _Labels([work.targets[index] for index in indices], train.device)
+        labels = _Loss([work.targets[index] for index in indices], train.device)
         with _seeded(work.targets[real].seed, train.device):
             best, steps = _Training(network, members, labels, train, validation, schedule).run(work.targets[real].seed)
-        for member, own in np.ndindex(members, len(indices)):
+        for member, position in np.ndindex(members, len(indices)):
             weights = labels.in_own_units(
-                own, {name: values[member, own].cpu().numpy() for name, values in best.items()}
+                position, {name: values[member, position].cpu().numpy() for name, values in best.items()}
             )
-            yield Trained(member, indices[own], weights, int(steps[member, own]))
+            yield Trained(member, indices[position], weights, int(steps[member, position]))
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-class _Labels:
+class _Loss:
     def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
         self._targets, self._kind = targets, targets[0].kind
         self.count, self.outputs = len(targets), max(target.n_outputs for target in targets)
@@ -110,7 +110,9 @@ class _Labels:
         self.train, self.validation = stacked([t.train for t in targets]), stacked([t.validation for t in targets])
         absent = np.arange(self.outputs) >= np.array([[target.n_outputs] for target in targets])
         self._absent = (
-            torch.as_tensor(absent * -1e4, dtype=torch.float32, device=device)[:, None] if absent.any() else None
+            torch.as_tensor(np.where(absent, -1e4, 0), dtype=torch.float32, device=device)[:, None]
+            if absent.any()
+            else None
         )
 
     def summed_loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -137,7 +139,7 @@ class _Labels:
 
 class _Training:
     def __init__(
-        self, network: Network, members: int, labels: _Labels, train: Inputs, validation: Inputs, schedule: Schedule
+        self, network: Network, members: int, labels: _Loss, train: Inputs, validation: Inputs, schedule: Schedule
     ) -> None:
         self._network, self._labels, self._train, self._validation, self._schedule = (
             network,
@@ -148,13 +150,13 @@ class _Training:
         )
         initial = network.initial_weights(labels.outputs)
         self._best = {
-            name: own.to(train.device).expand(members, labels.count, *own.shape).clone()
-            for name, own in initial.items()
+            name: weight.to(train.device).expand(members, labels.count, *weight.shape).clone()
+            for name, weight in initial.items()
         }
         self._best_loss = np.full((members, labels.count), np.inf)
         self._best_step, self._waited = np.zeros_like(self._best_loss, int), np.zeros_like(self._best_loss, int)
         self._members = torch.arange(members, device=train.device)
-        self._start({name: own.clone() for name, own in self._best.items()})
+        self._start({name: weight.clone() for name, weight in self._best.items()})
 
     def run(self, seed: int) -> tuple[Weights, np.ndarray]:
         schedule, rows = self._schedule, len(self._train)
@@ -183,13 +185,13 @@ class _Training:
 
     def _start(self, weights: Weights) -> None:
         schedule = self._schedule
-        self._weights = {name: own.requires_grad_() for name, own in weights.items()}
+        self._weights = {name: weight.requires_grad_() for name, weight in weights.items()}
         groups = [
             {
-                "params": [own],
+                "params": [weight],
                 **({"lr": schedule.learning_rate * schedule.mixing_speed} if name.startswith("mixing") else {}),
             }
-            for name, own in self._weights.items()
+            for name, weight in self._weights.items()
         ]
         kind = torch.optim.AdamW if schedule.decoupled_decay else torch.optim.Adam
         self._optimiser = kind(groups, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True)
@@ -205,12 +207,12 @@ class _Training:
         )
         members, losses = self._members.cpu().numpy(), torch.as_tensor(loss).cpu().numpy()
         going = self._waited[members] < self._schedule.patience
-        own, targets = np.nonzero(going & (losses < self._best_loss[members]))
+        running, targets = np.nonzero(going & (losses < self._best_loss[members]))
         self._waited[members] += going
-        improved = members[own], targets
-        self._waited[improved], self._best_loss[improved], self._best_step[improved] = 0, losses[own, targets], step
+        improved = members[running], targets
+        self._waited[improved], self._best_loss[improved], self._best_step[improved] = 0, losses[running, targets], step
         for name, weight in self._weights.items():
-            self._best[name][improved] = weight[own, targets]
+            self._best[name][improved] = weight[running, targets]
         left = np.flatnonzero((self._waited[members] < self._schedule.patience).any(axis=1))
         if len(left) < len(members):
             states = [self._optimiser.state[weight] for weight in self._weights.values()]

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from actstore.report.curves import main_curves
-from actstore.report.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
-from actstore.report.tables import Listing
+from actstore.figures.curves import main_curves
+from actstore.figures.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
+from actstore.figures.listing import Listing
 from actstore.results import Results
 from actstore.results.errors import FATES, ONE_OF_EACH, Errors
 
@@ -76,21 +76,25 @@ def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str,
     confusions = errors.confusions()
     figure, axes_list = panels(2 * len(models), columns=2, width=5.0, height=2.5)
     for left, right, model in zip(axes_list[::2], axes_list[1::2], models, strict=True):
-        own = confusions[confusions["model"] == model].head(_MOST_CONFUSIONS)
+        frequent = confusions[confusions["model"] == model].head(_MOST_CONFUSIONS)
         for shift, side, colour in zip((-0.2, 0.2), ("before", "after"), colours(2), strict=True):
             left.barh(
-                np.arange(len(own)) + shift,
-                own[side],
+                np.arange(len(frequent)) + shift,
+                frequent[side],
                 0.4,
                 color=colour,
                 label="earlier layers" if side == "before" else "later layers",
             )
         left.set_yticks(
-            range(len(own)),
-            [f"{shortened(a, 14)} as {shortened(b, 14)}" for a, b in zip(own["label"], own["predicted"], strict=True)],
+            range(len(frequent)),
+            [
+                f"{shortened(a, 14)} as {shortened(b, 14)}"
+                for a, b in zip(frequent["label"], frequent["predicted"], strict=True)
+            ],
         )
         left.set(
-            title=f"{model}: confusions" + (f" before and after layer {own['layer'].iloc[0]:g}" if len(own) else ""),
+            title=f"{model}: confusions"
+            + (f" before and after layer {frequent['layer'].iloc[0]:g}" if len(frequent) else ""),
             xlabel="mistakes, summed over layers",
         )
         counts = fates.loc[fates["model"] == model, "fate"].value_counts().reindex(FATES, fill_value=0)

@@ -1,14 +1,19 @@
 """What all figures share: style, panels, lines by layer and heatmaps."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+
+from actstore.figures.curves import series_names
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 STYLE: Any = {
     "font.size": 9,
@@ -26,6 +31,7 @@ STYLE: Any = {
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
 }
 MOST_PANELS = 48
+ROW_SERIES = ("model", "component", "head", "task")
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31"]  # colour-blind safe
 _MOST_TICK_LABELS, _MOST_WRITTEN_CELLS = 40, 280
 
@@ -39,6 +45,8 @@ class Plot:
 
 
 def panels(count: int, *, columns: int = 3, width: float = 3.5, height: float = 2.7) -> tuple[Figure, list[Axes]]:
+    from matplotlib.figure import Figure
+
     count = min(count, MOST_PANELS)
     columns = 2 if count == 4 and columns == 3 else min(columns, count)
     rows = -(-count // columns)
@@ -54,10 +62,35 @@ def fix_layout(figure: Figure) -> None:
 
 
 def colours(count: int) -> list[Any]:
-    return _COLOURS[:count] if count <= len(_COLOURS) else list(colormaps["turbo"](np.linspace(0.05, 0.95, count)))
+    return _COLOURS[:count] if count <= len(_COLOURS) else list(shade("turbo", np.linspace(0.05, 0.95, count)))
+
+
+def shade(colour_map: str, share: Any) -> Any:
+    """The colour at a share of the way along one of Matplotlib's maps."""
+    from matplotlib import colormaps
+
+    return colormaps[colour_map](share)
+
+
+def lines_by_layer(table: pd.DataFrame, titles: Mapping[str, str], quantity: str) -> Figure:
+    """A panel for each column that has a title, with a line per model and whatever else tells rows apart."""
+    curves = table.sort_values("layer", kind="stable").groupby(series_names(table, ROW_SERIES), sort=False)
+    figure, axes_list = panels(len(titles))
+    for axes, (column, title) in zip(axes_list, titles.items(), strict=True):
+        by_layer(axes, title, quantity)
+        for colour, (series, curve) in zip(colours(len(curves)), curves, strict=True):
+            axes.plot(curve["layer"], curve[column], marker="o", color=colour, label=series)
+            if not (rest := curve.get(f"{column}_without_outliers", curve[column])).equals(curve[column]):
+                axes.plot(curve["layer"], rest, linestyle="--", color=colour, label=f"{series} without outliers")
+        if table[column].min() >= 0:
+            axes.set_ylim(bottom=0)
+    legend_below(figure)
+    return figure
 
 
 def by_layer(axes: Axes, title: str, quantity: str) -> None:
+    from matplotlib.ticker import MaxNLocator
+
     axes.set(title=title, xlabel="layer", ylabel=quantity)
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
     axes.grid(axis="y")
@@ -86,7 +119,7 @@ def heatmap(
         across = axis is axes.xaxis
         upright = across and max(map(len, spelt)) > 3
         every = -(-len(spelt) // (_MOST_TICK_LABELS if upright or not across else 17))
-        axis.set_ticks(range(0, len(spelt), every), spelt[::every], rotation=90 * upright, fontsize=8)
+        axis.set_ticks(range(0, len(spelt), every), spelt[::every], rotation=90 if upright else 0, fontsize=8)
     axes.spines[:].set_visible(False)
     if write and values.size <= _MOST_WRITTEN_CELLS and values.shape[1] <= 17:
         for (row, column), value in np.ndenumerate(values):

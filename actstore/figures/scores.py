@@ -1,15 +1,19 @@
 """Figures of one run's scores."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from actstore.report.curves import base_model, is_per_head, main_curves, over_seeds, quantity, series_names
-from actstore.report.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
+from actstore.figures.curves import base_model, is_per_head, main_curves, over_seeds, quantity, series_names
+from actstore.figures.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shade, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MOST_CURVES_WITH_CONTROLS = 4
 _MOST_CHECKPOINTS_NAMED = 12
@@ -27,12 +31,12 @@ def probe_figures(scores: pd.DataFrame, summary: pd.DataFrame) -> Iterator[Plot]
             ("auroc", "AUROC", "How well the probe's score ranks the positive class."),
             ("separability_gap", "Linear separability gap", "The nonlinear probe's score less ridge's."),
         ):
-            if len(own := main[main[column].notna()]):
+            if len(measured := main[main[column].notna()]):
                 yield Plot(
                     column,
                     f"{title} by layer",
                     caption,
-                    _lines(own, column, title if column == "auroc" else title.lower()),
+                    _lines(measured, column, title if column == "auroc" else title.lower()),
                 )
     yield from _head_maps(table[is_per_head(table)])
     yield from _training(table[table["step"].notna() & ~is_per_head(table)])
@@ -100,8 +104,10 @@ def _training(table: pd.DataFrame) -> Iterator[Plot]:
         checkpoints = rows.sort_values("layer").groupby(["step", "model"])
         named = set(np.linspace(0, len(checkpoints) - 1, _MOST_CHECKPOINTS_NAMED).round())
         for index, ((step, _), curve) in enumerate(checkpoints):
-            colour = colormaps["viridis_r"](0.1 + 0.9 * index / max(len(checkpoints) - 1, 1))
-            axes.plot(curve["layer"], curve["score"], marker="o", color=colour, label=f"{step:,}" * (index in named))
+            colour = shade("viridis_r", 0.1 + 0.9 * index / max(len(checkpoints) - 1, 1))
+            axes.plot(
+                curve["layer"], curve["score"], marker="o", color=colour, label=f"{step:,}" if index in named else ""
+            )
         axes.legend(title="step", loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
     yield Plot("training", "Over training", "A curve per checkpoint, from light to dark.", figure)
 

@@ -1,15 +1,12 @@
-"""Figures of mixing, transfer, correlation, similarity, steering and analogies."""
+"""Figures that compare probes' scores: over mixed layers, between corpora, and between models."""
 
 from collections.abc import Iterator
 
 import pandas as pd
-from matplotlib import colormaps
 
-from actstore.report.curves import is_per_head, main_curves, over_seeds, quantity, series_names
-from actstore.report.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
+from actstore.figures.curves import main_curves, over_seeds, quantity, series_names
+from actstore.figures.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
 from actstore.results.summary import model_correlations
-
-_MOST_SIDES = 8
 
 
 def mixing_figures(mixing: pd.DataFrame, scores: pd.DataFrame) -> Iterator[Plot]:
@@ -30,8 +27,8 @@ def mixing_figures(mixing: pd.DataFrame, scores: pd.DataFrame) -> Iterator[Plot]
             shift = (index + 0.5) * width - 0.4
             shares = rows[rows["series"] == series].groupby("mixed_layer")["weight"].mean()
             weights.bar(shares.index + shift, shares, width, color=colour, label=series)
-            own = cumulative[(cumulative["series"] == series) & (cumulative["task"] == task)]
-            deltas.bar(own["layer"] + shift, own["delta"], width, color=colour)
+            gains = cumulative[(cumulative["series"] == series) & (cumulative["task"] == task)]
+            deltas.bar(gains["layer"] + shift, gains["delta"], width, color=colour)
         deltas.set_xlim(weights.get_xlim())
     legend_below(figure)
     yield Plot("mixing", "Scalar mixing", "A mix at a layer uses that layer and all below it.", figure)
@@ -73,61 +70,3 @@ def correlation_figures(scores: pd.DataFrame) -> Iterator[Plot]:
         grid = rows.pivot(index="model", columns="other_model", values="pearson").rename_axis(index=None, columns=None)
         heatmap(axes, grid, series, "Pearson's r", cmap="RdBu_r", vmin=-1, vmax=1)
     yield Plot("correlations", "Correlation between models", "Of their scores over tasks and relative depths.", figure)
-
-
-def similarity_figures(table: pd.DataFrame) -> Iterator[Plot]:
-    other = table[["other_model", "other_component", "other_head"]].set_axis(["model", "component", "head"], axis=1)
-    table = table.assign(side=series_names(table), other_side=series_names(other))
-    sides = table["side"].unique().tolist()[:_MOST_SIDES]
-    pairs = [(one, other) for index, one in enumerate(sides) for other in sides[index:]]
-    maps = {
-        pair: own for pair in pairs if len(own := table[(table["side"] == pair[0]) & (table["other_side"] == pair[1])])
-    }
-    figure, axes_list = panels(len(maps), width=3.7, height=3.1)
-    for axes, ((one, other), rows) in zip(axes_list, maps.items(), strict=False):
-        grid = rows.pivot_table("cka", "layer", "other_layer", dropna=False)[::-1]
-        heatmap(
-            axes,
-            grid.rename_axis(index=f"layer of {one}", columns=f"layer of {other}"),
-            "",
-            "CKA",
-            write=False,
-            cmap="magma",
-            vmin=0,
-            vmax=1,
-        )
-    yield Plot("similarity", "Linear CKA", f"Over {table['n_rows'].iloc[0]:,} rows.", figure)
-
-
-def steering_figures(table: pd.DataFrame) -> Iterator[Plot]:
-    table = table[~is_per_head(table)]
-    if not len(table):
-        return
-    groups = table.groupby([series_names(table, ("model", "component", "head", "task")), "method"], sort=False)
-    figure, axes_list = panels(2 * len(groups), columns=4, width=2.7, height=2.4)
-    for changes, flips, ((series, method), rows) in zip(axes_list[::2], axes_list[1::2], groups, strict=False):
-        for axes, column in ((changes, "probability_change"), (flips, "flip_rate")):
-            by_layer(axes, f"{series}: {method}", column.replace("_", " "))
-            curves = rows.pivot_table(column, "layer", "strength")
-            for index, (strength, curve) in enumerate(curves.items()):
-                axes.plot(
-                    curve, marker="o", color=colormaps["plasma_r"](0.15 + 0.2 * index), label=f"strength {strength}"
-                )
-            axes.set_ylim(min(0, curves.min().min()) - 0.03, 1.03)
-    legend_below(figure)
-    caption = "Of the class steered toward, as judged by a perceptron on the same layer."
-    yield Plot("steering", "Steering", caption, figure)
-
-
-def analogy_figures(table: pd.DataFrame) -> Iterator[Plot]:
-    models = table.dropna(subset=["rank_whole_words", "rank_subwords"]).groupby("model", sort=False)
-    figure, (axes,) = panels(1, width=5, height=4)
-    for colour, (model, rows) in zip(colours(len(models)), models, strict=True):
-        axes.scatter(rows["rank_whole_words"], rows["rank_subwords"], 22, [colour], alpha=0.7, label=model)
-    axes.axline((1, 1), (10, 10), color="grey", linewidth=1)
-    axes.set(xscale="log", yscale="log", xlabel="rank with whole-word tokens", ylabel="rank with averaged subwords")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:,.0f}")
-    axes.minorticks_off()
-    legend_below(figure)
-    yield Plot("analogies", "Analogies", "Above the line, averaging subwords ranks the answer worse.", figure)

@@ -1,0 +1,49 @@
+"""Every command, by the job that it is for. One is built only when it is run, so that `--help` is quick."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from actstore.cli import analyses, stores
+from actstore.cli.flags import Command
+from actstore.probes.analyses import ANALYSES
+
+
+class Entry(NamedTuple):
+    build: Callable[[], Command]
+    summary: str
+
+
+_OF_STORES = {
+    name: Entry(partial(analyses.of_store, name), listed.summary)
+    for name, listed in ANALYSES.items()
+    if listed.reads_store
+}
+GROUPS = {
+    "Getting started": {
+        "demo": Entry(lambda: analyses.demo, "Extract, probe and report GPT-2 on the bundled sample."),
+        "doctor": Entry(stores.doctor, "Say what will run where, and what to install for a GPU that cannot be used."),
+        "models": Entry(lambda: stores.models, "List the short model names. Any Hub id or local folder works too."),
+    },
+    "Making and keeping a store": {
+        "extract": Entry(stores.extract, "Run a model over a corpus and store its activations."),
+        "annotate": Entry(stores.annotate, "Add labels for texts that a store holds, without running a model."),
+        "info": Entry(lambda: stores.info, "Describe a store's corpus, tasks and models."),
+        "verify": Entry(lambda: stores.verify, "Check every file of a store against its checksums."),
+        "remove": Entry(lambda: stores.remove, "Delete one model's activations from a store."),
+    },
+    "Analysing": {
+        **_OF_STORES,
+        "analogies": Entry(analyses.analogies, ANALYSES["analogies"].summary),
+        "study": Entry(analyses.study, "Run corpora x models x analyses from one file, to one report."),
+    },
+    "Using and sharing": {
+        "score": Entry(analyses.score, "Apply a saved probe to new text."),
+        "report": Entry(
+            lambda: analyses.report, "Write report.html with the error analysis, and its figures as PDF and PNG."
+        ),
+        "query": Entry(stores.query, "Write a selection to a file, as (model, layer, token, dim) float32."),
+        "serve": Entry(lambda: stores.serve, "Serve a store, read-only, with an explorer for the browser."),
+    },
+}
+COMMANDS = {name: entry for entries in GROUPS.values() for name, entry in entries.items()}

@@ -1,0 +1,74 @@
+"""The one place that says what a result from stored activations depends on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from actstore.probes.data.sites import Site
+from actstore.probes.fitting.analysis import Grounds
+from actstore.probes.settings import Selection
+from actstore.query.source import Source
+from actstore.results.ledger import digest, named_inputs
+from actstore.results.runs import RunSettings
+from actstore.store.plan import ModelPlan
+from actstore.version import VERSION
+
+_HOW_TEXT_IS_READ = ("unit", "pool", "where", "spacing", "bos", "final_norm", "max_length")
+
+
+@dataclass(frozen=True)
+class LayersRead:
+    """Some layers of a site, in the analysed store and then in each that tests or calibrates."""
+
+    site: Site
+    copies: Sequence[tuple[Source, ModelPlan]]
+    layers: Sequence[int]
+
+
+class GroundsMaker:
+    """For one call. `further` are settings that `selection` cannot spell."""
+
+    def __init__(
+        self, analysis: str, source: Source, selection: Selection, further: Mapping[str, Any] | None = None
+    ) -> None:
+        self._analysis, self._selection, self._further = analysis, selection, dict(further or {})
+        self._corpus = source.corpus()
+        self._values: dict[tuple[int, str, str], dict[int, tuple[str, str]]] = {}
+
+    def grounds(self, readings: Sequence[LayersRead], task: str, examples: str, rows: Mapping[str, str]) -> Grounds:
+        """`examples` is a digest of the task's examples and labels. `rows` name and digest all else that is used."""
+        plans = [reading.site.plan for reading in readings]
+        models = {plan.label: {"fingerprint": plan.provenance["fingerprint"], **asdict(plan.recipe)} for plan in plans}
+        inputs = named_inputs(models, {task: examples}) | {f"rows {name}": used for name, used in rows.items()}
+        also_seen: dict[str, str] = {}
+        for reading in readings:
+            for store in range(len(reading.copies)):
+                values = self._values_of(reading, store)
+                inputs.update(values[layer] for layer in reading.layers)
+                also_seen.update(values.values())
+        return Grounds(self._run_settings(readings[0]), inputs, also_seen, models, {task: examples})
+
+    def _values_of(self, reading: LayersRead, store: int) -> dict[int, tuple[str, str]]:
+        """Each finished layer as an input: by its stored values, so whatever made them other values shows."""
+        (source, plan), site = reading.copies[store], reading.site
+        if (store, site.plan.label, site.component) not in self._values:
+            component = plan.components[site.component]
+            shown = plan.step, component.last_layer, component.heads
+            self._values[store, site.plan.label, site.component] = {
+                int(layer): (f"values {store} {site.plan.label} {site.component} {layer}", digest([values, *shown]))
+                for layer, values in source.value_digests(plan)[site.component].items()
+            }
+        return self._values[store, site.plan.label, site.component]
+
+    def _run_settings(self, reading: LayersRead) -> RunSettings:
+        site, corpus = reading.site, self._corpus
+        further = {**self._further, **({"heads": "each"} if site.each_head else {})}
+        hashed = {
+            "analysis": self._analysis,
+            "corpus": {"name": corpus.name, "identity": corpus.identity},
+            "extraction": {name: getattr(site.plan.recipe, name) for name in _HOW_TEXT_IS_READ},
+            "settings": {**self._selection.spelt_out(defaults=False), **further},
+        }
+        return RunSettings(
+            hashed, {"settings": {**self._selection.spelt_out(defaults=True), **further}, "actstore": VERSION}
+        )

@@ -1,0 +1,72 @@
+"""The base of analyses that train on a task's labels: a result for each site, task, probe, seed and layer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from actstore.compute.cluster import Cluster
+from actstore.probes.data.features import Subset
+from actstore.probes.data.sites import Site, choose_sites
+from actstore.probes.data.stores import Stores
+from actstore.probes.fitting.analysis import Analysis, Wanted
+from actstore.probes.fitting.experiment import Experiment, plan_experiments
+from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
+from actstore.probes.fitting.kinds import Probe
+from actstore.probes.fitting.problem import Target, Work
+from actstore.probes.settings import ProbeSettings
+from actstore.query.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """One experiment at one site, over its layers."""
+
+    site: Site
+    experiment: Experiment
+
+
+class SupervisedAnalysis(Analysis[Curve]):
+    settings_type: ClassVar[type[ProbeSettings]]
+    settings: ProbeSettings
+
+    def __init__(self, source: Source, settings: ProbeSettings) -> None:
+        self.settings, self.stores = settings, Stores.of(source, settings)
+        self.sources = [source, *(other.source for other in self.stores.others)]
+
+    def wanted_of(self, tasks: Sequence[str], probes: Sequence[Probe], *, name_probe: bool) -> Iterator[Wanted[Curve]]:
+        stores, source = self.stores, self.stores.probed
+        maker = GroundsMaker(self.name, source, self.settings, stores.spelt_out())
+        for site, experiment in plan_experiments(
+            stores, choose_sites(source, self.settings), tasks, probes, self.settings
+        ):
+            design, probe, curve = experiment.design, experiment.probe, Curve(site, experiment)
+            task, copies = design.data.task.name, stores.plans_like(site.plan)
+            named: dict[str, Any] = {"probe": probe.name} if name_probe else {}
+            places = [{**place, **named, "seed": design.seed} for place in site.places(source, task)]
+            rows_used = {f"{site.plan.label} {task} {probe.name} {design.seed}": experiment.digest}
+            for layer in site.layers:
+                layers = site.layers_up_to(layer) if probe.mixes_layers else [layer]
+                grounds = maker.grounds([LayersRead(site, copies, layers)], task, design.data.digest, rows_used)
+                yield Wanted([{**place, "layer": layer} for place in places], grounds, curve, probe.library)
+
+    def work(
+        self,
+        curve: Curve,
+        layers: Sequence[int],
+        subsets: dict[str, Subset],
+        targets: list[Target],
+        cluster: Cluster,
+        spread: int = 1,
+    ) -> Work:
+        site, copies = curve.site, self.stores.plans_like(curve.site.plan)
+        below = site.features(copies, site.layers_up_to(max(layers))) if curve.experiment.probe.mixes_layers else []
+        settings, features = self.settings.for_workers(), site.features(copies, layers)
+        return Work(subsets, targets, features, below, settings, cluster.gpu, spread, cluster.n_workers, site.depth)
+
+
+def by_curve(missing: Sequence[Wanted[Curve]]) -> dict[Curve, dict[int, Wanted[Curve]]]:
+    """Each curve's missing results, by layer."""
+    curves: dict[Curve, dict[int, Wanted[Curve]]] = {}
+    for wanted in missing:
+        curves.setdefault(wanted.subject, {})[wanted.places[0]["layer"]] = wanted
+    return curves

@@ -1,0 +1,100 @@
+"""`runs.json`, which says what each run stands for, and the ledgers beside it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from actstore.messages import ActstoreError
+from actstore.results.ledger import SLOT, Ledger, named_inputs, run_id, slot_of
+from actstore.store.durable import write_durably
+
+RESULTS_VERSION = 2
+RUNS = "runs.json"
+_LEDGERS = "ledgers"
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """All that the results of a run share."""
+
+    hashed: dict[str, Any]  # without defaults, so that a new setting renames no old run
+    notes: dict[str, Any]  # for readers
+
+    @property
+    def name(self) -> str:
+        return run_id(self.hashed, 0)
+
+    @property
+    def each_head(self) -> bool:
+        return self.hashed["settings"].get("heads") == "each"
+
+
+class RunBook:
+    """Whoever changes it holds the folder's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._ledgers = folder / RUNS, folder / _LEDGERS
+
+    def entries(self) -> dict[str, Any]:
+        try:
+            runs: dict[str, Any] = json.loads(self._path.read_bytes()) if self._path.is_file() else {}
+            newest = max((run["format_version"] for run in runs.values()), default=RESULTS_VERSION)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ActstoreError(f"{self._path} is damaged, or was not written by actstore.") from error
+        if newest > RESULTS_VERSION:
+            raise ActstoreError(f"{self._path.parent} has format version {newest}, which needs a newer actstore.")
+        return runs
+
+    def ledger(self, settings: RunSettings) -> Ledger:
+        """With any runs that have these settings but no ledger, as those of format 1."""
+        path, entries = self._ledgers / f"{settings.name}.json", self.entries()
+        ledger = self._read_ledger(path) if path.exists() else Ledger(settings.each_head)
+        for run in (run_id(settings.hashed, variant) for variant in count()):
+            if run not in entries:
+                break
+            ledger.inputs.setdefault(run, named_inputs(entries[run].get("models", {}), entries[run].get("tasks", {})))
+        return ledger
+
+    def new_run(self, settings: RunSettings, ledger: Ledger) -> str:
+        return next(run for variant in count() if (run := run_id(settings.hashed, variant)) not in ledger.inputs)
+
+    def save(self, settings: RunSettings, ledger: Ledger, run: str, **members: Mapping[str, Any]) -> None:
+        """`members` are the run's further models and tasks, by name. Writes only what has changed."""
+        entries = self.entries()
+        entry = {**settings.hashed, **settings.notes, **entries.get(run, {}), "format_version": RESULTS_VERSION}
+        entry |= {kind: {**entry.get(kind, {}), **named} for kind, named in members.items() if named}
+        _write_if_changed(self._path, entries | {run: entry}, indent=1)
+        _write_if_changed(self._ledgers / f"{settings.name}.json", vars(ledger), indent=None)
+
+    def superseded(self, rows: pd.DataFrame) -> pd.Series:
+        """Of a table's rows."""
+        marks = pd.Series(False, rows.index)
+        columns = ["run", *(name for name in SLOT if name in rows)]
+        for ledger in self._ledgers_of_several_runs():
+            places = rows.loc[rows["run"].isin(list(ledger.inputs)), columns]
+            for index, row in zip(places.index, places.to_dict("records"), strict=True):
+                marks[index] = ledger.is_superseded(row["run"], slot_of(row, ledger.each_head), row)
+        return marks
+
+    def _ledgers_of_several_runs(self) -> Iterator[Ledger]:
+        ledgers = map(self._read_ledger, self._ledgers.glob("*.json"))
+        return (ledger for ledger in ledgers if len(ledger.inputs) > 1)
+
+    def _read_ledger(self, path: Path) -> Ledger:
+        try:
+            return Ledger(**json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ActstoreError(
+                f"{path} is damaged. Delete it: its results are then checked or computed anew."
+            ) from error
+
+
+def _write_if_changed(path: Path, content: Any, indent: int | None) -> None:
+    data = json.dumps(content, indent=indent).encode()
+    if not path.exists() or json.loads(path.read_bytes()) != json.loads(data):
+        write_durably(path, [data])

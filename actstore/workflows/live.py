@@ -1,0 +1,158 @@
+"""Runs a model straight into a saved probe, a few hundred megabytes of rows at a time and with no store between."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.compute.widening import converted
+from actstore.corpus.alignment import Alignment
+from actstore.corpus.tables import TURNS, Corpus
+from actstore.extract.settings import ExtractSettings
+from actstore.groups import Groups
+from actstore.messages import ActstoreError
+from actstore.models.capacity import Demand
+from actstore.models.engines import Report, cluster_for, open_engine
+from actstore.models.gathering import Parcel, RowFormat, gather_in_memory
+from actstore.models.identity import Identity
+from actstore.models.loaded import LoadedModel
+from actstore.models.sources import ModelSource, find_models
+from actstore.models.text.batching import Batching
+from actstore.models.text.windows import Window, Windows
+from actstore.models.trial import different_weights, try_model
+from actstore.probes.data.features import LayerFeatures, Subset
+from actstore.probes.fitting.problem import Prediction
+from actstore.probes.saved import SavedProbe
+from actstore.query.selection import HeadChoice
+from actstore.query.source import PoolingLayer, Tables
+from actstore.store.plan import ModelPlan
+from actstore.tasks.examples import Examples
+
+_HELD_BYTES = 256 << 20
+
+
+def score_live(
+    probe: SavedProbe,
+    model: Any,
+    tokenizer: Any,
+    settings: ExtractSettings,
+    corpus: Corpus,
+    examples: Examples,
+    where: str | None,
+) -> pd.DataFrame:
+    source = find_models(model, settings, tokenizer)[0]
+    template = (source.tokenizer.chat_template or "") if TURNS in corpus.spans else None
+    if template != probe.description["origin"]["chat_template"]:
+        raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
+    alignment = source.align(corpus)
+    # As if every token were stored, so that an example's rows are its tokens.
+    plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), {}, 0, 1, {}, {})
+    predict = partial(_predict, probe, source, source.windows(alignment))
+    return probe.tabulate(_Unstored(corpus, alignment), plan, examples, where, predict)
+
+
+class _Unstored(Tables):
+    location = "the data"
+
+    def __init__(self, corpus: Corpus, alignment: Alignment) -> None:
+        self._corpus, self._alignment = corpus, alignment
+
+    def corpus(self) -> Corpus:
+        return self._corpus
+
+    def table(self, plan: ModelPlan, name: str) -> pd.DataFrame:
+        return getattr(self._alignment, name)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Examples whose rows are held together."""
+
+    examples: np.ndarray
+    subset: Subset
+    tokens: np.ndarray
+    windows: list[Window]
+
+
+class _HeldRows:
+    """Some tokens' values, read as a stored layer is."""
+
+    def __init__(self, tokens: np.ndarray, values: np.ndarray) -> None:
+        self._tokens, self._values = tokens, values
+        self.width, self.dtype = values.shape[1], values.dtype
+
+    def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty((len(rows), self.width), np.float32) if out is None else out
+        out[:] = converted(self._values[np.searchsorted(self._tokens, rows)], out.dtype)
+        return out
+
+
+def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
+    about, component = probe.description, probe.description["component"]
+    demand = Demand(source.architecture.width, int(windows.lengths.max()), lambda _: 0)
+    memory = source.plan_memory(demand, source.survey(), source.compute_dtype)
+    memory.announce(source.label)
+    results: list[tuple[np.ndarray, Prediction]] = []
+    with cluster_for(source, memory) as cluster, open_engine(source, memory, cluster) as engine:
+        trial = try_model(source, engine, windows, subset.parts[0].rows.members[:1], [component], about["layers"])
+        _require_same_model(source, trial.identity, about)
+        row_format = RowFormat(None, trial.widths, {component: about["dtype"]})
+        batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, 0))
+        heads = _heads(about["head"], source.architecture.heads)
+        most_tokens = _HELD_BYTES // (4 * trial.widths[component] * len(about["layers"]))
+        most_tokens = min(most_tokens, -(-len(subset.parts[0].rows.members) // cluster.n_workers))
+        work = partial(_predict_pieces, probe, heads, row_format, batching)
+        engine.work_through(work, _pieces(subset, windows, most_tokens), results.append)
+    source.clean_up()
+    order = np.argsort(np.concatenate([examples for examples, _ in results]))
+    return Prediction(*(values[order] for values in Prediction.joined([prediction for _, prediction in results])))
+
+
+def _require_same_model(source: ModelSource, identity: Identity, about: dict[str, Any]) -> None:
+    fitted_on = Identity.on_record(about["origin"])
+    if not identity.has_weights_of(fitted_on):
+        raise different_weights(source, identity, fitted_on.fingerprints[0])
+    if difference := identity.difference_from(fitted_on, about["recipe"]["compute_dtype"]):
+        raise ActstoreError(f"{source.label} is a different model from the one that was probed: it has {difference}.")
+
+
+def _heads(head: str, n_heads: int | None) -> HeadChoice | None:
+    if not head or not n_heads:
+        return None
+    return HeadChoice(n_heads, None if head == "mean" else tuple(map(int, head.split(","))))
+
+
+def _pieces(subset: Subset, windows: Windows, most_tokens: int) -> Iterator[_Piece]:
+    first_windows = windows.supplying(subset.parts[0].rows.ends("first"))
+    order = np.argsort(first_windows, kind="stable")
+    sizes = np.sum([part.rows.sizes for part in subset.parts], axis=0)[order]
+    tokens_before = np.cumsum(sizes) - sizes
+    # A cut falls only between windows, so that none is run twice for the examples that start in it.
+    numbers = tokens_before[np.searchsorted(first_windows[order], first_windows[order])] // max(most_tokens, 1)
+    for examples in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
+        piece = subset.take(examples)
+        tokens = np.unique(np.concatenate([part.rows.members for part in piece.parts]))
+        yield _Piece(examples, piece, tokens, windows.holding(tokens))
+
+
+def _predict_pieces(
+    probe: SavedProbe,
+    heads: HeadChoice | None,
+    row_format: RowFormat,
+    batching: Batching,
+    model: LoadedModel,
+    pieces: Iterable[_Piece],
+    report: Report,
+) -> None:
+    points = [(probe.description["component"], layer) for layer in probe.description["layers"]]
+    for piece in pieces:
+        values = gather_in_memory(
+            model, piece.windows, Parcel(0, points, Groups.of_singles(piece.tokens)), row_format, batching
+        )
+        layers = [
+            LayerFeatures(point[1], [PoolingLayer(_HeldRows(piece.tokens, values[point]))], heads) for point in points
+        ]
+        report((piece.examples, probe.predict(layers, piece.subset)))
