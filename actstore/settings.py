@@ -28,6 +28,9 @@ class Settings:
                 raise UnknownSettingError(f"Unknown setting {name!r}.{nearest_hint(name, known)}")
         return super().__new__(cls)
 
+    def __post_init__(self) -> None:
+        """A subclass checks its values here, after calling this."""
+
     @classmethod
     def names(cls) -> list[str]:
         return [declared.name for declared in fields(cls)]

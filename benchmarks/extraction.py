@@ -13,7 +13,6 @@ import transformers
 
 from actstore.corpus import Corpus, load_corpus
 from actstore.extract import execution, extract_activations
-from actstore.models.families import FAMILIES
 from actstore.models.kernels import fuse_activation, use_fast_kernels
 from actstore.models.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
@@ -92,7 +91,7 @@ def _compare(bench: Bench, name: str, corpus: Corpus) -> None:
     bare_forward(model, ids[:1024])
     contenders = {"actstore": partial(time_extraction, bench, name, corpus, gpus="none")}
     seconds = bench.medians(contenders | {label: partial(timed, action) for label, action in others.items()})
-    blocks = model.get_submodule(FAMILIES[model.config.model_type].blocks)
+    blocks = model.get_submodule(_path_of_blocks(model))
     operations = 2 * len(ids) * sum(weight.numel() for weight in blocks.parameters())
     ideal = operations / bench.torch_matmul_rate
     print_comparison(
@@ -141,7 +140,7 @@ def _nnsight(name: str, batches: list[Any]) -> Callable[[], None]:
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
     with warnings.catch_warnings(action="ignore"):  # that BERT has modules called `output`
         envoy = nnsight.NNsight(model)
-    blocks = envoy.get(FAMILIES[model.config.model_type].blocks)
+    blocks = envoy.get(_path_of_blocks(model))
 
     def extract() -> None:
         for batch in batches:
@@ -154,3 +153,7 @@ def _nnsight(name: str, batches: list[Any]) -> Callable[[], None]:
             torch.stack([layer[batch["attention_mask"].bool()] for layer in states])
 
     return extract
+
+
+def _path_of_blocks(model: torch.nn.Module) -> str:
+    return next(path for path, module in model.named_modules() if isinstance(module, torch.nn.ModuleList))

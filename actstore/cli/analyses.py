@@ -68,7 +68,9 @@ def score() -> Command:
         )
         print(f"Wrote {len(table):,} rows to {out}.")
 
-    return with_flags(command, ExtractSettings, (*FileSettings.names(), "max_memory", "trust_remote_code", *_PLACEMENT))
+    return with_flags(
+        command, ExtractSettings, (*FileSettings.names(), "adapter", "max_memory", "trust_remote_code", *_PLACEMENT)
+    )
 
 
 def study() -> Command:

@@ -23,6 +23,7 @@ class Placement(Settings):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.workers is not None and not 1 <= self.workers <= MAX_WORKERS:
             raise ActstoreError(f"--workers must be from 1 to {MAX_WORKERS}, not {self.workers}.")
         if self.scheduler is not None and (self.workers or self.gpus not in (None, "all", "none")):

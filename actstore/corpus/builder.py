@@ -69,6 +69,7 @@ class CorpusBuilder:
 
 def span_table(table: pd.DataFrame) -> pd.DataFrame:
     """Ranges as whole numbers, and the other columns as categorical strings."""
+    table = table.fillna({name: "" for name in table if name not in RANGE_COLUMNS})
     return table.astype({name: np.int32 if name in RANGE_COLUMNS else "category" for name in table})
 
 

@@ -4,20 +4,22 @@ import gzip
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from actstore.corpus.settings import FileSettings
 from actstore.messages import ActstoreError
 
 MAX_LINE_CHARACTERS = 10_000_000
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte it cannot decode
+_WITH_NUL = "--encoding utf-16 for Excel's Unicode text or PowerShell's output"
+_WITHOUT_NUL = "--encoding cp1252 for a Western European Windows, cp1251 for Cyrillic, or gb18030 for Chinese"
 
 
 @dataclass(frozen=True)
 class DataFile:
     path: Path
-    encoding: str = "utf-8"
-    text_column: str | None = None
+    settings: FileSettings = field(default_factory=FileSettings)
 
     @property
     def plain_name(self) -> str:
@@ -31,19 +33,22 @@ class DataFile:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line with its number from 1, without its line ending or a byte order mark."""
-        opener = gzip.open if self.path.suffix.lower() == ".gz" else open
+        return ((number, line.rstrip("\r\n")) for number, line in self.lines_with_endings())
+
+    def lines_with_endings(self) -> Iterator[tuple[int, str]]:
+        opener, encoding = gzip.open if self.path.suffix.lower() == ".gz" else open, self.settings.encoding
         try:
-            with opener(self.path, "rt", encoding=self.encoding, errors="surrogateescape") as stream:
-                for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-                    if len(line) > MAX_LINE_CHARACTERS:
+            with opener(self.path, "rt", encoding=encoding, errors="surrogateescape", newline="") as stream:
+                for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 3), ""), start=1):
+                    line = line.removeprefix("\ufeff")
+                    if len(line) > MAX_LINE_CHARACTERS and len(line.rstrip("\r\n")) > MAX_LINE_CHARACTERS:
                         raise self.error(number, f"the line is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
                     if _NOT_TEXT.search(line):
-                        raise self.error(
-                            number, f"this is not {self.encoding} text. Name its encoding, as in --encoding latin-1."
-                        )
-                    yield number, line.rstrip("\n").removeprefix("\ufeff")
+                        likely = _WITH_NUL if "\0" in line else _WITHOUT_NUL
+                        raise self.error(number, f"this is not {encoding} text. Name its encoding, as in {likely}.")
+                    yield number, line
         except (LookupError, UnicodeError) as error:
-            raise ActstoreError(f"Cannot read {self.path} with --encoding {self.encoding}: {error}.") from error
+            raise ActstoreError(f"Cannot read {self.path} with --encoding {encoding}: {error}.") from error
         except (OSError, EOFError, zlib.error) as error:
             raise ActstoreError(f"Cannot read {self.path}: {error}.") from error
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import TURNS, Corpus, as_strings
+from actstore.corpus.tables import PAIRS, TURNS, Corpus, as_strings
 from actstore.messages import ActstoreError
 
 _BETWEEN = " "
@@ -16,7 +16,11 @@ def join_documents(corpus: Corpus) -> Corpus:
     if "sentence" in corpus.words:
         return corpus
     texts = corpus.texts
-    if TURNS in corpus.spans or "document" not in texts or (as_strings(texts["document"].array) == "").any():
+    if (
+        {TURNS, PAIRS} & set(corpus.spans)
+        or "document" not in texts
+        or (as_strings(texts["document"].array) == "").any()
+    ):
         raise ActstoreError(
             "--context document needs every sentence to belong to a document: by # newdoc in CoNLL-U, "
             "-DOCSTART- in CoNLL columns, a file each for trees, or a document column in a table."

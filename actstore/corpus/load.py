@@ -1,8 +1,6 @@
 """From `--data` arguments to one corpus."""
 
-import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +9,17 @@ import numpy as np
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.documents import join_documents
 from actstore.corpus.formats.detection import READERS, detect_format
-from actstore.corpus.formats.edges import with_single_labels
 from actstore.corpus.formats.layouts import corpus_of
 from actstore.corpus.formats.records import rows_from_python
 from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.formats.standoff import StandOff
+from actstore.corpus.joining import Portion, join
+from actstore.corpus.settings import FileSettings
 from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import (
-    TURNS,
     Corpus,
-    as_strings,
-    concatenate,
-    map_categories,
-    repeated,
-    split_in,
-    split_name,
 )
-from actstore.corpus.targets import TARGET_TABLES, with_texts_once
+from actstore.corpus.transfer import transfer_annotations
 from actstore.messages import ActstoreError, notify, require_choice
 
 Data = Any  # see `load_corpus`
@@ -40,6 +32,13 @@ class Reading:
 
     corpus: Corpus | None
     stand_offs: list[StandOff]
+    has_named_splits: bool = False  # some are only from the name of a file or folder
+
+    def added_to(self, base: Corpus, overwrite: bool) -> Corpus:
+        """`base` with these annotations. What a file happens to be called moves no text to another split."""
+        if self.corpus is not None:
+            base = transfer_annotations(base, self.corpus, overwrite, with_splits=not self.has_named_splits)
+        return self.annotating(base)
 
     def annotating(self, corpus: Corpus | None) -> Corpus:
         if corpus is None:
@@ -55,6 +54,8 @@ def load_corpus(
     format: str | None = None,
     encoding: str = "utf-8",
     text_column: str | None = None,
+    separator: str | None = None,
+    header_line: int | None = None,
     context: str = "text",
     limit: int | None = None,
 ) -> Corpus:
@@ -65,12 +66,16 @@ def load_corpus(
             dataset; a list of texts or chats; or a mapping from split to any of these.
         format: The files' format. By default their names and first lines decide.
         encoding: The files' text encoding.
-        text_column: The column of a table that holds the text.
+        text_column: The column of a table that holds the text: `a,b` for a text each, or `a+b` for a pair.
+        separator: What stands between a table's cells. By default its header decides.
+        header_line: The line of a table's header, or 0 where it has none.
         context: `document` makes each text a whole document.
         limit: Keep this many texts: the first of each split, in proportion to the splits' sizes.
     """
-    reading = read_data(data, format, encoding, text_column)
-    return shaped(reading.annotating(reading.corpus), context, limit)
+    settings = FileSettings(
+        format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
+    )
+    return shaped(read_corpus_as(data, settings), context, limit)
 
 
 def shaped(corpus: Corpus, context: str, limit: int | None) -> Corpus:
@@ -81,58 +86,47 @@ def shaped(corpus: Corpus, context: str, limit: int | None) -> Corpus:
     return corpus if limit is None or limit >= len(corpus.texts) else _first_texts(corpus, limit)
 
 
-def read_data(data: Data, format: str | None, encoding: str, text_column: str | None) -> Reading:
+def read_corpus_as(data: Data, settings: FileSettings) -> Corpus:
+    reading = read_data(data, settings)
+    return reading.annotating(reading.corpus)
+
+
+def read_data(data: Data, settings: FileSettings) -> Reading:
     if isinstance(data, Corpus):
         return Reading(data, [])
-    sources = find_sources(data, text_column)
-    parts, stand_offs, empty = [], [], []
-    for split, source in sources:
-        if isinstance(source, Path):
-            file = DataFile(source, encoding, text_column)
-            part, name = (
-                READERS[require_choice("format", format, READERS) if format else detect_format(file)](file),
-                file.plain_name,
+    portions, stand_offs, empty = [], [], []
+    for split, source in find_sources(data, settings.text_column):
+        path = source if isinstance(source, Path) else None
+        file = DataFile(path, settings) if path else None
+        content = _read(file) if file else rows_from_python(source, f"the {split or 'given'} data")
+        if isinstance(content, StandOff):
+            stand_offs.append(content)
+            continue
+        filled = []
+        for part in content if isinstance(content, list) else [content]:
+            table = part if isinstance(part, UserTable) else None
+            corpus = (
+                corpus_of(part, file.plain_name if file else "corpus", settings.text_column)
+                if isinstance(part, UserTable)
+                else part
             )
-        else:
-            part, name = rows_from_python(source, f"the {split or 'given'} data"), "corpus"
-        part = corpus_of(part, name, text_column) if isinstance(part, UserTable) else part
-        if isinstance(part, StandOff):
-            stand_offs.append(part)
-        elif len(part.texts):
-            parts.append(_with_splits(part, split, source))
-        else:
-            empty.append(str(source) if isinstance(source, Path) else "the data")
-    if not parts and not stand_offs:
+            if len(corpus.texts):
+                filled.append(Portion(corpus, split, path, table))
+        portions += filled
+        if not filled:
+            empty.append(str(path or "the data"))
+    if not portions and not stand_offs:
         raise ActstoreError(f"There is no text in {', '.join(empty) or 'the data'}.")
     if empty:
         notify(f"There is no text in {', '.join(empty)}.")
-    if len({TURNS in part.spans for part in parts}) > 1:
-        raise ActstoreError("Chats and plain texts cannot share a store, since a model reads them in different ways.")
-    if not parts:
+    if not portions:
         return Reading(None, stand_offs)
-    corpus = concatenate(_corpus_name([part.name for part in parts], sources[0][1]), parts)
-    return Reading(with_texts_once(with_single_labels(corpus)), stand_offs)
+    return Reading(join(portions), stand_offs, any(portion.named_split for portion in portions))
 
 
-def _with_splits(part: Corpus, given: str, source: Any) -> Corpus:
-    """By `SPLIT=`, or else a `split` column, or else the name of the file or of its folder."""
-    holder = next((part.spans[name] for name in TARGET_TABLES if name in part.spans), part.texts)
-    if "split" in holder and not given:
-        splits = map_categories(as_strings(holder["split"].array), split_name)
-    else:
-        names = (source.name, source.absolute().parent.name) if isinstance(source, Path) else ()
-        splits = repeated(
-            given or next((named for named in map(split_in, names) if named is not None), ""), len(part.texts)
-        )
-    return replace(part, texts=part.texts.assign(split=splits))
-
-
-def _corpus_name(file_names: list[str], first_source: Any) -> str:
-    """What the files' names share, such as `en_gum-ud`, or else their folder's name."""
-    shared = os.path.commonprefix([Path(name).stem for name in file_names])  # noqa: RUF071
-    if len(shared) < 3 and len(file_names) > 1 and isinstance(first_source, Path):
-        shared = first_source.absolute().parent.name
-    return re.sub(r"[^\w.-]+", "_", shared).strip("_.-") or "corpus"
+def _read(file: DataFile) -> Corpus | UserTable | list[UserTable] | StandOff:
+    named = file.settings.format
+    return READERS[require_choice("format", named, READERS) if named else detect_format(file)](file)
 
 
 def _first_texts(corpus: Corpus, limit: int) -> Corpus:

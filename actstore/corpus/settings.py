@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from actstore.messages import ActstoreError
 from actstore.settings import Settings, setting
 
 
@@ -11,9 +12,27 @@ class FileSettings(Settings):
     encoding: str = setting("utf-8", "The data files' text encoding.", "NAME")
     text_column: str | None = setting(
         None,
-        "The column of a table that holds the text. Default: `messages`, `text`, `sentence`, `statement` or `prompt`.",
+        "The column of a table that holds the text. `a,b` makes a text of each, and `a+b` one pair of sentences. "
+        "Default: `messages`, `text`, `sentence`, `statement` or `prompt`.",
         "NAME",
     )
+    separator: str | None = setting(
+        None, "What stands between cells: a character, or `tab`. Default: as in the header.", "CHARACTER"
+    )
+    header_line: int | None = setting(
+        None, "The line of a table's header, or 0 for none: columns are then `column_1`, `column_2` and so on.", "N"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.text_column is not None and not isinstance(self.text_column, str):
+            object.__setattr__(self, "text_column", ",".join(self.text_column))
+        if self.separator in ("tab", "\\t"):
+            object.__setattr__(self, "separator", "\t")
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise ActstoreError(f"--separator must be one character, or tab, not {self.separator!r}.")
+        if (self.header_line or 0) < 0:
+            raise ActstoreError(f"--header-line counts from 1, and 0 is for no header, not {self.header_line}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What `--data` and `data=` can be: files, folders, treebanks to download, and tables in memory."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,18 +11,18 @@ import pandas as pd
 
 from actstore.corpus import ud
 from actstore.corpus.formats.detection import SUFFIXES
-from actstore.corpus.formats.rows import TEXT_HEADINGS, plain_heading
+from actstore.corpus.formats.rows import plain_heading, text_headings
 from actstore.corpus.tables import split_name
 from actstore.messages import ActstoreError
 
 MAX_FILES = 100_000
-_NOT_DATA = re.compile(r"\..*|(readme|licen[cs]e|copying|contributing).*|.*\.(md|pdf|py|log)", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(\.|~\$).*|(readme|licen[cs]e|copying|contributing).*|.*\.(md|pdf|py|log)", re.IGNORECASE)
 _LONGEST_PATH = 1024
 
 
 def find_sources(data: Any, text_column: str | None) -> list[tuple[str, Any]]:
     """Each file or table, with the split that it was given, if any."""
-    headings = [plain_heading(text_column)] if text_column else TEXT_HEADINGS
+    headings = text_headings(text_column)
     by_split = isinstance(data, Mapping) and not any(plain_heading(name) in headings for name in data)
     given = data.items() if by_split else [("", data)]
     sources = [
@@ -45,7 +46,10 @@ def _sources_in(data: Any) -> Iterator[tuple[str, Any]]:
     # A list is one of files if half of its items name one, so that a misspelt path is refused and not read as a text.
     if isinstance(data, str) or 2 * sum(map(_names_a_file, items[:100])) >= len(items[:100]):
         for split, name in map(_split_and_name, items):
-            yield from ((split, path) for path in _files_at(name))
+            if saved := _saved_dataset(Path(name).expanduser()):
+                yield from ((split or saved_split, path) for saved_split, path in saved)
+            else:
+                yield from ((split, path) for path in _files_at(name))
     else:
         yield "", items
 
@@ -63,6 +67,22 @@ def _split_and_name(item: Any) -> tuple[str, str]:
     if isinstance(item, str) and not os.path.exists(item) and (match := re.fullmatch(r"([\w-]+)=(.+)", item)):
         return match[1], match[2]
     return "", os.fspath(item)
+
+
+def _saved_dataset(folder: Path) -> list[tuple[str, Path]]:
+    """The splits and files of a folder from `save_to_disk`, without the caches that lie among them."""
+    try:
+        if os.path.isfile(folder / "dataset_dict.json"):
+            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+            return [(split, folder / split / file) for split in splits for file in _saved_files(folder / split)]
+        is_dataset = os.path.isfile(folder / "state.json") and os.path.isfile(folder / "dataset_info.json")
+        return [("", folder / file) for file in _saved_files(folder)] if is_dataset else []
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ActstoreError(f"Cannot read {folder} as a dataset from save_to_disk: {error}.") from error
+
+
+def _saved_files(folder: Path) -> list[str]:
+    return [file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
 
 
 def _files_at(name: str) -> list[Path]:

@@ -21,9 +21,15 @@ TEXT_COLUMNS = ["text"]
 WORD_COLUMNS = ["text", "start", "end", "form"]
 TOKEN_COLUMNS = ["text", "position", "token_id", "special", "start", "end"]
 CHAT_COLUMNS = ["role", "turn", "last_turn"]
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as templates name it
 RANGE_COLUMNS = ["text", "start", "end", "start2", "end2"]
 # Span tables that are not named after a task: the rows of a user's table, and the messages of chats.
 TARGET_WORDS, TARGET_SPANS, TURNS = "target_words", "target_spans", "turns"
+PAIRS = "sentence_pairs"  # the two sentences of each text that is a pair
+# Which file, row and column of users' tables a text came from, where that tells texts apart.
+SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, SOURCE_COLUMN = "source_file", "source_folder", "source_row", "source_column"
+# No leading zeros, and no more digits than a float holds: such cells are codes.
+NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
 EDGES = "edges"  # from edge-probing files, which do not name their task
 _AXES = ["model", "layer", "token", "dim", "head", "step", "revision"]
 _BOOKKEEPING = ["lower", "sentence"]
@@ -66,6 +72,8 @@ class Corpus:
         for table in (self.words, *turns):
             for column in ("text", "start", "end"):
                 digest.update(table[column].to_numpy("<i4").tobytes())
+        if PAIRS in self.spans:
+            digest.update(self.spans[PAIRS][RANGE_COLUMNS].to_numpy("<i4").tobytes())
         return digest.hexdigest()[:32]
 
     @cached_property
@@ -168,6 +176,19 @@ def spell_number(number: Any) -> str:
     return str(int(number)) if float(number).is_integer() else repr(float(number))
 
 
+def strays_among_numbers(values: Sequence[str]) -> list[str]:
+    """Of a column's distinct values, the few that are no numbers, such as `NA`, where most are."""
+    strays = [value for value in values if value and not NUMBER.fullmatch(value)]
+    are_codes = any(value.isdecimal() for value in strays)
+    return strays if 2 * len(strays) < len(list(filter(None, values))) and not are_codes else []
+
+
+def with_columns(table: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
+    """`assign`, in one step however many there are."""
+    kept = {name: column.array if column.dtype == "category" else column for name, column in table.items()}
+    return pd.DataFrame({**kept, **columns}, table.index) if columns else table
+
+
 def spell_set(members: Iterable[str]) -> str:
     return json.dumps(sorted(set(members)), ensure_ascii=False)
 
@@ -214,7 +235,8 @@ def stack_tables(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     for name in dict.fromkeys(name for table in tables for name in table):
         if any(name in table and isinstance(table[name].dtype, pd.CategoricalDtype) for table in tables):
             pieces = [as_strings(t[name].array) if name in t else repeated("", len(t)) for t in tables]
-            columns[name] = union_categoricals([piece for piece in pieces if len(piece)] or pieces[:1])
+            pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
+            columns[name] = union_categoricals(pieces) if len(pieces) > 1 else pieces[0]
         else:
             columns[name] = np.concatenate([t[name] if name in t else np.full(len(t), np.nan) for t in tables])
     return pd.DataFrame(columns, copy=False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import RANGE_COLUMNS, TARGET_SPANS, TARGET_WORDS, TURNS, Corpus, stack_tables
+from actstore.corpus.tables import RANGE_COLUMNS, TARGET_SPANS, TARGET_WORDS, TURNS, Corpus, stack_tables, with_columns
 from actstore.messages import ActstoreError, notify
 
 TARGET_TABLES = (TARGET_WORDS, TARGET_SPANS)
@@ -45,7 +45,9 @@ def with_targets_on_words(corpus: Corpus) -> Corpus:
                 f"{', '.join(name for name, count in disputed.items() if count)}. Probes use every target, "
                 "but in `select` such a word has no value there."
             )
-    return replace(corpus, words=corpus.words.assign(**{n: v for n, v in columns.items() if n not in corpus.words}))
+    return replace(
+        corpus, words=with_columns(corpus.words, {n: v for n, v in columns.items() if n not in corpus.words})
+    )
 
 
 def _where_agreed(values: Any, owners: np.ndarray, count: int) -> tuple[Any, int]:

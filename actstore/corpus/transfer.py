@@ -6,21 +6,37 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import RANGE_COLUMNS, TURNS, WORD_COLUMNS, Corpus, as_strings, stack_tables
+from actstore.corpus.tables import (
+    PAIRS,
+    RANGE_COLUMNS,
+    SOURCE_COLUMN,
+    SOURCE_FILE,
+    SOURCE_FOLDER,
+    SOURCE_ROW,
+    TURNS,
+    WORD_COLUMNS,
+    Corpus,
+    as_strings,
+    repeated,
+    stack_tables,
+    with_columns,
+)
 from actstore.corpus.targets import TARGET_TABLES, with_targets_on_words
 from actstore.messages import ActstoreError, notify
 
 _KEYS = (["document", "forms"], ["split", "forms"], ["forms"], ["string"])  # a repeated sentence finds its own first
-_NOT_CARRIED = {*WORD_COLUMNS, "sent_id", "document"}
+_NOT_CARRIED = {*WORD_COLUMNS, "sent_id", "document", SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, SOURCE_COLUMN}
 
 
-def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool) -> Corpus:
+def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_splits: bool = True) -> Corpus:
     """`base` with what `given` says of the sentences that both have: the same words, or the same text."""
     pairs = _match_sentences(base, given)
     if not len(pairs):
         raise ActstoreError(f"None of the {len(given.texts):,} texts of {given.name} is in the store's corpus.")
     if unmatched := len(given.texts) - pairs["text_given"].nunique():
         notify(f"{unmatched:,} of {len(given.texts):,} texts are not in the store word for word, and are left out.")
+    if not with_splits:
+        given = _without_splits(base, given)
     same_words = pairs[pairs["forms"] == pairs["forms_given"]]
     sizes = (same_words["stop"] - same_words["first"]).to_numpy()
     within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
@@ -39,13 +55,25 @@ def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool) -> Corpus
             f"The store's texts are whole documents, so labels of single sentences are left out: {', '.join(labels)}."
         )
     for name, table in given.spans.items():
-        if name != TURNS and len(moved := _moved_spans(base, given, table, pairs, word_of)):
+        if name not in (TURNS, PAIRS) and len(moved := _moved_spans(base, given, table, pairs, word_of)):
             result = (
                 _with_targets(result, name, moved, overwrite)
                 if name in TARGET_TABLES
                 else result.with_spans(name, moved)
             )
     return with_targets_on_words(result)
+
+
+def _without_splits(base: Corpus, given: Corpus) -> Corpus:
+    if not any(base.texts["split"].unique()):
+        notify("The names of files give the store no splits. For that, write SPLIT=FILE or add a split column.")
+
+    def blanked(table: pd.DataFrame) -> pd.DataFrame:
+        return table.assign(split=repeated("", len(table))) if "split" in table else table
+
+    return replace(
+        given, texts=blanked(given.texts), spans={name: blanked(table) for name, table in given.spans.items()}
+    )
 
 
 def _with_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: bool) -> Corpus:
@@ -106,7 +134,7 @@ def _filled(table: pd.DataFrame, given: pd.DataFrame, rows: Any, overwrite: bool
     if any(kept.values()):
         listed = ", ".join(f"{name} ({count:,})" for name, count in kept.items() if count)
         notify(f"Kept the stored values where the new ones differ: {listed}. --replace takes the new ones.")
-    return table.assign(**columns)
+    return with_columns(table, columns)
 
 
 def _moved_spans(

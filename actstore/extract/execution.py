@@ -18,10 +18,8 @@ from actstore.extract.writing import write_stretches
 from actstore.messages import ActstoreError, notify
 from actstore.models.engines import Engine, open_engine
 from actstore.models.identity import Identity, other_values_at
-from actstore.models.layers import wanted_points
 from actstore.models.trial import Trial, try_model
 from actstore.options import parse_names
-from actstore.points import Point
 from actstore.store.files import Files
 from actstore.store.locks import model_lock
 from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan, stored_labels
@@ -98,8 +96,10 @@ def _save_plan(files: Files, plan: ExtractionPlan, trial: Trial) -> ModelPlan:
         saved = ModelPlan(
             *names, plan.recipe, _provenance(plan, trial), len(plan.layout.rows), plan.partition_rows, {}, {}
         )
-    points = wanted_points(trial.axes, plan.settings.layers)
-    components = {name: _component(plan, trial, name, points) for name in dict.fromkeys(name for name, _ in points)}
+    if trial.absent:
+        absent = {**saved.provenance.get("absent_layers", {}), **trial.absent}
+        saved = replace(saved, provenance={**saved.provenance, "absent_layers": absent})
+    components = {name: _component(plan, trial, name) for name in dict.fromkeys(name for name, _ in trial.points)}
     return save_plan(files, with_components(saved, components), plan.layout.tables)
 
 
@@ -109,6 +109,7 @@ def _provenance(plan: ExtractionPlan, trial: Trial) -> dict[str, Any]:
         **source.origin(),
         **trial.identity.for_the_record(),
         "tokenizer": source.tokenizer_digest,
+        "quantisation": source.quantisation,
         "model_type": source.architecture.model_type,
         "window_length": plan.max_length,
         "chat_template": (source.tokenizer.chat_template or "") if TURNS in plan.corpus.spans else None,
@@ -129,7 +130,7 @@ def _checked_again(plan: ExtractionPlan, provenance: dict[str, Any], trial: Tria
     return {**provenance, **identity.for_the_record(), **checked}
 
 
-def _component(plan: ExtractionPlan, trial: Trial, name: str, points: list[Point]) -> Component:
+def _component(plan: ExtractionPlan, trial: Trial, name: str) -> Component:
     dtype = plan.recipe.dtype
     if dtype == "auto":
         dtype = "float32" if trial.peaks[name] > _NEAR_FLOAT16_LIMIT else "float16"
@@ -138,9 +139,9 @@ def _component(plan: ExtractionPlan, trial: Trial, name: str, points: list[Point
     return Component(
         first_layer=trial.axes[name][0],
         last_layer=trial.axes[name][-1],
-        layers=[layer for component, layer in points if component == name],
+        layers=[layer for component, layer in trial.points if component == name],
         width=trial.widths[name],
-        heads=plan.source.architecture.heads if name == "attn" else None,
+        heads=trial.heads if name == "attn" else None,
         dtype=dtype,
         # Widened 16-bit values are half zeros. Anything else hardly compresses.
         compressed=dtype == "float32" and plan.recipe.compute_dtype != "float32",

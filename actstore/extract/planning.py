@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from actstore.compute.hardware import Hardware
-from actstore.corpus.tables import Corpus
+from actstore.corpus.tables import TURNS, Corpus
 from actstore.extract.estimate import Estimate
 from actstore.extract.layout import (
     FEWEST_PARTITION_ROWS,
@@ -17,7 +17,7 @@ from actstore.extract.layout import (
 from actstore.extract.settings import ExtractSettings
 from actstore.extract.stretches import Stretches
 from actstore.models.capacity import Demand, MemoryPlan
-from actstore.models.layers import expected_layers, wanted_points
+from actstore.models.layers import expected_layers, wanted_points, without_absent
 from actstore.models.sources import ModelSource
 from actstore.models.text.windows import Windows
 from actstore.options import parse_names
@@ -53,7 +53,8 @@ class ExtractionPlan:
         if self.stored and self._compute_dtype:
             require_recipe(files, self.stored, settings.recipe(source.backend, self._compute_dtype))
         axes = {name: self._expected_axis(name) for name in parse_names(settings.components)}
-        self.points = sorted({*wanted_points(axes, settings.layers), *self.earlier_points})
+        absent = self.stored.provenance.get("absent_layers", {}) if self.stored else {}
+        self.points = sorted({*without_absent(wanted_points(axes, settings.layers), absent), *self.earlier_points})
 
     def made_anew(self) -> "ExtractionPlan":
         return ExtractionPlan(self.files, self.corpus, self.source, self.settings, self._hardware, self._layouts)
@@ -69,7 +70,9 @@ class ExtractionPlan:
         stored, source = self.stored, self.source
         if stored is None or self.inventory is None:
             return False
-        reads_alike = stored.provenance.get("tokenizer") == source.tokenizer_digest and not stored.recipe.where
+        # A filter's columns and a chat's further fields can change while the corpus keeps its identity.
+        may_differ = stored.recipe.where or TURNS in self.corpus.spans
+        reads_alike = stored.provenance.get("tokenizer") == source.tokenizer_digest and not may_differ
         missing = self.inventory.lacking(self.points)
         if (missing or not reads_alike) and not has_tables(self.files, stored, self.layout.tables):
             raise label_taken(self.files, source.label, "other tokens (its tokenizer or filtered column changed)")

@@ -78,9 +78,7 @@ def corpus_for(files: Files, data: Data | None, settings: ExtractSettings) -> Co
     if data is None and (not is_store(files) or _was_cut_short_saving_sample(files, settings)):
         data = SAMPLE
         notify("No --data given: using the bundled English sample, whose annotations are model-labelled.")
-    reading = (
-        Reading(None, []) if data is None else read_data(data, settings.format, settings.encoding, settings.text_column)
-    )
+    reading = Reading(None, []) if data is None else read_data(data, settings)
     corpus = reading.corpus
     if corpus is None and is_store(files):
         corpus = read_corpus(files, read_manifest(files))

@@ -1,5 +1,6 @@
 """The settings of an extraction."""
 
+import json
 from dataclasses import dataclass
 
 from actstore.corpus.settings import CorpusSettings
@@ -39,7 +40,8 @@ class ExtractSettings(CorpusSettings, ModelSettings):
         require_choice("unit", self.unit, UNITS)
         require_choice("pool", self.pool or "last", POOLS)
         require_choice("dtype (Zarr has no bfloat16)", self.dtype, ("auto", "float32", "float16"))
-        parse_where(self.where)
+        if where := parse_where(self.where):
+            parse_where(json.loads(json.dumps(str(where))))  # as it will be read from the store: within the limits too
         if self.layers is not None:
             parse_numbers("layers", self.layers)
         if not parse_names(self.components):

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from actstore.extract.stretches import Stretch
+from actstore.models.classes import dtype_name
 from actstore.models.gathering import Parcel, RowFormat, gather_rows
 from actstore.models.loaded import Advance, LoadedModel, require_finite
-from actstore.models.loading import dtype_name
 from actstore.models.text.batching import Batching
 from actstore.points import Point
 from actstore.store.files import Files

@@ -1,8 +1,10 @@
 """Finds the checkpoints that `--model` and `--revisions` name, on disk or on the Hugging Face Hub."""
 
 import hashlib
+import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from actstore.models.names import hub_id, step_of
 from actstore.options import Names, parse_names
 
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
+_TOKENIZER_PATTERNS = ("tokenizer*", "vocab.*", "*.model")
+_NOT_BASE_WEIGHTS = ("adapter_", "training_args")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,16 @@ class Checkpoint:
     commit: str | None  # None for a folder
     folder: Path  # where its files are, or will be once downloaded
     offline: bool = False  # the Hub did not answer, so nothing more is asked of it
+    adapter: "Checkpoint | None" = None  # to add to these weights
+
+    @property
+    def holds_adapter(self) -> bool:
+        return (self.folder / hub.ADAPTER_CONFIG).is_file()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        is_checkpoint = not self.commit and step_of(self.folder.name) is not None
+        return _holds(Path(self.tokenizer_location) if is_checkpoint else self.folder, _TOKENIZER_PATTERNS)
 
     @property
     def config_location(self) -> str:
@@ -35,17 +49,19 @@ class Checkpoint:
         """Trainers often save the tokenizer once, beside the checkpoint folders."""
         if self.offline:
             return str(self.folder)
-        if self.commit or any(self.folder.glob("tokenizer*")) or not any(self.folder.parent.glob("tokenizer*")):
+        if self.commit or _holds(self.folder, _TOKENIZER_PATTERNS):
             return self.location
-        return str(self.folder.parent)
+        return str(self.folder.parent) if _holds(self.folder.parent, ["tokenizer*"]) else self.location
 
     @property
     def has_weights(self) -> bool:
-        return any(any(self.folder.glob(pattern)) for pattern in _WEIGHT_PATTERNS)
+        return _holds(self.folder, _WEIGHT_PATTERNS)
 
     @property
     def stamp(self) -> str:
         """Changes whenever the weights, the config or the tokenizer may have, and costs no loading."""
+        if self.adapter:
+            return f"{replace(self, adapter=None).stamp}+{self.adapter.stamp}"
         if self.commit:
             return self.commit
         folders = dict.fromkeys([self.folder, Path(self.tokenizer_location)])
@@ -58,22 +74,67 @@ class Checkpoint:
             hub.delete_download(self.commit)
 
 
-def find_checkpoints(name: str, revisions: Names | None) -> list[Checkpoint]:
-    """The checkpoints in order of step."""
+def find_checkpoints(name: str, revisions: Names | None, adapter: str | None = None) -> list[Checkpoint]:
+    """The checkpoints in order of step. An adapter's folder stands for its base model with that adapter."""
     patterns = parse_names(revisions or [])
+    if adapter is None:
+        return [_with_base(found) if found.holds_adapter else found for found in _find(name, patterns)]
+    are_of_adapter = any(Path(adapter).expanduser().glob(f"*/{hub.ADAPTER_CONFIG}"))
+    bases, adapters = (
+        _find(name, [] if are_of_adapter else patterns),
+        _find(adapter, patterns if are_of_adapter else []),
+    )
+    if not all(found.holds_adapter for found in adapters):
+        raise ActstoreError(f"--adapter {adapter} has no {hub.ADAPTER_CONFIG}. Give a folder that peft has saved.")
+    if any(base.holds_adapter and base.folder != adapters[0].folder for base in bases):
+        raise ActstoreError(f"{name} has an adapter already. Give its base model, or leave out --adapter.")
+    if len(bases) > 1 and len(adapters) > 1:
+        raise ActstoreError("--model and --adapter both name several checkpoints. Give a single one for either.")
+    return [
+        replace(base, revision=added.revision or base.revision, adapter=added) for base in bases for added in adapters
+    ]
+
+
+def _with_base(adapter: Checkpoint) -> Checkpoint:
+    """The weights beside it, or else the model that it names."""
+    beside = (path for pattern in _WEIGHT_PATTERNS for path in adapter.folder.glob(pattern))
+    if not adapter.commit and any(not path.name.startswith(_NOT_BASE_WEIGHTS) for path in beside):
+        return replace(adapter, adapter=adapter)
+    advice = f"Name it yourself: --model BASE --adapter {adapter.location}."
+    try:
+        config = json.loads((adapter.folder / hub.ADAPTER_CONFIG).read_bytes())
+        revisions = [config["revision"]] if config.get("revision") else []
+        (base,) = _find(config["base_model_name_or_path"] or "", revisions)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ActstoreError(
+            f"Cannot find the base model of the adapter {adapter.location}: {error} {advice}"
+        ) from error
+    if base.holds_adapter:
+        raise ActstoreError(f"The base model of the adapter {adapter.location} has an adapter itself. {advice}")
+    return replace(base, revision=adapter.revision, adapter=adapter)
+
+
+def _find(name: str, patterns: list[str]) -> list[Checkpoint]:
     folder = Path(name).expanduser().absolute()
-    is_path = os.path.isabs(name) or name.startswith((".", "~")) or name.count("/") > 1
-    if (folder / "config.json").is_file() and not patterns:
+    is_path = not name or os.path.isabs(name) or name.startswith((".", "~")) or name.count("/") > 1
+    is_model = bool(name) and _holds(folder, hub.CONFIGS)
+    if is_model and not patterns:
         return [Checkpoint(str(folder), None, None, folder)]
-    saved = [config.parent.name for config in folder.glob("*/config.json")]
+    if (folder / "modules.json").is_file() and len(inner := list(folder.glob("0_*/config.json"))) == 1:
+        return _find(str(inner[0].parent), patterns)  # as sentence-transformers used to save
+    saved = [config.parent.name for kind in hub.CONFIGS for config in folder.glob(f"*/{kind}")]
     if saved and (patterns or any(fnmatchcase(child, "checkpoint-*") for child in saved)):
         chosen = _matching(patterns or ["checkpoint-*"], saved)
         return [Checkpoint(str(folder / child), child, None, folder / child) for child in chosen]
-    if is_path or (folder / "config.json").is_file() or (folder.exists() and hub_id(name) == name):
+    if is_path or is_model or (folder.exists() and hub_id(name) == name):
         wanted = "checkpoint folders" if patterns else "config.json"
-        cause = f"{name} has no {wanted}" if folder.exists() else f"There is no folder {name}"
+        cause = f"{name} has no {wanted}" if name and folder.exists() else f"There is no folder {name}"
         raise ActstoreError(f"{cause}. Give a folder written by save_pretrained, a Hub id or a short name.")
     return _hub_checkpoints(name, patterns)
+
+
+def _holds(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def _hub_checkpoints(name: str, patterns: list[str]) -> list[Checkpoint]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -12,12 +12,14 @@ from actstore.messages import ActstoreError, first_line, notify, unknown_choice
 from actstore.models.names import SHORT_NAMES, hub_id
 
 PATIENCE_SECONDS = 3
+ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = ("config.json", ADAPTER_CONFIG)
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
     with explaining_hub_errors(name, revision):
-        config = hub.try_to_load_from_cache(hub_id(name), "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+        configs = [hub.try_to_load_from_cache(hub_id(name), file, revision=revision) for file in CONFIGS]
+    return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
 def cached_revisions(name: str) -> list[str]:
@@ -34,6 +36,8 @@ def answers(name: str, revision: str | None) -> bool:
         try:
             url = hub.hf_hub_url(hub_id(name), "config.json", revision=revision)
             hub.get_hf_file_metadata(url, timeout=PATIENCE_SECONDS)
+            outcome.append("")
+        except hub_errors.EntryNotFoundError:  # an adapter has none
             outcome.append("")
         except Exception as error:  # each HTTP client has its own errors for an unreachable host
             outcome.append(first_line(error).split(".")[0][:100])
@@ -54,9 +58,19 @@ def list_revisions(name: str) -> list[str]:
 
 
 def download_config(name: str, revision: str | None) -> Path:
-    """The snapshot's folder."""
+    """The snapshot's folder, with the config of its model or of its adapter, or both."""
     with explaining_hub_errors(name, revision):
-        return Path(hub.hf_hub_download(hub_id(name), "config.json", revision=revision)).parent
+        adapter = _download_if_there(name, ADAPTER_CONFIG, revision)
+        if adapter is None:
+            return Path(hub.hf_hub_download(hub_id(name), "config.json", revision=revision)).parent
+        _download_if_there(name, "tokenizer_config.json", adapter.parent.name)  # to tell if it has a tokenizer
+        return adapter.parent
+
+
+def _download_if_there(name: str, file: str, revision: str | None) -> Path | None:
+    with suppress(hub_errors.EntryNotFoundError):
+        return Path(hub.hf_hub_download(hub_id(name), file, revision=revision))
+    return None
 
 
 def delete_download(commit: str) -> None:

@@ -1,6 +1,7 @@
 """Faster kernels for the same functions. Only for models that actstore loads itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -61,3 +62,14 @@ def _replace_forward(layer: torch.nn.Module, kernel: Callable[..., torch.Tensor]
         weight = weight.detach().T.contiguous()
         layer.weight.data = weight.T
     layer.forward = partial(kernel, weight=weight, bias=layer.bias)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN makes a plan for every new shape, which takes far longer than a batch does."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)

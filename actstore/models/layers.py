@@ -1,9 +1,10 @@
 """Which layers each component has, and which of them are wanted."""
 
 import re
+from collections.abc import Collection, Mapping
 
 from actstore.messages import ActstoreError, unknown_choice
-from actstore.models.families import FAMILIES, Architecture
+from actstore.models.architecture import Architecture
 from actstore.options import Numbers, format_numbers, parse_numbers
 from actstore.points import COMPONENTS, Point
 
@@ -16,8 +17,6 @@ def expected_layers(component: str, architecture: Architecture, backend: str) ->
     """Exact for the standard components; for a backend's own, a guess until the model is loaded."""
     if component not in COMPONENTS and (backend == "hf" or not re.fullmatch(r"\w[\w.\[\]]*", component)):
         raise unknown_component(component)
-    if component in COMPONENTS[1:] and backend != "transformer-lens" and architecture.family is None:
-        raise unsupported_component(component, architecture)
     return standard_layers(component, architecture.n_layers)
 
 
@@ -39,13 +38,17 @@ def wanted_points(axes: dict[str, range], layers: Numbers | None) -> list[Point]
     return points
 
 
+def without_absent(points: list[Point], absent: Mapping[str, Collection[int]]) -> list[Point]:
+    """`absent` are each component's layers that a model has no values for. No component may be left with none."""
+    kept = [(component, layer) for component, layer in points if layer not in absent.get(component, ())]
+    for component in {name for name, _ in points} - {name for name, _ in kept}:
+        raise ActstoreError(
+            f"This model has no {component} to store at layers {format_numbers(absent[component])}: there it lacks "
+            "that part, or has heads of another shape than under this label. Choose other --layers, or another --name."
+        )
+    return kept
+
+
 def unknown_component(component: str) -> ActstoreError:
     advice = "Hook names need --backend transformer-lens, and module paths --backend nnsight."
     return unknown_choice("component", component, COMPONENTS, advice)
-
-
-def unsupported_component(component: str, architecture: Architecture) -> ActstoreError:
-    return ActstoreError(
-        f"{component} is not available for {architecture.model_type} models, only resid. "
-        f"Try --backend transformer-lens. Families with every component: {', '.join(FAMILIES)}."
-    )

@@ -1,8 +1,7 @@
 """A model that is ready to run texts, and hands what it computes to a sink."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Protocol
@@ -13,7 +12,8 @@ import torch
 from actstore.compute.memory import OutOfMemoryError, is_out_of_memory
 from actstore.messages import ActstoreError, notify
 from actstore.models.backends.runner import Emit, Runner
-from actstore.models.loading import dtype_name
+from actstore.models.classes import dtype_name
+from actstore.models.kernels import without_cudnn_attention
 from actstore.models.text.batching import Batch, Batching
 from actstore.models.text.windows import Window
 from actstore.points import Point
@@ -39,7 +39,7 @@ class LoadedModel:
 
     def run(self, lots: Iterable[Sequence[Window]], batching: Batching, sink: Sink) -> None:
         """No batch mixes the windows of two lots."""
-        with self._one_run_at_a_time, _without_cudnn_attention():
+        with self._one_run_at_a_time, without_cudnn_attention():
             tokens = min(batching.batch_tokens, self._most_batch_tokens or batching.batch_tokens)
             for batch in chain.from_iterable(map(replace(batching, batch_tokens=tokens).batches, lots)):
                 try:
@@ -64,7 +64,7 @@ class LoadedModel:
                 )
             values[point] = tensor.flatten(2).float().cpu().numpy()[batch.segments >= 0]
 
-        with self._one_run_at_a_time, _without_cudnn_attention():
+        with self._one_run_at_a_time, without_cudnn_attention():
             self.runner.run(batch, sorted(points), keep)
         if unseen := sorted(set(points) - set(values)):
             raise ActstoreError(f"This model never computes {unseen[0][0]} at layer {unseen[0][1]}.")
@@ -97,14 +97,3 @@ def require_finite(point: Point, values: np.ndarray) -> None:
             f"{component} layer {layer} overflows: float16 ends at 65,504. "
             "Use --dtype float32, and a --compute-dtype other than float16."
         )
-
-
-@contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN makes a plan for every new shape, which takes far longer than a batch does."""
-    enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(enabled)

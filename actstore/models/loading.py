@@ -2,22 +2,24 @@
 
 import copy
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from transformers.models.auto import modeling_auto
 
 from actstore.compute.memory import explaining_lack_of_memory
-from actstore.messages import ActstoreError, first_line, notify
+from actstore.messages import ActstoreError, notify
+from actstore.models.architecture import Architecture, first_position_in
 from actstore.models.capacity import MemoryPlan, WeightCounts
 from actstore.models.checkpoints import Checkpoint
-from actstore.models.families import Architecture
+from actstore.models.classes import count_weights, empty_model, model_class, quantisation_of, untrained_model
 from actstore.models.hub import explaining_hub_errors
 from actstore.models.kernels import fuse_activation
+from actstore.models.names import step_of
 from actstore.models.settings import ModelSettings
 
 # Loading a `.bin` checkpoint would otherwise have the Hub open a pull request, and download a second copy.
@@ -25,7 +27,7 @@ _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 @contextmanager
-def _loading(checkpoint: Checkpoint) -> Iterator[None]:
+def explaining_failures(checkpoint: Checkpoint) -> Iterator[None]:
     """Without transformers' own reports, and with errors that a user can act on."""
     logging = transformers.logging
     verbosity = logging.get_verbosity()
@@ -41,12 +43,13 @@ def _loading(checkpoint: Checkpoint) -> Iterator[None]:
             yield
     except ActstoreError:
         raise
-    except (ValueError, ImportError, SafetensorError) as error:
+    except Exception as error:  # each architecture and quantiser refuses in its own way
         if "trust_remote_code" in str(error):
             raise ActstoreError(
                 f"{checkpoint.location} has its own Python code. Read it, then add --trust-remote-code to run it."
             ) from error
-        raise ActstoreError(f"Cannot load {checkpoint.location}: {first_line(error)}") from error
+        cause = next(iter(str(error).strip().split("\n\n")), "").replace("\n", " ")[:400] or type(error).__name__
+        raise ActstoreError(f"Cannot load {checkpoint.location}: {cause}") from error
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(previous_hook)
@@ -57,7 +60,7 @@ def _loading(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    with _loading(checkpoint):
+    with explaining_failures(checkpoint):
         return transformers.AutoConfig.from_pretrained(
             checkpoint.config_location, revision=checkpoint.commit, trust_remote_code=trust_remote_code
         )
@@ -66,8 +69,11 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 def load_tokenizer(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -> Any:
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+    checkpoint = checkpoint.adapter if checkpoint.adapter and checkpoint.adapter.has_tokenizer else checkpoint
     location, options = checkpoint.tokenizer_location, {"revision": checkpoint.commit}
-    with _loading(checkpoint):
+    if location == str(checkpoint.folder.parent) and step_of(checkpoint.folder.name) is None:
+        notify(f"Warning: {checkpoint.location} has no tokenizer, so that of the folder above it is used.")
+    with explaining_failures(checkpoint):
         declared = get_tokenizer_config(location, **options).get("tokenizer_class") or ""
         if config.model_type == "gpt2" and declared.startswith("Albert"):
             # Goldfish. The declared class fails on its files, or loads them with the wrong unknown token.
@@ -79,15 +85,14 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any, trust_remote_code: bool)
     return tokenizer
 
 
-def model_class(config: Any, with_head: bool) -> Any:
-    """The base model unless the head is needed; of an encoder-decoder, the encoder alone."""
-    if config.is_encoder_decoder and config.model_type in modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES:
-        return transformers.AutoModelForTextEncoding
-    custom_classes = getattr(config, "auto_map", {})
-    if with_head or ("AutoModelForCausalLM" in custom_classes and "AutoModel" not in custom_classes):
-        causal = Architecture.of(config).causal
-        return transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
-    return transformers.AutoModel
+def outline(
+    checkpoint: Checkpoint, config: Any, trust_remote_code: bool, with_head: bool
+) -> tuple[Architecture, WeightCounts]:
+    """All that a config says, through a model without weights."""
+    with explaining_failures(checkpoint):
+        _require_known_quantisation(checkpoint, config)
+        empty = empty_model(model_class(config, with_head), config, trust_remote_code)
+        return Architecture.of(config, first_position_in(empty)), count_weights(empty, config)
 
 
 def load_weights(
@@ -97,17 +102,17 @@ def load_weights(
     config, backend = copy.deepcopy(config), settings.backend or "hf"
     if backend == "hf":
         fuse_activation(config)
-    loader = model_class(config, with_head=backend != "hf")
     options = {"dtype": getattr(torch, memory.compute_dtype), "trust_remote_code": settings.trust_remote_code}
     # Only eager attention applies Gemma-2's soft cap, and TransformerLens hooks into no other.
-    if backend == "transformer-lens" or getattr(config, "attn_logit_softcapping", None):
+    if backend == "transformer-lens" or getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
-    with _loading(checkpoint), torch.random.fork_rng(devices=[]):
+    with explaining_failures(checkpoint), torch.random.fork_rng(devices=[]), _without_adapter(checkpoint) as location:
+        loader = model_class(config, with_head=backend != "hf")
         torch.manual_seed(0)
         if settings.random_init:
-            return loader.from_config(config, **options).to(memory.device).eval(), set()
+            return untrained_model(loader, config, **options).to(memory.device).eval(), set()
         model, report = loader.from_pretrained(
-            checkpoint.weights_location,
+            location,
             revision=checkpoint.commit,
             config=config,
             output_loading_info=True,
@@ -118,6 +123,31 @@ def load_weights(
     missing = {*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])}
     _refuse_untrained_layers(checkpoint, model, missing)
     return model.eval(), missing
+
+
+@contextmanager
+def _without_adapter(checkpoint: Checkpoint) -> Iterator[str]:
+    """Where to load the weights from. transformers would add an adapter beside them, but only if peft is installed."""
+    if not checkpoint.holds_adapter:
+        yield checkpoint.weights_location
+        return
+    with tempfile.TemporaryDirectory(prefix="actstore-base-") as links:
+        for path in checkpoint.folder.iterdir():
+            if not path.name.startswith("adapter_"):
+                Path(links, path.name).symlink_to(path)
+        yield links
+
+
+def _require_known_quantisation(checkpoint: Checkpoint, config: Any) -> None:
+    """transformers would skip one that it does not know, and read its packed numbers as weights."""
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    quantisation = quantisation_of(config)
+    if quantisation and not AutoHfQuantizer.supports_quant_method(quantisation):
+        raise ActstoreError(
+            f"{checkpoint.location} is quantised with {quantisation['quant_method']}, which transformers cannot load. "
+            "Load it with that method's own package, and pass the model to extract_activations."
+        )
 
 
 def _placement(memory: MemoryPlan, offload_folder: str) -> dict[str, Any]:
@@ -137,37 +167,3 @@ def _refuse_untrained_layers(checkpoint: Checkpoint, model: Any, missing: set[st
         )
     if prefix and any(not name.startswith(prefix) for name in missing):
         notify(f"{checkpoint.location} has no weights for its output head, so the head's own values are random.")
-
-
-def count_weights(config: Any, trust_remote_code: bool, with_head: bool) -> WeightCounts:
-    """Without allocating any."""
-    config = copy.deepcopy(config)
-    saved_class = getattr(transformers, (config.architectures or [""])[0] or "_", None)
-    with torch.device("meta"):
-        loaded = model_class(config, with_head).from_config(config, trust_remote_code=trust_remote_code)
-        saved = saved_class(config) if saved_class else loaded
-    embeddings = [module for module in loaded.modules() if isinstance(module, torch.nn.Embedding)]
-    blocks = [block for module in loaded.modules() if isinstance(module, torch.nn.ModuleList) for block in module]
-    return WeightCounts(
-        loaded=loaded.num_parameters(),
-        saved=saved.num_parameters(),
-        embeddings=sum(module.weight.numel() for module in embeddings),
-        largest_module=max(
-            sum(w.numel() for w in module.parameters()) for module in [*embeddings, *blocks] or [loaded]
-        ),
-        saved_dtype=dtype_name(config.dtype or torch.float32),
-        quantised_bits=_quantised_bits(getattr(config, "quantization_config", None)),
-    )
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _quantised_bits(quantisation: dict[str, Any] | None) -> float | None:
-    if not quantisation:
-        return None
-    is_four_bits = quantisation.get("load_in_4bit") or "4" in str(quantisation.get("quant_method"))
-    groups = (quantisation.get("config_groups") or {}).values()
-    by_group = [(group.get("weights") or {}).get("num_bits", 8) for group in groups]
-    return quantisation.get("bits") or max(by_group, default=4 if is_four_bits else 8)

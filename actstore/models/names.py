@@ -47,8 +47,11 @@ def default_label(name: str) -> str:
     return _label_part(name.rstrip("/").rpartition("/")[2].lower())
 
 
-def stored_label(model: str, name: str | None, revision: str | None, random_init: bool) -> str:
-    typed = default_label(model) or default_label(str(Path(model).resolve()))
+def stored_label(
+    model: str, name: str | None, revision: str | None, random_init: bool, adapter: str | None = None
+) -> str:
+    parts = [model, adapter] if adapter else [model]
+    typed = "+".join(default_label(part) or default_label(str(Path(part).resolve())) for part in parts)
     label = name or (f"{typed}@random" if random_init else typed)
     return f"{label}@{_label_part(revision)}" if revision else label
 

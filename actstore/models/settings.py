@@ -1,5 +1,6 @@
 """Which model to load, how it reads text, and how it is run."""
 
+import os
 from dataclasses import dataclass
 
 from actstore.compute.placement import Placement
@@ -17,6 +18,9 @@ class ModelSettings(Placement):
         "Hub revisions or local checkpoint folders, by name or pattern. Each is stored as `label@revision`.",
         "A,B",
         repeatable=True,
+    )
+    adapter: str | None = setting(
+        None, "A peft adapter's folder or Hub id, to add to the model. It is stored as `model+adapter`.", "NAME"
     )
     random_init: bool = setting(False, "Use seeded, untrained weights in the model's shape, stored as `label@random`.")
     name: str | None = setting(None, "The model's label. Default: the last part of its name, in lower case.", "LABEL")
@@ -53,8 +57,9 @@ class ModelSettings(Placement):
         require_choice("spacing", self.spacing, ("natural", "words"))
         require_choice("compute dtype", self.compute_dtype, ("auto", "float32", "bfloat16", "float16"))
         require_choice("backend", self.backend or "hf", BACKENDS)
-        if self.random_init and (self.revisions or self.max_memory):
-            raise ActstoreError("--random-init loads no weights, so it cannot go with --revisions or --max-memory.")
+        object.__setattr__(self, "adapter", self.adapter and os.fspath(self.adapter))
+        if self.random_init and (self.revisions or self.max_memory or self.adapter):
+            raise ActstoreError("--random-init loads no weights: leave out --revisions, --max-memory and --adapter.")
         for flag, value, least in (("--max-length", self.max_length, 8), ("--batch-tokens", self.batch_tokens, 1)):
             if value is not None and value < least:
                 raise ActstoreError(f"{flag} must be at least {least}, not {value}.")

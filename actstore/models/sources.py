@@ -23,13 +23,15 @@ from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus
 from actstore.messages import ActstoreError
 from actstore.models import loading
+from actstore.models.adapters import add_adapter, require_peft, without_wrapper
+from actstore.models.architecture import Architecture, first_position_in
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.lens import LensRunner, wrap_in_bridge
 from actstore.models.backends.runner import Runner
 from actstore.models.backends.tracing import TraceRunner, wrap_in_envoy
 from actstore.models.capacity import Demand, MemoryPlan, WeightCounts, plan_memory
 from actstore.models.checkpoints import Checkpoint, find_checkpoints
-from actstore.models.families import Architecture
+from actstore.models.classes import dtype_name, quantisation_name
 from actstore.models.fingerprints import fingerprints
 from actstore.models.kernels import use_fast_kernels
 from actstore.models.loaded import LoadedModel
@@ -77,9 +79,13 @@ class ModelSource(ABC):
     def forget_tokenizer(self) -> None:
         vars(self).pop("tokenizer", None)
 
-    @cached_property
-    def architecture(self) -> Architecture:
-        return Architecture.of(self.config)
+    @property
+    @abstractmethod
+    def architecture(self) -> Architecture: ...
+
+    @property
+    def quantisation(self) -> str | None:
+        return quantisation_name(self.config)
 
     @property
     def max_length(self) -> int:
@@ -110,7 +116,7 @@ class ModelSource(ABC):
 
     def windows(self, alignment: Alignment) -> Windows:
         vocabulary = getattr(self.config.get_text_config(), "vocab_size", None)
-        if vocabulary and alignment.tokens["token_id"].max() >= vocabulary:
+        if vocabulary and not self.origin()["adapter"] and alignment.tokens["token_id"].max() >= vocabulary:
             raise ActstoreError(
                 f"The tokenizer gives ids beyond the model's {vocabulary:,}: they do not belong together."
             )
@@ -143,8 +149,13 @@ class SavedModel(ModelSource):
         self._checkpoint, self._given_tokenizer, self.settings = checkpoint, tokenizer, settings
         self._downloads = bool(checkpoint.commit) and not checkpoint.has_weights and not settings.random_init
         self.revision = checkpoint.revision
-        self.step = None if settings.random_init else step_of(checkpoint.revision or checkpoint.folder.name)
-        self.label = check_label(stored_label(name, settings.name, checkpoint.revision, settings.random_init))
+        trained = checkpoint.adapter or checkpoint
+        self.step = None if settings.random_init else step_of(checkpoint.revision or trained.folder.name)
+        self.label = check_label(
+            stored_label(name, settings.name, checkpoint.revision, settings.random_init, settings.adapter)
+        )
+        if checkpoint.adapter and not settings.random_init:
+            require_peft(checkpoint.adapter)
         self.backend = settings.backend or "hf"
         if self.backend != "hf" and find_spec(self.backend.replace("-", "_")) is None:
             raise ActstoreError(f"--backend {self.backend} needs its package: install actstore's {self.backend} extra.")
@@ -155,6 +166,10 @@ class SavedModel(ModelSource):
         """For a worker, to which a client cannot be sent."""
         state = {name: value for name, value in vars(self).items() if name != "tokenizer"}
         return state | {"settings": replace(self.settings, scheduler=None)}
+
+    @property
+    def architecture(self) -> Architecture:
+        return self._outline[0]
 
     @property
     def download_bytes(self) -> int:  # type: ignore[override]
@@ -169,6 +184,7 @@ class SavedModel(ModelSource):
         checkpoint, random_init = self._checkpoint, self.settings.random_init
         return {
             "model": checkpoint.location,
+            "adapter": checkpoint.adapter.location if checkpoint.adapter and not random_init else None,
             "commit": checkpoint.commit,
             "random_init": random_init,
             "stamp": f"{checkpoint.stamp}-random" if random_init else checkpoint.stamp,
@@ -187,6 +203,8 @@ class SavedModel(ModelSource):
         torch.cuda.empty_cache()
         with tempfile.TemporaryDirectory(prefix="actstore-offload-") as offload_folder:
             model, absent = loading.load_weights(self._checkpoint, self.config, self.settings, memory, offload_folder)
+            if self._checkpoint.adapter and not self.settings.random_init:
+                add_adapter(model, self._checkpoint.adapter)
             hashes = fingerprints(model, absent)
             if self.backend == "transformer-lens":
                 model = wrap_in_bridge(model, self.tokenizer, self._checkpoint.config_location)
@@ -200,15 +218,20 @@ class SavedModel(ModelSource):
         if self._downloads and self.settings.delete_downloads:
             self._checkpoint.delete_download()
 
-    @cached_property
+    @property
     def _weights(self) -> WeightCounts:
-        return loading.count_weights(self.config, self.settings.trust_remote_code, with_head=self.backend != "hf")
+        return self._outline[1]
+
+    @cached_property
+    def _outline(self) -> tuple[Architecture, WeightCounts]:
+        return loading.outline(self._checkpoint, self.config, self.settings.trust_remote_code, self.backend != "hf")
 
 
 class CallersModel(ModelSource):
     """Used where and as it is: its device and dtype stay, and so do any hooks or edits."""
 
     def __init__(self, model: Any, settings: ModelSettings, tokenizer: Any) -> None:
+        model = without_wrapper(model)
         self._model, self.settings = model, settings
         libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
         if "transformer_lens" in libraries and hasattr(model, "original_model"):
@@ -226,10 +249,11 @@ class CallersModel(ModelSource):
             )
         self.config = self._module.config
         self.label = check_label(settings.name or default_label(self.config.name_or_path) or self.config.model_type)
-        self.compute_dtype = loading.dtype_name(self._module.dtype)
+        self.compute_dtype = dtype_name(self._module.dtype)
         self._given_tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
         for name, conflicts in {
             "revisions": settings.revisions,
+            "adapter": settings.adapter,
             "random_init": settings.random_init,
             "max_memory": settings.max_memory,
             "workers": settings.workers,
@@ -241,6 +265,10 @@ class CallersModel(ModelSource):
             if conflicts:
                 raise ActstoreError(f"{name} cannot change a model that is already loaded. Pass the model's name.")
 
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.of(self.config, first_position_in(self._module))
+
     def load_tokenizer(self) -> Any:
         if self._given_tokenizer is not None and self.backend != "transformer-lens":
             return self._given_tokenizer
@@ -251,7 +279,7 @@ class CallersModel(ModelSource):
         return loading.load_tokenizer(find_checkpoints(name, None)[0], self.config, self.settings.trust_remote_code)
 
     def origin(self) -> dict[str, Any]:
-        return {"model": self.config.name_or_path, "commit": None, "random_init": False, "stamp": None}
+        return {"model": self.config.name_or_path, "adapter": None, "commit": None, "random_init": False, "stamp": None}
 
     def survey(self, *, assume_gpus: bool = False) -> Hardware:
         gpus = {weight.device.index for weight in self._module.parameters() if weight.is_cuda}
@@ -263,7 +291,7 @@ class CallersModel(ModelSource):
     def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
         weight_bytes = sum(weight.numel() * weight.element_size() for weight in self._module.parameters())
         room = hardware.host_bytes if hardware.gpu is None else hardware.gpu_bytes
-        return MemoryPlan(loading.dtype_name(self._module.dtype), hardware.gpu, weight_bytes, room, hardware.host_bytes)
+        return MemoryPlan(dtype_name(self._module.dtype), hardware.gpu, weight_bytes, room, hardware.host_bytes)
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
@@ -281,5 +309,5 @@ def find_models(model: Any, settings: ModelSettings, tokenizer: Any) -> list[Mod
     if not isinstance(model, str | os.PathLike):
         return [CallersModel(model, settings, tokenizer)]
     name = os.fspath(model)
-    checkpoints = find_checkpoints(name, settings.revisions)
+    checkpoints = find_checkpoints(name, settings.revisions, settings.adapter)
     return [SavedModel(name, checkpoint, settings, tokenizer) for checkpoint in checkpoints]

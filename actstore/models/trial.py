@@ -1,26 +1,28 @@
-"""A trial run at load: are the shapes right, do the components add up, and does batching change nothing?"""
+"""A trial run at load: which points does the model have, are they what they claim, and how may it be batched?"""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from actstore.messages import ActstoreError, notify
-from actstore.models.backends.runner import BLOCK_OUT
+from actstore.models.backends.runner import Runner
 from actstore.models.engines import Engine
-from actstore.models.identity import Identity, relative_errors, rounding_at, sketch, sketch_name
-from actstore.models.layers import wanted_points
+from actstore.models.identity import Identity, sketch, sketch_name
+from actstore.models.layers import wanted_points, without_absent
 from actstore.models.loaded import LoadedModel
+from actstore.models.neighbours import NeighbourTrial, pack_widths
+from actstore.models.proofs import needed_to_prove, prove
 from actstore.models.sources import ModelSource
 from actstore.models.text.batching import PACK_WIDTH, Batch, Batching
 from actstore.models.text.windows import Window, Windows
-from actstore.options import Numbers
+from actstore.options import Numbers, format_numbers
 from actstore.points import Point
 
-_Values = dict[Point, np.ndarray]
 _TEXTS, _TOKENS_PER_TEXT = 7, 16
+_TEXTS_IN_FLOAT32 = 2  # the rest only show how large 16-bit values get
 _FIXED_IDS = np.array([311, 1290, 57, 8443, 902, 20011, 17, 4680])  # stored sketches are of these
 
 
@@ -30,15 +32,17 @@ class Trial:
 
     identity: Identity
     device: str
+    points: list[Point]  # those that were asked for, and that the model has
     axes: dict[str, range]  # each component's layers
+    absent: dict[str, list[int]]  # those of them that it has no values for
     widths: dict[str, int]
+    heads: int | None  # of `attn`
     peaks: dict[str, float]  # the largest magnitude seen
-    pack_widths: tuple[int, ...]
-    pads: bool
-    slower_than_usual: bool
+    allowed_batching: Batching
+    notices: list[str]
 
     def batching(self, batch_tokens: int) -> Batching:
-        return Batching(batch_tokens, self.pack_widths, self.pads)
+        return replace(self.allowed_batching, batch_tokens=batch_tokens)
 
 
 def try_model(
@@ -52,12 +56,12 @@ def try_model(
 ) -> Trial:
     """On the texts of a few of `tokens`. Refuses weights that the settings do not allow."""
     sample = windows.holding(tokens[np.linspace(0, len(tokens) - 1, _TEXTS + 1).astype(int)])
-    trial = engine.call(partial(_run_trial, components, layers, further, sample))
+    longest = windows.window(int(windows.lengths.argmax()))
+    trial = engine.call(partial(_run_trial, components, layers, further, sample, longest))
     if source.settings.fingerprint not in (None, *trial.identity.fingerprints):
         raise different_weights(source, trial.identity, str(source.settings.fingerprint))
-    if trial.slower_than_usual:
-        layout = "sorted by length" if trial.pads else "of equal length"
-        notify(f"Batching changed this model's values in a trial, so batches will hold texts {layout}: slower.")
+    for notice in trial.notices:
+        notify(notice)
     return replace(trial, identity=replace(trial.identity, token_sketch=source.token_sketch))
 
 
@@ -73,55 +77,83 @@ def _run_trial(
     layers: Numbers | None,
     further: Sequence[Point],
     sample: Sequence[Window],
+    longest: Window,
     model: LoadedModel,
 ) -> Trial:
     runner = model.runner
     axes = {name: runner.layers_of(name) for name in components}
-    points = sorted({*wanted_points(axes, layers), *further})
-    pack_widths = _pack_widths(model)
-    *others, last = _trial_windows(sample, pack_widths[0])
-    summed_layers = sorted({layer for component, layer in points if component in ("attn_out", "mlp_out")})
+    asked = wanted_points(axes, layers)
+    absent, notices = _absent_layers(runner, asked, further)
+    wanted = without_absent(asked, absent)
+    points = sorted({*wanted, *further})
+
+    n_texts = _TEXTS if runner.dtype.itemsize < 4 else _TEXTS_IN_FLOAT32
+    *others, text = _trial_windows(sample, n_texts, min(pack_widths(model), default=PACK_WIDTH))
     # In 16 bits, a fault of batching stands out from rounding best after one block.
     compared = {*points, *([("resid", 1)] if any(layer > 1 for _, layer in points) else [])}
-    alone = model.capture(Batch.of([[last]]), {*compared, *_terms(summed_layers)})
-    _check_shapes(model, alone)
-    for layer in summed_layers:
-        _check_sum(model, alone, layer)
+    alone = model.capture(Batch.of([[text]]), {*compared, *needed_to_prove(runner, points)})
+    prove(model, points, alone)
+
+    neighbours = NeighbourTrial(model, text, others, {point: alone[point] for point in compared})
+    packs = neighbours.packs(longest)
+    pads = packs or neighbours.pads()
+    if neighbours.changed_values:
+        layout = "sorted by length" if pads else "of equal length"
+        notices.append(f"Batching changed this model's values in a trial, so batches will hold texts {layout}: slower.")
     peaks: dict[str, float] = {}
-
-    def last_text_in(rows: list[list[Window]]) -> _Values:
-        together = model.capture(Batch.of(rows), compared)
-        for point, values in together.items():
-            if values.shape[1] != alone[point].shape[1]:
-                raise ActstoreError(f"{point[0]} has no fixed width per token, so it cannot be stored.")
-            peaks[point[0]] = max(peaks.get(point[0], 0.0), float(np.abs(values).max()))
-        return {point: values[-len(last) :] for point, values in together.items()}
-
-    def is_as_alone(values: _Values) -> bool:
-        return all(_agree(values[p], alone[p], rounding_at(model.compute_dtype, p[1])) for p in compared)
-
-    def packing_changes_nothing() -> bool:
-        *apart, neighbour = ([window] for window in others)
-        packed = last_text_in([*apart, [*neighbour, last]])
-        if not is_as_alone(packed) or runner.dtype.itemsize >= 4:
-            return is_as_alone(packed)
-        # Rounding could hide a small leak. A batch of the same shape rounds alike, whatever the neighbour says.
-        other_words = Window(np.roll(neighbour[0].ids, 1) // 2, neighbour[0].tokens)
-        changed = last_text_in([*apart, [other_words, last]])
-        return all(_agree(changed[point], packed[point], rounding_at("float32", 0)) for point in compared)
-
-    packs = runner.can_pack and packing_changes_nothing()
-    pads = packs or is_as_alone(last_text_in([[window] for window in (*others, last)]))
+    for (component, _), values in neighbours.together.items():
+        peaks[component] = max(peaks.get(component, 0.0), float(np.abs(values).max()))
+    widths, switches = pack_widths(model) if packs else (), runner.architecture.length_switches
     return Trial(
         identity=_identity(model, compared),
         device=runner.device.type,
+        points=wanted,
         axes=axes,
+        absent=absent,
         widths={component: alone[component, layer].shape[1] for component, layer in points},
+        heads=next((_head_shape(runner, layer)[0] for component, layer in points if component == "attn"), None),
         peaks=peaks,
-        pack_widths=pack_widths if packs else (),
-        pads=pads,
-        slower_than_usual=not pads or (runner.can_pack and not packs),
+        allowed_batching=Batching(0, widths, pads, length_switches=switches),
+        notices=notices,
     )
+
+
+def _absent_layers(
+    runner: Runner, asked: Sequence[Point], stored: Sequence[Point]
+) -> tuple[dict[str, list[int]], list[str]]:
+    """Each component's layers that are left out, and what to tell the user of a model whose layers differ."""
+    absent = {component: runner.layers_without(component) for component, _ in asked}
+    notices = []
+    for component in absent:
+        if lacking := [layer for name, layer in asked if name == component and layer in absent[name]]:
+            notices.append(f"This model has no {component} at layers {format_numbers(lacking)}, so they are left out.")
+    if mixed := [layer for layer in runner.layers_with_other_mixers() if ("attn_out", layer) in asked]:
+        notices.append(
+            f"At layers {format_numbers(mixed)}, attn_out holds what a convolution or state-space layer adds, "
+            "in place of attention or beside it."
+        )
+    shapes = {
+        layer: _head_shape(runner, layer) for name, layer in asked if name == "attn" and layer not in absent[name]
+    }
+    if shapes:
+        in_store = Counter(_head_shape(runner, layer) for name, layer in stored if name == "attn")
+        usual = (in_store or Counter(shapes.values())).most_common(1)[0][0]
+        if unlike := [layer for layer, shape in shapes.items() if shape != usual]:
+            absent["attn"] = sorted([*absent["attn"], *unlike])
+            notices.append(
+                f"attn has heads of another number or width at layers {format_numbers(unlike)}, so they are left out. "
+                "Extract those --layers under another --name."
+            )
+    return {component: layers for component, layers in absent.items() if layers}, notices
+
+
+def _head_shape(runner: Runner, layer: int) -> tuple[int | None, int]:
+    """How many heads, and their width together."""
+    architecture, projection = runner.architecture, runner.projection(layer)
+    if projection is None:
+        return architecture.heads, architecture.attn_width
+    fits_config = architecture.heads and projection.width % architecture.heads == 0
+    return projection.heads or (architecture.heads if fits_config else None), projection.width
 
 
 def _identity(model: LoadedModel, points: Collection[Point]) -> Identity:
@@ -130,66 +162,13 @@ def _identity(model: LoadedModel, points: Collection[Point]) -> Identity:
     return Identity(model.fingerprints, {sketch_name(point): sketch(values[point]) for point in sorted(points)})
 
 
-def _pack_widths(model: LoadedModel) -> tuple[int, ...]:
-    """A GPU needs full batches of longer texts too. Rows of half the model's width add a twelfth to the work."""
-    architecture = model.runner.architecture
-    widest = min(architecture.sliding_window or architecture.max_length, architecture.max_length)
-    wanted = (
-        [PACK_WIDTH] if model.runner.device.type == "cpu" else [PACK_WIDTH, max(PACK_WIDTH, architecture.width // 2)]
-    )
-    return tuple(sorted({min(width, widest) for width in wanted}))
-
-
-def _trial_windows(windows: Sequence[Window], pack_width: int) -> list[Window]:
+def _trial_windows(windows: Sequence[Window], count: int, pack_width: int) -> list[Window]:
     """The openings of a few texts, and last a shorter one, so that it has both neighbours and padding."""
     length = min(_TOKENS_PER_TEXT, max(pack_width // 2, 2))
-    openings = [window.ids[:length] for window in sorted(windows, key=len, reverse=True)[:_TEXTS]]
+    openings = [window.ids[:length] for window in sorted(windows, key=len, reverse=True)[:count]]
     openings[0] = np.resize(openings[0], max(len(openings[0]), min(4, length)))
+    if len(openings) == 1:
+        openings.append(openings[0][::-1])
     openings.append(openings[0][:-1])
     starts = np.cumsum([0, *map(len, openings)])
     return [Window(ids, np.arange(start, start + len(ids))) for ids, start in zip(openings, starts, strict=False)]
-
-
-def _terms(layers: list[int]) -> set[Point]:
-    return {
-        point
-        for layer in layers
-        for point in (("resid", layer - 1), ("attn_out", layer), ("mlp_out", layer), (BLOCK_OUT, layer))
-    }
-
-
-def _check_shapes(model: LoadedModel, values: _Values) -> None:
-    architecture = model.runner.architecture
-    expected = dict.fromkeys(("resid", "attn_out", "mlp_out"), architecture.width) | {"attn": architecture.attn_width}
-    for (component, layer), captured in values.items():
-        if captured.shape[1] != expected.setdefault(component, captured.shape[1]):
-            raise ActstoreError(
-                f"{component} layer {layer} of this {architecture.model_type} model has width {captured.shape[1]}, "
-                f"not {expected[component]}, so it cannot be stored."
-            )
-
-
-def _check_sum(model: LoadedModel, values: _Values, layer: int) -> None:
-    """The block's output must follow from its input and the two contributions, in the family's own form."""
-    runner = model.runner
-
-    def through(norm: torch.nn.Module, summed: np.ndarray) -> np.ndarray:
-        device = next((weight.device for weight in norm.parameters() if not weight.is_meta), runner.device)
-        with torch.no_grad():
-            return norm(torch.as_tensor(summed[None]).to(device, runner.dtype))[0].float().cpu().numpy()
-
-    after_attention = values["resid", layer - 1] + values["attn_out", layer]
-    if norms := runner.post_norms(layer):
-        rebuilt = through(norms[1], through(norms[0], after_attention) + values["mlp_out", layer])
-    else:
-        rebuilt = after_attention + values["mlp_out", layer]
-    if not _agree(rebuilt, values[BLOCK_OUT, layer], rounding_at(model.compute_dtype, 2)):
-        raise ActstoreError(
-            f"attn_out and mlp_out of this {runner.architecture.model_type} model do not add up to its residual "
-            f"stream at layer {layer}, so they are refused. resid is available."
-        )
-
-
-def _agree(values: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
-    """By the typical token, since one with massive activations would hide the rest."""
-    return bool(np.median(relative_errors(values, reference)) < tolerance)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,6 +17,7 @@ ERROR_KINDS = {"unfinished": UnfinishedStoreError, "damaged": DamagedStoreError}
 RETRY_PAUSES = (0.1, 0.3, 1, 2, 4, 8)
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
 _TIMEOUT_SECONDS = 120
+_LEAST_BYTES_FROM_SOCKET = 1 << 20  # below this, keeping the connection is worth more
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,27 @@ class Connection:
         return ActstoreError(
             f"{self.url} answered {reply.status_code}. Give the address that `actstore serve` printed."
         )
+
+
+def read_into(reply: httpx.Response, place: memoryview) -> Iterator[int]:
+    """Fills `place` with the body, and tells the size of each piece as it arrives."""
+    filled, length = 0, int(reply.headers.get("Content-Length", 0))
+    # httpx copies each byte several times, which halves the rate. Its first piece is all that it has read ahead.
+    is_bare = reply.url.scheme == "http" and "Transfer-Encoding" not in reply.headers
+    socket = reply.extensions["network_stream"].get_extra_info("socket")
+    for piece in (pieces := reply.iter_raw()):
+        place[filled : filled + len(piece)] = piece
+        filled += len(piece)
+        yield len(piece)
+        if is_bare and length >= _LEAST_BYTES_FROM_SOCKET:
+            break
+    try:
+        while filled < length and (size := socket.recv_into(place[filled:length])):
+            filled += size
+            yield size
+    except OSError as error:
+        raise httpx.ReadError(str(error)) from error
+    del pieces  # not before now, since that closes the socket
 
 
 @cache

@@ -18,7 +18,7 @@ import pandas as pd
 from actstore.compute.checksums import checksum
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, DamagedStoreError, require_choice
-from actstore.query.connection import Connection
+from actstore.query.connection import Connection, read_into
 from actstore.query.source import Layer, Source
 from actstore.store.plan import ModelPlan, plan_from
 from actstore.store.records import Progress, require_finished
@@ -110,9 +110,8 @@ class _RemoteLayer:
             nonlocal done
             place, arrived = values[done:].reshape(-1).view(np.uint8).data, 0
             try:
-                for piece in reply.iter_raw():
-                    place[arrived : arrived + len(piece)] = piece
-                    arrived += len(piece)
+                for size in read_into(reply, place):
+                    arrived += size
             finally:
                 done += arrived // (4 * self.width)
             if not arrived or arrived % (4 * self.width):

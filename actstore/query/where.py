@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from actstore.corpus.tables import NUMBER, strays_among_numbers
 from actstore.messages import ActstoreError, notify
 
 MAX_CHARACTERS = 100_000
@@ -31,18 +32,12 @@ _EXAMPLE = "Example: upos in ('NOUN', 'VERB') and not start == 0"
 class Where:
     """A parsed filter. `names` are the columns it reads."""
 
-    def __init__(self, expression: str) -> None:
-        if len(expression) > MAX_CHARACTERS:
-            raise ActstoreError(f"The where expression is over the limit of {MAX_CHARACTERS:,} characters.")
-        try:
-            self._tree = ast.parse(expression.strip(), mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise ActstoreError(f"Cannot parse where {expression[:200]!r}: {error}. {_EXAMPLE}") from error
-        _check_condition(self._tree, depth=1)
-        self.names = {node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)}
+    def __init__(self, tree: ast.expr) -> None:
+        self._tree = tree
+        self.names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
     def __str__(self) -> str:
-        return ast.unparse(self._tree)
+        return _Checked(ast.unparse(self._tree))
 
     def evaluate(self, columns: Mapping[str, Column]) -> np.ndarray:
         """Which rows pass, given equally long columns for all of `names`."""
@@ -51,8 +46,29 @@ class Where:
 
 def parse_where(*expressions: str | None) -> Where | None:
     """The filter that holds where all the given ones do, or None if none is given."""
-    parts = list(dict.fromkeys(str(Where(text)) for text in expressions if text and text.strip()))
-    return Where(" and ".join(f"({part})" for part in parts)) if parts else None
+    trees = list(
+        {ast.unparse(tree): tree for tree in (_parse(text) for text in expressions if text and text.strip())}.values()
+    )
+    if not trees:
+        return None
+    return Where(trees[0] if len(trees) == 1 else ast.BoolOp(ast.And(), trees))
+
+
+class _Checked(str):
+    """The limits are on what users write, not on how actstore then spaces it or joins it to another filter."""
+
+
+def _parse(expression: str) -> ast.expr:
+    is_users = not isinstance(expression, _Checked)
+    if is_users and len(expression) > MAX_CHARACTERS:
+        raise ActstoreError(f"The where expression is over the limit of {MAX_CHARACTERS:,} characters.")
+    try:
+        tree = ast.parse(expression.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise ActstoreError(f"Cannot parse where {expression[:200]!r}: {error}. {_EXAMPLE}") from error
+    if is_users:
+        _check_condition(tree, depth=0)
+    return tree
 
 
 def _check_condition(node: ast.expr, depth: int) -> None:
@@ -120,19 +136,24 @@ def _evaluate(node: ast.expr, columns: Mapping[str, Column]) -> np.ndarray:
 
 
 def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: Mapping[str, Column]) -> np.ndarray:
+    is_ordering = isinstance(relation, ast.Lt | ast.LtE | ast.Gt | ast.GtE)
     if isinstance(left, ast.Name) and isinstance(right, ast.Name):
-        if _holds_text(columns[left.id]) != _holds_text(columns[right.id]):
+        one, other_column = columns[left.id], columns[right.id]
+        if is_ordering or _holds_text(one) != _holds_text(other_column):
+            one, other_column = _numbers_if_mostly(left.id, one), _numbers_if_mostly(right.id, other_column)
+        if _holds_text(one) != _holds_text(other_column):
             raise ActstoreError(f"In where, {left.id} and {right.id} cannot be compared: only one of them is text.")
-        return _COMPARISONS[type(relation)](np.asarray(columns[left.id]), np.asarray(columns[right.id]))
-
+        return _COMPARISONS[type(relation)](np.asarray(one), np.asarray(other_column))
     name, other = (left.id, right) if isinstance(left, ast.Name) else (ast.unparse(right), left)
-    column = columns[name]
     literals = [_literal(value) for value in (other.elts if isinstance(other, _LISTS) else [other])]
+    column = columns[name]
+    if is_ordering or not any(isinstance(literal, str) for literal in literals):
+        column = _numbers_if_mostly(name, column)
     for literal in literals:
         if isinstance(literal, str) != _holds_text(column):
-            kind = "text, so put the value in quotes" if _holds_text(column) else "numbers, so leave out the quotes"
+            kind = "text" if is_ordering else "text, so put the value in quotes"
+            kind = kind if _holds_text(column) else "numbers, so leave out the quotes"
             raise ActstoreError(f"In where, {name} cannot be compared with {literal!r}: it holds {kind}.")
-
     # Text is compared once per distinct value.
     values = np.asarray(column.categories, object) if isinstance(column, pd.Categorical) else column
     if _holds_text(column) and isinstance(relation, ast.Eq | ast.NotEq | ast.In | ast.NotIn):
@@ -143,6 +164,17 @@ def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: Mapp
         operands = (values, literals[0]) if other is right else (literals[0], values)
         passes = _COMPARISONS[type(relation)](*operands)
     return passes[column.codes] if isinstance(column, pd.Categorical) else passes
+
+
+def _numbers_if_mostly(name: str, column: Column) -> Column:
+    """A few cells such as `NA` make a column text, and as text 10 is less than 2."""
+    if not isinstance(column, pd.Categorical):
+        return column
+    distinct = column.categories.tolist()
+    if not (strays := strays_among_numbers(distinct)):
+        return column
+    notify(f"In where, {name} is compared as numbers, and {' and '.join(map(repr, strays[:3]))} as having none.")
+    return np.array([float(value) if NUMBER.fullmatch(value) else np.nan for value in distinct])[column.codes]
 
 
 def _holds_text(column: Column) -> bool:

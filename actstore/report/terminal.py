@@ -89,6 +89,8 @@ def _model_facts(model: dict[str, Any]) -> dict[str, str]:
     )
     facts = {
         "commit": model["provenance"].get("commit") or "",
+        "adapter": model["provenance"].get("adapter") or "",
+        "quantised": model["provenance"].get("quantisation") or "",
         "state": ("complete" if model["complete"] else state)
         + f", {model['rows']:,} rows, {format_bytes(model['bytes'])}",
         "settings": ", ".join(settings),

@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS, Corpus, digest_of
-from actstore.messages import DamagedStoreError, UnfinishedStoreError, notify
+from actstore.corpus.tables import TEXT_COLUMNS, TURNS, WORD_COLUMNS, Corpus, digest_of
+from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
 from actstore.store.files import Files
 from actstore.store.locks import corpus_lock
 from actstore.store.root import SPANS, check_fits, is_store, read_corpus, read_manifest, write_corpus
@@ -59,6 +59,7 @@ class CorpusOffer:
         given = self._given
         if stored is None:
             return given
+        _require_same_chats(self._files, stored, given)
         if not self._digests:
             return replace(stored, spans={**stored.spans, **given.spans})
         offers, now = self._offers(), _digests(stored)
@@ -95,6 +96,18 @@ class CorpusOffer:
                 table = self._files.read_table(f"corpus/{name}", int(name.removesuffix(".parquet")[-8:], 16))
                 digests |= {_digest(table), *(_digest(table[[column]]) for column in table)}
         return digests
+
+
+def _require_same_chats(files: Files, stored: Corpus, given: Corpus) -> None:
+    """A corpus's identity leaves these out, since the first release dropped them. A store of it may gain them."""
+    if TURNS not in stored.spans:
+        return
+    ours, theirs = (corpus.spans[TURNS].filter(["fields", "tools"]) for corpus in (stored, given))
+    if len(ours.columns) and ours.to_dict("list") != theirs.to_dict("list"):
+        raise ActstoreError(
+            f"{files.location} holds these chats with other tools, or other fields in their messages, and all its "
+            "models must read the same. Choose another --store."
+        )
 
 
 def _digests(corpus: Corpus) -> dict[str, str]:

@@ -51,7 +51,8 @@ class LayerReader:
         numbers = chunks[[run.start for run in runs]].tolist()
         values = shard.read_chunks(self._records[partition], numbers, places)
         # With a gap after each chunk, so that no run crosses from one into the next.
-        copies = runs_worth_copying(rows + chunks, targets, self.width)
+        unplaced = np.repeat([place is None for place in places], [run.stop - run.start for run in runs])
+        copies = runs_worth_copying((rows + chunks)[unplaced], targets[unplaced], self.width)
         by_chunk = groupby(copies or (), lambda copy: copy[0].start // (stored.chunk_rows + 1))
         copies_in = {number: list(of_chunk) for number, of_chunk in by_chunk}
         for position, chunk in values:

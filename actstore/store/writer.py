@@ -32,12 +32,14 @@ def save_plan(files: Files, plan: ModelPlan, tables: Mapping[str, pd.DataFrame])
 
 def has_tables(files: Files, plan: ModelPlan, tables: Mapping[str, pd.DataFrame]) -> bool:
     """Whether these are the tables that the plan was made with. A lost one is known by its checksum alone."""
-    return all(
-        plan.read_table(files, name).equals(table)
-        if files.exists(plan.table_path(name))
-        else checksum(encode_table(table)) == plan.tables[name]
-        for name, table in tables.items()
-    )
+    return all(_is_table(files, plan, name, table) for name, table in tables.items())
+
+
+def _is_table(files: Files, plan: ModelPlan, name: str, table: pd.DataFrame) -> bool:
+    forms = table, table.drop(columns="message_part", errors="ignore")  # which the first release did not have
+    if files.exists(plan.table_path(name)):
+        return any(map(plan.read_table(files, name).equals, forms))
+    return any(checksum(encode_table(form)) == plan.tables[name] for form in forms)
 
 
 def remove_model_files(files: Files, label: str) -> None:

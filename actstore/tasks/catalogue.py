@@ -8,7 +8,9 @@ import numpy as np
 
 from actstore.corpus.tables import (
     EDGES,
+    PAIRS,
     RANGE_COLUMNS,
+    SOURCE_ROW,
     TARGET_SPANS,
     TARGET_WORDS,
     TURNS,
@@ -21,7 +23,7 @@ from actstore.tasks import edges, morphology
 from actstore.tasks.examples import Examples, Extents
 
 Builder = Callable[[], Examples]
-_NOT_LABELS = {*RANGE_COLUMNS, "form", "split", "sent_id", "sentence", "dep_head", "document"}
+_NOT_LABELS = {*RANGE_COLUMNS, "form", "split", "sent_id", "sentence", "dep_head", "document", SOURCE_ROW}
 _TYPES = ("regression", "class")
 _NEEDS = {
     "upos": "CoNLL-U with a UPOS column",
@@ -67,7 +69,7 @@ def available_tasks(corpus: Corpus) -> dict[str, Builder]:
     for name, table in spans.items():
         if name in (TARGET_WORDS, TARGET_SPANS):
             tasks |= {column: partial(_targets, corpus, name, column) for column in table if column not in _NOT_LABELS}
-        elif name != TURNS:
+        elif name not in (TURNS, PAIRS):
             tasks[name] = partial(Examples.of_spans, corpus, table)
             if name in ("srl", "spr", EDGES) and "start2" in table:
                 tasks[f"{name}:argument"] = partial(_argument_alone, corpus, name)

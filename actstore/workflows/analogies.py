@@ -35,7 +35,7 @@ def rank_analogies(
     from actstore.models.sources import find_models
 
     options = ExtractSettings(**settings)
-    analogies = _read(DataFile(Path(data), options.encoding))
+    analogies = _read(DataFile(Path(data), options))
     corpus = {"name": Path(data).stem, "identity": hashlib.sha256(analogies.to_csv().encode()).hexdigest()[:32]}
     models = [_vocabulary(source) for source in find_models(model, options, tokenizer)]
     return run_analysis(lambda: Analogies(analogies, corpus, models), out)

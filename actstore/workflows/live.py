@@ -101,7 +101,7 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
         _require_same_model(source, trial.identity, about)
         row_format = RowFormat(None, trial.widths, {component: about["dtype"]})
         batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, 0))
-        heads = _heads(about["head"], source.architecture.heads)
+        heads = _heads(about["head"], trial.heads)
         most_tokens = _HELD_BYTES // (4 * trial.widths[component] * len(about["layers"]))
         most_tokens = min(most_tokens, -(-len(subset.parts[0].rows.members) // cluster.n_workers))
         work = partial(_predict_pieces, probe, heads, row_format, batching)

@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from actstore.corpus.load import Data, load_corpus
+from actstore.corpus.load import Data, read_corpus_as, shaped
+from actstore.corpus.segmenting import WordRules, with_words_split
 from actstore.corpus.sources import find_sources
-from actstore.corpus.tables import TURNS, Corpus
+from actstore.corpus.tables import PAIRS, TURNS, Corpus
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.saved import SavedProbe, load_probe
@@ -15,6 +16,7 @@ from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.store.files import Location
 
+_TREEBANK_TASKS = ("upos", "xpos", "lemma", "inflection", "feats", "pos", "chunk", "ner_tag")
 _REPLAYED = ("spacing", "bos", "final_norm", "max_length")
 
 
@@ -61,17 +63,17 @@ def score(
             results, layer, task=task, probe=probe, model=label, component=component, head=head, run=run, seed=seed
         )
     about = results.description
-    tokenizer = settings.pop("tokenizer", None)
-    options = ExtractSettings(**_replay(about, model), **settings)
-    corpus = load_corpus(data, format=options.format, encoding=options.encoding, text_column=options.text_column)
-    corpus = load_corpus(
-        corpus, context=about["context"] if "document" in corpus.texts else "text", limit=options.limit
-    )
+    tokenizer, adapter = settings.pop("tokenizer", None), settings.pop("adapter", None)
+    options = ExtractSettings(**_replay(about, model, adapter), **settings)
+    corpus = read_corpus_as(data, options)
+    corpus = shaped(corpus, about["context"] if "document" in corpus.texts else "text", options.limit)
+    if rules := _word_rules(about):
+        corpus = with_words_split(corpus, rules)
     examples = results.examples_in(corpus, unit)
-    if (TURNS in corpus.spans) != (about["origin"]["chat_template"] is not None):
-        kinds = ("plain texts", "chats") if TURNS in corpus.spans else ("chats", "plain texts")
+    fitted_on = _kind_of_text(about["origin"]["chat_template"] is not None, about.get("pairs", False))
+    if (given := _kind_of_text(TURNS in corpus.spans, PAIRS in corpus.spans)) != fitted_on:
         raise ActstoreError(
-            f"This probe was fitted on {kinds[0]}, and a model reads {kinds[1]} differently. Give {kinds[0]}."
+            f"This probe was fitted on {fitted_on}, and a model reads {given} differently. Give {fitted_on}."
         )
     from actstore.workflows.live import score_live  # not before now, so that a mistake does not wait for torch
 
@@ -82,7 +84,21 @@ def score(
     return table
 
 
-def _replay(about: dict[str, Any], model: Any) -> dict[str, Any]:
+def _kind_of_text(are_chats: bool, are_pairs: bool) -> str:
+    if are_chats:
+        return "chats"
+    return "pairs of sentences (--text-column a+b)" if are_pairs else "plain texts"
+
+
+def _word_rules(about: dict[str, Any]) -> WordRules | None:
+    if "word_rules" in about:
+        return about["word_rules"] and WordRules(**{name: tuple(forms) for name, forms in about["word_rules"].items()})
+    # The first release did not record them. Only a treebank has these tasks, or any whose name has a capital.
+    is_of_treebank = about["task"] in _TREEBANK_TASKS or not about["task"].islower()
+    return WordRules() if about["shape"] == "word" and is_of_treebank else None
+
+
+def _replay(about: dict[str, Any], model: Any, adapter: str | None) -> dict[str, Any]:
     """The settings of an extraction that gives the probe's inputs."""
     origin, recipe = about["origin"], about["recipe"]
     if recipe["backend"] == "array" or not (model or origin["model"]):
@@ -93,6 +109,7 @@ def _replay(about: dict[str, Any], model: Any) -> dict[str, Any]:
     arguments |= {"components": about["component"], "layers": about["layers"], "dtype": about["dtype"]}
     if model is None and origin["commit"] and not origin["random_init"]:
         arguments["revisions"] = [origin["commit"]]
+    arguments["adapter"] = adapter or (origin.get("adapter") if model is None else None)
     if isinstance(model or origin["model"], str | Path):
         arguments |= {
             "backend": recipe["backend"],

@@ -106,13 +106,11 @@ class _StudyRun:
     def _checkpoints(self, subject: Subject, place: str) -> list[_Revision]:
         found, settings = [], subject.settings
         with self._noting_failure(f"{place}, {subject.name}"):
-            for saved in find_checkpoints(subject.model, settings.get("revisions")):
-                alone = replace(
-                    subject, settings={**settings, "revisions": [saved.revision] if saved.revision else None}
-                )
-                label = stored_label(
-                    subject.model, settings.get("name"), saved.revision, bool(settings.get("random_init"))
-                )
+            name, adapter, is_random = settings.get("name"), settings.get("adapter"), bool(settings.get("random_init"))
+            for saved in find_checkpoints(subject.model, settings.get("revisions"), adapter):
+                revisions = [saved.revision] if saved.revision else None
+                alone = replace(subject, settings={**settings, "revisions": revisions})
+                label = stored_label(subject.model, name, saved.revision, is_random, adapter)
                 found.append(_Revision(alone, label, saved.stamp))
         return found
 

@@ -11,10 +11,9 @@ from typing import Any
 
 from actstore.compute.placement import Placement
 from actstore.corpus.datafile import DataFile
-from actstore.corpus.load import read_data, shaped
+from actstore.corpus.load import read_corpus_as, read_data, shaped
 from actstore.corpus.settings import CorpusSettings
 from actstore.corpus.tables import Corpus
-from actstore.corpus.transfer import transfer_annotations
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.models.names import check_label
@@ -103,18 +102,15 @@ def _corpus(name: str, table: dict[str, Any], folder: Path) -> Corpus | None:
     if "data" not in table:
         raise ActstoreError("it needs `data`.")
     settings = CorpusSettings(**{key: table[key] for key in CorpusSettings.names() if key in table})
-    reading = settings.format, settings.encoding, settings.text_column
     data = [_located(file, folder) for file in _listed(table["data"])]
     if table.get("optional") and not all(os.path.exists(file.partition("=")[2] or file) for file in data):
         notify(f"Leaving out the optional corpus {name}, since {', '.join(data)} is not there.")
         return None
     if unset := re.search(r"\$\{?(\w+)", " ".join(data)):
         raise ActstoreError(f"the environment variable {unset[1]} is not set.")
-    read = read_data(data, *reading)
-    corpus = shaped(read.annotating(read.corpus), settings.context, settings.limit)
+    corpus = shaped(read_corpus_as(data, settings), settings.context, settings.limit)
     for file in _listed(table.get("annotations", [])):
-        more = read_data(_located(file, folder), *reading)
-        corpus = more.annotating(transfer_annotations(corpus, more.corpus, overwrite=False) if more.corpus else corpus)
+        corpus = read_data(_located(file, folder), settings).added_to(corpus, overwrite=False)
     return replace(corpus, name=name)
 
 
@@ -126,6 +122,8 @@ def _subjects(entries: Any, shared: dict[str, Any], folder: Path) -> list[Subjec
         if not isinstance(model := settings.pop("model", None), str):
             raise ActstoreError(f"each model is a name, or a table with `model`, not {entry}.")
         ExtractSettings(**settings)
+        if settings.get("adapter", "").startswith((".", "$")):
+            settings["adapter"] = _located(settings["adapter"], folder)
         name = settings.get("name") or (f"{model}@random" if settings.get("random_init") else model)
         subjects.append(Subject(name, _located(model, folder) if model.startswith((".", "$")) else model, settings))
     if not subjects:

@@ -107,7 +107,7 @@ def test_stand_off_propositions(write):
         ("a.jsonl", '{"text": "a", "targets": [{"span1": [0, 2], "label": "x"}]}', "line 1: .*1 words"),
         ("a.jsonl", '{"text": "a"}\n{"text": }', "line 2: this is not JSON"),
         ("a.jsonl", '{"text": ' + "[" * 100_000 + "}", "line 1: .*nested too deeply"),
-        ("a.xlsx", "PK", "Save it as CSV"),
+        ("a.ods", "PK", "Save it as .xlsx or CSV"),
         ("a.dat", "what", "--format"),
         ("a.txt.gz", "not gzip", "Cannot read"),
         ("a.txt", "\n\n", "no text"),

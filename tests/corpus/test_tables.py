@@ -62,7 +62,7 @@ def test_unquoted_tsv_keeps_its_quotation_marks(write):
     assert content(corpus) == {"text": ['"Stop', 'he said"'], "label": ["a", "b"]}
 
 
-def test_codes_and_thousands_stay_text(write):
+def test_codes_and_thousands_stay_text(write, notices):
     corpus = load_corpus(write("a.csv", "text;code;count;flag;Layer\na;007;1,200;TRUE;1\nb;7;3;false;2\n"))
     assert content(corpus) == {
         "text": ["a", "b"],
@@ -71,6 +71,7 @@ def test_codes_and_thousands_stay_text(write):
         "flag": [True, False],
         "col_layer": [1, 2],
     }
+    assert "count is kept as text, since '1,200'" in notices.text
 
 
 def test_target_words_share_their_text_and_label_their_word(write):

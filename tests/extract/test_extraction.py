@@ -62,12 +62,12 @@ def test_a_value_is_kept_as_it_was_when_hooked(corpus, store, tmp_path):
     np.testing.assert_array_equal(from_loaded(model, corpus, tmp_path / "b.zarr").select(layers=1), before)
 
 
-def test_blocks_after_the_last_wanted_layer_never_run(corpus, store):
+def test_blocks_after_the_last_wanted_layer_run_only_to_be_traced_and_the_head_never(corpus, store):
     model, calls = tiny_model("gpt2"), []
     for module in (model.transformer.h[1].mlp, model.lm_head):
-        module.register_forward_hook(lambda *_: calls.append(1))
+        module.register_forward_hook(lambda module, inputs, _: calls.append((module, inputs[0].shape[:2])))
     assert from_loaded(model.train(), corpus, store, layers=[0, 1]).select().shape[1] == 2
-    assert not calls
+    assert calls == [(model.transformer.h[1].mlp, (2, 5))]
     assert model.training
 
 

@@ -16,8 +16,8 @@ from actstore.extract import estimate_extraction, execution, extract_activations
 from actstore.extract.stretches import Stretches
 from actstore.groups import Groups
 from actstore.models import gathering
+from actstore.models.architecture import Architecture
 from actstore.models.backends.hooks import HookRunner
-from actstore.models.families import Architecture
 from actstore.models.gathering import Parcel, RowFormat, gather_rows
 from actstore.models.loaded import LoadedModel
 from actstore.models.text.batching import Batching
@@ -163,9 +163,10 @@ class OneDeviceAtATime(TorchDispatchMode):
 @pytest.mark.parametrize("pool", [None, "mean", "max"])
 @pytest.mark.parametrize("family", ["llama", "bert", "gpt2"])
 def test_rows_are_gathered_cast_and_checked_without_leaving_the_device(family, pool):
-    module = tiny_model(family).to("meta", torch.bfloat16)
+    module = tiny_model(family).to(torch.bfloat16)
     runner = HookRunner(module, Architecture.of(module.config), final_norm=False)
-    runner.device = torch.device("meta")
+    assert len(runner.blocks) == 3  # tracing needs values
+    runner.device = next(module.to("meta").parameters()).device
     windows = [Window(np.arange(8) + 5, np.arange(8) + first) for first in (0, 8)]
     rows = Groups.of_sizes(np.array([4, 0, 12] if pool else [1] * 16 + [0]), np.arange(16))
     received = []

@@ -9,7 +9,7 @@ from actstore.compute import hardware
 from actstore.compute.hardware import Hardware
 from actstore.corpus import SAMPLE
 from actstore.extract import estimate_extraction, extract_activations
-from actstore.models import loading
+from actstore.models import classes
 from actstore.models.capacity import Demand, plan_memory
 from actstore.models.settings import ModelSettings
 from benchmarks.synthetic import LLAMA_8B
@@ -30,7 +30,7 @@ def llama_8b(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def weights(llama_8b):
-    return loading.count_weights(transformers.AutoConfig.from_pretrained(llama_8b), False, with_head=False)
+    return counts_of(transformers.AutoConfig.from_pretrained(llama_8b))
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_weights_are_counted_as_published_and_as_quantised(llama_8b, weights):
     assert weights.saved == 8_030_261_248
     config = transformers.AutoConfig.from_pretrained(llama_8b)
     config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    assert 4.5 * GB < loading.count_weights(config, False, with_head=False).bytes_in("bfloat16") < 5.5 * GB
+    assert 4.5 * GB < counts_of(config).bytes_in("bfloat16") < 5.5 * GB
 
 
 def test_the_headline_command_plans_within_24_gb(llama_8b, store, machine, notices):
@@ -117,3 +117,7 @@ def test_running_out_of_memory_while_loading_is_a_short_message(tiny, store, mon
     monkeypatch.setattr(transformers.AutoModel, "from_pretrained", lambda *_, **__: torch.empty(1 << 50))
     with pytest.raises(ActstoreError, match=r"Out of memory while loading.*--max-memory"):
         extract_activations(tiny("gpt2"), ["A cat"], store)
+
+
+def counts_of(config):
+    return classes.count_weights(classes.empty_model(transformers.AutoModel, config), config)

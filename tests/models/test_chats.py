@@ -1,4 +1,8 @@
+import json
+import re
+
 import numpy as np
+import pandas as pd
 import pytest
 import transformers
 
@@ -71,3 +75,92 @@ def test_a_chat_that_the_template_refuses(store):
     tokenizer = byte_level_tokenizer(chat_template="{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(ActstoreError, match="refuses chat 0: Roles must alternate"):
         extract_activations(tiny_model("llama"), [chat("a")], store, tokenizer=tokenizer)
+
+
+WHOLE = (
+    "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}{% for m in messages %}{{ m.role }} {{ m.name }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function.name }} {{ call.function.arguments | tojson }}</call>"
+    "{% endfor %}</s>{% endfor %}"
+)
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"city": {"type": "string"}}}}]
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+WITH_TOOLS = [
+    {"role": "user", "name": "ann", "content": "Is it cold?"},
+    {"role": "assistant", "content": None, "reasoning_content": "I should look", "tool_calls": [CALL]},
+    {"role": "tool", "name": "weather", "content": "minus four"},
+    {"role": "assistant", "content": "It is."},
+]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "parquet", "csv"])
+def test_every_field_reaches_the_template_and_can_be_selected(ending, tmp_path, store):
+    table = pd.DataFrame({"messages": [WITH_TOOLS, chat("a", "b")], "tools": [TOOLS, None]})
+    path, tokenizer = tmp_path / f"chats.{ending}", byte_level_tokenizer(chat_template=WHOLE)
+    {
+        "jsonl": lambda: table.to_json(path, orient="records", lines=True),
+        "parquet": lambda: table.to_parquet(path),
+        "csv": lambda: table.map(json.dumps).to_csv(path, index=False),
+    }[ending]()
+    opened = extract_activations(tiny_model("llama"), path, store, tokenizer=tokenizer)
+    messages = [{**message, "content": message["content"] or ""} for message in WITH_TOOLS]
+    ids = opened.select(unit="subword", where="text == 0")["token_id"].values.tolist()
+    assert ids == tokenizer.apply_chat_template(messages, tools=TOOLS)["input_ids"]
+    assert said(opened, None, "message_part == 'reasoning'") == "I should look"
+    assert re.fullmatch('weather {"city": "Oslo"?}?', said(opened, None, "message_part == 'tool_call'"))
+    assert said(opened, None, "role == 'tool'") == "minus four"
+    assert said(opened, None, "text == 0 and role == 'assistant' and message_part == 'content'") == "It is."
+    assert np.isfinite(opened.select(unit="text", where="message_part == 'reasoning'", pool="mean")[0, :, 0]).all()
+
+
+def test_chats_that_differ_only_in_a_further_field_do_not_share_a_store(store):
+    def extract(name, **row):
+        tokenizer = byte_level_tokenizer(chat_template=WHOLE)
+        extract_activations(
+            tiny_model("llama"), [{"messages": chat("a", "b"), **row}], store, tokenizer=tokenizer, name=name
+        )
+
+    extract("first", tools=TOOLS)
+    extract("second", tools=TOOLS)
+    for other in (
+        {},
+        {"tools": TOOLS * 2},
+        {"tools": TOOLS, "messages": [{**m, "name": "bo"} for m in chat("a", "b")]},
+    ):
+        with pytest.raises(ActstoreError, match="other tools, or other fields"):
+            extract("third", **other)
+
+
+def test_reasoning_within_the_content_can_be_selected_too(store):
+    tokenizer = byte_level_tokenizer(chat_template=TEMPLATES["headers"])
+    chats = [chat("a", "<think> beta </think> gamma")]
+    opened = extract_activations(tiny_model("llama"), chats, store, tokenizer=tokenizer)
+    assert said(opened, None, "message_part == 'reasoning'") == "<think> beta </think>"
+    assert said(opened, None, "role == 'assistant' and message_part == 'content'") == "gamma"
+
+
+def test_a_template_that_leaves_out_reasoning_is_named(store, notices):
+    tokenizer = byte_level_tokenizer(chat_template=TEMPLATES["headers"])
+    extract_activations(tiny_model("llama"), [WITH_TOOLS], store, tokenizer=tokenizer)
+    assert "leaves out the reasoning" in notices.text
+    assert "leaves out the tool call" in notices.text
+
+
+@pytest.mark.parametrize(
+    "template",
+    [TEMPLATES["headers"], "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}</s>{% endfor %}"],
+    ids=["takes strings", "takes parts"],
+)
+def test_content_in_parts_reads_as_its_text_does(template):
+    tokenizer, parts = (
+        byte_level_tokenizer(chat_template=template),
+        [{"type": "text", "text": t} for t in ("a ", "cat")],
+    )
+    in_parts, whole = (tokenise(load_corpus([chat(c, "dog")]), tokenizer, "natural", None) for c in (parts, "a cat"))
+    assert "a cat" in tokenizer.decode(whole.tokens["token_id"].tolist())
+    pd.testing.assert_frame_equal(in_parts.tokens, whole.tokens)
+
+
+def test_images_are_refused():
+    with pytest.raises(ActstoreError, match="Images"):
+        load_corpus([chat([{"type": "text", "text": "a"}, {"type": "image", "url": "cat.png"}])])

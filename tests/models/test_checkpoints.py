@@ -7,6 +7,7 @@ import sys
 import weakref
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -116,8 +117,18 @@ def test_names():
 
 
 @pytest.fixture(scope="module")
-def hub(tiny):
-    """A stand-in for the Hub with one model in three revisions, and one that is gated."""
+def lora(tiny, tmp_path_factory):
+    """An adapter of the Hub's model, and its folder."""
+    config = peft.LoraConfig(target_modules=["c_attn"], init_lora_weights=False, fan_in_fan_out=True)
+    model, folder = peft.get_peft_model(tiny_model("gpt2"), config).eval(), tmp_path_factory.mktemp("lora")
+    config.base_model_name_or_path = "lab/tiny"
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model, folder
+
+
+@pytest.fixture(scope="module")
+def hub(tiny, lora):
+    """A stand-in for the Hub with one model in three revisions, an adapter of it, and a model that is gated."""
     folders = {"main": tiny("gpt2"), "step1000": tiny("gpt2", 1), "step200": tiny("gpt2", 2)}
     commits = {hashlib.sha1(name.encode()).hexdigest(): name for name in folders}
 
@@ -125,7 +136,7 @@ def hub(tiny):
         parts = path.partition("?")[0].strip("/").split("/")
         if "Llama-3.1-8B" in parts:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
-        if "tiny" not in parts:
+        if not {"tiny", "lora"} & set(parts):
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         if parts[-1] == "refs":
             branches = [
@@ -137,7 +148,8 @@ def hub(tiny):
         revision = commits.get(parts[3], parts[3])
         if revision not in folders:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-        headers, file = {"X-Repo-Commit": hashlib.sha1(revision.encode()).hexdigest()}, folders[revision] / parts[-1]
+        headers = {"X-Repo-Commit": hashlib.sha1(revision.encode()).hexdigest()}
+        file = (lora[1] if "lora" in parts else folders[revision]) / parts[-1]
         if not file.exists():
             return 404, {**headers, "X-Error-Code": "EntryNotFound"}, b""
         return 200, {**headers, "ETag": f'"{hashlib.sha1(file.read_bytes()).hexdigest()}"'}, file.read_bytes()
@@ -190,19 +202,16 @@ def test_hub_revisions_and_hub_errors(hub, tiny, store, tmp_path):
 
 
 _ON_A_CUT_OFF_NODE = """
-import json, socket, sys, time
+import json, socket, sys
 import huggingface_hub.constants as hub
-from actstore import ActstoreError
 from actstore.extract import extract_activations
 from actstore.models import hub as ours
 
 def extract(name, model="lab/tiny", **settings):
-    try:
-        return extract_activations(model, ["The cat"], sys.argv[1], name=name, **settings).models
-    except ActstoreError as error:
-        return str(error)
+    return extract_activations(model, ["The cat"], sys.argv[1], name=name, **settings).models
 
 extract("online", revisions="main,step200")
+extract("adapted", "lab/lora")
 ours.PATIENCE_SECONDS = 0.5
 with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as closed:
     closed.bind(("127.0.0.1", 0))
@@ -211,10 +220,11 @@ with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as closed
         hub.ENDPOINT, hub.HUGGINGFACE_CO_URL_TEMPLATE = url, url + "/{repo_id}/resolve/{revision}/{filename}"
         extract(name)
     print(json.dumps(extract("pattern", revisions="step*")))
+    extract("adapted-offline", adapter="lab/lora")
 """
 
 
-def test_a_cached_model_loads_after_one_short_try_at_the_hub(hub, store, tmp_path):
+def test_a_cached_model_loads_after_one_short_try_at_the_hub(hub, lora, store, tmp_path):
     asked = []
     environment = {**os.environ, "HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
     with serving(lambda *request: (asked.append(request), (429, {"Retry-After": 60}, b""))[1]) as limited:
@@ -222,10 +232,14 @@ def test_a_cached_model_loads_after_one_short_try_at_the_hub(hub, store, tmp_pat
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert {"silent", "closed", "limited", "pattern@step200"} <= set(json.loads(done.stdout))
-    assert [method for method, _ in asked] == ["HEAD", "HEAD"]
-    assert done.stderr.count("the cached copy is used") == 4
+    assert [method for method, _ in asked] == ["HEAD"] * 4
+    assert done.stderr.count("The Hub is not serving lab/tiny") >= 4
     opened = open_store(store)
     np.testing.assert_array_equal(opened.select("silent"), opened.select("online@main"))
+    adapted = opened.select("adapted", layers=2, unit="subword")
+    expected = lora[0](torch.tensor([adapted["token_id"].values.tolist()]), output_hidden_states=True).hidden_states[2]
+    assert relative_error(adapted[0], expected.detach()) < 1e-4
+    np.testing.assert_array_equal(opened.select("adapted-offline"), opened.select("adapted"))
 
 
 def test_the_hub_is_never_asked_to_convert_a_checkpoint(tiny, store, monkeypatch):

@@ -5,12 +5,11 @@ import torch
 from actstore import ActstoreError
 from actstore.corpus import load_corpus
 from actstore.extract import extract_activations
-from actstore.models.families import FAMILIES, Family
+from actstore.models import loading
 from actstore.points import COMPONENTS
 from tests.support.models import (
     CONFIGS,
     LAYERS,
-    OUTSIDE_THE_TABLE,
     Plain,
     byte_level_tokenizer,
     relative_error,
@@ -48,10 +47,6 @@ def texts(sample):
     return [*sample.texts["text"][:8], "Hi", " ".join(sample.texts["text"][8:10])]
 
 
-def test_every_family_has_a_tiny_model():
-    assert set(FAMILIES) <= set(CONFIGS)
-
-
 @pytest.mark.parametrize("family", CONFIGS)
 def test_tiny_models_give_what_transformers_gives_text_by_text(family, tiny, texts, store, notices):
     assert max(worst_errors(tiny(family), texts, store).values()) < 1e-4
@@ -74,30 +69,25 @@ def test_contributions_add_up_to_the_residual_stream(family, tiny, texts, store)
     assert relative_error(resid[:-1] + attention + mlp, resid[1:]) < 1e-5
 
 
-@pytest.mark.parametrize("family", OUTSIDE_THE_TABLE)
-def test_other_families_give_resid_and_refuse_the_rest(family, tiny, texts, store):
-    with pytest.raises(ActstoreError, match=f"mlp_out is not available for {family}"):
-        extract_activations(tiny(family), texts, store, components="resid,mlp_out")
+def test_pieces_that_do_not_rebuild_a_block_are_refused(texts, store):
+    model = tiny_model("llama")
+    model.model.layers[1].register_forward_hook(lambda _module, _inputs, output: output * 1.01)
+    with pytest.raises(ActstoreError, match="do not add up to its residual stream at layer 2"):
+        extract_activations(model, texts, store, tokenizer=byte_level_tokenizer(), components="attn_out")
     assert not store.exists()
-    plain = Plain(tiny(family))
-    expected = np.concatenate([plain.hidden_states(plain.tokenizer(text)["input_ids"]) for text in texts], axis=1)
-    assert (
-        relative_error(
-            extract_activations(tiny(family), texts, store, final_norm=True).select(unit="subword")[0], expected
-        )
-        < 1e-4
-    )
 
 
-def test_a_wrong_row_in_the_table_is_caught_at_load(tiny, texts, store, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "granite", Family("layers", "self_attn.o_proj", "self_attn.o_proj", "mlp"))
-    with pytest.raises(ActstoreError, match="do not add up"):
-        extract_activations(tiny("granite"), texts, store, components="attn_out")
+def test_heads_that_do_not_project_to_what_attention_adds_are_refused(texts, store):
+    model = tiny_model("llama")
+    # Tracing takes a clamp for a guard against overflow, so only the numbers can show this one.
+    model.model.layers[0].self_attn.register_forward_hook(lambda _m, _i, output: (output[0].clamp(max=0), None))
+    with pytest.raises(ActstoreError, match=r"Projecting attn .* at layer 1"):
+        extract_activations(model, texts, store, tokenizer=byte_level_tokenizer(), components="attn")
 
 
 def test_packing_is_given_up_where_it_changes_values(tiny, texts, store, monkeypatch, notices):
-    monkeypatch.setitem(FAMILIES, "roberta", FAMILIES["bert"])  # with the wrong position ids
-    assert max(worst_errors(tiny("roberta"), texts, store).values()) < 1e-4
+    monkeypatch.setattr(loading, "first_position_in", lambda _: 0)  # RoBERTa's start at 2
+    assert max(worst_errors(tiny("roberta"), texts[:-1], store).values()) < 1e-4
     assert "sorted by length" in notices.text
 
 

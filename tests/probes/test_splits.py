@@ -75,7 +75,7 @@ def test_folds_keep_groups_together_and_test_every_example_once(store):
 
 def test_what_is_left_out_is_counted_and_leaks_are_warned_of(tiny, store, notices):
     rows = [("a b", 0, "x", "train"), ("a b", 1, "y", "train"), ("a b", 0, "x", "test"), ("b a", 0, "y", "test")] * 2
-    rows += [("b b", 0, "", "test"), ("b b", 1, "rare", "test"), *[("\ufffd b", 0, "x", "test")] * 2]
+    rows += [("b b", 0, "", "test"), ("b b", 1, "rare", "train"), *[("\ufffd b", 0, "x", "test")] * 2]
     table = pd.DataFrame(rows, columns=["Sentence", "Target Index", "Word Class", "split"])
     scores = fit_probes(
         extract_activations(tiny("bert"), table, store), "Word Class", min_count=2, alpha=1, layers=0

@@ -39,10 +39,7 @@ CONFIGS = {
     },
     "t5": _T5,
     "mt5": _T5,
-}
-OUTSIDE_THE_TABLE = {
     "bloom": _COMMON,
-    "granite": {**_DECODER, "residual_multiplier": 0.3, "embedding_multiplier": 5.0},
     "albert": {**_ENCODER, "embedding_size": 16},
     "opt": {**_COMMON, "ffn_dim": 48, "word_embed_proj_dim": WIDTH, "init_std": 0.2},
 }
@@ -62,6 +59,9 @@ _MODULES = {
     "gemma2": _NORMED,
     "t5": _T5_MODULES,
     "mt5": _T5_MODULES,
+    "bloom": ("self_attention.dense", "self_attention.dense", "dense_4h_to_h"),
+    "albert": ("attention.dense", "attention.dense", "ffn_output"),
+    "opt": ("out_proj", "out_proj", "fc2"),
 }
 
 
@@ -77,14 +77,14 @@ def byte_level_tokenizer(*, adds_bos=False, **options):
 def wordpiece_tokenizer():
     tokenizer = Tokenizer.from_str(_trained("wordpiece"))
     tokenizer.post_processor = processors.TemplateProcessing(
-        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
     )
     specials = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **specials)
 
 
 def tiny_config(family, **changes):
-    settings = {"model_type": family, **{**CONFIGS, **OUTSIDE_THE_TABLE}[family], **changes}
+    settings = {"model_type": family, **CONFIGS[family], **changes}
     ids = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 1}
     return transformers.AutoConfig.for_model(settings.pop("model_type"), vocab_size=VOCABULARY, **ids, **settings)
 
@@ -121,7 +121,7 @@ class Plain:
 
             def keep(_, inputs, output, component=component):
                 value = inputs[0] if component == "attn" else output[0] if isinstance(output, tuple) else output
-                seen[component].append(value.clone())
+                seen[component].append(value.clone().reshape(1, -1, value.shape[-1]))
 
             hooks += [
                 m.register_forward_hook(keep) for n, m in self.model.named_modules() if re.search(ending + "$", n)

@@ -73,16 +73,13 @@ def test_every_probe_replays(probe, results):
 
 
 def test_new_text_as_a_page_and_as_a_table(results, tmp_path):
-    texts = ["The <b>cats</b> sat", "=1+1"]
-    assert score(results.path, texts, tmp_path / "a.html", probe="ridge")["form"].tolist() == [
-        "The",
-        "<b>cats</b>",
-        "sat",
-        "=1+1",
-    ]
-    page = (tmp_path / "a.html").read_text()
-    assert "&lt;b&gt;cats" in page
-    assert "<b>" not in page
+    texts = ["The <b>cats</b> didn't sit.", "=1+1"]
+    forms = score(results.path, texts, tmp_path / "a.html", probe="ridge")["form"].tolist()
+    assert " ".join(forms) == "The < b > cats < / b > did n't sit . = 1 + 1"
+    score(results.path, texts, tmp_path / "texts.html", probe="ridge", unit="text")
+    assert "&lt;" in (tmp_path / "a.html").read_text()
+    assert "&lt;b&gt;cats" in (tmp_path / "texts.html").read_text()
+    assert "<b>" not in (tmp_path / "a.html").read_text() + (tmp_path / "texts.html").read_text()
     assert len(score(results.path, texts, tmp_path / "a.csv", probe="ridge", unit="text")) == 2
     assert ",'=1+1," in (tmp_path / "a.csv").read_text()
 
@@ -147,7 +144,7 @@ def test_scoring_runs_each_token_once_and_writes_nothing(results, tiny, sample, 
     model, texts, lengths = AutoModelForCausalLM.from_pretrained(tiny("gpt2")), sample.texts["text"][:40].tolist(), []
     monkeypatch.setattr(Files, "__init__", lambda *_: pytest.fail("a store was opened"))
     model.transformer.wte.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].numel()))
-    score(results.path, texts[:1], probe="ridge", model=model)
+    score(results.path, [max(texts, key=len)], probe="ridge", model=model)
     for_one_text = sum(lengths)
     scored = score(results.path, texts, probe="ridge", model=model)
     tokens = sum(1 + len(byte_level_tokenizer()(" " + text)["input_ids"]) for text in texts)

@@ -1,44 +1,59 @@
-"""Gives each column of a user's table its type: numbers, true and false, or text."""
+"""Gives each column of users' tables its type, over all of them together: numbers, true and false, or text."""
 
 import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.formats.rows import UserTable
-from actstore.corpus.tables import spell_number, spell_set
+from actstore.corpus.tables import NUMBER, map_categories, spell_number, spell_set, strays_among_numbers
 from actstore.messages import notify
 
-# No leading zeros, and no more digits than a float holds: such cells are codes.
-_NUMBER = r"[-+]?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
 _MOST_LABELS_COMPARED = 20  # among more, such as word forms, letter case is likely meant
-_WITH_COMMA, _THOUSANDS = r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?", r"-?[1-9][0-9]{0,2},[0-9]{3}"
+_WITH_COMMA, _THOUSANDS = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"), re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+_DIGITS_AND_MARKS, _MARK_IN_NUMBER = re.compile(r"[-+]?[0-9][0-9.,\s]*"), re.compile(r"[,\s][0-9]")
+_TRUTH = {"true": True, "false": False}
 
 
-def typed_column(rows: UserTable, name: str) -> Any:
+def spelt_column(cells: Iterable[Any], is_spelt: bool) -> pd.Categorical:
     """The same for a table in any format. `NA`, `null` and their like are text: only an empty cell has no value."""
-    column = rows.table[name]
-    cells = column.astype("str").str.strip() if rows.is_spelt else pd.Series(list(map(_spell, column)), dtype="str")
-    filled = cells[cells != ""]
-    if len(filled) == len(cells) and filled.str.lower().isin(["true", "false"]).all():
-        return (cells.str.lower() == "true").to_numpy()
-    with_comma = filled[filled.str.fullmatch(_WITH_COMMA)]
-    is_decimal = (
-        rows.decimal_comma
-        and not with_comma.str.fullmatch(_THOUSANDS).all()
-        and not filled.str.contains(".", regex=False).any()
-    )
-    numbers = cells.str.replace(",", ".") if is_decimal else cells
-    if len(filled) and numbers[cells != ""].str.fullmatch(_NUMBER).all():
-        values = np.array([float(cell) if cell else np.nan for cell in numbers.tolist()])
-        return values.astype(np.int64) if np.all(values % 1 == 0) and np.abs(values).max() < 2**53 else values
-    labels = pd.Categorical(cells)
-    spellings = pd.Series(labels.categories[: _MOST_LABELS_COMPARED + 1])
-    alike = spellings[spellings.str.normalize("NFKC").str.lower().str.strip().duplicated(keep=False)].tolist()
-    if alike and len(spellings) <= _MOST_LABELS_COMPARED:
-        notify(f"Warning: in {rows.source}, {name} has {' and '.join(map(ascii, alike[:4]))} as different values.")
-    return labels
+    spelt = [cell.strip() for cell in cells] if is_spelt else list(map(spell, cells))
+    codes = {value: code for code, value in enumerate(sorted(set(spelt)))}
+    return pd.Categorical.from_codes([codes[value] for value in spelt], pd.Index(list(codes), "str"), validate=False)
+
+
+def typed_column(name: str, column: pd.Categorical, decimal_commas: Sequence[bool]) -> Any:
+    """`decimal_commas` says of each table whether its numbers may have one."""
+    distinct = column.categories.tolist()
+    filled = [value for value in distinct if value]
+    if all(value.lower() in _TRUTH for value in filled):
+        if len(filled) == len(distinct):
+            return np.array([_TRUTH[value.lower()] for value in distinct])[column.codes]
+        is_mixed = len({value.lower() for value in filled}) < len(filled)
+        return map_categories(column, str.capitalize) if is_mixed else column
+    if _has_decimal_commas(filled, decimal_commas):
+        distinct = [value.replace(",", ".") for value in distinct]
+    if all(NUMBER.fullmatch(value) for value in distinct if value):
+        values = np.array([float(value) if value else np.nan for value in distinct])
+        are_whole = np.all(values % 1 == 0) and np.abs(values).max() < 2**53
+        return (values.astype(np.int64) if are_whole else values)[column.codes]
+    if strays := strays_among_numbers(filled):
+        notify(
+            f"Warning: {name} holds numbers, but also {' and '.join(map(repr, strays[:3]))}, so it is kept as text. "
+            "Leave a cell empty where there is no number."
+        )
+    elif all(map(_DIGITS_AND_MARKS.fullmatch, filled)) and (odd := list(filter(_MARK_IN_NUMBER.search, filled))):
+        notify(
+            f"Warning: {name} is kept as text, since {max(odd, key=len)!r} is not plainly one number. "
+            "Write numbers with a decimal point, and with nothing between thousands."
+        )
+    elif len(filled) <= _MOST_LABELS_COMPARED:
+        _mention_near_twins(name, filled)
+    return column
 
 
 def is_missing(value: Any) -> bool:
@@ -50,7 +65,7 @@ def is_missing(value: Any) -> bool:
     )
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
     if isinstance(value, str):
         return value
     if is_missing(value):
@@ -58,5 +73,22 @@ def _spell(value: Any) -> str:
     if isinstance(value, float | np.floating | bool | np.bool_):
         return spell_number(value)
     if isinstance(value, list | tuple | set | np.ndarray):
-        return spell_set(map(_spell, value))
+        return spell_set(map(spell, value))
     return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict) else str(value)
+
+
+def _has_decimal_commas(values: Sequence[str], allowed: Sequence[bool]) -> bool:
+    with_comma = [value for value in values if _WITH_COMMA.fullmatch(value)] if any(allowed) else []
+    may_be_thousands = all(map(_THOUSANDS.fullmatch, with_comma)) or (
+        all(allowed) and any("." in value for value in values)
+    )
+    return not may_be_thousands
+
+
+def _mention_near_twins(name: str, labels: Sequence[str]) -> None:
+    spellings = defaultdict(list)
+    for label in labels:
+        plain = spell_number(float(label)) if NUMBER.fullmatch(label) else unicodedata.normalize("NFKC", label)
+        spellings[plain.lower().strip()].append(label)
+    if alike := [label for twins in spellings.values() if len(twins) > 1 for label in twins]:
+        notify(f"Warning: {name} has {' and '.join(map(ascii, alike[:4]))} as different values.")

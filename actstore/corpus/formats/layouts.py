@@ -9,68 +9,82 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.builder import CorpusBuilder
-from actstore.corpus.formats.cells import is_missing, typed_column
+from actstore.corpus.formats.cells import is_missing, spelt_column
 from actstore.corpus.formats.chats import add_chat, holds_chats
-from actstore.corpus.formats.rows import TEXT_HEADINGS, UserTable, no_text_column, plain_heading
-from actstore.corpus.tables import CHAT_COLUMNS, TARGET_SPANS, TARGET_WORDS, Corpus, as_strings, column_name
+from actstore.corpus.formats.rows import SPAN_HEADINGS, UserTable
+from actstore.corpus.formats.text_columns import with_a_text_per_row
+from actstore.corpus.tables import (
+    CHAT_COLUMNS,
+    PAIRS,
+    TARGET_SPANS,
+    TARGET_WORDS,
+    Corpus,
+    column_name,
+    with_columns,
+)
 from actstore.messages import ActstoreError, notify
 
 _INDEX_HEADINGS = ("target_index", "word_index")
-_SPAN_HEADINGS = [("start", "end"), ("span_start", "span_end"), ("char_start", "char_end"), ("start_char", "end_char")]
 _FOOTERS = ("total", "totals", "grand total", "sum", "average", "mean")
 _SECOND_SPAN = ("start2", "end2")
 _TARGET_HEADINGS = ("word_form", "target_word", "word", "target", "form", "span")
 
 
 def corpus_of(rows: UserTable, name: str, text_column: str | None) -> Corpus:
-    """A text per row, even where rows repeat one."""
-    table = rows.table
-    if not len(table):
+    """A text per row and text column, even where they repeat. Its labels are still as they were spelt."""
+    if not len(rows.table):
         return CorpusBuilder().build(name)
-    text_name = _text_heading(rows, text_column)
+    rows, text_names = with_a_text_per_row(rows, text_column)
+    table = rows.table
     index = [heading for heading in _INDEX_HEADINGS if heading in table][:1]
-    offsets = [] if index else list(next((pair for pair in _SPAN_HEADINGS if set(pair) <= set(table)), ()))
+    offsets = [] if index else list(next((pair for pair in SPAN_HEADINGS if set(pair) <= set(table)), ()))
     offsets += _SECOND_SPAN if offsets and set(_SECOND_SPAN) <= set(table) else ()
-    is_chat = holds_chats(text_name, table[text_name].iloc[0])
-    corpus = _read_texts(rows, text_name, is_chat, trim=rows.is_spelt and not offsets).build(name)
-    columns = {}
-    for heading in table.columns.drop([text_name, *index, *offsets]):
-        column = f"col_{heading}" if is_chat and heading in CHAT_COLUMNS else column_name(heading)
-        values = typed_column(rows, heading)
-        if not (isinstance(values, pd.Categorical) and (values == "").all()):
-            columns[column] = values
+    is_chat = holds_chats(text_names[0], table[text_names[0]].iloc[0])
+    if len(text_names) > 1 and (index or offsets or is_chat):
+        raise ActstoreError(f"{rows.source}: a pair of sentences is labelled as a whole, and cannot be a chat.")
+    builder = (
+        _read_chats(rows, text_names[0]) if is_chat else _read_texts(rows, text_names, rows.is_spelt and not offsets)
+    )
+    corpus, columns = builder.build(name), {}
+    labels = table.drop(columns=[*text_names, *index, *offsets])
+    for heading, cells in zip(
+        labels, labels.to_numpy(object).T if rows.is_spelt else (labels[n] for n in labels), strict=True
+    ):
+        values = spelt_column(cells, rows.is_spelt)
+        if any(values.categories):
+            columns[f"col_{heading}" if is_chat and heading in CHAT_COLUMNS else column_name(heading)] = values
     if not index and not offsets:
-        return replace(corpus, texts=corpus.texts.assign(**columns))
+        return replace(corpus, texts=with_columns(corpus.texts, columns))
     places = _target_words(rows, corpus, index[0]) if index else _target_spans(rows, corpus, offsets)
-    return replace(corpus, spans={**corpus.spans, TARGET_WORDS if index else TARGET_SPANS: places.assign(**columns)})
+    return replace(
+        corpus, spans={**corpus.spans, TARGET_WORDS if index else TARGET_SPANS: with_columns(places, columns)}
+    )
 
 
-def _text_heading(rows: UserTable, text_column: str | None) -> str:
-    found = [name for name in ([plain_heading(text_column)] if text_column else TEXT_HEADINGS) if name in rows.table]
-    if not found:
-        raise no_text_column(rows.source, text_column, rows.table.columns)
-    if len(found) > 1 and found[0] not in TEXT_HEADINGS[:2]:
-        raise ActstoreError(f"{rows.source} has the columns {' and '.join(found)}. Choose one with --text-column.")
-    if len(found) > 1:
-        notify(f"{rows.source}: reading the column {found[0]}, not {found[1]}. --text-column chooses another.")
-    return found[0]
+def _read_chats(rows: UserTable, heading: str) -> CorpusBuilder:
+    builder, tools = CorpusBuilder(), rows.table.get("tools", [None] * len(rows.table))
+    for (number, cell), of_chat in zip(rows.table[heading].items(), tools, strict=True):
+        add_chat(builder, rows, number, cell, of_chat)
+    return builder
 
 
-def _read_texts(rows: UserTable, heading: str, is_chat: bool, trim: bool) -> CorpusBuilder:
+def _read_texts(rows: UserTable, headings: list[str], trim: bool) -> CorpusBuilder:
+    """With two headings, each text is a pair of sentences."""
     builder, trimmed = CorpusBuilder(), 0
-    for number, cell in rows.table[heading].items():
-        if is_chat:
-            add_chat(builder, rows, number, cell)
-            continue
-        if is_missing(cell) or (isinstance(cell, str) and not cell.strip()):
-            raise rows.error(number, f"the {heading} is empty. Fill it in or delete the row.")
-        if not isinstance(cell, str) or re.search("[\0\ud800-\udfff]", cell):
-            raise rows.error(number, f"the {heading} must be text, not {str(cell)[:60]!a}.")
-        if trim and cell != cell.strip():
+    for number, *cells in rows.table[headings].itertuples(name=None):
+        for heading, cell in zip(headings, cells, strict=True):
+            if is_missing(cell) or (isinstance(cell, str) and not cell.strip()):
+                raise rows.error(number, f"the {heading} is empty. Fill it in or delete the row.")
+            if not isinstance(cell, str) or re.search("[\0\ud800-\udfff]", cell):
+                raise rows.error(number, f"the {heading} must be text, not {str(cell)[:60]!a}.")
+        sentences = [cell.strip() for cell in cells] if trim else cells
+        if sentences != cells:
             trimmed += 1
-        builder.add(cell.strip() if trim else cell)
-    if str(cell).strip().lower().rstrip(":") in _FOOTERS:
-        notify(f"Warning: {rows.source}, {rows.counted_in} {number}: {cell!r} is read as a text, not as a footer.")
+        builder.add(text := "\n".join(sentences))
+        if len(sentences) > 1:
+            builder.add_span(PAIRS, (0, len(sentences[0])), (len(sentences[0]) + 1, len(text)))
+    if text.strip().lower().rstrip(":") in _FOOTERS:
+        notify(f"Warning: {rows.source}, {rows.counted_in} {number}: {text!r} is read as a text, not as a footer.")
     if trimmed:
         notify(f"{rows.source}: dropped the spaces around {trimmed:,} texts. JSON lines and Parquet keep them.")
     return builder
@@ -127,7 +141,7 @@ def _check_spelling(rows: UserTable, found: Any, found_if_shifted: Any, rule: st
         return np.array([re.sub(r"\W", "", string.lower()) for string in strings], object)
 
     for heading in (name for name in _TARGET_HEADINGS if name in rows.table):
-        spelt = letters(as_strings(typed_column(rows, heading)))
+        spelt = letters(spelt_column(rows.table[heading], rows.is_spelt))
         agrees, agrees_if_shifted = spelt == letters(found), spelt == letters(found_if_shifted)
         if agrees_if_shifted.sum() > max(agrees.sum(), len(spelt) / 2):
             row = np.flatnonzero(agrees_if_shifted & ~agrees)[0]

@@ -40,6 +40,15 @@ def read_parquet(file: DataFile) -> UserTable:
         raise ActstoreError(f"Cannot read {file.path} as Parquet: {str(error).splitlines()[0]}") from error
 
 
+def read_arrow(file: DataFile) -> UserTable:
+    """As Hugging Face datasets saves them."""
+    try:
+        with pa.memory_map(str(file.path)) as stream:
+            return rows_from_python(pa.ipc.open_stream(stream).read_all(), str(file.path))
+    except (pa.ArrowException, OSError) as error:
+        raise ActstoreError(f"Cannot read {file.path} as an Arrow stream: {str(error).splitlines()[0]}") from error
+
+
 def rows_from_python(data: Any, source: str) -> UserTable:
     """From a DataFrame, a dataset, a dict of columns, or a list of texts, chats or records."""
     if isinstance(data, list):

@@ -11,6 +11,7 @@ from actstore.messages import ActstoreError
 
 MAX_COLUMNS = 10_000
 TEXT_HEADINGS = ("messages", "text", "sentence", "statement", "prompt", "conversation", "conversations")
+SPAN_HEADINGS = [("start", "end"), ("span_start", "span_end"), ("char_start", "char_end"), ("start_char", "end_char")]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class UserTable:
     table: pd.DataFrame
     is_spelt: bool = False  # every cell is a string, whatever it stands for
     decimal_comma: bool = False
+    sheet: str = ""  # where its file has several
 
     def error(self, number: int, cause: str) -> ActstoreError:
         return ActstoreError(f"{self.source}, {self.counted_in} {number}: {cause}")
@@ -30,6 +32,13 @@ class UserTable:
 def plain_heading(heading: object) -> str:
     """`Target Index` as `target_index`."""
     return re.sub(r"\W+", "_", unicodedata.normalize("NFKC", str(heading)).lower()).strip("_")
+
+
+def text_headings(text_column: str | None) -> list[str]:
+    """Any of these shows that a line is the header."""
+    if not text_column:
+        return list(TEXT_HEADINGS)
+    return [plain_heading(part) for part in (text_column, *re.split("[,+]", text_column)) if part.strip()]
 
 
 def plain_headings(headings: Iterable[object], error: Callable[[str], ActstoreError]) -> list[str]:
@@ -44,11 +53,11 @@ def plain_headings(headings: Iterable[object], error: Callable[[str], ActstoreEr
     return list(names)
 
 
-def no_text_column(source: str, wanted: str | None, headings: Iterable[object]) -> ActstoreError:
+def no_text_column(source: str, wanted: str | None, headings: Iterable[object], advice: str = "") -> ActstoreError:
     listed = ", ".join(repr(str(heading)[:40]) for heading in list(headings)[:30])
     if not listed:
         return ActstoreError(f"There is no text in {source}.")
     cause = f"has no column {wanted!r}" if wanted else f"has no column named any of {', '.join(TEXT_HEADINGS[:5])}"
     return ActstoreError(
-        f"{source} {cause}. Its columns: {listed}. Name the one that holds the text with --text-column."
+        f"{source} {cause}. Its columns: {listed}. Name the one that holds the text with --text-column.{advice}"
     )

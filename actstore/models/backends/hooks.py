@@ -1,77 +1,87 @@
 """The default backend: PyTorch hooks on a transformers model."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from actstore.messages import ActstoreError
-from actstore.models.backends.runner import BLOCK_OUT, Emit, EnoughCaptured, Runner, countdown, first_tensor
-from actstore.models.families import Architecture
-from actstore.models.layers import unknown_component, unsupported_component
+from actstore.models.anatomy.dissecting import dissect
+from actstore.models.anatomy.parts import Block, Projection, Step, Tap, Term
+from actstore.models.architecture import Architecture
+from actstore.models.backends.runner import BLOCK_OUT, PROJECTED, Emit, EnoughCaptured, Runner, countdown, first_tensor
+from actstore.models.layers import unknown_component
 from actstore.models.text.batching import Batch
-from actstore.points import Point
-
-
-class Tap(NamedTuple):
-    module: torch.nn.Module
-    side: str  # "input" or "output"
-    call: int | None = None  # which call, for a block that serves several layers
-
-    def attach(self, receive: Callable[[Any], None]) -> RemovableHandle:
-        calls = count()
-
-        def hook(value: Any) -> None:
-            if self.call in (None, next(calls)):
-                receive(value)
-
-        if self.side == "output":
-            return self.module.register_forward_hook(lambda _module, _args, output: hook(output))
-        return self.module.register_forward_pre_hook(lambda _, args, named: hook(args or named), with_kwargs=True)
+from actstore.models.text.windows import Window
+from actstore.points import COMPONENTS, Point
 
 
 class HookRunner(Runner):
     def __init__(self, model: Any, architecture: Architecture, final_norm: bool) -> None:
         super().__init__(model, architecture, final_norm)
         self.root = self.base
-        takes_additive_mask = self.base.config._attn_implementation in ("sdpa", "eager")
-        self.can_pack = bool(architecture.family and architecture.family.packs and takes_additive_mask)
+        self.can_pack = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")  # any mask will do
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
-        emit_once = countdown(points, emit)
-        taps = {point: self.tap(point) for point in points}
+        sums, emit_once = [TermSum(point, self.terms(point), batch) for point in points], countdown(points, emit)
         with ExitStack() as hooks, suppress(EnoughCaptured), torch.inference_mode():
-            for point, tap in taps.items():
-                hooks.callback(tap.attach(partial(emit_once, point)).remove)
+            for total in sums:
+                for term in total.terms:
+                    hooks.enter_context(term.tap.attach(partial(total.add, term, emit_once)))
             self.root(**self.inputs(batch))
 
     def native_layers(self, component: str) -> range:
         raise unknown_component(component)
 
-    def tap(self, point: Point) -> Tap:
+    def layers_without(self, component: str) -> list[int]:
+        if component not in COMPONENTS[1:]:
+            return []
+        lacking = [layer for layer, block in enumerate(self.blocks, start=1) if block.lacks(component)]
+        part = "mlp_out" if component == "mlp_out" else "attn"
+        if all(block.lacks(part) for block in self.blocks):
+            name = "MLP" if component == "mlp_out" else "attention"
+            kind = self.architecture.model_type
+            raise ActstoreError(f"{component} is not available for {kind}: no {name} adds to its residual stream.")
+        return lacking
+
+    def layers_with_other_mixers(self) -> list[int]:
+        blocks = enumerate(self.blocks, start=1)
+        return [layer for layer, block in blocks if len(block.terms.get("attn_out", ())) > len(block.attention)]
+
+    def steps(self, layer: int) -> Sequence[Step]:
+        return self.blocks[layer - 1].steps
+
+    def terms(self, point: Point) -> Sequence[Term]:
         component, layer = point
-        if component == "resid":
-            # The next block's input, as in `hidden_states`: DeBERTa-v2 convolves between its first two blocks.
-            if layer < len(self.blocks):
-                return self._block_tap(layer, "input")
-            return Tap(self.base, "output") if self.final_norm else self._block_tap(layer - 1, "output")
-        if component == BLOCK_OUT:
-            return self._block_tap(layer - 1, "output")
-        family = self.architecture.family
-        if family is None:
-            raise unsupported_component(component, self.architecture)
-        path = {"attn": family.projection, "attn_out": family.attn_out, "mlp_out": family.mlp_out}[component]
-        return Tap(self.blocks[layer - 1].get_submodule(path), "input" if component == "attn" else "output")
+        if component == "resid" and layer < len(self.blocks):
+            return [Term(self.blocks[layer].entry)]  # as in `hidden_states`, after whatever lies between two blocks
+        if component == "resid" and self.final_norm:
+            return [Term(Tap(self.base, "output"))]
+        block = self.blocks[layer - 1]
+        if component in ("resid", BLOCK_OUT):
+            return [Term(block.exit)]
+        if not block.steps:
+            raise self._unavailable(point, "its output is not its input plus what attention and an MLP give")
+        if component == PROJECTED:
+            return block.attention
+        if component != "attn":
+            return block.terms[component]
+        if block.projection is None:
+            raise self._unavailable(point, "its attention does not end in one linear layer")
+        return [Term(block.projection.tap)]
+
+    def projection(self, layer: int) -> Projection | None:
+        self.terms(("attn", layer))
+        return self.blocks[layer - 1].projection
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
-        segments = torch.as_tensor(batch.segments, device=self.device)
-        inputs: dict[str, Any] = {"input_ids": torch.as_tensor(batch.ids, device=self.device)}
-        if "use_cache" in inspect.signature(type(self.root).forward).parameters:
+        segments, accepted = torch.as_tensor(batch.segments, device=self.device), self._accepted_arguments
+        inputs = self.token_inputs(batch)
+        if "use_cache" in accepted:
             inputs["use_cache"] = False
         if not batch.is_packed:
             return inputs | {"attention_mask": (segments >= 0).long()}
@@ -79,44 +89,47 @@ class HookRunner(Runner):
         if self.architecture.causal:
             visible = visible.tril()
         mask = torch.zeros_like(visible, dtype=self.dtype).masked_fill_(~visible, torch.finfo(self.dtype).min)
-        if self.architecture.family and self.architecture.family.positions != "relative":
+        if "position_ids" in accepted:
             positions = batch.positions + self.architecture.first_position
             inputs["position_ids"] = torch.as_tensor(positions, device=self.device)
         return inputs | {"attention_mask": mask[:, None]}
 
     @cached_property
-    def blocks(self) -> list[torch.nn.Module]:
-        """The block of each layer."""
-        family = self.architecture.family
-        return list(self.base.get_submodule(family.blocks)) if family else self._find_blocks()
+    def blocks(self) -> list[Block]:
+        """One for each layer."""
+        # Two rows, so that a model that puts positions first cannot pass for one that does not.
+        rows = [[Window(ids % self.architecture.vocabulary, ids)] for ids in np.arange(5, 15).reshape(2, 5)]
+        return dissect(self.root, self.inputs(Batch.of(rows)), self.architecture)
 
-    def _block_tap(self, index: int, side: str) -> Tap:
-        return Tap(self.blocks[index], side, self.blocks[:index].count(self.blocks[index]))
+    @cached_property
+    def _accepted_arguments(self) -> Collection[str]:
+        inner = getattr(self.root, "decoder", self.root)  # the wrappers of lone decoders take anything
+        return {name for module in (self.root, inner) for name in inspect.signature(type(module).forward).parameters}
 
-    def _find_blocks(self) -> list[torch.nn.Module]:
-        """Outside the table: the module list that runs once per layer and carries the model's own hidden states."""
-        lists = [module for module in self.base.modules() if isinstance(module, torch.nn.ModuleList)]
-        calls: list[list[tuple[torch.nn.Module, Any, Any]]] = [[] for _ in lists]
-
-        def record(seen: list, module: torch.nn.Module, args: Any, named: Any, output: Any) -> None:
-            with suppress(ActstoreError):
-                seen.append((module, *(first_tensor(("", 0), value).clone() for value in (args or named, output))))
-
-        with ExitStack() as hooks, torch.inference_mode():
-            for modules, seen in zip(lists, calls, strict=True):
-                for module in set(modules):
-                    hooks.callback(module.register_forward_hook(partial(record, seen), with_kwargs=True).remove)
-            ids = torch.arange(5, 8, device=self.device)[None]
-            reported = getattr(self.base(input_ids=ids, output_hidden_states=True), "hidden_states", None) or ()
-        for seen in calls:
-            inputs, outputs = [call[1] for call in seen], [call[2] for call in seen]
-            if (
-                len(seen) == self.architecture.n_layers
-                and all(map(torch.equal, outputs[:-1], inputs[1:]))
-                and all(any(torch.equal(state, other) for other in reported) for state in inputs[1:] or inputs)
-            ):
-                return [call[0] for call in seen]
-        raise ActstoreError(
-            f"Cannot find the residual stream of this {self.architecture.model_type} model. "
-            "Try --backend transformer-lens, or name its modules with --backend nnsight."
+    def _unavailable(self, point: Point, cause: str) -> ActstoreError:
+        return ActstoreError(
+            f"{point[0]} is not available for {self.architecture.model_type}: at layer {point[1]}, {cause}. "
+            "resid is available, and --backend nnsight takes any module's output."
         )
+
+
+class TermSum:
+    """Adds up one point's terms over one forward pass."""
+
+    def __init__(self, point: Point, terms: Sequence[Term], batch: Batch) -> None:
+        self.terms, self._point, self._shape = terms, point, batch.ids.shape
+        self._total: torch.Tensor | None = None
+        self._waiting = len(terms)
+
+    def add(self, term: Term, emit: Emit, value: Any) -> None:
+        values = first_tensor(self._point, value)
+        if values.ndim == 2 and len(values) == np.prod(self._shape) and self._point[0] in (*COMPONENTS, PROJECTED):
+            values = values.unflatten(0, self._shape)  # some MLPs take the tokens of all rows as one list
+        if len(self.terms) == 1 and term.scale == 1:
+            emit(self._point, values)
+            return
+        self._total = values * term.scale if self._total is None else self._total + values * term.scale
+        self._waiting -= 1
+        if not self._waiting:
+            total, self._total = self._total, None
+            emit(self._point, total)

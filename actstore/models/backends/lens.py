@@ -2,16 +2,18 @@
 
 import copy
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from actstore.messages import ActstoreError, unknown_choice
+from actstore.models.anatomy.parts import Step
+from actstore.models.architecture import Architecture
 from actstore.models.backends.runner import BLOCK_OUT, Emit, EnoughCaptured, Runner, countdown
-from actstore.models.families import Architecture
 from actstore.models.text.batching import Batch
 from actstore.points import COMPONENTS, Point
 
@@ -21,6 +23,12 @@ _BLOCK_HOOKS = {
     "attn": "attn.hook_z",
     "attn_out": "hook_attn_out",
     "mlp_out": "hook_mlp_out",
+}
+# A bridge replaces a model's modules with its own, so tracing cannot find these: the blocks, and their norms.
+_BERT_NORMS = "encoder.layer", "attention.output.LayerNorm", "output.LayerNorm"
+_POST_NORMS = {
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "deberta-v2"), _BERT_NORMS),
+    "distilbert": ("transformer.layer", "sa_layer_norm", "output_layer_norm"),
 }
 
 
@@ -42,7 +50,7 @@ class LensRunner(Runner):
         # In BERT-style models `ln_final` is part of the output head, and `hook_attn_out` comes after the norm.
         last_norm = getattr(getattr(bridge, "ln_final", None), "original_component", None)
         self._has_final_norm = any(module is last_norm for module in self.base.modules())
-        is_post_norm = architecture.family and architecture.family.post_norms
+        is_post_norm = architecture.model_type in _POST_NORMS
         self._block_hooks = _BLOCK_HOOKS | ({"attn_out": "attn.o.hook_out"} if is_post_norm else {})
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
@@ -52,10 +60,11 @@ class LensRunner(Runner):
             emit_once(point, value)
 
         hooks = [(self._hook_name(point), partial(receive, point)) for point in points]
-        ids, mask = (torch.as_tensor(values, device=self.device) for values in (batch.ids, batch.segments >= 0))
+        inputs = self.token_inputs(batch)
+        inputs["attention_mask"] = torch.as_tensor(batch.segments >= 0, device=self.device).long()
         try:
             with suppress(EnoughCaptured), torch.no_grad():
-                self._bridge.run_with_hooks(ids, fwd_hooks=hooks, attention_mask=mask.long(), return_type=None)
+                self._bridge.run_with_hooks(inputs.pop("input_ids"), fwd_hooks=hooks, return_type=None, **inputs)
         except ValueError as error:
             if "Cannot add hook" not in str(error):
                 raise
@@ -71,6 +80,13 @@ class LensRunner(Runner):
             return range(int(block[1]) + 1, int(block[1]) + 2)
         layer = 0 if re.search(r"(?<!un)embed", component) else self.architecture.n_layers
         return range(layer, layer + 1)
+
+    def steps(self, layer: int) -> Sequence[Step]:
+        if self.architecture.model_type not in _POST_NORMS:
+            return [Step(None, 1, ("attn_out", "mlp_out"))]
+        blocks, *norms = _POST_NORMS[self.architecture.model_type]
+        first, second = attrgetter(*norms)(attrgetter(blocks)(self.base)[layer - 1])
+        return [Step(None, 1, ("attn_out",)), Step(first, 1, ("mlp_out",)), Step(second, 1, ())]
 
     def _hook_name(self, point: Point) -> str:
         component, layer = point

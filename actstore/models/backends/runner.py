@@ -1,19 +1,20 @@
 """What every backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from operator import attrgetter
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from actstore.messages import ActstoreError
-from actstore.models.families import Architecture
+from actstore.models.anatomy.parts import Projection, Step, leading_tensor
+from actstore.models.architecture import Architecture
 from actstore.models.layers import standard_layers
 from actstore.models.text.batching import Batch
 from actstore.points import COMPONENTS, Point
 
 BLOCK_OUT = "block_out"  # a block's own output, whatever follows it: the trial checks the other components against it
+PROJECTED = "attention's output"  # `attn_out` less any other mixer beside it: the trial projects `attn` onto it
 Emit = Callable[[Point, torch.Tensor], None]
 
 
@@ -47,17 +48,37 @@ class Runner(ABC):
             return standard_layers(component, self.architecture.n_layers)
         return self.native_layers(component)
 
-    def post_norms(self, layer: int) -> tuple[Any, Any] | None:
-        family = self.architecture.family
-        if family is None or family.post_norms is None:
-            return None
-        return attrgetter(*family.post_norms)(attrgetter(family.blocks)(self.base)[layer - 1])
+    def layers_without(self, component: str) -> list[int]:
+        """Those of its axis whose blocks have no such part."""
+        return []
+
+    def layers_with_other_mixers(self) -> list[int]:
+        """Those where something other than attention carries information between tokens."""
+        return []
+
+    @abstractmethod
+    def steps(self, layer: int) -> Sequence[Step]:
+        """How a block's output follows from its input, `attn_out` and `mlp_out`."""
+
+    def projection(self, layer: int) -> Projection | None:
+        """None where the backend itself says what `attn` is."""
+        return None
+
+    def token_inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = {"input_ids": batch.ids}
+        if self.architecture.takes_token_types and batch.types.any():
+            inputs["token_type_ids"] = batch.types
+        return {name: torch.as_tensor(values, device=self.device) for name, values in inputs.items()}
 
 
 def running_part(model: Any) -> Any:
     """The model without its head; of an encoder-decoder, the encoder."""
-    has_decoder = hasattr(model.base_model, "encoder") and model.config.model_type.endswith("t5")
-    return model.get_encoder() if has_decoder or model.config.is_encoder_decoder else model.base_model
+    base = model.base_model
+    if model.config.is_encoder_decoder or (hasattr(base, "encoder") and model.config.model_type.endswith("t5")):
+        return model.get_encoder()
+    if base is model and model.get_output_embeddings() is not None:  # its class misnames its base model
+        return next((child for child in model.children() if hasattr(child, "base_model")), base)
+    return base
 
 
 def countdown(points: Collection[Point], emit: Emit) -> Emit:
@@ -76,10 +97,6 @@ def countdown(points: Collection[Point], emit: Emit) -> Emit:
 
 
 def first_tensor(point: Point, value: Any) -> torch.Tensor:
-    """Modules give a tensor, or a tuple or model output that starts with one."""
-    if isinstance(value, dict):
-        value = tuple(value.values())
-    tensor = value[0] if isinstance(value, tuple | list) and value else value
-    if not isinstance(tensor, torch.Tensor):
-        raise ActstoreError(f"{point[0]} gives a {type(tensor).__name__}, not a tensor.")
+    if (tensor := leading_tensor(value)) is None:
+        raise ActstoreError(f"{point[0]} gives a {type(value).__name__}, not a tensor.")
     return tensor

@@ -22,20 +22,21 @@ class Batch:
     tokens: np.ndarray
     positions: np.ndarray
     segments: np.ndarray  # which of its row's windows a place belongs to
+    types: np.ndarray  # `token_type_ids`
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[Window]]) -> Batch:
         shape = len(rows), max(map(_length, rows))
-        ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        ids, positions, types = np.zeros((3, *shape), np.int64)
         tokens, segments = np.full(shape, -1), np.full(shape, -1)
         for index, row in enumerate(rows):
             start = 0
             for segment, window in enumerate(row):
                 place = index, slice(start, start + len(window))
-                ids[place], tokens[place] = window.ids, window.tokens
+                ids[place], tokens[place], types[place] = window.ids, window.tokens, window.types
                 positions[place], segments[place] = np.arange(len(window)), segment
                 start += len(window)
-        return cls(ids, tokens, positions, segments)
+        return cls(ids, tokens, positions, segments, types)
 
     @property
     def is_packed(self) -> bool:
@@ -54,6 +55,7 @@ class Batching:
     pack_widths: tuple[int, ...]  # rising; none where texts cannot share a row
     pads: bool  # False where even right padding changes values
     lookahead: int = 8192  # in tokens: how far windows may be taken out of order, to fill batches
+    length_switches: tuple[int, ...] = ()  # no row is padded past one of these
 
     def batches(self, windows: Sequence[Window]) -> Iterator[Batch]:
         for lot in cut_into_lots([len(window) for window in windows], self.batch_tokens, self.lookahead):
@@ -74,7 +76,8 @@ class Batching:
         for row in longest_first:
             places = (len(rows) + 1) * _length(rows[0]) if rows else 0
             allowed = max(_PADDING_SHARE * places, _FREE_PADDING) if self.pads else 0
-            if rows and (places > self.batch_tokens or places - filled - _length(row) > allowed):
+            is_full = places > self.batch_tokens or places - filled - _length(row) > allowed
+            if rows and (is_full or any(_length(row) <= switch < _length(rows[0]) for switch in self.length_switches)):
                 yield Batch.of(rows)
                 rows, filled = [], 0
             rows.append(row)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.alignment import Alignment
-from actstore.corpus.tables import TURNS, Corpus
+from actstore.corpus.tables import PAIRS, TURNS, Corpus
 from actstore.groups import blocks
 from actstore.messages import ActstoreError, notify
 from actstore.models.text.chats import label_tokens, render_chats
@@ -39,8 +39,8 @@ def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) 
         raise ActstoreError("This tokenizer gives no character offsets. Use a model that has a tokenizer.json.")
     special_ids, turns = _special_ids(tokenizer), corpus.spans.get(TURNS)
     templated = turns is not None and bool(tokenizer.chat_template)
-    if turns is not None and spacing != "natural":
-        raise ActstoreError("Chats are read as their template writes them. Leave out --spacing words.")
+    if {TURNS, PAIRS} & set(corpus.spans) and spacing != "natural":
+        raise ActstoreError("Chats and pairs of sentences are read as they are written. Leave out --spacing words.")
     if turns is not None and not templated:
         notify(
             "This tokenizer has no chat template, so chats are written as `User: ...` and `Assistant: ...` paragraphs."
@@ -52,7 +52,8 @@ def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) 
             rendering = render(texts, words, spacing)
         else:
             rendering = render_chats(tokenizer, texts, words, _rows_in(turns, block), block.start)
-        tokens = _encode(tokenizer, rendering, leading, special_ids, add_special_tokens=not templated)
+        pairs = _rows_in(corpus.spans[PAIRS], block) if PAIRS in corpus.spans else None
+        tokens = _encode(tokenizer, rendering, pairs, leading, special_ids, add_special_tokens=not templated)
         tokens["text"] += block.start
         _check_offsets(tokenizer, tokens, corpus)
         word_tables.append(_align_words(tokens, rendering) + n_tokens)
@@ -79,20 +80,36 @@ def _special_ids(tokenizer: Any) -> list[int]:
 
 
 def _encode(
-    tokenizer: Any, rendering: Rendering, leading: int | None, special_ids: list[int], add_special_tokens: bool
+    tokenizer: Any,
+    rendering: Rendering,
+    pairs: pd.DataFrame | None,
+    leading: int | None,
+    special_ids: list[int],
+    add_special_tokens: bool,
 ) -> pd.DataFrame:
     """A row per token, with `start` and `end` in the rendering's offsets. Special tokens cover nothing."""
+    sentences = [rendering.strings]
+    if pairs is not None:
+        sentences = [
+            [
+                string[first:stop]
+                for string, first, stop in zip(rendering.strings, pairs[start], pairs[end], strict=True)
+            ]
+            for start, end in (("start", "end"), ("start2", "end2"))
+        ]
     encoded = tokenizer(
-        rendering.strings,
+        *sentences,
         add_special_tokens=add_special_tokens,
         return_offsets_mapping=True,
         return_attention_mask=False,
-        return_token_type_ids=False,
+        return_token_type_ids=pairs is not None,
         padding=False,
         truncation=False,
         verbose=False,
     )
     all_ids, all_offsets = encoded["input_ids"], encoded["offset_mapping"]
+    if pairs is not None:
+        _join_offsets(encoded, pairs["start2"].tolist())
     for ids, offsets in zip(all_ids, all_offsets, strict=True):
         if len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id and offsets[0] == (0, 0):
             del ids[0], offsets[0]  # the text already spells the BOS that the tokenizer adds
@@ -109,7 +126,23 @@ def _encode(
     ranges += string_starts(rendering.strings)[text, None]
     position = (np.arange(len(text)) - (np.cumsum(lengths) - lengths)[text]).astype(np.int32)
     columns = {"text": text, "position": position, "token_id": token_id, "special": special}
-    return pd.DataFrame({**columns, "start": ranges[:, 0], "end": ranges[:, 1]})
+    columns |= {"start": ranges[:, 0], "end": ranges[:, 1]}
+    if pairs is not None:  # counted from the end, since only a first token is ever added or dropped
+        types = ([0, *of_pair][-length:] for of_pair, length in zip(encoded["token_type_ids"], lengths, strict=True))
+        columns["token_type_id"] = np.fromiter(chain.from_iterable(types), np.int32, len(text))
+    return pd.DataFrame(columns)
+
+
+def _join_offsets(encoded: Any, second_starts: list[int]) -> None:
+    """A tokenizer counts each sentence of a pair from its own start."""
+    for index, (offsets, shift) in enumerate(zip(encoded["offset_mapping"], second_starts, strict=True)):
+        sentences = encoded.sequence_ids(index)
+        if None not in sentences:
+            notify("This tokenizer puts nothing between the sentences of a pair, so the model reads them run together.")
+        offsets[:] = [
+            (start + shift, end + shift) if sentence == 1 else (start, end)
+            for (start, end), sentence in zip(offsets, sentences, strict=True)
+        ]
 
 
 def _check_offsets(tokenizer: Any, tokens: pd.DataFrame, corpus: Corpus) -> None:

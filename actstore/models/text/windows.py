@@ -10,6 +10,7 @@ import pandas as pd
 class Window:
     ids: np.ndarray
     tokens: np.ndarray  # for each id, the row of the token table that it supplies, or -1 if it is only context
+    types: np.ndarray | int = 0  # `token_type_ids`, for a pair of sentences
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -20,6 +21,7 @@ class Windows:
 
     def __init__(self, tokens: pd.DataFrame, max_length: int, causal: bool) -> None:
         self._ids, self._special = tokens["token_id"].to_numpy(), tokens["special"].to_numpy()
+        self._types = tokens["token_type_id"].to_numpy() if "token_type_id" in tokens else None
         self._max_length, self._causal = max_length, causal
         sizes = np.bincount(tokens["text"].to_numpy())
         sizes = sizes[sizes > 0]
@@ -48,12 +50,15 @@ class Windows:
         text = self._text[number]
         first, stop = self._text_starts[text : text + 2]
         if stop - first <= self._max_length:
-            return Window(self._ids[first:stop], np.arange(first, stop))
+            return self._window_of(slice(first, stop), np.arange(first, stop))
         opening, closing = self._frame(first, stop)
         start, size = self._body_starts[number], self._max_length - opening - closing
         rows = np.r_[first : first + opening, start : start + size, stop - closing : stop]
         supplied = (self._supply_starts[number] <= rows) & (rows < self._supply_starts[number + 1])
-        return Window(self._ids[rows], np.where(supplied, rows, -1))
+        return self._window_of(rows, np.where(supplied, rows, -1))
+
+    def _window_of(self, rows: slice | np.ndarray, supplied: np.ndarray) -> Window:
+        return Window(self._ids[rows], supplied, 0 if self._types is None else self._types[rows])
 
     def _split(self, text: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each of a long text's windows starts, and the first token that it supplies. They overlap by half.

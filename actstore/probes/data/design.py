@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from actstore.corpus.tables import digest_of, map_categories
+from actstore.corpus.segmenting import WordRules
+from actstore.corpus.tables import SOURCE_COLUMN, SOURCE_ROW, digest_of, map_categories
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.splits import Fold, random_for, split_examples
 from actstore.probes.data.stores import HeldOut, Stores
+from actstore.probes.data.unseen import without_unseen_in_splits, without_unseen_in_store
 from actstore.probes.settings import ProbeSettings
 from actstore.store.plan import ModelPlan
 from actstore.tasks.catalogue import Task, find_task
@@ -33,26 +35,32 @@ class TaskData:
     @classmethod
     def of(cls, stores: Stores, name: str, plan: ModelPlan, settings: ProbeSettings) -> TaskData:
         task = find_task(stores.probed.corpus(), name)
-        probed = Sample.of(task.name, task.build(), stores.probed, plan, settings.where).frequent(
-            task.name, settings.min_count
-        )
+        probed = Sample.of(task.name, task.build(), stores.probed, plan, settings.where)
+        uses_given_splits = settings.split_by in (None, "given") and not settings.folds
+        probed = without_unseen_in_splits(task, probed, uses_given_splits).frequent(task.name, settings.min_count)
         probed_labels = Labels.of(task.name, [probed.examples.labels], task.typed)
         positive = _positive_name(task.name, probed_labels, settings)
         negative = next((label for label in probed_labels.names if label != positive), "")
-        samples = [
-            probed,
-            *(other.sample(task, probed.examples, plan, settings.where, negative) for other in stores.others),
-        ]
-        for other, sample in zip(stores.others, samples[1:], strict=True):
+        samples = [probed]
+        for other in stores.others:
+            sample = other.sample(task, probed.examples, plan, settings.where, negative)
             _check_labels(task, probed_labels, Labels.of(task.name, [sample.examples.labels], task.typed), other.name)
+            if probed_labels.kind == "class" and not other.calibrates:
+                sample = without_unseen_in_store(task, sample, probed_labels.names, other.name)
+            samples.append(sample)
         labels = Labels.of(task.name, [sample.examples.labels for sample in samples], task.typed)
         if labels.kind == "set":  # accuracy is a mean over properties, so further stores must add none
             labels = Labels("set", probed_labels.names, labels.values[:, np.isin(labels.names, probed_labels.names)])
-        return cls(task, samples, labels, None if positive is None else labels.names.index(positive), settings.group_by)
+        group_by = settings.group_by or (SOURCE_ROW if _has_rows_of_texts(probed, settings) else None)
+        return cls(task, samples, labels, None if positive is None else labels.names.index(positive), group_by)
 
     @property
     def shape(self) -> str:
         return self.samples[0].examples.shape
+
+    @cached_property
+    def word_rules(self) -> WordRules | None:
+        return WordRules.of(self.samples[0].examples.corpus)
 
     @cached_property
     def store(self) -> np.ndarray:
@@ -94,7 +102,8 @@ class TaskData:
             if column and (values := _column_if_there(sample, column, required=not numbered)) is not None:
                 groups = np.where(values == "", groups + len(values.categories), pd.factorize(values)[0])
             numbered.append(groups + (numbered[-1].max() + 1 if numbered else 0))
-        return np.concatenate(numbered)
+        groups = np.concatenate(numbered)
+        return _linked(groups, self.text_strings, self.store) if column == SOURCE_ROW else groups
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,7 @@ class Design:
     @classmethod
     def of(cls, data: TaskData, stores: Stores, settings: ProbeSettings, seed: int) -> Design:
         is_probed, groups = data.store == 0, data.groups
+        settings = replace(settings, group_by=data.group_by)
         together = np.arange(len(is_probed)) if settings.split_by == "example" else data.text_strings
         splits = split_examples(
             data.samples[0].column("split"),
@@ -144,6 +154,21 @@ class Design:
         return cls(data, seed, split, folds, mask_of(stores.calibration), control)
 
 
+def _has_rows_of_texts(sample: Sample, settings: ProbeSettings) -> bool:
+    """Whether a row of the data gave several texts, such as a minimal pair, which must not be parted."""
+    columns = (_column_if_there(sample, name, required=False) for name in (SOURCE_ROW, SOURCE_COLUMN))
+    return settings.split_by != "example" and all(column is not None for column in columns)
+
+
+def _linked(groups: np.ndarray, texts: np.ndarray, stores: np.ndarray) -> np.ndarray:
+    """Groups of one store that share a text become one."""
+    from scipy.sparse import coo_matrix, csgraph
+
+    text_nodes = groups.max() + 1 + stores * (texts.max() + 1) + texts
+    links = coo_matrix((np.ones(len(groups), bool), (groups, text_nodes)), shape=(text_nodes.max() + 1,) * 2)
+    return csgraph.connected_components(links, directed=False)[1][groups].astype(np.int64)
+
+
 def _positive_name(task: str, labels: Labels, settings: ProbeSettings) -> str | None:
     if np.all(labels.values == labels.values[0]):
         raise ActstoreError(f"Every example of {task} has the same label, so there is nothing to predict.")
@@ -166,9 +191,10 @@ def _check_labels(task: Task, trained: Labels, other: Labels, store: str) -> Non
             f"{task.name} has labels such as {trained.names[:3]}, but in {store} such as {other.names[:3]}{kind}. "
             "Spell them alike."
         )
-    if new:
-        effect = "are not scored" if trained.kind == "set" else "count as mistakes"
-        notify(f"Warning: {len(new):,} labels of {task.name}, such as {new[0]!r}, are only in {store}, and {effect}.")
+    if new and trained.kind == "set":
+        notify(
+            f"Warning: {len(new):,} labels of {task.name}, such as {new[0]!r}, are only in {store}, and are not scored."
+        )
 
 
 def _column_if_there(sample: Sample, name: str, required: bool) -> pd.Categorical | None:

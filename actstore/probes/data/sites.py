@@ -72,7 +72,9 @@ def choose_sites(source: Source, selection: Selection) -> list[Site]:
 def describe_model(site: Site, layers: Sequence[int]) -> dict[str, Any]:
     """All that it takes to compute the same activations again, and to tell that they are the same."""
     plan = site.plan
-    origin = {name: plan.provenance.get(name) for name in ("model", "commit", "random_init", "chat_template")}
+    origin = {
+        name: plan.provenance.get(name) for name in ("model", "adapter", "commit", "random_init", "chat_template")
+    }
     identity = Identity.on_record(plan.provenance).only_at([("resid", 1), *((site.component, n) for n in layers)])
     return {
         "origin": {**origin, **identity.for_the_record(), "revision": plan.revision},

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import as_strings, repeated, stack_tables
+from actstore.corpus.tables import PAIRS, as_strings, repeated, stack_tables
 from actstore.probes.data.design import Design
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import describe_model
@@ -89,6 +90,8 @@ class CurveRecorder:
         return {
             **key,
             "context": "document" if "sentence" in data.samples[0].examples.corpus.words else "text",
+            "pairs": PAIRS in data.samples[0].examples.corpus.spans,
+            "word_rules": asdict(data.word_rules) if data.word_rules else None,
             "shape": data.shape,
             "kind": data.labels.kind,
             "labels": [names[code] for code in fit.classes(data.labels.values)]

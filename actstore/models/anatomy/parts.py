@@ -1,0 +1,72 @@
+"""The parts of a block, as places to put hooks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+
+class Tap(NamedTuple):
+    module: torch.nn.Module
+    side: str  # "input" or "output"
+    call: int | None = None  # which call in a forward pass, for a module that serves several layers
+
+    def attach(self, receive: Callable[[Any], None]) -> RemovableHandle:
+        calls = count()
+
+        def hook(value: Any) -> None:
+            if self.call in (None, next(calls)):
+                receive(value)
+
+        if self.side == "output":
+            return self.module.register_forward_hook(lambda _module, _args, output: hook(output))
+        return self.module.register_forward_pre_hook(lambda _, args, named: hook(args or named), with_kwargs=True)
+
+
+class Term(NamedTuple):
+    """A component is the sum of its terms."""
+
+    tap: Tap
+    scale: float = 1.0
+
+
+class Step(NamedTuple):
+    """`stream = scale * norm(stream) + the components`. A block that norms only its branches is one step."""
+
+    norm: Callable[[torch.Tensor], torch.Tensor] | None
+    scale: float
+    components: tuple[str, ...]
+
+
+class Projection(NamedTuple):
+    """`attn` enters `tap`. From there, these modules and their factors lead to what attention adds."""
+
+    tap: Tap
+    path: tuple[tuple[torch.nn.Module, float], ...]
+    heads: int | None
+    width: int
+
+
+@dataclass(frozen=True)
+class Block:
+    entry: Tap
+    exit: Tap
+    steps: tuple[Step, ...] = ()  # none where its output could not be traced to its input and what is added
+    terms: Mapping[str, tuple[Term, ...]] = field(default_factory=dict)  # of `attn_out` and `mlp_out`
+    attention: tuple[Term, ...] = ()  # those terms of `attn_out` that are attention proper
+    projection: Projection | None = None
+
+    def lacks(self, component: str) -> bool:
+        """Whether it is known to have no such part."""
+        return bool(self.steps) and not (self.attention if component == "attn" else self.terms.get(component))
+
+
+def leading_tensor(value: Any) -> torch.Tensor | None:
+    """Modules take and give a tensor, or a tuple, a dictionary or a model output that starts with one."""
+    if isinstance(value, dict):
+        value = value["hidden_states"] if torch.is_tensor(value.get("hidden_states")) else tuple(value.values())
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return first if torch.is_tensor(first) else None
