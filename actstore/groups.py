@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,6 +37,18 @@ class Groups:
         if (present := members >= 0).all():
             return cls(np.arange(len(members) + 1), members, True)
         return replace(cls.of_sizes(present, members[present]), are_singles=True)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Groups]) -> Groups:
+        none = np.zeros(0, np.int64)
+        sizes, members = (
+            np.concatenate([none, *(p.sizes for p in parts)]),
+            np.concatenate([none, *(p.members for p in parts)]),
+        )
+        return replace(cls.of_sizes(sizes, members), are_singles=all(part.are_singles for part in parts))
+
+    def shifted(self, by: int) -> Groups:
+        return replace(self, members=self.members + by) if by else self
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -82,6 +94,14 @@ class Groups:
 def blocks(count: int, size: int) -> Iterator[slice]:
     size = max(size, 1)
     return (slice(first, min(first + size, count)) for first in range(0, count, size))
+
+
+def grouped_by_range(numbers: np.ndarray, firsts: Sequence[int] | np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each range that holds some of the numbers, with their places. `firsts` are where the ranges start."""
+    ranges = np.searchsorted(firsts, numbers, side="right") - 1
+    order = np.argsort(ranges.astype(np.min_scalar_type(len(firsts))), kind="stable")
+    ends = np.cumsum(np.bincount(ranges))
+    return ((index, places) for index, places in enumerate(np.split(order, ends[:-1])) if len(places))
 
 
 def runs_worth_copying(sources: np.ndarray, targets: np.ndarray, width: int) -> list[tuple[slice, slice]] | None:

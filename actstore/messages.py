@@ -2,11 +2,14 @@
 
 import difflib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
+_held: ContextVar[list[str] | None] = ContextVar("held notices", default=None)
 _MOST_CHOICES_SHOWN = 60
 
 
@@ -24,7 +27,26 @@ class DamagedStoreError(ActstoreError):
 
 def notify(message: str) -> None:
     """Tell the user something: on stderr, unless the `actstore` logger is configured otherwise."""
-    logging.getLogger("actstore").warning(message)
+    if (held := _held.get()) is None:
+        logging.getLogger("actstore").warning(message)
+    else:
+        held.append(message)
+
+
+def with_common_notices(function: Callable[[S], T], parts: Iterable[S]) -> Iterator[T]:
+    """`map`, saying only what holds for every part: a value that one segment lacks may well be in another."""
+    common: list[str] | None = None
+    for part in parts:
+        said: list[str] = []
+        holding = _held.set(said)
+        try:
+            result = function(part)
+        finally:
+            _held.reset(holding)
+        common = [message for message in dict.fromkeys(said) if common is None or message in common]
+        yield result
+    for message in common or ():
+        notify(message)
 
 
 @contextmanager

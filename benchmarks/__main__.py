@@ -7,7 +7,20 @@ from pathlib import Path
 from benchmarks.harness import Bench, describe_machine
 
 USUAL = ["extraction", "ridge", "reading"]
-ON_REQUEST = ["agreement", "pca", "trained", "service", "scale", "pairs", "words", "offload", "host", "headline", "gpu"]
+ON_REQUEST = [
+    "agreement",
+    "pca",
+    "trained",
+    "service",
+    "scale",
+    "pairs",
+    "words",
+    "int8",
+    "offload",
+    "host",
+    "headline",
+    "gpu",
+]
 
 
 def main() -> None:

@@ -1,14 +1,19 @@
-"""Planning and selecting over ten million words."""
+"""A tiny model over ten million and a hundred million tokens: memory, a first batch, and an append."""
 
+import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Bench, print_usage, run_command
+from actstore.extract import extract_activations
+from benchmarks.harness import Bench, print_comparison, print_usage, run_command, timed
 from benchmarks.synthetic import save_llama
 
-WORDS, _WORDS_PER_TEXT = 10_000_000, 20
+SIZES, _WORDS_PER_TEXT, _APPENDED_TEXTS = (10_000_000, 100_000_000), 50, 1000
 _TINY = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -16,49 +21,64 @@ _TINY = {
     "num_attention_heads": 1,
     "vocab_size": 50304,
 }
-_SELECT = """
+_READ = """
 import sys, time
-import dask.array, xarray
 from actstore import open_store
 start = time.perf_counter()
-selection = open_store(sys.argv[1]).select(where=sys.argv[2] or None)
-print(f"{time.perf_counter() - start:.2f} s for {selection.sizes['token']:,} words")
+batches = iter(open_store(sys.argv[1]).batches())
+rows, first = len(next(batches)), time.perf_counter() - start
+rows += sum(map(len, batches))
+peak = int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) / 1e6
+print(f"  batches: the first after {first:.2f} s, {rows:,} rows in {time.perf_counter() - start:.0f} s, {peak:.2f} GB")
+import dask.array, xarray
+for where in ("text < 1000", f"lower == '{sys.argv[2]}'"):
+    start = time.perf_counter()
+    words = open_store(sys.argv[1]).select(where=where).values.shape[2]
+    print(f"  select where {where}: {time.perf_counter() - start:.2f} s for {words:,} words")
 """
 
 
 def run(bench: Bench) -> None:
     import transformers
 
-    print(f"\nA corpus of {WORDS:,} words")
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    vocabulary = np.array(
-        sorted(
-            token[1:] for token in tokenizer.vocab if token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha()
-        ),
-        object,
-    )
-    with bench.scratch() as folder:
-        words = vocabulary[
-            np.random.default_rng(0).zipf(1.1, (WORDS // _WORDS_PER_TEXT, _WORDS_PER_TEXT)) % len(vocabulary)
-        ]
-        (folder / "corpus.txt").write_text("\n".join(map(" ".join, words)))
-        save_llama(folder / "tiny", _TINY)
-        tokenizer.save_pretrained(folder / "tiny")
-        command = (
-            "extract",
-            "--model",
-            folder / "tiny",
-            "--data",
-            folder / "corpus.txt",
-            "--store",
-            folder / "s.zarr",
-            "--layers",
-            0,
-        )
-        print_usage("planning (--dry-run)", run_command(*command, "--dry-run", watch_memory=True), "")
-        print_usage("planning and extracting a tiny model", run_command(*command, watch_memory=True), "")
-        for where in ("", f"lower == '{words[0, 0].lower()}'"):
-            done = subprocess.run(
-                [sys.executable, "-c", _SELECT, folder / "s.zarr", where], capture_output=True, text=True, check=True
-            )
-            print(f"  open_store and select{' with a filter' if where else ''}, after imports: {done.stdout.strip()}")
+    words = (token[1:] for token in tokenizer.vocab if token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha())
+    vocabulary, random = np.array(sorted(words), object), np.random.default_rng(0)
+
+    def texts(count: int) -> list[str]:
+        return list(map(" ".join, vocabulary[random.zipf(1.1, (count, _WORDS_PER_TEXT)) % len(vocabulary)]))
+
+    for size in SIZES:
+        print(f"\nA corpus of {size:,} words, and a few more tokens", flush=True)
+        with bench.scratch() as folder:
+            with open(folder / "corpus.txt", "w") as file:
+                for _ in range(size // _WORDS_PER_TEXT // 10_000):
+                    file.write("\n".join(texts(10_000)) + "\n")
+            save_llama(folder / "tiny", _TINY)
+            tokenizer.save_pretrained(folder / "tiny")
+            store, data = folder / "s.zarr", ("--data", folder / "corpus.txt", "--layers", 0, "--bos")
+            usage = run_command("extract", "--model", folder / "tiny", "--store", store, *data, watch_memory=True)
+            print_usage("extract", usage, "")
+            print_usage("info", run_command("info", store, watch_memory=True), "")
+            print_usage("pca", run_command("pca", store, "--out", folder / "results", watch_memory=True), "")
+            subprocess.run([sys.executable, "-c", _READ, store, vocabulary[100].lower()], check=True)
+            if size == SIZES[0]:
+                _append(bench, folder, lambda: texts(_APPENDED_TEXTS))
+
+
+def _append(bench: Bench, folder: Path, new_texts: Callable[[], list[str]]) -> None:
+    def in_this_process(store: Path) -> float:
+        shutil.rmtree(folder / "empty.zarr", ignore_errors=True)
+        texts = new_texts()
+        return timed(lambda: extract_activations(folder / "tiny", texts, store, append=True, layers=0, bos=True))
+
+    def as_a_command(store: Path) -> float:
+        shutil.rmtree(folder / "empty.zarr", ignore_errors=True)
+        (folder / "new.txt").write_text("\n".join(new_texts()))
+        flags = "--data", folder / "new.txt", "--append", "--layers", 0, "--bos"
+        return run_command("extract", "--model", folder / "tiny", "--store", store, *flags).seconds
+
+    for title, append in (("as a command", as_a_command), ("within a process", in_this_process)):
+        stores = {"to that store": folder / "s.zarr", "to an empty one": folder / "empty.zarr"}
+        seconds = bench.medians({name: partial(append, store) for name, store in stores.items()})
+        print_comparison(f"Appending {_APPENDED_TEXTS:,} texts, {title}", seconds)

@@ -52,6 +52,15 @@ def store(tmp_path):
 
 
 @pytest.fixture
+def small_segments(monkeypatch):
+    """Some ten sentences each."""
+    from actstore.corpus import datafile, segments
+
+    monkeypatch.setattr(segments, "SEGMENT_CHARACTERS", 500)
+    monkeypatch.setattr(datafile, "PORTION_CHARACTERS", 300)
+
+
+@pytest.fixture
 def notices(caplog):
     caplog.set_level(logging.WARNING, "actstore")
     return caplog
@@ -75,6 +84,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rehearse-gpu", action="store_true", help="Run the GPU tests on the CPU, with a stand-in for CuPy."
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk all of PyTorch and transformers
 
 
 def pytest_runtest_setup(item):

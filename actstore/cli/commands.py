@@ -28,6 +28,7 @@ GROUPS = {
     "Making and keeping a store": {
         "extract": Entry(stores.extract, "Run a model over a corpus and store its activations."),
         "annotate": Entry(stores.annotate, "Add labels for texts that a store holds, without running a model."),
+        "copy": Entry(stores.copy, "Write a store from part of one, or join several, without running a model."),
         "info": Entry(lambda: stores.info, "Describe a store's corpus, tasks and models."),
         "verify": Entry(lambda: stores.verify, "Check every file of a store against its checksums."),
         "remove": Entry(lambda: stores.remove, "Delete one model's activations from a store."),

@@ -100,6 +100,20 @@ def annotate() -> Command:
     return with_flags(command, FileSettings)
 
 
+def copy() -> Command:
+    from actstore.query import copy_store
+    from actstore.query.copying.settings import CopySettings
+
+    def command(
+        stores: Annotated[list[str], typer.Argument(metavar="STORE...", help="Each one's path or URL.")],
+        out: Annotated[str, option("The new store's path or fsspec URL.", "STORE")],
+        **settings: Any,
+    ) -> None:
+        print(f"{out} holds {', '.join(copy_store(stores, out, **settings).models)}.")
+
+    return with_flags(command, CopySettings, leave_out=["gpus"])
+
+
 def query() -> Command:
     from actstore.probes.settings import Selection
     from actstore.query import export, open_store

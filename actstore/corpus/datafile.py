@@ -3,14 +3,17 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from actstore.corpus.settings import FileSettings
 from actstore.messages import ActstoreError
 
 MAX_LINE_CHARACTERS = 10_000_000
+PORTION_CHARACTERS = 3_000_000
+T = TypeVar("T")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, or what `surrogateescape` makes of a byte it cannot decode
 _WITH_NUL = "--encoding utf-16 for Excel's Unicode text or PowerShell's output"
 _WITHOUT_NUL = "--encoding cp1252 for a Western European Windows, cp1251 for Cyrillic, or gb18030 for Chinese"
@@ -52,5 +55,21 @@ class DataFile:
         except (OSError, EOFError, zlib.error) as error:
             raise ActstoreError(f"Cannot read {self.path}: {error}.") from error
 
+    def lots_of_lines(self) -> Iterator[list[tuple[int, str]]]:
+        """The lines that are not blank, a portion at a time."""
+        return in_portions(((number, line) for number, line in self.lines() if line.strip()), lambda pair: len(pair[1]))
+
     def error(self, line: int, cause: str) -> ActstoreError:
         return ActstoreError(f"{self.path}, line {line}: {cause}")
+
+
+def in_portions(items: Iterable[T], characters_of: Callable[[T], int]) -> Iterator[list[T]]:
+    portion, characters = [], 0
+    for item in items:
+        portion.append(item)
+        characters += characters_of(item)
+        if characters >= PORTION_CHARACTERS:
+            yield portion
+            portion, characters = [], 0
+    if portion:
+        yield portion

@@ -1,24 +1,24 @@
 """From `--data` arguments to one corpus."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.documents import join_documents
 from actstore.corpus.formats.detection import READERS, detect_format
 from actstore.corpus.formats.layouts import corpus_of
-from actstore.corpus.formats.records import rows_from_python
+from actstore.corpus.formats.records import tables_from_python
 from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.formats.standoff import StandOff
-from actstore.corpus.joining import Portion, join
+from actstore.corpus.joining import Portion, Survey, join
 from actstore.corpus.settings import FileSettings
 from actstore.corpus.sources import find_sources
-from actstore.corpus.tables import (
-    Corpus,
-)
+from actstore.corpus.tables import SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, Corpus
 from actstore.corpus.transfer import transfer_annotations
 from actstore.messages import ActstoreError, notify, require_choice
 
@@ -63,7 +63,8 @@ def load_corpus(
 
     Args:
         data: Files and folders, each optionally written `SPLIT=FILE`; `ud:en_ewt@r2.16`; a DataFrame or Hugging Face
-            dataset; a list of texts or chats; or a mapping from split to any of these.
+            dataset, also a streaming one; a list or any iterable of texts, chats or records; or a
+            mapping from split to any of these.
         format: The files' format. By default their names and first lines decide.
         encoding: The files' text encoding.
         text_column: The column of a table that holds the text: `a,b` for a text each, or `a+b` for a pair.
@@ -75,63 +76,80 @@ def load_corpus(
     settings = FileSettings(
         format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
     )
-    return shaped(read_corpus_as(data, settings), context, limit)
+    return shaped(read_corpus_as(data, settings, limit), context, limit)
 
 
 def shaped(corpus: Corpus, context: str, limit: int | None) -> Corpus:
-    if limit is not None and limit < 1:
-        raise ActstoreError(f"--limit must be at least 1, not {limit}.")
     if require_choice("context", context, ("text", "document")) == "document":
         corpus = join_documents(corpus)
-    return corpus if limit is None or limit >= len(corpus.texts) else _first_texts(corpus, limit)
+    if limit is None or limit >= len(corpus.texts):
+        return corpus
+    kept = corpus.keep_texts(first_of_each_split(corpus.texts["split"], limit))
+    for name in (name for name in (SOURCE_FILE, SOURCE_FOLDER) if name in corpus.texts):
+        if kept.texts[name].nunique() == 1:
+            notify(f"--limit takes the first texts, and all of those have one {name}: {kept.texts[name][0]}.")
+    return kept
 
 
-def read_corpus_as(data: Data, settings: FileSettings) -> Corpus:
-    reading = read_data(data, settings)
+def read_corpus_as(data: Data, settings: FileSettings, limit: int | None = None) -> Corpus:
+    reading = read_data(data, settings, limit)
     return reading.annotating(reading.corpus)
 
 
-def read_data(data: Data, settings: FileSettings) -> Reading:
-    if isinstance(data, Corpus):
-        return Reading(data, [])
-    portions, stand_offs, empty = [], [], []
-    for split, source in find_sources(data, settings.text_column):
-        path = source if isinstance(source, Path) else None
-        file = DataFile(path, settings) if path else None
-        content = _read(file) if file else rows_from_python(source, f"the {split or 'given'} data")
-        if isinstance(content, StandOff):
-            stand_offs.append(content)
-            continue
-        filled = []
-        for part in content if isinstance(content, list) else [content]:
-            table = part if isinstance(part, UserTable) else None
-            corpus = (
-                corpus_of(part, file.plain_name if file else "corpus", settings.text_column)
-                if isinstance(part, UserTable)
-                else part
-            )
-            if len(corpus.texts):
-                filled.append(Portion(corpus, split, path, table))
-        portions += filled
-        if not filled:
-            empty.append(str(path or "the data"))
-    if not portions and not stand_offs:
+def read_data(data: Data, settings: FileSettings, limit: int | None = None) -> Reading:
+    return Reading(data, []) if isinstance(data, Corpus) else reading_of(list(read_portions(data, settings, limit)))
+
+
+def reading_of(contents: Sequence[Portion | StandOff]) -> Reading:
+    portions = [content for content in contents if isinstance(content, Portion)]
+    stand_offs = [content for content in contents if isinstance(content, StandOff)]
+    if not portions:
+        return Reading(None, stand_offs)
+    return Reading(join(portions, Survey(portions)), stand_offs, any(portion.named_split for portion in portions))
+
+
+def read_portions(data: Data, settings: FileSettings, limit: int | None = None) -> Iterator[Portion | StandOff]:
+    """One after another, so that the data need not fit in memory. `limit` ends a stream, which may be endless."""
+    sources, empty, rows_before = find_sources(data, settings.text_column), [], 0
+    for split, source in sources:
+        file = DataFile(source, settings) if isinstance(source, Path) else None
+        empty.append(str(source if file else "the data"))
+        n_empty = len(empty) - 1
+        for content in _read(file) if file else tables_from_python(source, f"the {split or 'given'} data", limit):
+            found = content if isinstance(content, StandOff) else _portion(content, split, file, settings, rows_before)
+            if isinstance(found, StandOff) or len(found.corpus.texts):
+                del empty[n_empty:]
+                yield found
+            if isinstance(found, Portion) and SOURCE_ROW in found.labels:
+                rows_before += found.labels[SOURCE_ROW].nunique()
+    if len(empty) == len(sources):
         raise ActstoreError(f"There is no text in {', '.join(empty) or 'the data'}.")
     if empty:
         notify(f"There is no text in {', '.join(empty)}.")
-    if not portions:
-        return Reading(None, stand_offs)
-    return Reading(join(portions), stand_offs, any(portion.named_split for portion in portions))
 
 
-def _read(file: DataFile) -> Corpus | UserTable | list[UserTable] | StandOff:
-    named = file.settings.format
-    return READERS[require_choice("format", named, READERS) if named else detect_format(file)](file)
-
-
-def _first_texts(corpus: Corpus, limit: int) -> Corpus:
-    splits = corpus.texts.groupby("split", observed=True)["text"]
-    depth_in_split = (splits.cumcount() / splits.transform("size")).to_numpy()
-    keep = np.zeros(len(corpus.texts), bool)
+def first_of_each_split(splits: pd.Series, limit: int) -> np.ndarray:
+    """Which texts to keep, in proportion to the splits' sizes."""
+    if limit < 1:
+        raise ActstoreError(f"--limit must be at least 1, not {limit}.")
+    by_split = splits.groupby(splits, observed=True)
+    depth_in_split = (by_split.cumcount() / by_split.transform("size")).to_numpy()
+    keep = np.zeros(len(splits), bool)
     keep[np.argsort(depth_in_split, kind="stable")[:limit]] = True
-    return corpus.keep_texts(keep)
+    return keep
+
+
+def _read(file: DataFile) -> Iterable[Corpus | UserTable | StandOff]:
+    named = file.settings.format
+    content = READERS[require_choice("format", named, READERS) if named else detect_format(file)](file)
+    return [content] if isinstance(content, Corpus | UserTable | StandOff) else content
+
+
+def _portion(
+    content: Corpus | UserTable, split: str, file: DataFile | None, settings: FileSettings, rows_before: int
+) -> Portion:
+    path = file.path if file else None
+    if isinstance(content, Corpus):
+        return Portion(content, split, path, rows_before=rows_before)
+    corpus = corpus_of(content, file.plain_name if file else "corpus", settings.text_column)
+    return Portion(corpus, split, path, True, content.sheet, content.decimal_comma, rows_before)

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -37,21 +38,23 @@ def find_sources(data: Any, text_column: str | None) -> list[tuple[str, Any]]:
 
 
 def _sources_in(data: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(data, pd.DataFrame | Mapping) or hasattr(data, "to_pandas"):
+    if isinstance(data, pd.DataFrame | Mapping) or (hasattr(data, "to_pandas") and isinstance(data, Sized)):
         yield "", data
         return
     if not isinstance(data, Iterable | os.PathLike):
         raise ActstoreError(f"Cannot read a {type(data).__name__} as data. Give files, a table or a list of texts.")
-    items = [data] if isinstance(data, str | os.PathLike) else list(data)
+    rest = iter([data] if isinstance(data, str | os.PathLike) else data)
+    first = list(islice(rest, 100))
+    items = chain(first, rest)
     # A list is one of files if half of its items name one, so that a misspelt path is refused and not read as a text.
-    if isinstance(data, str) or 2 * sum(map(_names_a_file, items[:100])) >= len(items[:100]):
+    if isinstance(data, str) or 2 * sum(map(_names_a_file, first)) >= len(first):
         for split, name in map(_split_and_name, items):
             if saved := _saved_dataset(Path(name).expanduser()):
                 yield from ((split or saved_split, path) for saved_split, path in saved)
             else:
                 yield from ((split, path) for path in _files_at(name))
     else:
-        yield "", items
+        yield "", list(items) if isinstance(data, Sized) else items
 
 
 def _names_a_file(item: Any) -> bool:

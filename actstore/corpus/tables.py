@@ -28,6 +28,7 @@ TARGET_WORDS, TARGET_SPANS, TURNS = "target_words", "target_spans", "turns"
 PAIRS = "sentence_pairs"  # the two sentences of each text that is a pair
 # Which file, row and column of users' tables a text came from, where that tells texts apart.
 SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, SOURCE_COLUMN = "source_file", "source_folder", "source_row", "source_column"
+SOURCE_STORE = "source_store"  # of stores that were joined
 # No leading zeros, and no more digits than a float holds: such cells are codes.
 NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
 EDGES = "edges"  # from edge-probing files, which do not name their task
@@ -60,6 +61,7 @@ class Corpus:
     texts: pd.DataFrame
     words: pd.DataFrame
     spans: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    first_text: int = 0  # the number that users know its first text by, where it is a segment of a store's corpus
 
     @cached_property
     def identity(self) -> str:
@@ -131,17 +133,41 @@ class Corpus:
         spans = {name: kept(table) for name, table in self.spans.items()}
         return replace(self, texts=self.texts[keep].reset_index(drop=True), words=kept(self.words), spans=spans)
 
+    def texts_between(self, first: int, stop: int) -> Corpus:
+        """Like `keep_texts`, but at the cost of those texts alone."""
+
+        def kept(table: pd.DataFrame) -> pd.DataFrame:
+            return shifted(table[table["text"].between(first, stop - 1)].reset_index(drop=True), text=-first)
+
+        if (first, stop) == (0, len(self.texts)):
+            return self
+        texts, spans = self.texts.iloc[first:stop], {name: kept(table) for name, table in self.spans.items()}
+        return Corpus(self.name, texts.reset_index(drop=True), kept(self.words), spans).without_unused_values()
+
+    def without_unused_values(self) -> Corpus:
+        def trimmed(table: pd.DataFrame) -> pd.DataFrame:
+            categorical = table.select_dtypes("category").items()
+            return with_columns(table, {name: column.array.remove_unused_categories() for name, column in categorical})
+
+        spans = {name: trimmed(table) for name, table in self.spans.items()}
+        return replace(self, texts=trimmed(self.texts), words=trimmed(self.words), spans=spans)
+
 
 def concatenate(name: str, parts: Sequence[Corpus]) -> Corpus:
     first_texts = np.cumsum([0, *(len(part.texts) for part in parts[:-1])]).tolist()
 
     def joined(tables: list[pd.DataFrame | None]) -> pd.DataFrame:
         pairs = zip(tables, first_texts, strict=True)
-        return stack_tables([table.assign(text=table["text"] + first) for table, first in pairs if table is not None])
+        return stack_tables([shifted(table, text=first) for table, first in pairs if table is not None])
 
     span_names = dict.fromkeys(name for part in parts for name in part.spans)
     spans = {name: joined([part.spans.get(name) for part in parts]) for name in span_names}
     return Corpus(name, stack_tables([part.texts for part in parts]), joined([part.words for part in parts]), spans)
+
+
+def shifted(table: pd.DataFrame, **by: int) -> pd.DataFrame:
+    """With these numbers added to those of its columns that it has."""
+    return table.assign(**{name: table[name] + shift for name, shift in by.items() if shift and name in table})
 
 
 def overlapping_rows(table: pd.DataFrame, text: Any, start: Any, end: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -240,6 +266,13 @@ def stack_tables(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
         else:
             columns[name] = np.concatenate([t[name] if name in t else np.full(len(t), np.nan) for t in tables])
     return pd.DataFrame(columns, copy=False)
+
+
+def same_values(one: pd.DataFrame, other: pd.DataFrame) -> bool:
+    """Whatever further values their types allow."""
+    return list(one) == list(other) and all(
+        np.array_equal(one[name].to_numpy(), other[name].to_numpy()) for name in one
+    )
 
 
 def digest_of(*columns: Any) -> str:

@@ -13,6 +13,7 @@ from actstore.corpus.tables import (
     SOURCE_FILE,
     SOURCE_FOLDER,
     SOURCE_ROW,
+    SOURCE_STORE,
     TURNS,
     WORD_COLUMNS,
     Corpus,
@@ -25,7 +26,16 @@ from actstore.corpus.targets import TARGET_TABLES, with_targets_on_words
 from actstore.messages import ActstoreError, notify
 
 _KEYS = (["document", "forms"], ["split", "forms"], ["forms"], ["string"])  # a repeated sentence finds its own first
-_NOT_CARRIED = {*WORD_COLUMNS, "sent_id", "document", SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, SOURCE_COLUMN}
+_NOT_CARRIED = {
+    *WORD_COLUMNS,
+    "sent_id",
+    "document",
+    SOURCE_FILE,
+    SOURCE_FOLDER,
+    SOURCE_ROW,
+    SOURCE_COLUMN,
+    SOURCE_STORE,
+}
 
 
 def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_splits: bool = True) -> Corpus:

@@ -1,44 +1,47 @@
 """Adds activations that were computed elsewhere to a store."""
 
-import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from actstore.compute.checksums import checksum
 from actstore.corpus.alignment import Alignment
 from actstore.corpus.load import Data
 from actstore.corpus.tables import Corpus
-from actstore.extract.layout import (
-    label_taken,
-    lay_out_rows,
-    partition_rows_for,
-    require_recipe,
-    storage_versions,
-    stored_plan,
-    with_components,
-)
-from actstore.extract.run import corpus_for
+from actstore.extract.layered import LayeredArray
+from actstore.extract.layout import lay_out_rows, partition_rows_for, storage_versions
+from actstore.extract.run import draft_for
 from actstore.extract.settings import ExtractSettings
-from actstore.groups import blocks
 from actstore.messages import ActstoreError, require_choice
 from actstore.models.names import check_label
+from actstore.query.selection import choose_models
+from actstore.query.source import FileSource, require_segment
 from actstore.query.store import Store, open_store
+from actstore.query.units import UNITS
+from actstore.store.draft import Draft
 from actstore.store.files import Files, Location
+from actstore.store.incoming import staging_for
 from actstore.store.inventory import Inventory
 from actstore.store.locks import model_lock
-from actstore.store.offers import CorpusOffer
 from actstore.store.partitions import PartitionWriter
-from actstore.store.plan import Component, ModelPlan, Recipe, chunk_rows_for
+from actstore.store.plan import Component, ModelPlan, chunk_rows_for
 from actstore.store.records import planned_points
 from actstore.store.root import is_store
-from actstore.store.writer import remove_model_files, save_plan
-
-_ROWS_AT_ONCE = 8192
+from actstore.store.writer import (
+    Tables,
+    label_taken,
+    remove_model_files,
+    require_recipe,
+    save_plan,
+    stored_plan,
+    with_components,
+    with_segment,
+)
+from actstore.store.zarr_tree import write_tree
 
 
 def add_activations(
@@ -52,59 +55,74 @@ def add_activations(
     unit: str = "word",
     pool: str = "last",
     step: int | None = None,
+    like: str | None = None,
 ) -> Store:
-    """Store an array with a row for every word, or every text, of the corpus, in corpus order.
+    """Store an array with a row for every word, text or subword of the corpus, in corpus order.
 
     Args:
-        values: `(layer, row, dim)` or `(row, dim)`: a NumPy array or memory map, a Zarr or Dask array, or a tensor.
-            A row that is NaN throughout marks a word without a vector.
+        values: `(layer, row, dim)` or `(row, dim)`: a NumPy array or memory map, a Zarr, Dask or xarray array, or a
+            tensor. A SciPy sparse matrix, or a list with one for each layer, is kept sparse. A row that is NaN
+            throughout marks a word without a vector. After an append, give the rows of all texts again.
         store: A path or fsspec URL.
         name: The label that the array is stored under, like a model's.
         data: The corpus, for a new store.
         component: The component that the array is selected as.
         layers: The layer number of each slice. Default: from 0.
-        unit: `word` or `text`.
-        pool: How the rows were pooled, for the record. Selections asking for another pooling are refused.
+        unit: `word`, `text` or `subword`.
+        pool: How words or texts were pooled, for the record. Selections asking for another pooling are refused.
         step: The training step, for plots over training.
+        like: For subwords, the stored model whose `select(unit="subword")` has the same rows.
     """
     files = Files(store)
     if data is None and not is_store(files):
         raise ActstoreError(f"There is no store at {files.location}: give the corpus as `data`.")
     if not re.fullmatch(r"\w+", component) or component == "records":
         raise ActstoreError(f"{component!r} cannot name a component. Use letters, digits and underscores.")
-    settings = ExtractSettings(unit=require_choice("unit", unit, ("word", "text")), pool=pool)
-    corpus = corpus_for(files, data, settings)
-    array = _LayeredArray(values, layers, len(corpus.words if unit == "word" else corpus.texts), unit)
-    check_label(name)
-    fingerprint, present = array.scan()
-    CorpusOffer(files, corpus, name, is_from_files=data is not None).save()
-    with model_lock(files, name) as locked:
-        _write(
-            locked, corpus, array, name, component, step, settings.recipe("array", array.dtype), fingerprint, present
-        )
+    if (require_choice("unit", unit, UNITS) == "subword") != bool(like):
+        raise ActstoreError("unit='subword' and `like`, the stored model whose subwords the rows are, go together.")
+    settings = ExtractSettings(unit=unit, pool=None if like else pool)
+    with staging_for(files) as staging:
+        draft = draft_for(staging, data, settings)
+        model = _model_like(draft, like) if like else None
+        firsts = model.first_rows if model else getattr(draft.manifest, f"first_{unit}s").tolist()
+        array = LayeredArray(values, layers, firsts, unit, may_lack_rows=not like)
+        recipe = settings.recipe("array", array.dtype)
+        if model:
+            recipe = replace(model.recipe, backend="array", dtype=recipe.dtype, compute_dtype=recipe.compute_dtype)
+        provenance = {"model": None, "fingerprint": array.digests[0], "stamp": None, "versions": storage_versions()}
+        partition_rows = partition_rows_for(array.row_bytes * len(array.layers))
+        plan = ModelPlan(check_label(name), None, step, recipe, provenance, partition_rows)
+        draft.offer_as(name)
+        draft.save()
+        with model_lock(files, name) as locked:
+            plan = _with_stored(locked, plan, array, component)
+            for index, tables in enumerate(_tables(draft, plan, model, array)):
+                plan = with_segment(
+                    locked, plan, index, tables, draft.manifest.segments[index].identity, array.digests[index]
+                )
+            _write(locked, plan, array)
+            write_tree(locked, plan, draft.manifest)
     return open_store(store)
 
 
-def _write(
-    files: Files,
-    corpus: Corpus,
-    array: "_LayeredArray",
-    name: str,
-    component: str,
-    step: int | None,
-    recipe: Recipe,
-    fingerprint: str,
-    present: np.ndarray,
-) -> None:
-    if stored := stored_plan(files, name):
-        require_recipe(files, stored, recipe)
-    if stored and (stored.provenance["fingerprint"] != fingerprint or component not in stored.components):
-        raise label_taken(files, name, "other values")
-    layout = lay_out_rows(corpus, _one_token_per_row(corpus, recipe.unit, present), recipe)
-    row_bytes = array.width * np.dtype(array.dtype).itemsize
-    partition_rows = partition_rows_for(row_bytes * len(array.layers))
-    provenance = {"model": None, "fingerprint": fingerprint, "stamp": None, "versions": storage_versions()}
-    plan = stored or ModelPlan(name, None, step, recipe, provenance, len(present), partition_rows, {}, {})
+def _model_like(draft: Draft, like: str) -> ModelPlan:
+    plans = choose_models(FileSource(draft.files.location), like)
+    if len(plans) > 1 or plans[0].recipe.unit != "subword":
+        raise ActstoreError(f"`like` must be one model that was extracted with --unit subword, which {like} is not.")
+    require_segment(plans[0], draft.manifest, len(draft.manifest.segments) - 1)
+    return plans[0]
+
+
+def _with_stored(files: Files, plan: ModelPlan, array: LayeredArray, component: str) -> ModelPlan:
+    """An array is known by its values: only the same ones can be finished, or given the rows of further texts."""
+    if stored := stored_plan(files, plan.label):
+        require_recipe(files, stored, plan.recipe)
+        digests = [stored.provenance["fingerprint"], *(segment.read_from for segment in stored.segments[1:])]
+        if digests != array.digests[: len(digests)] or component not in stored.components:
+            raise label_taken(files, plan.label, "other values")
+    else:
+        remove_model_files(files, plan.label)
+    plan = stored or plan
     spec = Component(
         first_layer=0,
         last_layer=max(array.layers),
@@ -113,60 +131,30 @@ def _write(
         heads=None,
         dtype=array.dtype,
         compressed=False,
-        chunk_rows=chunk_rows_for(row_bytes, partition_rows),
+        chunk_rows=chunk_rows_for(array.width, array.dtype, plan.partition_rows, sparse=array.is_sparse),
+        sparse=array.is_sparse,
     )
-    if stored is None:
-        remove_model_files(files, name)
-    plan = save_plan(files, with_components(plan, {component: spec}), layout.tables)
+    return with_components(plan, {component: spec})
+
+
+def _tables(draft: Draft, plan: ModelPlan, model: ModelPlan | None, array: LayeredArray) -> Iterator[Tables]:
+    for index, present in enumerate(array.present):
+        if model:
+            yield {name: model.read_table(draft.files, name, index) for name in ("tokens", "words", "rows")}
+        else:
+            corpus = draft.read_segment(index)
+            yield lay_out_rows(corpus, _one_token_per_row(corpus, plan.recipe.unit, present), plan.recipe).tables
+
+
+def _write(files: Files, plan: ModelPlan, array: LayeredArray) -> None:
+    save_plan(files, plan)
+    inventory = Inventory.of(files, plan)
     with PartitionWriter(files, plan) as writer:
-        for partition, points in Inventory.of(files, plan).lacking(planned_points(plan)).items():
-            rows = slice(plan.rows_of(partition).start, plan.rows_of(partition).stop)
+        for partition, points in inventory.lacking(planned_points(plan), range(plan.n_rows)).items():
+            held, rows = inventory.shards.get(partition, {}), plan.rows_of(partition)
             for point in points:
-                writer.submit(partition, point, nullcontext(array.read(point[1], rows)), points)
-
-
-class _LayeredArray:
-    def __init__(self, values: Any, layers: Sequence[int] | None, n_rows: int, unit: str) -> None:
-        shape = tuple(values.shape)
-        if len(shape) not in (2, 3) or shape[-2] != n_rows or 0 in shape:
-            raise ActstoreError(
-                f"The corpus has {n_rows:,} {unit}s, so values must be (layer, {n_rows}, dim), not {shape}."
-            )
-        n_layers = shape[0] if len(shape) == 3 else 1
-        self.layers = list(range(n_layers)) if layers is None else [int(layer) for layer in layers]
-        if len(set(self.layers)) != n_layers or len(self.layers) != n_layers or min(self.layers) < 0:
-            raise ActstoreError(f"values has {n_layers} layers, so `layers` needs as many different numbers from 0.")
-        self._values, self._n_rows, self.width = values, n_rows, shape[-1]
-        self.dtype = "float16" if str(values.dtype) in ("float16", "torch.float16") else "float32"
-
-    def read(self, layer: int, rows: slice) -> np.ndarray:
-        block = self._values[self.layers.index(layer), rows] if len(self._values.shape) == 3 else self._values[rows]
-        if hasattr(block, "detach"):
-            block = (block.detach() if self.dtype == "float16" else block.detach().float()).cpu()
-        with np.errstate(over="ignore"):
-            return np.ascontiguousarray(np.asarray(block), self.dtype)
-
-    def scan(self) -> tuple[str, np.ndarray]:
-        """A fingerprint, and which rows have a vector. Refuses infinities and stray NaN."""
-        digest = hashlib.sha256(repr((self.layers, self.width)).encode())
-        present = np.zeros(self._n_rows, bool)
-        for rows in blocks(self._n_rows, _ROWS_AT_ONCE):
-            for layer in self.layers:
-                block = self.read(layer, rows)
-                digest.update(checksum(block.view(np.uint8).reshape(-1)).to_bytes(4, "little"))
-                if layer == self.layers[0]:
-                    absent = np.isnan(block[:, 0])
-                    absent[absent] = np.isnan(block[absent]).all(axis=1)
-                    present[rows] = ~absent
-                if not (_are_finite(block[present[rows]]) and np.isnan(block[~present[rows]]).all()):
-                    raise ActstoreError(f"Layer {layer} holds infinities, or NaN in rows that are not NaN throughout.")
-        return digest.hexdigest()[:32], present
-
-
-def _are_finite(values: np.ndarray) -> bool:
-    if values.dtype == np.float16:  # NumPy's own test converts every value first
-        return bool((values.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7C00)
-    return bool(np.isfinite(values).all())
+                first = rows.start + (held[point].rows if point in held else 0)
+                writer.submit(first, point, nullcontext(array.read(point[1], slice(first, rows.stop))), points)
 
 
 def _one_token_per_row(corpus: Corpus, unit: str, present: np.ndarray) -> Alignment:

@@ -1,38 +1,48 @@
 """Carries out one model's plan: loads it, holds it to what is stored, and writes what is missing."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from actstore.compute.cluster import Cluster
 from actstore.compute.progress import progress_bar
 from actstore.corpus.tables import TURNS
-from actstore.extract.layout import label_taken, storage_versions, stored_plan, with_components
+from actstore.extract.layout import RowLayout, storage_versions
 from actstore.extract.planning import ExtractionPlan
-from actstore.extract.resuming import first_changed_point
+from actstore.extract.resuming import compute_rows, few_rows, first_changed_point
+from actstore.extract.stretches import Stretch, in_turns
 from actstore.extract.writing import write_stretches
 from actstore.messages import ActstoreError, notify
 from actstore.models.engines import Engine, open_engine
+from actstore.models.gathering import Parcel, RowFormat
 from actstore.models.identity import Identity, other_values_at
 from actstore.models.trial import Trial, try_model
-from actstore.options import parse_names
+from actstore.points import Point
 from actstore.store.files import Files
 from actstore.store.locks import model_lock
+from actstore.store.manifest import SPANS
+from actstore.store.packing import SAMPLE_ROWS, Scaling
 from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan, stored_labels
 from actstore.store.records import planned_points
 from actstore.store.root import is_store
-from actstore.store.writer import remove_model_files, save_plan
+from actstore.store.writer import (
+    drop_later_segments,
+    label_taken,
+    remove_model_files,
+    save_plan,
+    stored_plan,
+    with_components,
+    with_segment,
+)
+from actstore.store.zarr_tree import write_tree
 
 _NEAR_FLOAT16_LIMIT = 65504 / 4
 
 
-def execute(
-    plan: ExtractionPlan, cluster_of: Callable[[ExtractionPlan], Cluster], save_corpus: Callable[[], None]
-) -> None:
+def execute(plan: ExtractionPlan, cluster_of: Callable[[ExtractionPlan], Cluster]) -> None:
     """`cluster_of` is called only if there is something to run."""
     files, source = plan.files, plan.source
     with ExitStack() as lock:
@@ -41,66 +51,78 @@ def execute(
             files = lock.enter_context(model_lock(files, source.label))
             plan = plan if _still_holds(plan) else plan.made_anew()
         if plan.is_done:
-            save_corpus()
+            plan.draft.save()
             notify(f"{source.label} is already in {files.location}: nothing to do.")
             return
-        _mention_odd_texts(plan)
-        with open_engine(source, plan.memory, cluster_of(plan)) as engine:
+        cluster = cluster_of(plan)
+        with open_engine(source, plan.memory, cluster) as engine:
             trial = _try(plan, engine)
-            save_corpus()
+            plan.draft.save()
             if not existed:
                 files = lock.enter_context(model_lock(files, source.label))
                 if stored_plan(files, source.label):
                     raise ActstoreError(f"Another process has just written {source.label}. Run the command again.")
-            _compute(files, plan, _save_plan(files, plan, trial), trial, engine)
+            _compute(files, plan, _to_save(files, plan, trial, engine), trial, engine, cluster)
     source.clean_up()
 
 
 def _still_holds(plan: ExtractionPlan) -> bool:
     """Another process may have written between the planning and the lock."""
-    stored = stored_plan(plan.files, plan.source.label)
-    if stored is None or plan.inventory is None:
-        return stored is None and plan.inventory is None
-    return plan.inventory.is_current(plan.files, stored)
-
-
-def _mention_odd_texts(plan: ExtractionPlan) -> None:
-    words = plan.layout.tables["words"]
-    if tokenless := int((words["first_token"] == words["stop_token"]).sum()):
-        notify(f"{tokenless:,} words have no token in {plan.source.label}: they are NaN, and probes leave them out.")
-    if long_texts := plan.windows.long_texts:
-        notify(f"{long_texts:,} texts are over {plan.max_length} tokens, and are read in overlapping windows.")
+    if stored_plan(plan.files, plan.source.label) != plan.on_disk:
+        return False
+    return plan.inventory is None or plan.inventory.is_current(plan.files)
 
 
 def _try(plan: ExtractionPlan, engine: Engine) -> Trial:
-    settings, rows, label = plan.settings, plan.layout.rows, plan.source.label
-    components = parse_names(settings.components)
-    trial = try_model(plan.source, engine, plan.windows, rows.members, components, settings.layers, plan.earlier_points)
+    lead, label = plan.lead, plan.source.label
+    trial = try_model(
+        plan.source,
+        engine,
+        lead.windows,
+        lead.layout.rows.members,
+        plan.components,
+        plan.settings.layers,
+        plan.earlier_points,
+        may_be_longer=len(plan.unfinished_segments(plan.points)) > 1,
+    )
     if plan.stored and not trial.identity.has_weights_of(Identity.on_record(plan.stored.provenance)):
         raise label_taken(plan.files, label, "other weights")
-    if plan.inventory:
-        batching = trial.batching(plan.batch_tokens)
-        if changed := first_changed_point(plan.files, plan.inventory, rows, plan.windows, batching, engine):
-            raise label_taken(plan.files, label, other_values_at(changed))
+    if changed := first_changed_point(plan, trial.batching(plan.batch_tokens), engine):
+        raise label_taken(plan.files, label, other_values_at(changed))
     return trial
 
 
-def _save_plan(files: Files, plan: ExtractionPlan, trial: Trial) -> ModelPlan:
+def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, engine: Engine) -> ModelPlan:
+    """With all but the segments that are still to be read."""
     source = plan.source
     if plan.stored:
+        if plan.stored != plan.on_disk:
+            drop_later_segments(files, plan.stored, plan.draft.manifest)
         saved = replace(plan.stored, provenance=_checked_again(plan, plan.stored.provenance, trial))
     else:
         remove_model_files(files, source.label)
         _mention_twins(files, plan, trial.identity)
         names = source.label, source.revision, source.step
-        saved = ModelPlan(
-            *names, plan.recipe, _provenance(plan, trial), len(plan.layout.rows), plan.partition_rows, {}, {}
-        )
+        saved = ModelPlan(*names, plan.recipe, _provenance(plan, trial), plan.partition_rows)
     if trial.absent:
         absent = {**saved.provenance.get("absent_layers", {}), **trial.absent}
         saved = replace(saved, provenance={**saved.provenance, "absent_layers": absent})
-    components = {name: _component(plan, trial, name) for name in dict.fromkeys(name for name, _ in trial.points)}
-    return save_plan(files, with_components(saved, components), plan.layout.tables)
+    scalings = _scalings(plan, trial, engine)
+    names_asked = dict.fromkeys(name for name, _ in trial.points)
+    return with_components(saved, {name: _component(plan, trial, name, scalings) for name in names_asked})
+
+
+def _scalings(plan: ExtractionPlan, trial: Trial, engine: Engine) -> dict[Point, str]:
+    """For int8, from the first rows of each point that has none yet."""
+    points = [point for point in trial.points if point not in plan.earlier_points]
+    if plan.recipe.dtype != "int8" or not points:
+        return {}
+    rows, windows = plan.lead.layout.rows, plan.lead.windows
+    most = min(SAMPLE_ROWS, plan.partition_rows)
+    parcel = Parcel(0, points, rows.take(few_rows(rows, windows, most, enough_tokens=2 * SAMPLE_ROWS)))
+    row_format = RowFormat(plan.recipe.pool, trial.widths, dict.fromkeys(trial.widths, "float32"))
+    sample = compute_rows(engine, parcel, windows, row_format, trial.batching(plan.batch_tokens))
+    return {point: str(Scaling.of(values)) for point, values in sample.items()}
 
 
 def _provenance(plan: ExtractionPlan, trial: Trial) -> dict[str, Any]:
@@ -112,7 +134,7 @@ def _provenance(plan: ExtractionPlan, trial: Trial) -> dict[str, Any]:
         "quantisation": source.quantisation,
         "model_type": source.architecture.model_type,
         "window_length": plan.max_length,
-        "chat_template": (source.tokenizer.chat_template or "") if TURNS in plan.corpus.spans else None,
+        "chat_template": (source.tokenizer.chat_template or "") if SPANS + TURNS in plan.draft.manifest.kinds else None,
         "device": trial.device,
         "versions": storage_versions() | source.library_versions(),
         "checked_with": source.library_versions(),
@@ -130,7 +152,7 @@ def _checked_again(plan: ExtractionPlan, provenance: dict[str, Any], trial: Tria
     return {**provenance, **identity.for_the_record(), **checked}
 
 
-def _component(plan: ExtractionPlan, trial: Trial, name: str) -> Component:
+def _component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Point, str]) -> Component:
     dtype = plan.recipe.dtype
     if dtype == "auto":
         dtype = "float32" if trial.peaks[name] > _NEAR_FLOAT16_LIMIT else "float16"
@@ -145,7 +167,8 @@ def _component(plan: ExtractionPlan, trial: Trial, name: str) -> Component:
         dtype=dtype,
         # Widened 16-bit values are half zeros. Anything else hardly compresses.
         compressed=dtype == "float32" and plan.recipe.compute_dtype != "float32",
-        chunk_rows=chunk_rows_for(trial.widths[name] * np.dtype(dtype).itemsize, plan.partition_rows),
+        chunk_rows=chunk_rows_for(trial.widths[name], dtype, plan.partition_rows),
+        scalings={str(layer): scaling for (component, layer), scaling in scalings.items() if component == name},
     )
 
 
@@ -156,12 +179,49 @@ def _mention_twins(files: Files, plan: ExtractionPlan, identity: Identity) -> No
             notify(f"Warning: {plan.source.label} and {label} have identical weights.")
 
 
-def _compute(files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial, engine: Engine) -> None:
-    points = planned_points(saved)
-    if not plan.missing(points):
+def _compute(
+    files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial, engine: Engine, cluster: Cluster
+) -> None:
+    points, manifest, reader = planned_points(saved), plan.draft.manifest, plan.reader
+    if not (unfinished := plan.unfinished_segments(points)):
+        write_tree(files, saved, manifest)
+        save_plan(files, saved)
         notify(f"{saved.label} is already in {files.location}: nothing to do.")
         return
-    stretches = plan.stretches(points)
-    batching = replace(trial.batching(plan.batch_tokens), lookahead=stretches.lookahead)
-    with progress_bar(f"Extracting {saved.label}", stretches.n_tokens, "tokens") as bar:
-        engine.work_through(partial(write_stretches, files, saved, batching), stretches, bar.update)
+    batching, odd_texts = trial.batching(plan.batch_tokens), Counter[str]()
+    with progress_bar(f"Extracting {saved.label}", plan.estimate().tokens, "tokens") as bar:
+        for wave in _waves(files, plan, unfinished, cluster):
+            stretches: list[Stretch] = []
+            for index, layout in wave.items():
+                if index != plan.lead.index:
+                    plan.require_same_tables(index, layout)
+                identity = manifest.segments[index].identity
+                saved = with_segment(files, saved, index, layout.tables, identity, reader.read_from(index))
+                if len(layout.rows):
+                    windows = plan.lead.windows if index == plan.lead.index else plan.source.windows(layout.alignment)
+                    stretches += plan.stretches(points, saved.first_rows[index], layout, windows) or ()
+                    words = layout.tables["words"]
+                    odd_texts.update(
+                        words=int((words["first_token"] == words["stop_token"]).sum()), texts=windows.long_texts
+                    )
+            if not saved.n_rows:
+                continue
+            if not manifest.is_segmented:
+                write_tree(files, saved, manifest)
+            save_plan(files, saved)
+            for turn in in_turns(stretches, saved.partition_rows):
+                engine.work_through(partial(write_stretches, files, saved, batching), turn, bar.update)
+        if manifest.is_segmented:  # only now, so that plain xarray never takes unwritten rows for NaN
+            write_tree(files, saved, manifest)
+    if odd_texts["words"]:
+        notify(f"{odd_texts['words']:,} words have no token in {saved.label}: they are NaN, and probes leave them out.")
+    if odd_texts["texts"]:
+        notify(f"{odd_texts['texts']:,} texts are over {plan.max_length} tokens, and are read in overlapping windows.")
+
+
+def _waves(files: Files, plan: ExtractionPlan, indices: list[int], cluster: Cluster) -> Iterator[dict[int, RowLayout]]:
+    """By now the store has every table, so workers read them there."""
+    if indices[0] == plan.lead.index:
+        yield {indices[0]: plan.lead.layout}
+        indices = indices[1:]
+    yield from replace(plan.reader, read_table=files.read_table).in_waves(indices, cluster)

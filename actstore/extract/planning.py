@@ -1,63 +1,74 @@
 """All that is decided about one model's extraction before its weights are loaded."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 from actstore.compute.hardware import Hardware
-from actstore.corpus.tables import TURNS, Corpus
+from actstore.corpus.alignment import Alignment
+from actstore.corpus.tables import TURNS
 from actstore.extract.estimate import Estimate
-from actstore.extract.layout import (
-    FEWEST_PARTITION_ROWS,
-    RowLayout,
-    label_taken,
-    lay_out_rows,
-    partition_rows_for,
-    require_recipe,
-    stored_plan,
-)
+from actstore.extract.layout import FEWEST_PARTITION_ROWS, RowLayout, lay_out_rows, partition_rows_for
+from actstore.extract.reading import SegmentReader
 from actstore.extract.settings import ExtractSettings
 from actstore.extract.stretches import Stretches
+from actstore.messages import ActstoreError
 from actstore.models.capacity import Demand, MemoryPlan
 from actstore.models.layers import expected_layers, wanted_points, without_absent
 from actstore.models.sources import ModelSource
 from actstore.models.text.windows import Windows
-from actstore.options import parse_names
+from actstore.options import format_numbers, parse_names
 from actstore.points import Point
-from actstore.store.files import Files
-from actstore.store.inventory import Inventory
-from actstore.store.plan import Recipe
+from actstore.store.draft import Draft
+from actstore.store.inventory import Inventory, partitions_of
+from actstore.store.manifest import SPANS
+from actstore.store.plan import ModelPlan, Recipe, row_bytes_of, stored_labels
 from actstore.store.records import planned_points
-from actstore.store.writer import has_tables
+from actstore.store.writer import has_tables, label_taken, require_recipe, stored_plan
+from actstore.store.zarr_tree import declared_rows
 
 _PARTITIONS_HELD = 3  # a batch may end in the next one while the last is still being written
+Layouts = dict[tuple[str, int], RowLayout]  # by tokenizer and segment
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The first segment that has rows to run, or else one that is stored. Memory is planned and the trial run on it."""
+
+    index: int
+    layout: RowLayout
+    windows: Windows
 
 
 class ExtractionPlan:
-    """`layouts` is shared among revisions, so that they tokenise once."""
+    """`layouts` is shared among revisions, so that they tokenise a corpus of one segment once."""
 
     def __init__(
-        self,
-        files: Files,
-        corpus: Corpus,
-        source: ModelSource,
-        settings: ExtractSettings,
-        hardware: Hardware,
-        layouts: dict[str, RowLayout],
+        self, draft: Draft, source: ModelSource, settings: ExtractSettings, hardware: Hardware, layouts: Layouts
     ) -> None:
-        self.files, self.corpus, self.source, self.settings = files, corpus, source, settings
+        self.files, self.draft, self.source, self.settings = draft.files, draft, source, settings
         self._hardware, self._layouts = hardware, layouts
         self.max_length = source.max_length
-        self.stored = stored_plan(files, source.label)
-        self.inventory = Inventory.of(files, self.stored) if self.stored else None
+        recipe = settings.recipe(source.backend, "float32")
+        self.reader = SegmentReader(source, recipe, draft.manifest, draft.staging.read_table)
+        self.on_disk = stored_plan(self.files, source.label)  # perhaps with an append that was given up
+        self.stored = self.on_disk and self._usable_part(self.on_disk)
+        self.inventory = Inventory.of(self.files, self.stored) if self.stored else None
         # Whatever this machine would choose, a store that is resumed keeps its own compute type.
         self._compute_dtype = source.compute_dtype or (self.stored.recipe.compute_dtype if self.stored else None)
         if self.stored and self._compute_dtype:
-            require_recipe(files, self.stored, settings.recipe(source.backend, self._compute_dtype))
-        axes = {name: self._expected_axis(name) for name in parse_names(settings.components)}
+            require_recipe(self.files, self.stored, settings.recipe(source.backend, self._compute_dtype))
+        # An append brings texts for whatever the model has, unless it names components or layers itself.
+        names_none = settings.append and self.stored and settings.layers is None and not settings.names_components
+        self.components = [] if names_none else parse_names(settings.components)
+        axes = {name: self._expected_axis(name) for name in self.components}
         absent = self.stored.provenance.get("absent_layers", {}) if self.stored else {}
         self.points = sorted({*without_absent(wanted_points(axes, settings.layers), absent), *self.earlier_points})
+        if draft.is_append:
+            self._require_only_new_texts()
 
     def made_anew(self) -> "ExtractionPlan":
-        return ExtractionPlan(self.files, self.corpus, self.source, self.settings, self._hardware, self._layouts)
+        return ExtractionPlan(self.draft, self.source, self.settings, self._hardware, self._layouts)
 
     @property
     def earlier_points(self) -> list[Point]:
@@ -68,34 +79,56 @@ class ExtractionPlan:
     def is_done(self) -> bool:
         """Whether that is certain without running the model: its files, its libraries and its tokens are the same."""
         stored, source = self.stored, self.source
-        if stored is None or self.inventory is None:
+        if stored is None:
             return False
-        # A filter's columns and a chat's further fields can change while the corpus keeps its identity.
-        may_differ = stored.recipe.where or TURNS in self.corpus.spans
-        reads_alike = stored.provenance.get("tokenizer") == source.tokenizer_digest and not may_differ
-        missing = self.inventory.lacking(self.points)
-        if (missing or not reads_alike) and not has_tables(self.files, stored, self.layout.tables):
-            raise label_taken(self.files, source.label, "other tokens (its tokenizer or filtered column changed)")
+        for index in self._doubtful_segments(stored):
+            self.require_same_tables(index, self._layout(index, keep=not self.draft.manifest.is_segmented))
         stamp, versions = source.origin()["stamp"], stored.provenance.get("checked_with", stored.provenance["versions"])
         return (
-            not missing
+            not self.unfinished_segments(self.points)
             and bool(stamp)
             and stamp == stored.provenance["stamp"]
             and source.library_versions().items() <= versions.items()
-            and all(stored.table_path(name) in self.inventory.sizes for name in stored.tables)
+            and (len(stored.segments) == 1 or declared_rows(self.files, stored) == stored.n_rows)
         )
 
     @cached_property
-    def layout(self) -> RowLayout:
-        digest = self.source.tokenizer_digest
-        if digest not in self._layouts:
-            recipe = self.settings.recipe(self.source.backend, "float32")  # rows are the same in any compute type
-            self._layouts[digest] = lay_out_rows(self.corpus, self.source.align(self.corpus), recipe)
-        return self._layouts[digest]
+    def lead(self) -> Lead:
+        for index in self.unfinished_segments(self.points):
+            if len((layout := self._layout(index, keep=True)).rows.members):
+                self.require_same_tables(index, layout)
+                return Lead(index, layout, self.source.windows(layout.alignment))
+            del self._layouts[self.source.tokenizer_digest, index]
+        if self.stored is None:
+            where = self.reader.recipe.where
+            raise ActstoreError(f"No token passes --where {where}." if where else "The corpus has no tokens.")
+        return self.stored_segment(next(n for n, segment in enumerate(self.stored.segments) if segment.rows))
 
-    @cached_property
-    def windows(self) -> Windows:
-        return self.source.windows(self.layout.alignment)
+    def stored_segment(self, index: int) -> Lead:
+        """From its tables where those are whole, which is quicker than tokenising it."""
+        layout = self._layouts.get((self.source.tokenizer_digest, index))
+        if layout is None and self.stored and self._has_table_files(self.stored, index):
+            alignment = Alignment(*(self.stored.read_table(self.files, name, index) for name in ("tokens", "words")))
+            layout = lay_out_rows(self.draft.read_segment(index), alignment, self.reader.recipe)
+        layout = layout or self.reader.lay_out(index)
+        return Lead(index, layout, self.source.windows(layout.alignment))
+
+    def unfinished_segments(self, points: list[Point]) -> list[int]:
+        stored, indices = self.stored, range(len(self.draft.manifest.segments))
+        if stored is None:
+            return list(indices)
+        return [
+            index
+            for index in indices
+            if index >= len(stored.segments)
+            or not self._has_table_files(stored, index)
+            or self._missing(points, range(*stored.first_rows[index : index + 2]))
+        ]
+
+    def require_same_tables(self, index: int, layout: RowLayout) -> None:
+        stored = self.stored
+        if stored and index < len(stored.segments) and not has_tables(self.files, stored, index, layout.tables):
+            raise label_taken(self.files, self.source.label, "other tokens (its tokenizer or filtered column changed)")
 
     @cached_property
     def memory(self) -> MemoryPlan:
@@ -123,30 +156,29 @@ class ExtractionPlan:
 
     @cached_property
     def batch_tokens(self) -> int:
-        rows_per_token = len(self.layout.rows) / len(self.layout.tables["tokens"])
+        rows_per_token = len(self.lead.layout.rows) / len(self.lead.layout.tables["tokens"])
         held_per_token = self._row_bytes(self.points, self.memory.compute_dtype) * rows_per_token
         return self.settings.batch_tokens or self.memory.batch_tokens(self._demand, held_per_token)
 
-    def missing(self, points: list[Point]) -> dict[int, list[Point]]:
-        """For each partition that lacks some of these points, those that it lacks."""
-        if self.inventory:
-            return self.inventory.lacking(points)
-        return dict.fromkeys(range(-(-len(self.layout.rows) // self.partition_rows)), points)
+    def stretches(self, points: list[Point], first_row: int, layout: RowLayout, windows: Windows) -> Stretches | None:
+        """Of one segment. None where it lacks nothing."""
+        missing = self._missing(points, range(first_row, first_row + len(layout.rows)))
+        if not missing:
+            return None
+        return Stretches(missing, layout.rows, self.partition_rows, windows, self.batch_tokens, first_row)
 
-    def stretches(self, points: list[Point]) -> Stretches:
-        return Stretches(self.missing(points), self.layout.rows, self.partition_rows, self.windows, self.batch_tokens)
-
-    def estimate(self) -> Estimate:
+    def estimate(self, *, exact: bool = False) -> Estimate:
+        """Unless it is `exact`, one segment is tokenised, and the others are taken to be like it."""
         label, download = self.source.label, self.source.download_bytes
         if self.is_done:
             return Estimate([label], 0, 0, 0, 0, 0)
-        memory, n_rows = self.memory, len(self.layout.rows)
-        disk = sum(
-            min(self.partition_rows, n_rows - partition * self.partition_rows)
-            * self._row_bytes(points, memory.compute_dtype)
-            for partition, points in self.missing(self.points).items()
-        )
-        tokens = self.stretches(self.points).n_tokens
+        memory, unfinished = self.memory, self.unfinished_segments(self.points)
+        costs = list(self._costs(unfinished if exact else [index for index in unfinished if index <= self.lead.index]))
+        tokens, disk = (sum(cost[part] for cost in costs) for part in (0, 1))
+        if len(costs) < len(unfinished):
+            words = [self.draft.manifest.segments[index].words for index in unfinished]
+            factor = sum(words) / max(sum(words[: len(costs)]), 1)
+            tokens, disk = int(tokens * factor), int(disk * factor)
         held = self._held_bytes(self.partition_rows, memory.compute_dtype)
         on_device = memory.weight_bytes + held + self._demand.batch_bytes(min(self.batch_tokens, tokens))
         on_device = min(on_device, self.settings.max_memory_bytes or on_device)
@@ -154,10 +186,72 @@ class ExtractionPlan:
             return Estimate([label], tokens, disk, download, on_device, download)
         return Estimate([label], tokens, disk, download, held, download, gpu_bytes=on_device)
 
+    def _costs(self, indices: list[int]) -> Iterator[tuple[int, int]]:
+        """The tokens to run and the bytes to write for each of these segments."""
+        firsts, size = list(self.stored.first_rows if self.stored else [0]), self.partition_rows
+        for index in indices:
+            layout = self.lead.layout if index == self.lead.index else self.reader.lay_out(index)
+            rows = range(firsts[index], firsts[index] + len(layout.rows))
+            firsts[index + 1 : index + 2] = [rows.stop]
+            if not (missing := self._missing(self.points, rows)):
+                yield 0, 0
+                continue
+            windows = self.lead.windows if index == self.lead.index else self.source.windows(layout.alignment)
+            tokens = Stretches(missing, layout.rows, size, windows, self.batch_tokens, rows.start).n_tokens
+            counts = {n: min(rows.stop, (n + 1) * size) - max(rows.start, n * size) for n in missing}
+            dtype = self.memory.compute_dtype
+            yield tokens, sum(counts[n] * self._row_bytes(points, dtype, on_disk=True) for n, points in missing.items())
+
+    def _usable_part(self, plan: ModelPlan) -> ModelPlan:
+        """An append that was cut short goes on only with the very same data."""
+        plan = plan.within(self.draft.manifest)
+        appended = range(self.draft.n_kept, len(plan.segments)) if self.draft.is_append else ()
+        changed = (index for index in appended if plan.segments[index].read_from != self.reader.read_from(index))
+        return plan.up_to(next(changed, len(plan.segments)))
+
+    def _require_only_new_texts(self) -> None:
+        files, label = self.files, self.source.label
+        if self.stored is None and (others := [other for other in stored_labels(files) if other != label]):
+            raise ActstoreError(
+                f"{files.location} holds {', '.join(others)}, not {label}. Append with one of those, "
+                f"or first extract {label} without --append and --data."
+            )
+        if self.stored and (new := sorted(set(self.points) - set(self.earlier_points))):
+            layers = format_numbers(layer for name, layer in new if name == new[0][0])
+            raise ActstoreError(
+                f"{files.location} has no {new[0][0]} layer {layers} of {label}, and an append runs only its own "
+                "texts. Leave out --components and --layers, or first add those without --append and --data."
+            )
+
+    def _doubtful_segments(self, stored: ModelPlan) -> list[int]:
+        """Those whose tokens may have changed, though the corpus has kept its identity."""
+        # A filter's columns can change, and a chat of the first release can gain further fields.
+        rests_on_labels = stored.recipe.where or SPANS + TURNS in self.draft.manifest.kinds
+        if stored.provenance.get("tokenizer") == self.source.tokenizer_digest and not rests_on_labels:
+            return []
+        return [n for n, segment in enumerate(stored.segments) if segment.read_from != self.reader.read_from(n)]
+
+    def _layout(self, index: int, *, keep: bool) -> RowLayout:
+        key = self.source.tokenizer_digest, index
+        layout = self._layouts.get(key) or self.reader.lay_out(index)
+        if keep:
+            self._layouts[key] = layout
+        return layout
+
+    def _has_table_files(self, stored: ModelPlan, index: int) -> bool:
+        sizes = self.inventory.sizes if self.inventory else {}
+        return all(stored.table_path(name, index) in sizes for name in stored.segments[index].tables)
+
+    def _missing(self, points: list[Point], rows: range) -> dict[int, list[Point]]:
+        """For each partition that lacks some of these rows, the points at which it does."""
+        if self.inventory and rows.start < self.inventory.plan.n_rows:
+            return self.inventory.lacking(points, rows)
+        return dict.fromkeys(partitions_of(rows, self.partition_rows), points)
+
     @cached_property
     def _demand(self) -> Demand:
         least_rows = self._fixed_partition_rows or FEWEST_PARTITION_ROWS
-        longest = int(self.windows.lengths.max())
+        longest = int(self.lead.windows.lengths.max())
         return Demand(self.source.architecture.width, longest, lambda dtype: self._held_bytes(least_rows, dtype))
 
     @property
@@ -165,18 +259,19 @@ class ExtractionPlan:
         return self.stored.partition_rows if self.stored else self.settings.partition_rows
 
     def _held_bytes(self, partition_rows: int, compute_dtype: str) -> int:
-        rows = min(_PARTITIONS_HELD * partition_rows, len(self.layout.rows))
+        rows = min(_PARTITIONS_HELD * partition_rows, len(self.lead.layout.rows))
         is_pooled_in_float32 = self.settings.pool in ("mean", "max")
         return rows * self._row_bytes(self.points, "float32" if is_pooled_in_float32 else compute_dtype)
 
-    def _row_bytes(self, points: list[Point], compute_dtype: str) -> int:
+    def _row_bytes(self, points: list[Point], compute_dtype: str, *, on_disk: bool = False) -> int:
         architecture, known = self.source.architecture, self.stored.components if self.stored else {}
-        value_bytes = 4 if self.settings.stored_dtype(compute_dtype) == "float32" else 2
+        usual = self.settings.stored_dtype(compute_dtype).replace("auto", "float16")
 
         def of(component: str) -> int:
+            width, dtype = architecture.attn_width if component == "attn" else architecture.width, usual
             if component in known:
-                return known[component].row_bytes
-            return value_bytes * (architecture.attn_width if component == "attn" else architecture.width)
+                width, dtype = known[component].width, known[component].dtype
+            return row_bytes_of(width, "float32" if dtype == "int8" and not on_disk else dtype)
 
         return sum(of(component) for component, _ in points)
 

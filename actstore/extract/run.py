@@ -1,22 +1,25 @@
 """The entry points of extraction."""
 
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from actstore.compute.cluster import Cluster
-from actstore.corpus.load import SAMPLE, Data, Reading, load_corpus, read_data, shaped
-from actstore.corpus.tables import Corpus
+from actstore.corpus.load import SAMPLE, Data, load_corpus
+from actstore.corpus.segments import read_segments
+from actstore.corpus.tables import CHAT_COLUMNS, Corpus
 from actstore.extract.estimate import Estimate, check_disk
-from actstore.extract.layout import RowLayout
 from actstore.extract.settings import ExtractSettings
-from actstore.messages import notify, without_repeated_notices
+from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.query.store import Store, open_store
+from actstore.query.where import parse_where
+from actstore.store.draft import Draft
 from actstore.store.files import LOCKS, Files, Location
-from actstore.store.offers import CorpusOffer
-from actstore.store.root import CORPUS_MANIFEST, check_fits, is_store, read_corpus, read_identity, read_manifest
+from actstore.store.incoming import Staging, staging_for
+from actstore.store.locks import append_lock
+from actstore.store.plan import read_plan, stored_labels
+from actstore.store.root import CORPUS_MANIFEST, is_store, read_identity, read_manifest, require_store_or_nothing
 
 if TYPE_CHECKING:
     from actstore.extract.planning import ExtractionPlan
@@ -38,7 +41,11 @@ def extract_activations(
     """
     files, options = Files(store), ExtractSettings(**settings)
     with without_repeated_notices(), ExitStack() as running:
-        plans, save_corpus = _plan(model, data, files, tokenizer, options, dry_run=False)
+        if options.append:
+            require_store_or_nothing(files)
+            running.enter_context(append_lock(files))
+        draft = draft_for(running.enter_context(staging_for(files)), data, options)
+        plans = _plan(model, draft, tokenizer, options, dry_run=False)
         estimate = Estimate.total([plan.estimate() for plan in plans], options.delete_downloads)
         if estimate.tokens:
             notify(f"Estimate: {estimate}.")
@@ -57,7 +64,9 @@ def extract_activations(
             return clusters[pools_gpus]
 
         while plans:  # each holds a tokenizer and its windows
-            execute(plans.pop(0), cluster_of, save_corpus)
+            execute(plans.pop(0), cluster_of)
+        draft.commit()
+        _mention_append(draft, estimate.labels)
     return open_store(store)
 
 
@@ -69,25 +78,54 @@ def estimate_extraction(
     On a machine without GPUs, `gpus` costs the run for one that has them.
     """
     files, options = Files(store), ExtractSettings(**settings)
-    with without_repeated_notices():
-        plans, _ = _plan(model, data, files, tokenizer, options, dry_run=True)
-        return Estimate.total([plan.estimate() for plan in plans], options.delete_downloads)
+    with without_repeated_notices(), staging_for(files) as staging:
+        plans = _plan(model, draft_for(staging, data, options), tokenizer, options, dry_run=True)
+        return Estimate.total([plan.estimate(exact=True) for plan in plans], options.delete_downloads)
 
 
-def corpus_for(files: Files, data: Data | None, settings: ExtractSettings) -> Corpus:
+def draft_for(staging: Staging, data: Data | None, settings: ExtractSettings) -> Draft:
+    files = staging.files
+    if data is None and settings.append:
+        raise ActstoreError("--append needs --data: the texts to add.")
     if data is None and (not is_store(files) or _was_cut_short_saving_sample(files, settings)):
         data = SAMPLE
         notify("No --data given: using the bundled English sample, whose annotations are model-labelled.")
-    reading = Reading(None, []) if data is None else read_data(data, settings)
-    corpus = reading.corpus
-    if corpus is None and is_store(files):
-        corpus = read_corpus(files, read_manifest(files))
-        notify(
-            f"{'No --data given' if data is None else '--data holds no text'}: using the store's corpus, {corpus.name}."
-        )
-    corpus = shaped(reading.annotating(corpus), settings.context, settings.limit)
-    check_fits(files, corpus)
-    return corpus
+
+    def stored_corpus(cause: str) -> Corpus:
+        notify(f"{cause}: using the store's corpus, {read_manifest(files).name}.")
+        return read_manifest(files).read(files.read_table)
+
+    if data is None and settings.limit is None and settings.context == "text":
+        notify(f"No --data given: using the store's corpus, {read_manifest(files).name}.")
+        return Draft(staging, None)
+    annotated = partial(stored_corpus, "--data holds no text") if is_store(files) else lambda: None
+    segments = read_segments(stored_corpus("No --data given") if data is None else data, settings, annotated)
+    draft = Draft(staging, staging.stage_addition(segments), append=settings.append)
+    if draft.is_append:
+        _require_filtered_columns(draft)
+    return draft
+
+
+def _require_filtered_columns(draft: Draft) -> None:
+    """A model's filter is applied to every text, so the new ones must have its columns too."""
+    new = draft.given_columns
+    for plan in (read_plan(draft.files, label) for label in stored_labels(draft.files)):
+        where = parse_where(plan.recipe.where)
+        known = {name.lower() for table in draft.manifest.kinds.values() for name in table} - set(CHAT_COLUMNS)
+        if where and (
+            lacking := sorted({name.lower() for name in where.names} & known - new - {"text", "start", "end"})
+        ):
+            raise ActstoreError(
+                f"{plan.label} was extracted where {where}, and the new data has no column {lacking[0]}."
+            )
+
+
+def _mention_append(draft: Draft, labels: list[str]) -> None:
+    if draft.is_append:
+        first, total = draft.manifest.first_texts[[draft.n_kept, -1]]
+        notify(f"Appended {total - first:,} texts, numbered from {first}.")
+        if others := [label for label in stored_labels(draft.files) if label not in labels]:
+            notify(f"Other models lack them until they are next extracted: {', '.join(others)}.")
 
 
 def _was_cut_short_saving_sample(files: Files, settings: ExtractSettings) -> bool:
@@ -104,24 +142,21 @@ def _require_shared(files: Files, cluster: Cluster) -> None:
             cluster.require_on_workers(partial(files.exists, marker), files.location)
 
 
-def _plan(
-    model: Any, data: Data | None, files: Files, tokenizer: Any, settings: ExtractSettings, dry_run: bool
-) -> tuple[list["ExtractionPlan"], Callable[[], None]]:
-    """A plan for each revision, and what saves the corpus."""
-    given = corpus_for(files, data, settings)
+def _plan(model: Any, draft: Draft, tokenizer: Any, settings: ExtractSettings, dry_run: bool) -> list["ExtractionPlan"]:
+    """A plan for each revision."""
     # Not before now, so that a bad file is refused without waiting for torch.
-    from actstore.extract.planning import ExtractionPlan
+    from actstore.extract.planning import ExtractionPlan, Layouts
     from actstore.models.sources import find_models
 
     sources = find_models(model, settings, tokenizer)
-    offer = CorpusOffer(files, given, sources[0].label.partition("@")[0], is_from_files=data is not None)
+    draft.offer_as(sources[0].label.partition("@")[0])
     hardware = sources[0].survey(assume_gpus=dry_run)
-    layouts: dict[str, RowLayout] = {}
+    layouts: Layouts = {}
     plans = []
     for source in sources:
-        plan = ExtractionPlan(files, offer.corpus, source, settings, hardware, layouts)
+        plan = ExtractionPlan(draft, source, settings, hardware, layouts)
         plans.append(plan)
         if not plan.is_done:
             plan.memory.announce(source.label.partition("@")[0], dry_run=dry_run)
         source.forget_tokenizer()  # a hundred revisions' would take gigabytes
-    return plans, offer.save
+    return plans

@@ -11,7 +11,9 @@ from actstore.options import Names, Numbers, parse_names, parse_numbers
 from actstore.query.units import UNITS
 from actstore.query.where import parse_where
 from actstore.settings import setting
-from actstore.store.plan import Recipe
+from actstore.store.plan import DTYPES, Recipe
+
+_USUAL_COMPONENTS = ("resid",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +21,7 @@ class ExtractSettings(CorpusSettings, ModelSettings):
     """Keyword arguments of `extract_activations`. All but `fingerprint` are flags of `actstore extract`."""
 
     components: Names = setting(
-        ("resid",),
+        _USUAL_COMPONENTS,
         "`resid`, `attn`, `attn_out`, `mlp_out`, or a hook name or module path of the backend.",
         "A,B",
         repeatable=True,
@@ -30,7 +32,10 @@ class ExtractSettings(CorpusSettings, ModelSettings):
     )
     pool: str | None = setting(None, "How words and texts are pooled. Default: `last`.", "last|first|mean|max")
     where: str | None = setting(None, "Store only the rows that pass this filter.", "EXPR")
-    dtype: str = setting("auto", "How values are stored.", "auto|float32|float16")
+    dtype: str = setting(
+        "auto", "How values are stored. `int8` takes about half of float16's size.", "auto|float32|float16|int8"
+    )
+    append: bool = setting(False, "Add the data's texts to the store, and run only those. A repeat adds nothing.")
     partition_rows: int | None = setting(
         None, "Rows per partition, a power of two, fixed at a model's first extraction. Default: to fit memory.", "N"
     )
@@ -39,7 +44,7 @@ class ExtractSettings(CorpusSettings, ModelSettings):
         super().__post_init__()
         require_choice("unit", self.unit, UNITS)
         require_choice("pool", self.pool or "last", POOLS)
-        require_choice("dtype (Zarr has no bfloat16)", self.dtype, ("auto", "float32", "float16"))
+        require_choice("dtype (Zarr has no bfloat16)", self.dtype, ("auto", *DTYPES))
         if where := parse_where(self.where):
             parse_where(json.loads(json.dumps(str(where))))  # as it will be read from the store: within the limits too
         if self.layers is not None:
@@ -50,6 +55,10 @@ class ExtractSettings(CorpusSettings, ModelSettings):
             raise ActstoreError("--pool needs --unit word or --unit text. Stored subwords are pooled when selected.")
         if self.partition_rows is not None and self.partition_rows not in [2**power for power in range(21)]:
             raise ActstoreError(f"--partition-rows must be a power of two up to 2^20, not {self.partition_rows}.")
+
+    @property
+    def names_components(self) -> bool:
+        return self.components is not _USUAL_COMPONENTS
 
     def stored_dtype(self, compute_dtype: str) -> str:
         """`auto` where the values decide."""

@@ -4,7 +4,7 @@ The cuts, and the batches between them, depend neither on the workers nor on wha
 extraction rounds exactly as one that was never cut short.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from actstore.models.gathering import Parcel
 from actstore.models.text.batching import cut_into_lots
 from actstore.models.text.windows import Window, Windows
 from actstore.points import Point
+from actstore.store.inventory import partitions_of
 
 _MOST_RERUN = 0.08  # a text on both sides of a cut is run twice, so no cut may add more than this share
 _FEWEST_BATCHES = 8  # since a stretch's last one is not full
@@ -23,37 +24,48 @@ _FEWEST_BATCHES = 8  # since a stretch's last one is not full
 class Stretch:
     parcels: list[Parcel]  # a missing partition each
     lots: list[list[Window]]
+    lookahead: int
 
 
 class Stretches:
+    """Of one segment, whose `rows` start at `first_row`. A parcel is numbered by its first row."""
+
     def __init__(
-        self, missing: Mapping[int, list[Point]], rows: Groups, partition_rows: int, windows: Windows, batch_tokens: int
+        self,
+        missing: Mapping[int, list[Point]],
+        rows: Groups,
+        partition_rows: int,
+        windows: Windows,
+        batch_tokens: int,
+        first_row: int = 0,
     ) -> None:
         self._missing, self._rows, self._partition_rows, self._windows = missing, rows, partition_rows, windows
-        partitions = range(-(-len(rows) // partition_rows))
-        needed = [np.unique(windows.supplying(self._rows_of(partition).members)) for partition in partitions]
+        self._first_row = first_row
+        partitions = partitions_of(range(first_row, first_row + len(rows)), partition_rows)
+        needed = {partition: np.unique(windows.supplying(self._rows_of(partition).members)) for partition in partitions}
         # Looking further ahead than a partition would keep more than two of them open.
-        self.lookahead = self._tokens_in(np.unique(np.concatenate(needed))) * partition_rows // len(rows)
+        self._lookahead = self._tokens_in(np.unique(np.concatenate([*needed.values()]))) * partition_rows // len(rows)
         self._work: list[tuple[list[int], list[np.ndarray]]] = []
         for together in self._cut(needed, _FEWEST_BATCHES * batch_tokens):
             if lacking := [partition for partition in together if partition in missing]:
                 numbers = np.unique(np.concatenate([needed[partition] for partition in together]))
                 is_wanted = np.isin(numbers, np.concatenate([needed[partition] for partition in lacking]))
-                lots = cut_into_lots(windows.lengths[numbers].tolist(), batch_tokens, self.lookahead)
+                lots = cut_into_lots(windows.lengths[numbers].tolist(), batch_tokens, self._lookahead)
                 self._work.append((lacking, [numbers[lot] for lot in lots if is_wanted[lot].any()]))
         self.n_tokens = sum(self._tokens_in(lot) for _, lots in self._work for lot in lots)
 
     def __iter__(self) -> Iterator[Stretch]:
         for partitions, lots in self._work:
-            parcels = [Parcel(number, self._missing[number], self._rows_of(number)) for number in partitions]
-            yield Stretch(parcels, [[self._windows.window(number) for number in lot.tolist()] for lot in lots])
+            parcels = [Parcel(self._start_of(n), self._missing[n], self._rows_of(n)) for n in partitions]
+            windows = [[self._windows.window(number) for number in lot.tolist()] for lot in lots]
+            yield Stretch(parcels, windows, self._lookahead)
 
-    def _cut(self, needed: list[np.ndarray], enough_tokens: int) -> list[list[int]]:
+    def _cut(self, needed: dict[int, np.ndarray], enough_tokens: int) -> list[list[int]]:
         """`needed` are each partition's windows."""
         stretches: list[list[int]] = [[]]
         is_taken = np.zeros(len(self._windows.lengths), bool)
         tokens = 0  # that the last stretch is the first to run
-        for partition, numbers in enumerate(needed):
+        for partition, numbers in needed.items():
             if tokens >= enough_tokens and self._tokens_in(numbers[is_taken[numbers]]) <= _MOST_RERUN * tokens:
                 stretches.append([])
                 tokens = 0
@@ -66,5 +78,21 @@ class Stretches:
         return int(self._windows.lengths[windows].sum())
 
     def _rows_of(self, partition: int) -> Groups:
-        first = partition * self._partition_rows
-        return self._rows.take(np.arange(first, min(first + self._partition_rows, len(self._rows))))
+        stop = min((partition + 1) * self._partition_rows - self._first_row, len(self._rows))
+        return self._rows.take(np.arange(self._start_of(partition) - self._first_row, stop))
+
+    def _start_of(self, partition: int) -> int:
+        return max(partition * self._partition_rows, self._first_row)
+
+
+def in_turns(stretches: Iterable[Stretch], partition_rows: int) -> list[list[Stretch]]:
+    """Those of one turn can run at once. One that goes on in the partition where another ends must wait for it."""
+    turns: list[list[Stretch]] = []
+    last_partition, turn = -1, 0
+    for stretch in stretches:
+        turn = turn + 1 if stretch.parcels[0].number // partition_rows == last_partition else 0
+        if turn == len(turns):
+            turns.append([])
+        turns[turn].append(stretch)
+        last_partition = stretch.parcels[-1].number // partition_rows
+    return turns

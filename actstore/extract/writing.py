@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,13 @@ def write_stretches(
     with PartitionWriter(files, plan) as writer:
         receiver = _ToStore(writer, min(plan.partition_rows, plan.n_rows))
         for stretch in stretches:
-            gather_rows(model, stretch.lots, stretch.parcels, row_format(plan), batching, receiver, advance)
+            of_stretch = replace(batching, lookahead=stretch.lookahead)
+            gather_rows(model, stretch.lots, stretch.parcels, row_format(plan), of_stretch, receiver, advance)
 
 
 def row_format(plan: ModelPlan) -> RowFormat:
     widths = {name: component.width for name, component in plan.components.items()}
-    return RowFormat(plan.recipe.pool, widths, {name: component.dtype for name, component in plan.components.items()})
+    return RowFormat(plan.recipe.pool, widths, {name: stored.value_dtype for name, stored in plan.components.items()})
 
 
 class _HostBuffers:

@@ -1,5 +1,6 @@
 """Adapters, such as LoRA, through peft. They are kept unmerged, so that values are those of a loaded `PeftModel`."""
 
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,6 +11,7 @@ from actstore.models.checkpoints import Checkpoint
 from actstore.models.loading import explaining_failures
 
 _SAVED_PREFIX = "base_model.model."
+_COPY_OF_SAVED_MODULE = re.compile(r"\.(modules_to_save|original_module)\.weight$")
 
 
 def require_peft(adapter: Checkpoint) -> None:
@@ -47,6 +49,8 @@ def add_adapter(model: Any, adapter: Checkpoint) -> None:
                 "--compute-dtype, or a checkpoint that peft's merge_and_unload has merged."
             )
         expected = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+        # For a table of embeddings that has grown, peft saves the module once more under each of its inner names.
+        weights = {name: weight for name, weight in weights.items() if not _COPY_OF_SAVED_MODULE.search(name)}
         unplaced = peft.set_peft_model_state_dict(wrapped, weights).unexpected_keys
     lacking = [name for name in expected if name.startswith(prefix) and name not in weights and "pooler" not in name]
     if misfits := [*unplaced, *lacking]:
@@ -88,6 +92,8 @@ def _fit_embeddings(model: Any, named_as_saved: Any, weights: dict[str, torch.Te
 
 def _require_in_layers(config: Any, owner: str) -> None:
     kind = getattr(config.peft_type, "value", config.peft_type)
+    if getattr(config, "layer_replication", None):
+        raise ActstoreError(f"{owner} has an adapter that repeats layers. Merge it, and save it as a deeper model.")
     if config.is_prompt_learning or kind in ("XLORA", "POLY") or getattr(config, "alora_invocation_tokens", None):
         raise ActstoreError(
             f"{owner} has a {kind} adapter that acts on the prompt and not only within layers, so it cannot be read."

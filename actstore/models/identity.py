@@ -84,12 +84,14 @@ def rounding_at(compute_dtype: str, layer: int) -> float:
     return min(_ROUNDING[compute_dtype] * (2 + layer), 0.05) if compute_dtype in _ROUNDING else 1e-3
 
 
-def are_alike(values: np.ndarray, reference: np.ndarray, compute_dtype: str, layer: int) -> bool:
-    """Whether one model can have computed both, perhaps on another device."""
+def are_alike(
+    values: np.ndarray, reference: np.ndarray, compute_dtype: str, layer: int, further_error: float = 0
+) -> bool:
+    """Whether one model can have computed both, perhaps on another device. `further_error` is that of storing them."""
     if values.shape != reference.shape:
         return False
     errors = relative_errors(values, reference)
-    tolerance = rounding_at(compute_dtype, layer) * (4 if compute_dtype in _ROUNDING else 2)
+    tolerance = rounding_at(compute_dtype, layer) * (4 if compute_dtype in _ROUNDING else 2) + further_error
     return bool(np.median(errors) < tolerance and errors.max() < _WORST_ROW_FACTOR * tolerance)
 
 

@@ -12,6 +12,7 @@ from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -41,6 +42,7 @@ from actstore.models.text.tokenising import leading_token, tokenise
 from actstore.models.text.windows import Windows
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
+_loaded_weights: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 _FIXED_TEXT = "The Cat sat on a mat, and then she slept."
 
 
@@ -133,6 +135,10 @@ class ModelSource(ABC):
         memory.announce(self.label)
         with self.loaded(memory) as model:
             embeddings = model.runner.base.get_input_embeddings()
+            if not isinstance(embeddings, torch.nn.Embedding):  # an adapter wraps it, and its weights are the base's
+                ids = torch.arange(len(embeddings.weight), device=model.runner.device)
+                with torch.no_grad():
+                    return embeddings(ids).cpu().float().numpy()
             with align_module_device(embeddings):
                 return embeddings.weight.detach().cpu().float().numpy()
 
@@ -198,13 +204,14 @@ class SavedModel(ModelSource):
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
-        # The previous checkpoint may linger in reference cycles, and two need not fit.
-        gc.collect()
+        if _loaded_weights:  # the previous checkpoint lingers in reference cycles, and two need not fit
+            gc.collect()
         torch.cuda.empty_cache()
         with tempfile.TemporaryDirectory(prefix="actstore-offload-") as offload_folder:
             model, absent = loading.load_weights(self._checkpoint, self.config, self.settings, memory, offload_folder)
             if self._checkpoint.adapter and not self.settings.random_init:
                 add_adapter(model, self._checkpoint.adapter)
+            _loaded_weights.update({id(weight): weight for weight in model.parameters()})
             hashes = fingerprints(model, absent)
             if self.backend == "transformer-lens":
                 model = wrap_in_bridge(model, self.tokenizer, self._checkpoint.config_location)

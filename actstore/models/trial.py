@@ -53,10 +53,17 @@ def try_model(
     components: Sequence[str],
     layers: Numbers | None,
     further: Sequence[Point] = (),
+    *,
+    may_be_longer: bool = False,
 ) -> Trial:
-    """On the texts of a few of `tokens`. Refuses weights that the settings do not allow."""
+    """On the texts of a few of `tokens`. Refuses weights that the settings do not allow.
+
+    `may_be_longer` says that texts beyond these windows will be run too.
+    """
     sample = windows.holding(tokens[np.linspace(0, len(tokens) - 1, _TEXTS + 1).astype(int)])
     longest = windows.window(int(windows.lengths.argmax()))
+    if may_be_longer:
+        longest = Window(np.resize(longest.ids, source.max_length), np.arange(source.max_length))
     trial = engine.call(partial(_run_trial, components, layers, further, sample, longest))
     if source.settings.fingerprint not in (None, *trial.identity.fingerprints):
         raise different_weights(source, trial.identity, str(source.settings.fingerprint))
@@ -65,10 +72,15 @@ def try_model(
     return replace(trial, identity=replace(trial.identity, token_sketch=source.token_sketch))
 
 
-def different_weights(source: ModelSource, identity: Identity, expected: str) -> ActstoreError:
+def different_weights(
+    source: ModelSource, identity: Identity, expected: str, adapter: str | None = None
+) -> ActstoreError:
+    origin = source.origin()
+    name = " with the adapter ".join(filter(None, [origin["model"] or source.label, origin["adapter"]]))
+    advice = f" The probe's own had the adapter {adapter}: name it with --adapter." if adapter else ""
     return ActstoreError(
-        f"{source.origin()['model'] or source.label} is a different model: its weights have the fingerprint "
-        f"{identity.fingerprints[0]}, not {expected}."
+        f"{name} is a different model: its weights have the fingerprint {identity.fingerprints[0]}, "
+        f"not {expected}.{advice}"
     )
 
 

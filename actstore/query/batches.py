@@ -7,6 +7,7 @@ import numpy as np
 
 from actstore.compute.jobs import prefetched
 from actstore.messages import ActstoreError
+from actstore.query.compact import CompactUnits
 from actstore.query.selection import StoredUnits
 from actstore.query.source import Layer
 
@@ -29,8 +30,8 @@ class Batches:
     once and shuffled row by row. `position` is the `start` that would go on after the last batch iterated over.
     """
 
-    def __init__(self, reader: Layer, units: StoredUnits, shuffling: Shuffling, start: int) -> None:
-        size, ranks, count = shuffling.batch_size, shuffling.world_size, len(units.items)
+    def __init__(self, reader: Layer, units: StoredUnits | CompactUnits, shuffling: Shuffling, start: int) -> None:
+        size, ranks, count = shuffling.batch_size, shuffling.world_size, len(units)
         if size < 1 or not 0 <= shuffling.rank < ranks or shuffling.seed < 0:
             raise ActstoreError(
                 "batches needs a batch_size from 1, a seed from 0, and a rank from 0 to below world_size."
@@ -74,7 +75,7 @@ class Batches:
     def tokens(self, index: int) -> np.ndarray:
         """The `token` coordinate, as in `select`, of each row of a batch."""
         batch = range(self._start, self._total)[index]
-        return self._units.items[self._rows(batch // self._per_buffer)[self._within_buffer(batch)]]
+        return self._units.items_at(self._rows(batch // self._per_buffer)[self._within_buffer(batch)])
 
     def _rows(self, buffer: int) -> np.ndarray:
         places = np.arange(
@@ -85,7 +86,7 @@ class Batches:
         return random.permutation(self._run_starts[runs] + places - self._run_offsets[runs])
 
     def _read(self, buffer: int) -> np.ndarray:
-        return self._reader.read(self._units.rows.take(self._rows(buffer)), self._units.pool)
+        return self._reader.read(self._units.rows_at(self._rows(buffer)), self._units.pool)
 
     def _within_buffer(self, batch: int) -> slice:
         return slice(*(self._bounds[batch : batch + 2] - self._bounds[batch - batch % self._per_buffer]))

@@ -1,15 +1,17 @@
 """What a store holds, as plain data."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS
+from actstore.corpus.tables import PAIRS, TURNS
 from actstore.query.selection import choose_models
 from actstore.query.source import Source
+from actstore.store.manifest import SPANS, Manifest, Needed
 from actstore.store.plan import ModelPlan
-from actstore.store.root import FORMAT_VERSION
+from actstore.store.records import packing_errors
 from actstore.tasks.overview import describe_tasks
 
 COMPONENT_MEANINGS = {
@@ -21,42 +23,64 @@ COMPONENT_MEANINGS = {
 
 
 def describe(source: Source) -> dict[str, Any]:
-    corpus = source.corpus()
+    manifest = source.manifest().described(source.read_table)
     plans = choose_models(source, None) if source.labels() else []
+    splits, words_per_text = Counter[str](), Counter[int]()
+    for index in range(len(manifest.segments)):
+        corpus = manifest.read_segment(index, source.read_table, Needed(["split"], ["text"]))
+        splits.update(corpus.texts["split"].value_counts(sort=False).to_dict())
+        words_per_text.update(_counted(np.bincount(corpus.words["text"], minlength=len(corpus.texts))))
     return {
         "store": source.location,
-        "format_version": FORMAT_VERSION,
+        "format_version": source.format_version(),
         "corpus": {
-            "name": corpus.name,
-            "identity": corpus.identity,
-            "texts": len(corpus.texts),
-            "words": len(corpus.words),
-            "splits": {
-                name: int(n) for name, n in corpus.texts["split"].value_counts(sort=False).items() if name and n
-            },
-            "words_per_text": _spread(np.bincount(corpus.words["text"], minlength=len(corpus.texts))),
-            "text_columns": [name for name in corpus.texts if name not in TEXT_COLUMNS],
-            "word_columns": [name for name in corpus.words if name not in WORD_COLUMNS],
+            "name": manifest.name,
+            "identity": manifest.state,
+            "texts": int(manifest.first_texts[-1]),
+            "words": int(manifest.first_words[-1]),
+            "additions": [
+                int(manifest.first_texts[run.stop] - manifest.first_texts[run.start]) for run in manifest.additions
+            ],
+            "splits": {name: count for name, count in splits.items() if name and count},
+            "words_per_text": _spread(words_per_text),
+            "text_columns": list(manifest.kinds["text_labels"]),
+            "word_columns": list(manifest.kinds["word_labels"]),
         },
-        "tasks": describe_tasks(corpus),
-        "models": {plan.label: _describe_model(source, plan) for plan in plans},
+        "tasks": _describe_tasks(source, manifest),
+        "models": {plan.label: _describe_model(source, manifest, plan) for plan in plans},
     }
 
 
-def _describe_model(source: Source, plan: ModelPlan) -> dict[str, Any]:
-    progress = source.progress(plan)
-    words = source.table(plan, "words")
-    tokens_per_word = words["stop_token"] - words["first_token"]
+def _describe_tasks(source: Source, manifest: Manifest) -> dict[str, Any]:
+    """From the labels alone, where only texts have any."""
+    has_spans = any(
+        table.startswith(SPANS) and table.removeprefix(SPANS) not in (TURNS, PAIRS) for table in manifest.kinds
+    )
+    if has_spans or manifest.kinds["word_labels"] or not manifest.is_segmented:
+        return describe_tasks(source.corpus())
+    labels = manifest.kinds["text_labels"]
+    return describe_tasks(manifest.read(source.read_table, Needed(labels))) if set(labels) - {"split"} else {}
+
+
+def _describe_model(source: Source, manifest: Manifest, plan: ModelPlan) -> dict[str, Any]:
+    progress, tokens_per_word = source.progress(plan), Counter[int]()
+    for index, segment in enumerate(plan.segments):
+        words = source.read_table(plan.table_path("words", index), segment.tables["words"])
+        tokens_per_word.update(_counted((words["stop_token"] - words["first_token"]).to_numpy()))
+    first_tokens = source.read_table(plan.table_path("tokens", 0), plan.segments[0].tables["tokens"])
+    n_split = tokens_per_word.total() - tokens_per_word[0] - tokens_per_word[1]
+    lacking = int(manifest.first_texts[-1] - manifest.first_texts[len(plan.segments)])
     return {
-        "complete": progress.partitions == plan.n_partitions,
+        "complete": progress.partitions == plan.n_partitions and not lacking,
+        "texts_lacking": lacking,
         "partitions": plan.n_partitions,
         "partitions_done": progress.partitions,
         "rows": plan.n_rows,
         "bytes": progress.bytes,
-        "tokens": len(source.table(plan, "tokens")),
-        "token_columns": list(source.table(plan, "tokens")),
-        "tokens_per_word": {**_spread(tokens_per_word.to_numpy()), "share_split": float((tokens_per_word > 1).mean())},
-        "words_without_token": int((tokens_per_word == 0).sum()),
+        "tokens": plan.first_tokens[-1] or len(first_tokens),
+        "token_columns": list(first_tokens),
+        "tokens_per_word": {**_spread(tokens_per_word), "share_split": n_split / max(tokens_per_word.total(), 1)},
+        "words_without_token": tokens_per_word[0],
         "revision": plan.revision,
         "step": plan.step,
         "recipe": asdict(plan.recipe),
@@ -67,6 +91,8 @@ def _describe_model(source: Source, plan: ModelPlan) -> dict[str, Any]:
                 "width": component.width,
                 "heads": component.heads,
                 "dtype": component.dtype,
+                "sparse": component.sparse,
+                "error": packing_errors(plan, progress).get(name),
                 "meaning": COMPONENT_MEANINGS.get(name, f"from the {plan.recipe.backend} backend"),
             }
             for name, component in plan.components.items()
@@ -74,11 +100,16 @@ def _describe_model(source: Source, plan: ModelPlan) -> dict[str, Any]:
     }
 
 
-def _spread(counts: np.ndarray) -> dict[str, float]:
-    counts = counts if len(counts) else np.zeros(1, int)
+def _counted(numbers: np.ndarray) -> dict[int, int]:
+    return {number: count for number, count in enumerate(np.bincount(numbers).tolist()) if count}
+
+
+def _spread(counts: Counter[int]) -> dict[str, float]:
+    numbers, times = np.array(sorted(counts.items()) or [(0, 1)]).T
+    middle = np.searchsorted(np.cumsum(times), [(times.sum() - 1) // 2, times.sum() // 2], side="right")
     return {
-        "mean": float(counts.mean()),
-        "median": float(np.median(counts)),
-        "min": int(counts.min()),
-        "max": int(counts.max()),
+        "mean": float(np.average(numbers, weights=times)),
+        "median": float(numbers[middle].mean()),
+        "min": int(numbers[0]),
+        "max": int(numbers[-1]),
     }

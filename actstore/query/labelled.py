@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from actstore.corpus.tables import same_values
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.options import Names, Numbers, format_numbers, parse_numbers
@@ -65,7 +67,7 @@ def select(source: Source, request: Request) -> xr.DataArray:
     coordinates = {
         **model_coordinates(plans),
         "layer": layers,
-        **token_coordinates(source.corpus(), source.table(plans[0], "tokens"), unit, items),
+        **token_coordinates(source, plans[0], unit, items),
         **head_coordinates(components, heads[0]),
     }
     attributes = {
@@ -100,11 +102,22 @@ def _layer_axis(plans: list[ModelPlan], layers_of: list[list[int]], request: Req
 def _choose_comparable_units(source: Source, plans: list[ModelPlan], unit: str, request: Request) -> list[StoredUnits]:
     advice = "Select them one at a time"
     _require_same("extraction filter", plans, [plan.recipe.where for plan in plans], advice)
-    first = source.table(plans[0], "tokens")
-    if unit == "subword" and not all(source.table(plan, "tokens").equals(first) for plan in plans[1:]):
+    if unit == "subword" and not all(_have_same_tokens(source, plans[0], plan) for plan in plans[1:]):
         raise ActstoreError(f"These models read the corpus as different subwords. {advice}, or with unit='word'.")
     pool = request.pool or next((plan.recipe.pool for plan in plans if plan.recipe.pool), None)
     return [choose_units(source, plan, unit, pool, request.where) for plan in plans]
+
+
+def _have_same_tokens(source: Source, one: ModelPlan, other: ModelPlan) -> bool:
+    """In the segments that both have."""
+
+    def tokens(plan: ModelPlan, index: int) -> pd.DataFrame:
+        return source.read_table(plan.table_path("tokens", index), plan.segments[index].tables["tokens"])
+
+    return all(
+        ours.tables["tokens"] == theirs.tables["tokens"] or same_values(tokens(one, index), tokens(other, index))
+        for index, (ours, theirs) in enumerate(zip(one.segments, other.segments, strict=False))
+    )
 
 
 def _require_same(what: str, plans: list[ModelPlan], values: list, advice: str) -> None:

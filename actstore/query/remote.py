@@ -1,6 +1,5 @@
 """The client of `actstore serve`. It fetches the tables once, and then only the pooled rows that are wanted."""
 
-import io
 import json
 import os
 import time
@@ -13,13 +12,13 @@ from typing import Any
 
 import httpx
 import numpy as np
-import pandas as pd
 
 from actstore.compute.checksums import checksum
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, DamagedStoreError, require_choice
 from actstore.query.connection import Connection, read_into
 from actstore.query.source import Layer, Source
+from actstore.store.manifest import Manifest
 from actstore.store.plan import ModelPlan, plan_from
 from actstore.store.records import Progress, require_finished
 from actstore.store.root import require_readable
@@ -35,14 +34,11 @@ class RemoteSource(Source):
         self._fetched: tuple[float, dict[str, Any]] | None = None
         super().__init__(self._connection.url)
 
-    def manifest(self) -> dict[str, Any]:
-        return dict(self._state()["manifest"])
+    def format_version(self) -> int:
+        return int(self._state()["format_version"])
 
     def labels(self) -> list[str]:
         return list(self._state()["models"])
-
-    def plan(self, label: str) -> ModelPlan:
-        return plan_from(label, self._model(label)["plan"])
 
     def progress(self, plan: ModelPlan) -> Progress:
         return Progress(**self._model(plan.label)["progress"])
@@ -58,22 +54,28 @@ class RemoteSource(Source):
         done = self.progress(plan).partitions_by_layer[component]
         for layer in layers:
             require_finished(plan, component, layer, done[str(layer)])
-        place = {"model": plan.label, "version": plan.version, "component": component}
+        place = {"model": plan.label, "version": plan.versions[-1], "component": component}
         return {
             layer: _RemoteLayer(self._connection, {**place, "layer": layer}, plan.components[component].width)
             for layer in layers
         }
 
     def presence_check(self) -> Callable[[], bool]:
-        return partial(_serves_corpus, self._connection, self.manifest()["identity"])
+        return partial(_serves_corpus, self._connection, self.manifest().identity)
 
-    def _read_table(self, path: str, expected: int) -> pd.DataFrame:
+    def _read_manifest(self) -> Manifest:
+        return Manifest.of(self._state()["manifest"])
+
+    def _read_plan(self, label: str) -> ModelPlan:
+        return plan_from(label, self._model(label)["plan"])
+
+    def _read_checked(self, path: str, expected: int) -> bytes:
         data = self._connection.ask(f"zarr/{urllib.parse.quote(path)}", lambda reply: reply.read())
         if checksum(data) != expected:
             raise DamagedStoreError(
                 f"{path} from {self.location} fails its checksum. Run `actstore verify` on the server."
             )
-        return pd.read_parquet(io.BytesIO(data))
+        return data
 
     def _model(self, label: str) -> dict[str, Any]:
         models = self._state()["models"]

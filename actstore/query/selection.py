@@ -1,14 +1,17 @@
 """Resolves the models, layers, heads and rows that a user asks for against what a store holds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from actstore.compute.arrays import Array
 from actstore.groups import POOLS, Groups
-from actstore.messages import ActstoreError, require_choice
+from actstore.messages import ActstoreError, require_choice, with_common_notices
 from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
-from actstore.query.source import Source, Tables
+from actstore.query.segments import SegmentTables, is_about_texts, passing_texts
+from actstore.query.source import Source, Tables, first_items
 from actstore.query.units import UNITS, Columns, select_units, tokens_of_ranges
 from actstore.query.where import parse_where
 from actstore.store.plan import ModelPlan
@@ -21,6 +24,15 @@ class StoredUnits:
     items: np.ndarray
     rows: Groups
     pool: str
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def items_at(self, positions: np.ndarray) -> np.ndarray:
+        return self.items[positions]
+
+    def rows_at(self, positions: np.ndarray) -> Groups:
+        return self.rows.take(positions)
 
     def with_rows(self) -> "StoredUnits":
         """Without the units that have no token."""
@@ -103,8 +115,10 @@ def default_unit(plan: ModelPlan) -> str:
 def choose_units(source: Tables, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> StoredUnits:
     """The units that pass both `where` and the extraction's own filter, if the stored rows give them exactly."""
     require_choice("unit", unit, UNITS)
-    recipe = plan.recipe
-    pool = require_choice("pool", pool or recipe.pool or "last", POOLS)
+    recipe, pool = plan.recipe, choose_pool(plan, pool)
+    if isinstance(source, Source) and source.manifest().is_segmented:
+        parts = list(units_by_segment(source, plan, unit, pool, where))
+        return StoredUnits(np.concatenate([part.items for part in parts]), Groups.joined([p.rows for p in parts]), pool)
     corpus, alignment = source.corpus(), source.alignment(plan)
     units = select_units(corpus, alignment, unit, parse_where(recipe.where, where), pool)
     if not holds_pooled_rows(plan):
@@ -114,10 +128,34 @@ def choose_units(source: Tables, plan: ModelPlan, unit: str, pool: str | None, w
     further = None if str(parse_where(where)) == recipe.where else parse_where(where)
     keeps_units_whole = Columns(corpus, alignment.tokens, unit).levels(further) <= {unit, "text"}
     stored_items = source.table(plan, "rows")["item"].to_numpy()
-    rows = np.searchsorted(stored_items, units.items).clip(max=len(stored_items) - 1)
-    if (unit, pool) != (recipe.unit, recipe.pool) or not keeps_units_whole or any(stored_items[rows] != units.items):
+    rows = np.searchsorted(stored_items, units.items)
+    are_stored = np.array_equal(np.append(stored_items, -1)[rows], units.items)
+    if (unit, pool) != (recipe.unit, recipe.pool) or not keeps_units_whole or not are_stored:
         raise _not_stored(plan, unit, pool)
     return StoredUnits(units.items, Groups.of_singles(np.where(units.groups.sizes > 0, rows, -1)), pool)
+
+
+def choose_pool(plan: ModelPlan, pool: str | None) -> str:
+    return require_choice("pool", pool or plan.recipe.pool or "last", POOLS)
+
+
+def units_by_segment(source: Source, plan: ModelPlan, unit: str, pool: str, where: str | None) -> Iterator[StoredUnits]:
+    segments = range(len(source.manifest().segments))
+    return with_common_notices(partial(units_in_segment, source, plan, unit, pool, where), segments)
+
+
+def units_in_segment(
+    source: Source, plan: ModelPlan, unit: str, pool: str, where: str | None, index: int
+) -> StoredUnits:
+    """Numbered as in the whole store. Where no text of the segment passes, its words and tokens are not read."""
+    manifest, parsed = source.manifest(), parse_where(plan.recipe.where, where)
+    about_texts = [part for part in (parsed.conditions if parsed else ()) if is_about_texts(part, manifest)]
+    if about_texts and not passing_texts(source, index, about_texts).any():
+        return StoredUnits(np.zeros(0, np.int64), Groups.joined([]), pool)
+    tables = SegmentTables(source, index, parsed.names if parsed else (), with_words=unit == "word")
+    units = choose_units(tables, plan, unit, pool, where)
+    items = units.items + first_items(plan, manifest, unit)[index]
+    return StoredUnits(items, units.rows.shifted(plan.first_rows[index]), pool)
 
 
 def choose_ranges(
@@ -134,7 +172,7 @@ def choose_ranges(
 
 def holds_pooled_rows(plan: ModelPlan) -> bool:
     """Whether rows stand for whole words or texts, as opposed to single tokens."""
-    return plan.recipe.pool in ("mean", "max") or plan.recipe.backend == "array"
+    return plan.recipe.pool in ("mean", "max") or (plan.recipe.backend == "array" and plan.recipe.unit != "subword")
 
 
 def rows_of_tokens(source: Tables, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:

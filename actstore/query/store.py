@@ -7,19 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from actstore.messages import ActstoreError
+from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, format_numbers
 from actstore.query.batches import Batches, Shuffling
+from actstore.query.compact import CompactUnits
 from actstore.query.describe import describe
-from actstore.query.selection import choose_layers, choose_models, choose_units
+from actstore.query.selection import StoredUnits, choose_layers, choose_models, choose_pool, choose_units
 from actstore.query.source import FileSource, Source
+from actstore.query.units import UNITS
 from actstore.query.where import parse_where
 from actstore.store.files import Location, is_served
+from actstore.store.manifest import Needed
 
 if TYPE_CHECKING:
     import xarray as xr
 
 _FEWEST_RUNS_IN_BUFFER = 1024
+_MOST_BUFFER_ROWS = 1 << 19  # the numbers of very narrow rows would take more time and memory than the rows
 
 
 class Store:
@@ -39,11 +43,14 @@ class Store:
     @property
     def texts(self) -> pd.DataFrame:
         """A row per text, indexed like the `text` coordinate: the string in column `text`, then its annotations."""
-        return self._source.corpus().texts.copy()
+        manifest = self._source.manifest()
+        if not manifest.is_segmented:
+            return self._source.corpus().texts.copy()
+        return manifest.read(self._source.read_table, Needed(["text", *manifest.kinds["text_labels"]])).texts
 
     def info(self) -> dict[str, Any]:
         """The corpus, and each model's settings, provenance and progress, as plain data."""
-        return describe(self._source)
+        return describe(self._source.now())
 
     def select(
         self,
@@ -71,7 +78,7 @@ class Store:
         """
         from actstore.query.labelled import Request, select  # xarray takes a while to load, and probes do without
 
-        return select(self._source, Request(model, component, layers, heads, unit, pool, where, join))
+        return select(self._source.now(), Request(model, component, layers, heads, unit, pool, where, join))
 
     def batches(
         self,
@@ -101,7 +108,8 @@ class Store:
             drop_last: Give only full batches.
             buffer_bytes: How much is shuffled row by row at once. Up to three buffers are in memory.
         """
-        plans = choose_models(self._source, model)
+        source = self._source.now()
+        plans = choose_models(source, model)
         layers = choose_layers(plans[0], component, layer)
         if len(plans) > 1 or len(layers) > 1:
             choices = ", ".join(plan.label for plan in plans) if len(plans) > 1 else f"layers {format_numbers(layers)}"
@@ -110,17 +118,22 @@ class Store:
         named = parse_where(plan.recipe.where, where)
         if unit == "subword" and not (named and "special" in named.names):
             where = str(parse_where(where, "not special"))
-        units = choose_units(self._source, plan, unit, pool, where).with_rows()
         stored = plan.components[component]
         buffer_rows = buffer_bytes // (4 * stored.width)
+        units: StoredUnits | CompactUnits
+        if source.manifest().is_segmented:
+            units = CompactUnits.of(source, plan, require_choice("unit", unit, UNITS), choose_pool(plan, pool), where)
+            buffer_rows = min(buffer_rows, _MOST_BUFFER_ROWS)
+        else:
+            units = choose_units(source, plan, unit, pool, where).with_rows()
         run_rows = min(stored.chunk_rows, max(1, buffer_rows // _FEWEST_RUNS_IN_BUFFER))
         shuffling = Shuffling(batch_size, seed, rank, world_size, drop_last, run_rows, buffer_rows)
-        return Batches(self._source.readers(plan, component, layers)[layers[0]], units, shuffling, start)
+        return Batches(source.readers(plan, component, layers)[layers[0]], units, shuffling, start)
 
 
 def open_store(store: Location) -> Store:
     """Open a store by its path, its fsspec URL, or the `http://` address of `actstore serve`."""
-    return Store(source_of(store))
+    return Store(_opened(store))
 
 
 def export(selection: xr.DataArray, out: Location) -> list[Path]:
@@ -134,6 +147,11 @@ def export(selection: xr.DataArray, out: Location) -> list[Path]:
 
 
 def source_of(store: Store | Location) -> Source:
+    """As it is now."""
+    return _opened(store).now()
+
+
+def _opened(store: Store | Location) -> Source:
     if isinstance(store, Store):
         return store._source
     if is_served(store):

@@ -60,7 +60,7 @@ class Columns:
         name, level = self.resolve(name)
         rows = rows_by_level[level]
         if name == "text":
-            return rows
+            return rows + self._corpus.first_text
         column = self._corpus.lower if name == "lower" else self._tables[level][name].array
         absent = rows < 0
         if not isinstance(column, pd.Categorical):

@@ -39,6 +39,13 @@ class Where:
     def __str__(self) -> str:
         return _Checked(ast.unparse(self._tree))
 
+    @property
+    def conditions(self) -> list["Where"]:
+        """Those that must all hold."""
+        if isinstance(self._tree, ast.BoolOp) and isinstance(self._tree.op, ast.And):
+            return [condition for operand in self._tree.values for condition in Where(operand).conditions]
+        return [self]
+
     def evaluate(self, columns: Mapping[str, Column]) -> np.ndarray:
         """Which rows pass, given equally long columns for all of `names`."""
         return _evaluate(self._tree, columns)
@@ -147,7 +154,7 @@ def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: Mapp
     name, other = (left.id, right) if isinstance(left, ast.Name) else (ast.unparse(right), left)
     literals = [_literal(value) for value in (other.elts if isinstance(other, _LISTS) else [other])]
     column = columns[name]
-    if is_ordering or not any(isinstance(literal, str) for literal in literals):
+    if (is_ordering and _has_values(column)) or not any(isinstance(literal, str) for literal in literals):
         column = _numbers_if_mostly(name, column)
     for literal in literals:
         if isinstance(literal, str) != _holds_text(column):
@@ -171,10 +178,15 @@ def _numbers_if_mostly(name: str, column: Column) -> Column:
     if not isinstance(column, pd.Categorical):
         return column
     distinct = column.categories.tolist()
-    if not (strays := strays_among_numbers(distinct)):
+    if strays := strays_among_numbers(distinct):
+        notify(f"In where, {name} is compared as numbers, and {' and '.join(map(repr, strays[:3]))} as having none.")
+    elif not all(NUMBER.fullmatch(value) for value in distinct if value):  # else the strays are in other segments
         return column
-    notify(f"In where, {name} is compared as numbers, and {' and '.join(map(repr, strays[:3]))} as having none.")
     return np.array([float(value) if NUMBER.fullmatch(value) else np.nan for value in distinct])[column.codes]
+
+
+def _has_values(column: Column) -> bool:
+    return not isinstance(column, pd.Categorical) or any(column.categories)
 
 
 def _holds_text(column: Column) -> bool:

@@ -100,6 +100,7 @@ def _superseded(results: Results) -> dict[str, int]:
 
 def _facts(entry: dict[str, Any]) -> dict[str, str]:
     return {
+        **({"Texts in the store": f"{entry['corpus_state']['texts']:,}"} if "corpus_state" in entry else {}),
         "Models": ", ".join(entry["models"]),
         "Extraction": _spelt(entry["extraction"]),
         "Settings": _spelt(entry["settings"]),

@@ -58,6 +58,7 @@ def _info_listings(info: dict[str, Any]) -> Iterator[Listing]:
     lengths = corpus["words_per_text"]
     facts = {
         "texts": f"{corpus['texts']:,}: {_counts(corpus['splits'])}".removesuffix(": "),
+        "added as": " + ".join(f"{count:,}" for count in corpus["additions"]) if len(corpus["additions"]) > 1 else "",
         "words": f"{corpus['words']:,} (per text: {_spread(lengths)})",
         "word columns": ", ".join(corpus["word_columns"]),
         "text columns": ", ".join(corpus["text_columns"]),
@@ -82,6 +83,8 @@ def _info_listings(info: dict[str, Any]) -> Iterator[Listing]:
 def _model_facts(model: dict[str, Any]) -> dict[str, str]:
     recipe, words = model["recipe"], model["tokens_per_word"]
     state = f"UNFINISHED: {model['partitions_done']:,} of {model['partitions']:,} partitions"
+    if model.get("texts_lacking"):
+        state = f"LACKS the last {model['texts_lacking']:,} texts"
     settings = (
         f"{name.replace('_', '-')} {value}".removesuffix(" True")
         for name, value in recipe.items()
@@ -101,7 +104,10 @@ def _model_facts(model: dict[str, Any]) -> dict[str, str]:
     for name, component in model["components"].items():
         heads = f" in {component['heads']} heads" if component["heads"] else ""
         shape = f"layers {format_numbers(component['layers'])}, width {component['width']:,}{heads}"
-        facts[name] = f"{shape}, {component['dtype']}: {component['meaning']}"
+        stored = f"sparse {component['dtype']}" if component.get("sparse") else component["dtype"]
+        if errors := component.get("error"):
+            stored += f" (a row is off by {min(errors.values()):.2%} to {max(errors.values()):.2%}, by layer)"
+        facts[name] = f"{shape}, {stored}: {component['meaning']}"
     return facts
 
 

@@ -1,13 +1,11 @@
 """Routes that say what a store holds."""
 
-from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter
 
 from actstore.messages import DamagedStoreError
 from actstore.service.served import Page, Served, ThePage, TheStore
-from actstore.store.root import FORMAT_VERSION
 
 router = APIRouter()
 
@@ -39,16 +37,16 @@ async def state(served: TheStore) -> dict[str, Any]:
 
 
 def _state(served: Served) -> dict[str, Any]:
-    source = served.source
+    source = served.source.now()
     models: dict[str, Any] = {}
     for label in source.labels():
         try:
             plan = source.plan(label)
             models[label] = {
-                "plan": asdict(plan),
-                "progress": asdict(source.progress(plan)),
+                "plan": plan.as_json(),
+                "progress": source.progress(plan).as_json(),
                 "value_digests": source.value_digests(plan),
             }
         except DamagedStoreError as error:
             models[label] = {"damage": str(error)}
-    return {"format_version": FORMAT_VERSION, "manifest": source.manifest(), "models": models}
+    return {"format_version": source.format_version(), "manifest": source.manifest().as_json(), "models": models}

@@ -127,7 +127,7 @@ async def rows(
 
     def prepare() -> tuple[Iterator[memoryview], int]:
         plan = served.source.plan(model)
-        if plan.version != version:
+        if version not in plan.versions:
             raise Refusal(409, "changed", f"{model} has been extracted anew since it was selected. Select it again.")
         if choose_layers(plan, component, layer) != [layer]:
             raise ActstoreError(f"{component} has no layer {layer}.")

@@ -15,7 +15,7 @@ from actstore.store.files import Files
 
 router = APIRouter()
 _PATH = re.compile(r"zarr\.json|(corpus|models)(/\w[\w.@+\[\]-]{0,200}){1,8}", re.ASCII)
-_SHARD = re.compile(r"models/([^/]+)/([^/]+)/activations/c/([0-9]{1,9})/([0-9]{1,9})/0")
+_SHARD = re.compile(r"models/([^/]+)/([^/]+)/(?:activations|packed)/c/([0-9]{1,9})/([0-9]{1,9})/0")
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
 _ANSWERS: dict = {
     200: {"content": {"application/octet-stream": {}}},

@@ -1,10 +1,17 @@
 """Adds annotations to a store's corpus, without running a model."""
 
+from typing import Any
+
 from actstore.corpus.load import Data, read_data
+from actstore.corpus.segments import in_segments
 from actstore.corpus.settings import FileSettings
+from actstore.corpus.tables import Corpus
+from actstore.messages import notify
 from actstore.store.files import Files, Location
+from actstore.store.incoming import staging_for
 from actstore.store.locks import corpus_lock
-from actstore.store.root import read_corpus, read_manifest, write_corpus
+from actstore.store.manifest import Manifest
+from actstore.store.root import read_manifest, write_manifest
 
 
 def annotate(
@@ -32,5 +39,44 @@ def annotate(
         format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
     )
     reading = read_data(data, settings)
-    with corpus_lock(files) as files:
-        write_corpus(files, reading.added_to(read_corpus(files, read_manifest(files)), replace))
+    with corpus_lock(files) as files, staging_for(files) as staging:
+        manifest = read_manifest(files).described(files.read_table)
+        stored = manifest.read(files.read_table)
+        updated = with_annotations_of(stored, reading.added_to(stored, replace), announce=True)
+        if updated is not stored:
+            pieces = zip(in_segments([updated], [s.texts for s in manifest.segments]), manifest.segments, strict=True)
+            segments = tuple(staging.stage(piece, opens_addition=old.opens_addition) for piece, old in pieces)
+            staging.publish(files, segments)
+            write_manifest(files, Manifest(manifest.name, segments))
+
+
+def with_annotations_of(stored: Corpus, given: Corpus, *, announce: bool) -> Corpus:
+    """`stored` itself where the same texts bring no column or table of spans that is new or differs."""
+    texts, words, spans = (
+        _changes(getattr(stored, part), getattr(given, part), announce) for part in ("texts", "words", "spans")
+    )
+    if not (texts or words or spans):
+        return stored
+    return Corpus(stored.name, stored.texts.assign(**texts), stored.words.assign(**words), {**stored.spans, **spans})
+
+
+def _changes(stored: Any, given: Any, announce: bool) -> dict[str, Any]:
+    """One that holds no value replaces nothing."""
+    added = [name for name in given if name not in stored]
+    changed = [
+        name
+        for name in given
+        if name in stored and not _same(stored[name], given[name]) and not given[name].eq("").to_numpy().all()
+    ]
+    is_unchanged = "split" in given and "split" in stored and "split" not in changed
+    if announce and is_unchanged and not _same(stored["split"], given["split"]):
+        notify("This data gives no splits, so the store keeps those that it has. --split-by text draws new ones.")
+    if added and announce:
+        notify(f"Adding annotations to the stored corpus: {', '.join(added)}.")
+    if changed and announce:
+        notify(f"Updating stored annotations: {', '.join(changed)}.")
+    return {name: given[name] for name in added + changed}
+
+
+def _same(stored: Any, given: Any) -> bool:
+    return bool(stored.equals(given) or stored.astype(object).equals(given.astype(object)))

@@ -4,7 +4,7 @@ import copy
 import io
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,11 @@ class Files:
             raise ActstoreError(f"Cannot open {self.location}: {error}.{advice}") from error
         self.local_path = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
         self._require_lock: Callable[[], None] | None = None
+
+    @property
+    def url(self) -> str:
+        """The same for every spelling of this place."""
+        return str(self.local_path.resolve() if self.local_path else self._fs.unstrip_protocol(self._full("")))
 
     def guarded_by(self, require_lock: Callable[[], None]) -> "Files":
         """The same files, for a writer whose lock can be lost. `require_lock` is called before every change."""
@@ -148,11 +153,14 @@ class Files:
             raise self.damaged(path, "cannot be parsed") from error
         raise self.damaged(path, "fails its checksum")
 
-    def read_table(self, path: str, expected_checksum: int) -> pd.DataFrame:
+    def read_checked(self, path: str, expected_checksum: int) -> bytes:
         data = self.read(path)
         if checksum(data) != expected_checksum:
             raise self.damaged(path, "fails its checksum")
-        return pd.read_parquet(io.BytesIO(data))
+        return data
+
+    def read_table(self, path: str, expected_checksum: int, columns: Collection[str] | None = None) -> pd.DataFrame:
+        return decode_table(self.read_checked(path, expected_checksum), columns)
 
     def damaged(self, path: str, cause: str) -> DamagedStoreError:
         return DamagedStoreError(
@@ -190,6 +198,14 @@ class Files:
 
 def encode_table(table: pd.DataFrame) -> bytes:
     return bytes(table.to_parquet(index=False, compression="zstd"))
+
+
+def decode_table(data: bytes, columns: Collection[str] | None = None) -> pd.DataFrame:
+    """Only those of `columns` that it has are decoded."""
+    import pyarrow.parquet as pq
+
+    file = pq.ParquetFile(io.BytesIO(data))
+    return file.read(columns and [name for name in file.schema_arrow.names if name in columns]).to_pandas()
 
 
 def _http_status(error: OSError) -> int | None:

@@ -9,7 +9,8 @@ from actstore.compute.jobs import prefetched
 from actstore.points import Point
 from actstore.store.files import Files
 from actstore.store.plan import ModelPlan
-from actstore.store.records import PartitionRecord, read_record_or_nothing, record_path
+from actstore.store.records import PartitionRecord, read_record_or_nothing, record_path, with_rows
+from actstore.store.shards import fits
 
 _RECORDS_AT_ONCE = 16
 
@@ -31,22 +32,28 @@ class Inventory:
             partition: {
                 point: shard
                 for point, shard in record.items()
-                if point[0] in plan.components and sizes.get(plan.shard_path(*point, partition)) == shard.size
+                if point[0] in plan.components
+                and fits(shard, sizes.get(plan.shard_path(*point, partition), 0), plan.partition_rows)
             }
             for partition, record in zip(recorded, records, strict=True)
         }
         return cls(plan, shards, sizes)
 
-    def is_current(self, files: Files, plan: ModelPlan) -> bool:
+    def is_current(self, files: Files) -> bool:
         """Whether no writer has been at work since this was taken. It lists the records alone."""
-        folder = f"{plan.folder}/records"
+        folder = f"{self.plan.folder}/records"
         listed = {path: size for path, size in self.sizes.items() if path.startswith(folder + "/")}
-        return plan == self.plan and files.sizes_under(folder) == listed
+        return files.sizes_under(folder) == listed
 
-    def lacking(self, points: Collection[Point]) -> dict[int, list[Point]]:
-        """For each partition that does not have all of these points, those it lacks."""
-        lacking = {
-            partition: [point for point in points if point not in self.shards.get(partition, {})]
-            for partition in range(self.plan.n_partitions)
-        }
-        return {partition: missing for partition, missing in lacking.items() if missing}
+    def lacking(self, points: Collection[Point], rows: range) -> dict[int, list[Point]]:
+        """For each partition that does not have its part of these rows at all these points, those it lacks."""
+        size, lacking = self.plan.partition_rows, {}
+        for partition in partitions_of(rows, size):
+            held = with_rows(self.shards.get(partition, {}), min(rows.stop - partition * size, size))
+            if missing := [point for point in points if point not in held]:
+                lacking[partition] = missing
+        return lacking
+
+
+def partitions_of(rows: range, partition_rows: int) -> range:
+    return range(rows.start // partition_rows, -(-rows.stop // partition_rows)) if rows else range(0)

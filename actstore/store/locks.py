@@ -16,7 +16,7 @@ from actstore.messages import ActstoreError, DamagedStoreError
 from actstore.store.files import LOCKS, Files
 
 LEASE_SECONDS = 60
-_CORPUS_WAIT_SECONDS = 600
+_CORPUS_WAIT_SECONDS, _APPEND_WAIT_SECONDS = 600, 24 * 3600
 
 
 def model_lock(files: Files, label: str) -> AbstractContextManager[Files]:
@@ -27,6 +27,11 @@ def model_lock(files: Files, label: str) -> AbstractContextManager[Files]:
 def corpus_lock(files: Files) -> AbstractContextManager[Files]:
     """Waits if it is held, which is never for long."""
     return _lock(files, "corpus", "the corpus", _CORPUS_WAIT_SECONDS)
+
+
+def append_lock(files: Files) -> AbstractContextManager[Files]:
+    """Appends take turns, since each numbers its texts after those of the last."""
+    return _lock(files, "append", "an append", _APPEND_WAIT_SECONDS)
 
 
 @contextmanager

@@ -9,69 +9,46 @@ from typing import Any
 
 import pandas as pd
 
-from actstore.corpus.tables import TEXT_COLUMNS, TURNS, WORD_COLUMNS, Corpus, digest_of
-from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
+from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS, Corpus, digest_of
+from actstore.messages import DamagedStoreError, notify
 from actstore.store.files import Files
-from actstore.store.locks import corpus_lock
-from actstore.store.root import SPANS, check_fits, is_store, read_corpus, read_manifest, write_corpus
+from actstore.store.manifest import SPANS
 
 _OFFERS = "corpus/offers.json"
 _LATEST = ""  # in place of a model's label: whichever came last
 
 
-class CorpusOffer:
-    """`corpus` is the given one as the store will have it."""
+class Offers:
+    """For the command of one model."""
 
-    def __init__(self, files: Files, given: Corpus, label: str, *, is_from_files: bool) -> None:
-        self._files, self._given, self._label = files, given, label
-        self._digests = _digests(given) if is_from_files or not is_store(files) else {}
-        self.corpus = self._with_corrections(self._stored())
+    def __init__(self, files: Files, label: str) -> None:
+        self._files, self._label = files, label
+        self._recorded: dict[str, dict[str, str]] = {}
+        with suppress(DamagedStoreError):
+            self._recorded = files.read_document(_OFFERS) if files.exists(_OFFERS) else {}
+        self._updated = {name: dict(digests) for name, digests in self._recorded.items()}
 
-    def save(self) -> None:
-        """Create the store, or bring its annotations up to date. Writes only what is missing or has changed."""
-        check_fits(self._files, self._given)
-        with corpus_lock(self._files) as files:
-            offers, stored = self._offers(), self._stored()
-            before = _digests(stored) if stored and self._digests else {}
-            write_corpus(files, self._with_corrections(stored))
+    def take(self, segment: int, given: Corpus, stored: Corpus | None) -> Corpus:
+        """`given`, but with the stored annotations that were corrected after it gave them."""
+        digests, now = _digests(given, segment), _digests(stored, segment) if stored else {}
+        for name, digest in digests.items():
             # What only agrees with the store says nothing about the file that the store's labels were corrected from.
-            news = {
-                name: digest
-                for name, digest in self._digests.items()
-                if not self._is_repeat(offers, name)
-                and (digest != before.get(name) or name not in offers.get(_LATEST, {}))
-            }
-            repeats = {name: digest for name, digest in self._digests.items() if self._is_repeat(offers, name)}
-            updated = {
-                **offers,
-                self._label: offers.get(self._label, {}) | repeats | news,
-                _LATEST: offers.get(_LATEST, {}) | news,
-            }
-            if self._digests and updated != offers:
-                files.write_document(_OFFERS, updated)
-
-    def _stored(self) -> Corpus | None:
-        with suppress(DamagedStoreError, UnfinishedStoreError):
-            return read_corpus(self._files, read_manifest(self._files)) if is_store(self._files) else None
-        return None
-
-    def _with_corrections(self, stored: Corpus | None) -> Corpus:
-        given = self._given
-        if stored is None:
+            is_news = digest != now.get(name) or name not in self._recorded.get(_LATEST, {})
+            if self._is_repeat(name, digest):
+                self._updated.setdefault(self._label, {})[name] = digest
+            elif is_news:
+                for label in (self._label, _LATEST):
+                    self._updated.setdefault(label, {})[name] = digest
+        differing = [name for name, digest in digests.items() if now.get(name, digest) != digest]
+        earlier = self._in_earlier_tables() if differing and not self._recorded else set()
+        kept = [name for name in differing if self._is_repeat(name, digests[name]) or digests[name] in earlier]
+        if stored is None or not kept:
             return given
-        _require_same_chats(self._files, stored, given)
-        if not self._digests:
-            return replace(stored, spans={**stored.spans, **given.spans})
-        offers, now = self._offers(), _digests(stored)
-        differing = [name for name, digest in self._digests.items() if now.get(name, digest) != digest]
-        earlier = self._in_earlier_tables() if differing and not offers else set()
-        kept = [name for name in differing if self._is_repeat(offers, name) or self._digests[name] in earlier]
-        if kept:
-            names = ", ".join(name.partition(":")[2] for name in kept)
-            notify(f"The store's {names} were changed after this data gave them, and stay. See `annotate --replace`.")
+        names = ", ".join(name.partition(":")[2] for name in kept)
+        notify(f"The store's {names} were changed after this data gave them, and stay. See `annotate --replace`.")
 
         def corrected(kind: str, tables: Any) -> dict[str, Any]:
-            return {name: tables[name] for name in tables if f"{kind}:{name}" in kept}
+            return {name: tables[name] for name in tables if _key(segment, kind, name) in kept}
 
         return replace(
             given,
@@ -80,13 +57,12 @@ class CorpusOffer:
             spans={**given.spans, **corrected("spans", stored.spans)},
         )
 
-    def _is_repeat(self, offers: dict[str, dict[str, str]], name: str) -> bool:
-        return any(offers.get(label, {}).get(name) == self._digests[name] for label in (self._label, _LATEST))
+    def save(self, files: Files) -> None:
+        if self._updated != self._recorded:
+            files.write_document(_OFFERS, self._updated)
 
-    def _offers(self) -> dict[str, dict[str, str]]:
-        with suppress(DamagedStoreError):
-            return dict(self._files.read_document(_OFFERS))
-        return {}
+    def _is_repeat(self, name: str, digest: str) -> bool:
+        return any(self._recorded.get(label, {}).get(name) == digest for label in (self._label, _LATEST))
 
     def _in_earlier_tables(self) -> set[str]:
         """The first release kept no record, but never deleted a table that it replaced."""
@@ -98,24 +74,17 @@ class CorpusOffer:
         return digests
 
 
-def _require_same_chats(files: Files, stored: Corpus, given: Corpus) -> None:
-    """A corpus's identity leaves these out, since the first release dropped them. A store of it may gain them."""
-    if TURNS not in stored.spans:
-        return
-    ours, theirs = (corpus.spans[TURNS].filter(["fields", "tools"]) for corpus in (stored, given))
-    if len(ours.columns) and ours.to_dict("list") != theirs.to_dict("list"):
-        raise ActstoreError(
-            f"{files.location} holds these chats with other tools, or other fields in their messages, and all its "
-            "models must read the same. Choose another --store."
-        )
-
-
-def _digests(corpus: Corpus) -> dict[str, str]:
-    return {
-        **{f"text:{name}": _digest(corpus.texts[[name]]) for name in corpus.texts if name not in TEXT_COLUMNS},
-        **{f"word:{name}": _digest(corpus.words[[name]]) for name in corpus.words if name not in WORD_COLUMNS},
-        **{f"spans:{name}": _digest(table) for name, table in corpus.spans.items()},
+def _digests(corpus: Corpus, segment: int) -> dict[str, str]:
+    tables = {
+        **{("text", name): corpus.texts[[name]] for name in corpus.texts if name not in TEXT_COLUMNS},
+        **{("word", name): corpus.words[[name]] for name in corpus.words if name not in WORD_COLUMNS},
+        **{("spans", name): table for name, table in corpus.spans.items()},
     }
+    return {_key(segment, *place): _digest(table) for place, table in tables.items()}
+
+
+def _key(segment: int, kind: str, name: str) -> str:
+    return f"{segment}/{kind}:{name}" if segment else f"{kind}:{name}"
 
 
 def _digest(table: pd.DataFrame) -> str:

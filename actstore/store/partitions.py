@@ -5,15 +5,20 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Self
-
-import numpy as np
+from typing import Any, Self
 
 from actstore.points import Point
 from actstore.store.files import Files
 from actstore.store.plan import ModelPlan
-from actstore.store.records import PartitionRecord, planned_points, read_record_or_nothing, write_record
-from actstore.store.shards import Shard
+from actstore.store.records import (
+    PartitionRecord,
+    planned_points,
+    read_record,
+    read_record_or_nothing,
+    record_path,
+    write_record,
+)
+from actstore.store.shards import NOTHING, Shard
 
 WRITER_THREADS = 12  # they mostly wait for the disk, which needs many requests at once to reach its rate
 _MOST_WAITING_BYTES = 768 << 20
@@ -46,15 +51,18 @@ class PartitionWriter:
             raise self._failure
 
     def submit(
-        self, partition: int, point: Point, values: AbstractContextManager[np.ndarray], of_points: Collection[Point]
+        self, first_row: int, point: Point, values: AbstractContextManager[Any], of_points: Collection[Point]
     ) -> None:
-        """`values` is entered in a writer's thread, and left once they are written. The last of `of_points` commits."""
+        """`values` is entered in a writer's thread, and left once they are written. The last of `of_points` commits.
+
+        They lie within one partition, whose rows before `first_row` are already committed.
+        """
         self._places.acquire()
         if self._failure:
             self._places.release()
             raise self._failure
         self._futures = [future for future in self._futures if not future.done()]
-        self._futures.append(self._threads.submit(self._write, partition, point, values, len(of_points)))
+        self._futures.append(self._threads.submit(self._write, first_row, point, values, len(of_points)))
 
     def start_over(self) -> None:
         """Wait for what was submitted, and forget the shards of partitions that it leaves unfinished."""
@@ -62,10 +70,17 @@ class PartitionWriter:
             future.result()
         self._written.clear()
 
-    def _write(self, partition: int, point: Point, values: AbstractContextManager[np.ndarray], n_points: int) -> None:
+    def _write(self, first_row: int, point: Point, values: AbstractContextManager[Any], n_points: int) -> None:
+        files, plan = self._files, self._plan
+        partition, n_kept = divmod(first_row, plan.partition_rows)
         try:
             with values as rows:
-                shard = Shard(self._files, self._plan, *point, partition).write(rows, bypass_cache=self._bypass_cache)
+                kept = read_record(files, plan, partition).get(point, NOTHING) if n_kept else NOTHING
+                if kept.rows < n_kept:
+                    raise files.damaged(record_path(plan, partition), "has lost rows that were written")
+                shard = Shard(files, plan, *point, partition).write(
+                    rows, kept._replace(rows=n_kept), bypass_cache=self._bypass_cache
+                )
             with self._lock:
                 written = self._written.setdefault(partition, {})
                 written[point] = shard

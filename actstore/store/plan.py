@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,13 @@ import pandas as pd
 from actstore.compute.checksums import checksum
 from actstore.messages import DamagedStoreError, require_choice
 from actstore.store.files import Files
+from actstore.store.manifest import Manifest
+from actstore.store.packing import packed_width
 
 _CHUNK_BYTES = 256 * 1024  # an upper bound; a chunk is the least that a read fetches and checks
+_SPARSE_CHUNK_BYTES = 4 << 20  # with its zeros
 MAX_CHUNK_ROWS = 1024
+DTYPES = ("float32", "float16", "int8")  # from the most exact
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,37 @@ class Component:
     dtype: str
     compressed: bool
     chunk_rows: int
+    sparse: bool = False
+    scalings: dict[str, str] = field(default_factory=dict)  # for int8, each layer's, keyed as in JSON
+
+    @property
+    def is_packed(self) -> bool:
+        return self.dtype == "int8"
+
+    @property
+    def array_name(self) -> str:
+        """Packed bytes must not pass for activations."""
+        return "packed" if self.is_packed else "activations"
+
+    @property
+    def value_dtype(self) -> str:
+        """Of the rows that are written and read."""
+        return "float32" if self.is_packed else self.dtype
 
     @property
     def row_bytes(self) -> int:
-        return self.width * np.dtype(self.dtype).itemsize
+        return row_bytes_of(self.width, self.dtype)
+
+
+@dataclass(frozen=True)
+class ModelSegment:
+    """How a model read one segment of the corpus. Its tables count texts, words and tokens from 0."""
+
+    rows: int
+    tables: dict[str, int]  # name -> checksum
+    tokens: int = 0  # not recorded while it is the only one, nor are those below
+    corpus: str = ""  # the segment's identity
+    read_from: str = ""  # a digest of the tokenizer and the segment's tables, which shows cheaply that nothing changed
 
 
 @dataclass(frozen=True)
@@ -57,10 +90,22 @@ class ModelPlan:
     step: int | None
     recipe: Recipe
     provenance: dict[str, Any]
-    n_rows: int
     partition_rows: int
-    components: dict[str, Component]
-    tables: dict[str, int]  # name -> checksum
+    components: dict[str, Component] = field(default_factory=dict)
+    segments: tuple[ModelSegment, ...] = ()
+
+    @cached_property
+    def first_rows(self) -> list[int]:
+        """Of each segment, and last the number of all."""
+        return list(accumulate((segment.rows for segment in self.segments), initial=0))
+
+    @cached_property
+    def first_tokens(self) -> list[int]:
+        return list(accumulate((segment.tokens for segment in self.segments), initial=0))
+
+    @property
+    def n_rows(self) -> int:
+        return self.first_rows[-1]
 
     @property
     def n_partitions(self) -> int:
@@ -71,30 +116,59 @@ class ModelPlan:
         return f"models/{self.label}"
 
     @property
-    def version(self) -> str:
-        """Differs when the label has come to stand for other rows or values."""
-        return (
-            f"{checksum(repr((self.provenance['fingerprint'], self.recipe, sorted(self.tables.items()))).encode()):08x}"
-        )
+    def versions(self) -> list[str]:
+        """One for each state that it has grown through. They differ when the label stands for other rows or values."""
+        first, *later = (sorted(segment.tables.items()) for segment in self.segments)
+        start = checksum(repr((self.provenance["fingerprint"], self.recipe, first)).encode())
+        chained = accumulate(later, lambda before, tables: checksum(repr((before, tables)).encode()), initial=start)
+        return [f"{version:08x}" for version in chained]
+
+    @property
+    def needs_format_2(self) -> bool:
+        return len(self.segments) > 1 or any(c.sparse or c.is_packed for c in self.components.values())
+
+    def up_to(self, n_segments: int) -> ModelPlan:
+        return self if n_segments >= len(self.segments) else replace(self, segments=self.segments[:n_segments])
+
+    def within(self, manifest: Manifest) -> ModelPlan:
+        """Without the segments of an append that has not become part of this corpus."""
+        pairs = zip(self.segments[1:], manifest.segments[1:], strict=False)
+        return self.up_to(1 + len(list(takewhile(lambda pair: pair[0].corpus == pair[1].identity, pairs))))
 
     def rows_of(self, partition: int) -> range:
         return range(partition * self.partition_rows, min((partition + 1) * self.partition_rows, self.n_rows))
 
     def shard_path(self, component: str, layer: int, partition: int) -> str:
-        return f"{self.folder}/{component}/activations/c/{layer - self.components[component].first_layer}/{partition}/0"
+        stored = self.components[component]
+        return f"{self.folder}/{component}/{stored.array_name}/c/{layer - stored.first_layer}/{partition}/0"
 
-    def table_path(self, name: str) -> str:
-        return f"{self.folder}/{name}.parquet"
+    def table_path(self, name: str, segment: int) -> str:
+        return f"{self.folder}/{name}-{segment}.parquet" if segment else f"{self.folder}/{name}.parquet"
 
-    def read_table(self, files: Files, name: str) -> pd.DataFrame:
-        return files.read_table(self.table_path(name), self.tables[name])
+    def read_table(self, files: Files, name: str, segment: int) -> pd.DataFrame:
+        return files.read_table(self.table_path(name, segment), self.segments[segment].tables[name])
+
+    def as_json(self) -> dict[str, Any]:
+        """In format 1 wherever that can say it."""
+        content = asdict(self)
+        if self.needs_format_2:
+            return content
+        for component in content["components"].values():
+            del component["sparse"], component["scalings"]
+        (segment,) = content.pop("segments")
+        return content | {"n_rows": segment["rows"], "tables": segment["tables"]}
 
     def save(self, files: Files) -> None:
-        files.write_document(f"{self.folder}/plan.json", asdict(self))
+        files.write_document(f"{self.folder}/plan.json", self.as_json())
 
 
-def chunk_rows_for(row_bytes: int, partition_rows: int) -> int:
-    return min(power_of_two_below(_CHUNK_BYTES / row_bytes), MAX_CHUNK_ROWS, partition_rows)
+def row_bytes_of(width: int, dtype: str) -> int:
+    return packed_width(width) if dtype == "int8" else width * np.dtype(dtype).itemsize
+
+
+def chunk_rows_for(width: int, dtype: str, partition_rows: int, *, sparse: bool = False) -> int:
+    most_bytes = _SPARSE_CHUNK_BYTES if sparse else _CHUNK_BYTES
+    return min(power_of_two_below(most_bytes / row_bytes_of(width, dtype)), MAX_CHUNK_ROWS, partition_rows)
 
 
 def power_of_two_below(number: float) -> int:
@@ -123,6 +197,9 @@ def read_plan(files: Files, label: str) -> ModelPlan:
 
 
 def plan_from(label: str, content: dict[str, Any]) -> ModelPlan:
-    components = {name: Component(**fields) for name, fields in content["components"].items()}
+    fields = dict(content)
+    listed = fields.pop("segments", None) or [{"rows": fields.pop("n_rows"), "tables": fields.pop("tables")}]
+    fields["segments"] = tuple(ModelSegment(**segment) for segment in listed)
+    fields["components"] = {name: Component(**component) for name, component in fields["components"].items()}
     # The folder names the model, so a renamed or copied folder never points at another's files.
-    return ModelPlan(**{**content, "label": label, "recipe": Recipe(**content["recipe"]), "components": components})
+    return ModelPlan(**{**fields, "label": label, "recipe": Recipe(**fields["recipe"])})

@@ -22,7 +22,8 @@ class LayerReader:
         self._records = [record[component, layer] for record in records if (component, layer) in record]
         require_finished(plan, component, layer, len(self._records))
         self._files, self._plan, self._component, self._layer = files, plan, component, layer
-        self.width, self.dtype = plan.components[component].width, np.dtype(plan.components[component].dtype)
+        stored = plan.components[component]
+        self.width, self.dtype = stored.width, np.dtype(stored.value_dtype)
 
     def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The `(len(rows), dim)` values of stored rows in any order, as float32 unless `out` is not. Row -1 is NaN."""
@@ -42,7 +43,8 @@ class LayerReader:
         places: list[np.ndarray | None] = [None] * len(runs)
         consecutive = bool(np.all(np.diff(rows) == 1) and np.all(np.diff(targets) == 1))
         stretch = out[targets[0] : targets[0] + len(rows)]
-        if consecutive and stretch.flags.c_contiguous and out.dtype == stored.dtype and not stored.compressed:
+        is_as_stored = out.dtype == stored.dtype and not (stored.compressed or stored.sparse)
+        if consecutive and stretch.flags.c_contiguous and is_as_stored:
             whole = stretch[-rows[0] % stored.chunk_rows :]
             whole = whole[: len(whole) - len(whole) % stored.chunk_rows].view(np.uint8)
             first, count = int(rows_in_chunk[0] > 0), len(whole) // stored.chunk_rows

@@ -1,20 +1,19 @@
 """Checks every file of a store against its records."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 from actstore.compute.progress import progress_bar
 from actstore.messages import DamagedStoreError, UnfinishedStoreError
 from actstore.store.files import Files, Location
 from actstore.store.locks import model_lock
+from actstore.store.manifest import Manifest
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
-from actstore.store.records import PartitionRecord, planned_points, read_record, write_record
-from actstore.store.root import read_corpus, read_identity, read_manifest
+from actstore.store.records import PartitionRecord, planned_points, read_record, with_rows, write_record
+from actstore.store.root import read_identity, read_manifest
 from actstore.store.shards import Shard
-from actstore.store.zarr_tree import render_tree
+from actstore.store.zarr_tree import has_file, render_tree
 
 
 @dataclass
@@ -42,27 +41,45 @@ def verify_store(store: Location, *, repair: bool = False) -> Verification:
     store_files = Files(store)
     read_identity(store_files)
     found = Verification()
+    manifest = None
     with _noting(found):
-        read_corpus(store_files, read_manifest(store_files))
+        manifest = read_manifest(store_files)
+    for entry in (entry for segment in (manifest.segments if manifest else ()) for entry in segment.tables.values()):
+        with _noting(found):
+            store_files.read_checked(entry["path"], entry["checksum"])
     labels = stored_labels(store_files)
     if not labels:
         found.problems.append("No model has been extracted.")
     for label in labels:
         with model_lock(store_files, label) if repair else nullcontext(store_files) as files, _noting(found):
-            plan = read_plan(files, label)
-            _verify_shards(files, plan, found, repair)
-            tables = {}
-            for name in plan.tables:
-                with _noting(found):
-                    tables[name] = plan.read_table(files, name)
-                if repair and name not in tables:
-                    files.delete(plan.table_path(name))
-            if "rows" in tables:
-                _verify_zarr_tree(files, render_tree(plan, tables["rows"]), found, repair)
+            _verify_model(files, read_plan(files, label), manifest, found, repair)
     return found
 
 
-def _verify_shards(files: Files, plan: ModelPlan, found: Verification, repair: bool) -> None:
+def _verify_model(files: Files, whole: ModelPlan, manifest: Manifest | None, found: Verification, repair: bool) -> None:
+    plan = whole.within(manifest) if manifest else whole
+    is_growing = plan != whole  # an append is under way, or was cut short
+    if manifest and len(plan.segments) < len(manifest.segments):
+        found.problems.append(f"{plan.label} lacks the texts from {manifest.first_texts[len(plan.segments)]:,} on.")
+    _verify_shards(files, plan, found, repair, is_growing)
+    has_rows = True
+    for index, segment in enumerate(plan.segments):
+        for name, checksum in segment.tables.items():
+            problems_before = len(found.problems)
+            with _noting(found):
+                files.read_checked(plan.table_path(name, index), checksum)
+            if len(found.problems) > problems_before:
+                has_rows = has_rows and name != "rows"
+                if repair:
+                    files.delete(plan.table_path(name, index))
+    for path, data in render_tree(files, plan, manifest) if manifest and has_rows and not is_growing else ():
+        if not has_file(files, path, data):
+            found.problems.append(f"{path} is missing or damaged, so plain xarray would misread the store.")
+            if repair:
+                files.write(path, data)
+
+
+def _verify_shards(files: Files, plan: ModelPlan, found: Verification, repair: bool, is_growing: bool) -> None:
     unfinished = 0
     with progress_bar(f"Verifying {plan.label}", plan.n_partitions, "partitions") as bar:
         for partition in range(plan.n_partitions):
@@ -70,41 +87,21 @@ def _verify_shards(files: Files, plan: ModelPlan, found: Verification, repair: b
             record: PartitionRecord = {}
             with _noting(found):
                 record = read_record(files, plan, partition)
-            sound = {}
+            sound, finished = {}, with_rows(record, len(plan.rows_of(partition)))
             for (component, layer), shard in record.items():
+                is_short = (component, layer) not in finished
                 with _noting(found):
-                    Shard(files, plan, component, layer, partition).check(shard)
+                    Shard(files, plan, component, layer, partition).check(shard, may_have_grown=is_growing or is_short)
                     sound[component, layer] = shard
             found.shards += len(sound)
             found.bytes += sum(shard.size for shard in sound.values())
-            if any(point not in record for point in planned_points(plan)):
+            if any(point not in finished for point in planned_points(plan)):
                 unfinished += 1
             if repair and len(found.problems) > problems_before:
                 write_record(files, plan, partition, sound)
             bar.update()
     if unfinished:
         found.problems.append(f"{plan.label} is unfinished in {unfinished} of {plan.n_partitions} partitions.")
-
-
-def _verify_zarr_tree(files: Files, expected: dict[str, bytes], found: Verification, repair: bool) -> None:
-    for path, data in expected.items():
-        if not files.exists(path) or _meaning(path, files.read(path)) != _meaning(path, data):
-            found.problems.append(f"{path} is missing or damaged, so plain xarray would misread the store.")
-            if repair:
-                files.write(path, data)
-
-
-def _meaning(path: str, data: bytes) -> Any:
-    """What a Zarr file says, whichever library versions wrote it. None if it cannot be decoded."""
-    from numcodecs import CRC32C, Zstd
-
-    try:
-        if not path.endswith("zarr.json"):
-            return bytes(Zstd().decode(CRC32C().decode(data)))
-        metadata = json.loads(data)
-        return [metadata.get(key) for key in ("node_type", "shape", "data_type", "chunk_grid", "dimension_names")]
-    except (ValueError, RuntimeError, AttributeError):
-        return None
 
 
 @contextmanager

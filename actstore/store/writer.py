@@ -1,45 +1,125 @@
-"""Writes and removes what describes a model: its tables, its Zarr metadata and its plan."""
+"""Writes and removes what describes a model, and holds a rerun to what the store already has."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 
+import numpy as np
 import pandas as pd
 
 from actstore.compute.checksums import checksum
-from actstore.messages import require_choice
+from actstore.corpus.tables import same_values
+from actstore.messages import ActstoreError, require_choice
 from actstore.store.files import Files, Location, encode_table
-from actstore.store.locks import model_lock
-from actstore.store.plan import ModelPlan
-from actstore.store.root import read_identity
-from actstore.store.zarr_tree import render_tree
+from actstore.store.locks import corpus_lock, model_lock
+from actstore.store.manifest import Manifest
+from actstore.store.plan import Component, ModelPlan, ModelSegment, Recipe, read_plan, stored_labels
+from actstore.store.records import read_record_or_nothing, record_path, write_record
+from actstore.store.root import FORMAT_VERSION, raise_format, read_identity, read_root
+from actstore.store.zarr_tree import write_tree
+
+ORDINARY = "ordinary"  # the table of rows that `batches` gives by default, which spares reading any other
+Tables = Mapping[str, pd.DataFrame]
 
 
-def save_plan(files: Files, plan: ModelPlan, tables: Mapping[str, pd.DataFrame]) -> ModelPlan:
-    """Write a model's tables and Zarr metadata where they are missing, and last the plan that vouches for them."""
-    checksums = dict(plan.tables)
+def stored_plan(files: Files, label: str) -> ModelPlan | None:
+    """The plan to go on with, or None to make one. A plan with nothing written under it binds nobody."""
+    if label not in stored_labels(files):
+        return None
+    plan = read_plan(files, label)
+    return plan if any(read_record_or_nothing(files, plan, number) for number in _recorded(files, plan)) else None
+
+
+def with_segment(files: Files, plan: ModelPlan, index: int, tables: Tables, corpus: str, read_from: str) -> ModelPlan:
+    """Write a segment's tables where they are missing. The plan that vouches for them is still to be saved."""
+    known = plan.segments[index].tables if index < len(plan.segments) else {}
+    checksums = dict(known)
+    if index and plan.recipe.unit == "subword" and not plan.recipe.where:
+        tables = {**tables, ORDINARY: _ordinary_rows(tables["rows"])}
     for name, table in tables.items():
-        if name not in checksums or not files.exists(plan.table_path(name)):
+        if name not in known or not files.exists(plan.table_path(name, index)):
             data = encode_table(table)
-            files.write(plan.table_path(name), data)
+            files.write(plan.table_path(name, index), data)
             checksums[name] = checksum(data)
-    for path, data in render_tree(plan, tables["rows"]).items():
-        if not files.exists(path) or files.read(path) != data:
-            files.write(path, data)
-    plan = replace(plan, tables=checksums)
+    segments = list(plan.segments)
+    segments[index : index + 1] = [
+        ModelSegment(len(tables["rows"]), checksums, len(tables["tokens"]), corpus, read_from)
+    ]
+    if not segments[0].tokens:
+        first = files.read_table(plan.table_path("tokens", 0), segments[0].tables["tokens"], ["special"])
+        segments[0] = replace(segments[0], tokens=len(first))
+    return replace(plan, segments=tuple(segments))
+
+
+def save_plan(files: Files, plan: ModelPlan) -> None:
+    if plan.needs_format_2 and read_root(files)[0] < FORMAT_VERSION:
+        with corpus_lock(files) as locked:
+            raise_format(locked)
     plan.save(files)
-    return plan
 
 
-def has_tables(files: Files, plan: ModelPlan, tables: Mapping[str, pd.DataFrame]) -> bool:
-    """Whether these are the tables that the plan was made with. A lost one is known by its checksum alone."""
-    return all(_is_table(files, plan, name, table) for name, table in tables.items())
+def drop_later_segments(files: Files, plan: ModelPlan, manifest: Manifest) -> None:
+    """Forget the rows of an append that was given up, so that they are never taken for those of the next."""
+    for partition in _recorded(files, plan):
+        if partition >= plan.n_partitions:
+            files.delete(record_path(plan, partition))
+    for partition in range(plan.n_partitions)[-1:]:
+        record, rows = read_record_or_nothing(files, plan, partition), len(plan.rows_of(partition))
+        shortened = {point: shard._replace(rows=min(shard.rows, rows)) for point, shard in record.items()}
+        write_record(files, plan, partition, shortened)
+    write_tree(files, plan, manifest)
+    plan.save(files)
 
 
-def _is_table(files: Files, plan: ModelPlan, name: str, table: pd.DataFrame) -> bool:
-    forms = table, table.drop(columns="message_part", errors="ignore")  # which the first release did not have
-    if files.exists(plan.table_path(name)):
-        return any(map(plan.read_table(files, name).equals, forms))
-    return any(checksum(encode_table(form)) == plan.tables[name] for form in forms)
+def has_tables(files: Files, plan: ModelPlan, index: int, tables: Tables) -> bool:
+    """Whether these are the tables that a segment was made with. A lost one is known by its checksum alone."""
+
+    def is_stored(name: str, table: pd.DataFrame) -> bool:
+        forms = table, table.drop(columns="message_part", errors="ignore")  # which the first release did not have
+        if files.exists(plan.table_path(name, index)):
+            stored = plan.read_table(files, name, index)
+            return any(same_values(form, stored) for form in forms)
+        return any(checksum(encode_table(form)) == plan.segments[index].tables[name] for form in forms)
+
+    return all(is_stored(name, table) for name, table in tables.items())
+
+
+def require_recipe(files: Files, plan: ModelPlan, recipe: Recipe) -> None:
+    if differences := recipe_differences(plan.recipe, recipe):
+        raise label_taken(files, plan.label, f"other settings ({differences})")
+
+
+def recipe_differences(stored: Recipe, given: Recipe) -> str:
+    pairs = zip(asdict(stored).items(), asdict(given).values(), strict=True)
+    return "; ".join(f"{name.replace('_', '-')} is {old}, not {new}" for (name, old), new in pairs if old != new)
+
+
+def label_taken(files: Files, label: str, what: str) -> ActstoreError:
+    return ActstoreError(
+        f"{files.location} already holds {label} with {what}. Store this one under another --name, "
+        f"or first run `actstore remove {files.location} --model {label}`."
+    )
+
+
+def with_components(plan: ModelPlan, components: dict[str, Component]) -> ModelPlan:
+    """The plan with further components and layers. What it has keeps its dtype, chunks and scalings."""
+    merged = dict(plan.components)
+    for name, new in components.items():
+        known = merged.get(name, new)
+        merged[name] = replace(
+            known, layers=sorted({*known.layers, *new.layers}), scalings=new.scalings | known.scalings
+        )
+    return replace(plan, components=merged)
+
+
+def _recorded(files: Files, plan: ModelPlan) -> list[int]:
+    names = (name.removesuffix(".json") for name in files.names_in(f"{plan.folder}/records"))
+    return [int(name) for name in names if name.isdecimal()]
+
+
+def _ordinary_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    """The runs of rows that are no special token."""
+    edges = np.flatnonzero(np.diff(~rows["special"].to_numpy(), prepend=False, append=False)).astype(np.int32)
+    return pd.DataFrame({"first": edges[::2], "stop": edges[1::2]})
 
 
 def remove_model_files(files: Files, label: str) -> None:

@@ -49,7 +49,7 @@ def score_live(
         raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
     alignment = source.align(corpus)
     # As if every token were stored, so that an example's rows are its tokens.
-    plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), {}, 0, 1, {}, {})
+    plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), {}, 1)
     predict = partial(_predict, probe, source, source.windows(alignment))
     return probe.tabulate(_Unstored(corpus, alignment), plan, examples, where, predict)
 
@@ -114,7 +114,7 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
 def _require_same_model(source: ModelSource, identity: Identity, about: dict[str, Any]) -> None:
     fitted_on = Identity.on_record(about["origin"])
     if not identity.has_weights_of(fitted_on):
-        raise different_weights(source, identity, fitted_on.fingerprints[0])
+        raise different_weights(source, identity, fitted_on.fingerprints[0], about["origin"].get("adapter"))
     if difference := identity.difference_from(fitted_on, about["recipe"]["compute_dtype"]):
         raise ActstoreError(f"{source.label} is a different model from the one that was probed: it has {difference}.")
 

@@ -1,5 +1,6 @@
 """Runs a saved probe on new text, reading that text exactly as the probe's own was read."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,7 @@ def score(
     """
     if out is not None:
         require_choice("file ending", Path(out).suffix.lower(), ENDINGS)
+        data = list(data) if isinstance(data, Iterator) else data  # it is looked at twice
         sources = [] if isinstance(data, Corpus) else find_sources(data, settings.get("text_column"))
         if Path(out).resolve() in [file.resolve() for _, file in sources if isinstance(file, Path)]:
             raise ActstoreError(f"{out} is the data. Choose another --out.")

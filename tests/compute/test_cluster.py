@@ -23,6 +23,7 @@ from actstore.compute.placement import Placement
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
 from actstore.probes import fit_pca, fit_probes
+from actstore.query import copy_store
 from actstore.store import verify_store
 from tests.support.data import given_splits, planted_classes, text_store
 
@@ -132,3 +133,17 @@ def test_jobs_get_their_parts_and_an_error_reaches_the_caller():
         assert results == {0: 2, 1: 2, 2: 2, 3: 3}
         with pytest.raises(ValueError, match="invalid literal"):
             run_jobs(cluster, [Job(partial(int, "x"))], results.__setitem__)
+
+
+def test_workers_tokenise_extract_copy_and_decompose_a_corpus_of_many_segments(
+    scheduler, tiny, tiny_store, sample, store, tmp_path, small_segments
+):
+    on_workers, texts = {"scheduler": scheduler}, sample.texts_between(0, 50)
+    shared = extract_activations(tiny("gpt2"), texts, store, partition_rows=256, layers=2, **on_workers)
+    copy = copy_store(shared, tmp_path / "copy", **on_workers)
+    np.testing.assert_allclose(
+        copy.select(), open_store(tiny_store).select("gpt2", layers=2, where="text < 50"), atol=1e-4
+    )
+    there, here = (fit_pca(copy, **placement).table("variance") for placement in (on_workers, {}))
+    np.testing.assert_allclose(there["cumulative"], here["cumulative"])
+    assert verify_store(store).ok

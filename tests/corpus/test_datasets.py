@@ -67,6 +67,8 @@ def test_one_file_or_folder_per_class_is_a_label(write):
     assert rows(load_corpus(files), "source_file", "split") == expected
     reviews = [write(f"reviews/{name}/{n}.txt", "text") for n, name in enumerate(("neg", "pos"))]
     assert load_corpus(reviews[0].parents[1]).texts["source_folder"].tolist() == ["neg", "pos"]
+    imdb = [write(f"imdb/{split}/{name}/1.txt", "text") for split in ("test", "train") for name in ("neg", "pos")]
+    assert rows(load_corpus(imdb[0].parents[2]), "source_folder", "split")[1:3] == [["pos", "test"], ["neg", "train"]]
     assert "source_file" not in load_corpus([write(f"set_{split}.txt", "a") for split in ("train", "test")]).texts
 
 
@@ -108,6 +110,10 @@ def test_workbooks(tmp_path, notices):
     assert "leaving out the sheets that have no text column: notes" in notices.text
     by_sheet = workbook(tmp_path / "b.xlsx", Train=[["text"], ["a"]], Test=[["text"], ["b"]])
     assert rows(load_corpus(by_sheet), "text", "split") == [["a", "train"], ["b", "test"]]
+    book = openpyxl.load_workbook(by_sheet)
+    book["Test"].sheet_state = "hidden"
+    book.save(by_sheet)
+    assert rows(load_corpus(by_sheet), "text") == [["a"]]
     (tmp_path / "c.xlsx").write_text("text\na\n")
     with pytest.raises(ActstoreError, match="as an Excel workbook"):
         load_corpus(tmp_path / "c.xlsx")

@@ -71,7 +71,7 @@ def test_stretches_run_at_most_a_tenth_more_than_is_stored(lengths, batch_tokens
     windows, rows = Windows(token_table(lengths), 40_000, True), Groups.of_singles(np.arange(sum(lengths)))
     missing = {partition: [("resid", 0)] for partition in range(-(-len(rows) // 4096))}
     stretches = Stretches(missing, rows, 4096, windows, batch_tokens)
-    assert [parcel.number for stretch in stretches for parcel in stretch.parcels] == list(missing)
+    assert [parcel.number // 4096 for stretch in stretches for parcel in stretch.parcels] == list(missing)
     assert stretches.n_tokens == sum(len(window) for stretch in stretches for lot in stretch.lots for window in lot)
     assert stretches.n_tokens <= 1.1 * len(rows)
 

@@ -13,7 +13,7 @@ from actstore import ActstoreError
 from actstore.extract import extract_activations
 from actstore.models import adapters
 from actstore.probes import fit_probes
-from actstore.workflows import score
+from actstore.workflows import rank_analogies, score
 from tests.support.models import byte_level_tokenizer, relative_error, save_tiny, tiny_config, tiny_model
 
 TEXTS = ["The cat sat on the mat.", "It ran."]
@@ -88,6 +88,27 @@ def test_adapters_that_were_trained_with_any_head(family, loader, task, tiny, tm
     tuned.save_pretrained(tmp_path / "lora")
     runs = tuned.get_encoder() if family == "t5" else tuned
     assert error_against(extract_activations(tmp_path / "lora", TEXTS, store), runs) < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"target_modules": ["embed_tokens"]}]
+)
+def test_adapters_of_a_grown_table_of_embeddings(options, tiny, tmp_path, store, write):
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    base.resize_token_embeddings(704, mean_resizing=False)
+    tuned = peft.get_peft_model(
+        base, peft.LoraConfig(**{"target_modules": ["q_proj"], **options}, init_lora_weights=False)
+    )
+    for name, weight in tuned.named_parameters():
+        if "modules_to_save" in name:
+            weight.data *= torch.rand_like(weight)
+    tuned.eval().save_pretrained(tmp_path / "lora")
+    assert error_against(extract_activations(tmp_path / "lora", TEXTS, store), tuned) < 1e-4
+    tuned.merge_and_unload().save_pretrained(shutil.copytree(tiny("llama"), tmp_path / "merged"))
+    words = write("a.txt", "the and of to\nof to in a\n")
+    kept, merged = (rank_analogies(tmp_path / name, words).table("analogies") for name in ("lora", "merged"))
+    assert kept["rank_subwords"].tolist() == merged["rank_subwords"].tolist()
 
 
 def test_a_probe_of_an_adapted_model_scores_with_that_adapter(tiny, sample, tmp_path, store):

@@ -19,7 +19,9 @@ from tests.support.data import given_splits, planted_classes, text_store
 @given(st.lists(st.integers(0, 5), min_size=10, max_size=200), st.integers(0, 3))
 def test_drawn_splits_are_stratified(classes, seed):
     labels, count = Labels("class", [], np.array(classes)), len(classes)
-    names = split_examples(pd.Categorical([""] * count), np.arange(count), labels, ProbeSettings(), seed, [], []).names
+    names = split_examples(
+        pd.Categorical([""] * count), np.arange(count), np.zeros(count, int), labels, ProbeSettings(), seed, [], []
+    ).names
     for of_class in (names, *(names[labels.values == label] for label in set(classes))):
         for name, share in (("train", 0.7), ("dev", 0.1), ("test", 0.2)):
             assert abs(np.sum(of_class == name) - share * len(of_class)) <= 1.5

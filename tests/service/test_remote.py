@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from actstore import ActstoreError, DamagedStoreError, open_store
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import fit_pca, fit_probes
-from actstore.query import connection, export
+from actstore.query import connection, copy_store, export
 from actstore.service import serve
 from actstore.store import remove_model
 from tests.support.data import text_store
@@ -216,3 +216,13 @@ def test_requests_made_from_the_specification_find_no_server_error(url, tmp_path
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     print(done.stdout[-600:])
     assert done.returncode == 0, done.stdout
+
+
+def test_a_running_service_follows_an_append_and_earlier_selections_go_on(tiny, sample, store, tmp_path):
+    extract_activations(tiny("gpt2"), sample.texts_between(0, 20), store, layers=1, dtype="int8")
+    with actstore_serving(store) as url:
+        before, expected = open_store(url).select(), open_store(store).select().values
+        extract_activations(tiny("gpt2"), sample.texts_between(20, 30), store, append=True, dtype="int8")
+        np.testing.assert_array_equal(before, expected)
+        xr.testing.assert_identical(open_store(url).select(pool="mean"), open_store(store).select(pool="mean"))
+        np.testing.assert_array_equal(copy_store(url, tmp_path / "copy").select(), open_store(store).select())

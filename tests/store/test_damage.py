@@ -94,9 +94,9 @@ def test_zarr_metadata_is_verified_and_rewritten(whole, copy):
 
 def test_a_newer_format_is_refused(copy):
     (copy / "zarr.json").write_text(
-        (copy / "zarr.json").read_text().replace('"format_version": 1', '"format_version": 2')
+        (copy / "zarr.json").read_text().replace('"format_version": 1', '"format_version": 3')
     )
-    with pytest.raises(ActstoreError, match=r"format version 2.*upgrade"):
+    with pytest.raises(ActstoreError, match=r"format version 3.*upgrade"):
         open_store(copy)
 
 

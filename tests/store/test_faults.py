@@ -25,12 +25,14 @@ SURVIVED = {
 }
 
 
-@pytest.mark.parametrize("moments", [MOMENTS[:2], pytest.param(MOMENTS[2:], marks=pytest.mark.slow)], ids=["2", "18"])
+@pytest.mark.parametrize("moments", [MOMENTS[:1], pytest.param(MOMENTS[1:], marks=pytest.mark.slow)], ids=["1", "19"])
 def test_an_extraction_that_is_cut_short_resumes(moments, tiny, tmp_path):
     command = [sys.executable, "-m", "tests.support.crashing", tiny("gpt2"), tmp_path, *map(str, moments)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr
     expected = {fault: [SURVIVED] * len(moments) for fault in ("kill", "full disk", "ctrl-c")}
+    appended = {"the earlier store read": True, "resumed to the clean values": True}
+    expected["append"] = [{"failed": True, **appended, "files written by a second rerun": 0}] * len(moments)
     assert json.loads(done.stdout.splitlines()[-1]) == expected, done.stderr
 
 

@@ -11,6 +11,7 @@ from actstore import ActstoreError, DamagedStoreError, open_store
 from actstore.corpus import SAMPLE
 from actstore.extract import execution, extract_activations
 from actstore.probes import fit_probes
+from actstore.query import copy_store
 from actstore.store import remove_model, verify_store
 from actstore.store.files import Files
 from actstore.store.locks import LEASE_SECONDS, model_lock
@@ -94,3 +95,12 @@ def test_a_writer_that_has_lost_its_lease_writes_nothing_more(bucket, tiny, monk
         extract_activations(tiny("gpt2"), ["The cat sat."], files.location)
     assert not [path for path in files.sizes_under("models") if "activations/c/" in path or "records" in path]
     assert files.read(".locks/model-gpt2") == taken
+
+
+def test_a_copy_into_s3_can_be_appended_to_and_copied_back(bucket, tiny, tiny_store, tmp_path):
+    url, settings = f"{bucket}/small.zarr", {"model": "gpt2", "component": "resid", "layers": 2}
+    copy_store(tiny_store, url, where="text < 20", **settings)
+    extract_activations(tiny("gpt2"), open_store(tiny_store).texts["text"][20:25].tolist(), url, append=True)
+    expected = open_store(tiny_store).select(**settings, unit="subword", where="text < 25")
+    np.testing.assert_allclose(copy_store(url, tmp_path / "back").select(unit="subword"), expected, atol=1e-4)
+    assert verify_store(url).ok

@@ -19,7 +19,8 @@ import zarr  # noqa: F401
 import actstore.extract.execution  # noqa: F401  (loaded once, before any fork)
 from actstore import ActstoreError, open_store
 from actstore.cli import main
-from actstore.store import durable, partitions
+from actstore.corpus import SAMPLE, load_corpus, segments
+from actstore.store import durable, partitions, verify_store
 
 
 class Faulty:
@@ -50,14 +51,14 @@ class Faulty:
                 os.kill(os.getpid(), {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT}[self.fault])
 
 
-def extract(model, store, fault=None, moment=10**9):
+def extract(model, store, fault=None, moment=10**9, flags=("--limit", "60")):
     """The child's exit status, and how many steps it took if it ended well."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
         faulty = Faulty(fault, moment)
         try:
-            main(["extract", "--model", model, "--store", str(store), "--limit", "60", "--partition-rows", "256"])
+            main(["extract", "--model", model, "--store", str(store), "--partition-rows", "256", *flags])
         except SystemExit as stop:
             os.write(writing, str(moment - faulty.left).encode())
             os._exit(1 if stop.code else 0)
@@ -88,10 +89,36 @@ def aftermath(model, store, fault, step, clean):
     }
 
 
+def aftermath_of_appends(model, folder, moments):
+    """The store that is appended to is a copy of the clean one."""
+    segments.SEGMENT_CHARACTERS = 1500
+    texts, store = load_corpus(SAMPLE).texts["text"][100:150], Path(folder, "grown.zarr")
+    Path(folder, "more.txt").write_text("\n".join(texts))
+    flags = "--append", "--data", str(Path(folder, "more.txt"))
+
+    def append(*fault, anew=False):
+        if anew:
+            shutil.rmtree(store, ignore_errors=True)
+            shutil.copytree(Path(folder, "clean.zarr"), store)
+        return extract(model, store, *fault, flags=flags)
+
+    (_, n_steps), before = append(anew=True), reads(Path(folder, "clean.zarr"))
+    after = reads(store)
+    for moment in moments:
+        status, _ = append("kill", 1 + int(moment * (n_steps - 5)), anew=True)  # before the manifest is in place
+        yield {
+            "failed": status == -signal.SIGKILL,
+            "the earlier store read": reads(store) == before != after and verify_store(store).ok,
+            "resumed to the clean values": append()[0] == 0 and reads(store) == after and verify_store(store).ok,
+            "files written by a second rerun": append()[1],
+        }
+
+
 if __name__ == "__main__":
     model, folder, *moments = sys.argv[1:]
     _, n_steps = extract(model, Path(folder, "clean.zarr"))
     clean, store = reads(Path(folder, "clean.zarr")), Path(folder, "store.zarr")
     steps = [1 + int(float(moment) * (n_steps - 2)) for moment in moments]  # all before the last record is in place
     faults = "kill", "full disk", "ctrl-c"
-    print(json.dumps({fault: [aftermath(model, store, fault, step, clean) for step in steps] for fault in faults}))
+    seen = {fault: [aftermath(model, store, fault, step, clean) for step in steps] for fault in faults}
+    print(json.dumps(seen | {"append": list(aftermath_of_appends(model, folder, map(float, moments)))}))

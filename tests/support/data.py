@@ -55,3 +55,12 @@ def token_table(lengths):
     """The columns that windows are made from, for texts of these lengths."""
     text = np.repeat(np.arange(len(lengths)), lengths)
     return pd.DataFrame({"text": text, "token_id": np.arange(len(text)), "special": False})
+
+
+def assert_same_selection(one, other, atol=1e-4, leave_out=()):
+    """The same values, and the same coordinates in the same types."""
+    assert set(one.coords) - set(leave_out) == set(other.coords) - set(leave_out)
+    for name in set(one.coords) - set(leave_out):
+        assert one[name].dtype == other[name].dtype, name
+        np.testing.assert_array_equal(one[name].values, other[name].values, name)
+    np.testing.assert_allclose(one.values, other.values, atol=atol)

@@ -26,9 +26,23 @@ def spelt_column(cells: Iterable[Any], is_spelt: bool) -> pd.Categorical:
     return pd.Categorical.from_codes([codes[value] for value in spelt], pd.Index(list(codes), "str"), validate=False)
 
 
-def typed_column(name: str, column: pd.Categorical, decimal_commas: Sequence[bool]) -> Any:
-    """`decimal_commas` says of each table whether its numbers may have one."""
-    distinct = column.categories.tolist()
+def specimens(values: Iterable[str]) -> dict[object, str]:
+    """One value of each sort that `typed_column` tells apart."""
+
+    def sort_of(value: str) -> object:
+        if not value or value.lower() in _TRUTH:
+            return value
+        if not NUMBER.fullmatch(pointed := value.replace(",", ".")):
+            return None
+        is_whole = float(pointed) % 1 == 0 and abs(float(pointed)) < 2**53
+        return is_whole, "." in value, "," in value, bool(_THOUSANDS.fullmatch(value))
+
+    return {sort_of(value): value for value in values}
+
+
+def typed_column(name: str, column: pd.Categorical, decimal_commas: Sequence[bool], elsewhere: Sequence[str]) -> Any:
+    """`decimal_commas` says whether tables' numbers may have one. `elsewhere` are specimens of the whole column."""
+    distinct = list(dict.fromkeys([*column.categories.tolist(), *elsewhere]))
     filled = [value for value in distinct if value]
     if all(value.lower() in _TRUTH for value in filled):
         if len(filled) == len(distinct):

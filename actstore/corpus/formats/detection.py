@@ -1,6 +1,6 @@
 """The formats by name, and which one a file has. Adding one is a module and a row in each table."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.tables import Corpus
 from actstore.messages import ActstoreError
 
-READERS: dict[str, Callable[[DataFile], Corpus | UserTable | list[UserTable] | standoff.StandOff]] = {
+READERS: dict[str, Callable[[DataFile], Corpus | UserTable | Iterable[Corpus | UserTable] | standoff.StandOff]] = {
     "conllu": conllu.read_conllu,
     "conll": columns.read_columns,
     "trees": trees.read_trees,

@@ -30,6 +30,9 @@ def read_workbook(file: DataFile) -> list[UserTable]:
             if row.number > header.number
         )
         table, sheet = table_under(file, header, body), name if len(names) > 1 else ""
+        if empty := [heading for heading in table if len(table) and not table[heading].any()]:
+            advice = "A formula has a value only once a spreadsheet program has saved it."
+            notify(f"{file.path}, sheet {name}: leaving out the empty columns: {', '.join(empty)}. {advice}")
         tables.append(UserTable(f"{file.path}, sheet {name}", "row", table, is_spelt=True, sheet=sheet))
     if others := [name for name in sheets if name not in names]:
         notify(f"{file.path}: leaving out the sheets that have no text column: {', '.join(others)}.")
@@ -45,7 +48,9 @@ def _filled_rows(file: DataFile) -> dict[str, list[Line]]:
     try:
         with open(file.path, "rb") as stream, warnings.catch_warnings(action="ignore"):  # of styles that it drops
             workbook: Any = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            for sheet in workbook.worksheets:
+            if hidden := [sheet.title for sheet in workbook.worksheets if sheet.sheet_state != "visible"]:
+                notify(f"{file.path}: leaving out the hidden sheets: {', '.join(hidden)}.")
+            for sheet in (sheet for sheet in workbook.worksheets if sheet.title not in hidden):
                 sheet.reset_dimensions()  # some programs write wrong ones, and rows past them would be lost
                 for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
                     if (n_cells := n_cells + len(values)) > MAX_CELLS:

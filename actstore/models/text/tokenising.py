@@ -51,7 +51,7 @@ def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) 
         if turns is None:
             rendering = render(texts, words, spacing)
         else:
-            rendering = render_chats(tokenizer, texts, words, _rows_in(turns, block), block.start)
+            rendering = render_chats(tokenizer, texts, words, _rows_in(turns, block), corpus.first_text + block.start)
         pairs = _rows_in(corpus.spans[PAIRS], block) if PAIRS in corpus.spans else None
         tokens = _encode(tokenizer, rendering, pairs, leading, special_ids, add_special_tokens=not templated)
         tokens["text"] += block.start
@@ -156,8 +156,8 @@ def _check_offsets(tokenizer: Any, tokens: pd.DataFrame, corpus: Corpus) -> None
     if len(wrong):
         text, token_id = wrong["text"].iloc[0], wrong["token_id"].iloc[0]
         raise ActstoreError(
-            f"The tokenizer gives impossible character offsets for {tokenizer.decode([token_id])!r} in text {text} "
-            f"({corpus.texts['text'].iloc[text][:60]!r}), so words cannot be aligned. "
+            f"The tokenizer gives impossible character offsets for {tokenizer.decode([token_id])!r} in text "
+            f"{corpus.first_text + text} ({corpus.texts['text'].iloc[text][:60]!r}), so words cannot be aligned. "
             "Upgrade the tokenizers package, or use a repaired tokenizer.json."
         )
 

@@ -1,6 +1,6 @@
 """Principal components and intrinsic dimensionality, with and without massive rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,17 +17,18 @@ from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
 from actstore.probes.analyses import analyse
+from actstore.probes.data.pieces import Piece
 from actstore.probes.data.sites import describe_model
 from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
 from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
 from actstore.probes.fitting.moments import Moments
-from actstore.probes.fitting.passes import MomentPass, Tally
-from actstore.query.outliers import OUTLIER_FACTOR, find_outliers
+from actstore.probes.fitting.passes import origin_of
+from actstore.probes.fitting.sweeps import Sweep, Swept
+from actstore.query.outliers import OUTLIER_FACTOR
 from actstore.query.store import Store
 from actstore.results.saved import components_path
 from actstore.results.view import Results
 from actstore.store.files import Location
-from actstore.tasks.examples import Examples
 
 SAVED_COMPONENTS = 50
 _PERCENTS = (50, 70, 90)
@@ -52,7 +53,8 @@ class Spectrum:
 
 @dataclass(frozen=True)
 class _Decomposition:
-    outliers: np.ndarray
+    n_rows: int
+    outliers: np.ndarray  # as the population numbers them
     views: list[tuple[Spectrum, Spectrum]]  # with and without the outliers
 
 
@@ -75,15 +77,24 @@ class Pca(LayerAnalysis):
     table, detail_tables = "dimensionality", ("variance",)
 
     def job(self, rows: LayerRows, gpu: int | None, spread: int) -> Job[_Decomposition]:
-        if len(rows.subset) < 2:
-            raise ActstoreError(f"PCA needs at least 2 rows, and {rows.site.plan.label} has {len(rows.subset)} here.")
-        statistics = MomentPass(rows.features, rows.subset)
-        return Job(partial(_decompose, statistics, gpu), statistics.shares(gpu, spread), 2 * statistics.memory)
+        (pieces,) = rows.population.shared_out(1)
+        first = next((subset for subset, _ in (piece.load() for piece in pieces) if len(subset)), None)
+        if first is None:
+            raise _too_few_rows(rows.site.plan.label, 0)
+        sweep, shares = Sweep(rows.features, origin_of(rows.features, first)), rows.population.shared_out(spread)
+        finish = partial(_decompose, sweep, rows.site.plan.label, [] if len(shares) > 1 else pieces, gpu)
+        on_workers = [partial(sweep.on_host, gpu, share) for share in shares if len(shares) > 1]
+        return Job(finish, on_workers, 2 * sweep.moment_pass(first).memory)
 
     def output(self, wanted: Wanted[LayerRows], result: _Decomposition) -> Output:
         rows = wanted.subject
-        outliers = rows.sample.examples.take(rows.positions[result.outliers])
-        output = super().output(wanted, [_numbers(*spectra, outliers, len(rows.subset)) for spectra in result.views])
+        outliers, forms = (
+            rows.population.places(result.outliers),
+            rows.population.forms(result.outliers[:_OUTLIERS_NAMED]),
+        )
+        output = super().output(
+            wanted, [_numbers(*spectra, outliers, forms, result.n_rows) for spectra in result.views]
+        )
         output.tables["variance"] = []
         for key, (spectrum, without) in zip(wanted.keys, result.views, strict=True):
             curves = {"cumulative": spectrum.cumulative, "cumulative_without_outliers": without.cumulative}
@@ -94,7 +105,7 @@ class Pca(LayerAnalysis):
                 "mean": spectrum.mean,
                 "components": spectrum.components.astype(np.float32),
                 "explained_variance": spectrum.variance,
-                "outliers": _locations(outliers),
+                "outliers": np.ascontiguousarray(outliers.to_numpy(np.int64)),
             }
             description = {**key, **describe_model(rows.site, [key["layer"]])}
             output.files.append(SavedArrays(components_path(key), arrays, description))
@@ -151,17 +162,24 @@ class Pca(LayerAnalysis):
             yield Listing(f"{title}, {task} examples" if task else title, caption, pd.DataFrame(cells))
 
 
-def _decompose(statistics: MomentPass, gpu: int | None, *shares: Tally) -> _Decomposition:
+def _decompose(sweep: Sweep, label: str, pieces: Sequence[Piece], gpu: int | None, *shares: Swept) -> _Decomposition:
     with array_backend(gpu) as backend:
-        accumulator, norms = statistics.tally(backend, shares)
-        outliers = find_outliers(norms)
-        without = None
-        if len(outliers):
-            rest = accumulator.copied(backend.xp.array)
-            rest.remove(statistics.over(backend, outliers).accumulator)
-            without = _spectra(backend, rest.finish(backend), n_components=0)
+        swept = sweep.gathered(backend, shares) if shares else sweep.over(backend, pieces)
+        accumulator, rest, outliers = swept.accumulator, None, [np.zeros(0, np.int64)]
+        if accumulator.count < 2:
+            raise _too_few_rows(label, accumulator.count)
+        for subset, numbers in sweep.outliers(backend, swept):
+            rest = rest or accumulator.copied(backend.xp.array)
+            rest.remove(sweep.moment_pass(subset).over(backend, slice(None)).accumulator)
+            outliers.append(numbers)
+        without = _spectra(backend, rest.finish(backend), n_components=0) if rest else None
         spectra = _spectra(backend, accumulator.finish(backend), SAVED_COMPONENTS)
-    return _Decomposition(outliers, list(zip(spectra, without or spectra, strict=True)))
+    views = list(zip(spectra, without or spectra, strict=True))
+    return _Decomposition(accumulator.count, np.sort(np.concatenate(outliers)), views)
+
+
+def _too_few_rows(label: str, count: int) -> ActstoreError:
+    return ActstoreError(f"PCA needs at least 2 rows, and {label} has {count} here.")
 
 
 def _spectra(backend: ArrayBackend, moments: Moments, n_components: int) -> list[Spectrum]:
@@ -176,27 +194,22 @@ def _spectra(backend: ArrayBackend, moments: Moments, n_components: int) -> list
     return spectra
 
 
-def _numbers(spectrum: Spectrum, without: Spectrum, outliers: Examples, n_rows: int) -> dict[str, Any]:
-    named = outliers.take(np.arange(min(len(outliers), _OUTLIERS_NAMED)))
-    first_in_text = outliers.parts[0].start == 0 if outliers.parts else np.zeros(0)
+def _numbers(
+    spectrum: Spectrum, without: Spectrum, outliers: pd.DataFrame, forms: Sequence[str], n_rows: int
+) -> dict[str, Any]:
+    """`forms` are of the first few outliers."""
+    first_in_text = outliers["start"] == 0 if "start" in outliers else np.zeros(0)
     return {
         **{f"id{percent}": spectrum.dimensionality(percent) for percent in _PERCENTS},
         "outlier_rows": len(outliers),
         **{f"id{percent}_without_outliers": without.dimensionality(percent) for percent in _PERCENTS},
         "outliers_first_in_text": first_in_text.mean() if len(first_in_text) else np.nan,
         "outlier_examples": "; ".join(
-            f"text {text}: {form[:40]}" for text, form in zip(named.text, named.forms(), strict=True)
+            f"text {text}: {form[:40]}" for text, form in zip(outliers["text"], forms, strict=False)
         ),
         "n_rows": n_rows,
         "width": len(spectrum.variance),
     }
-
-
-def _locations(examples: Examples) -> np.ndarray:
-    """A row of text number, start and end for each, or of text number alone for whole texts."""
-    return np.stack(
-        [examples.text, *(offsets for part in examples.parts for offsets in (part.start, part.end))], axis=1
-    )
 
 
 def _variance_plot(shown: pd.DataFrame, variance: pd.DataFrame) -> Plot:

@@ -123,6 +123,7 @@ class Design:
         splits = split_examples(
             data.samples[0].column("split"),
             (groups if settings.group_by else together)[is_probed],
+            stores.probed.manifest().additions_of(data.samples[0].examples.text),
             replace(data.labels, values=data.labels.values[is_probed]),
             settings,
             seed,

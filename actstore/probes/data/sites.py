@@ -51,7 +51,7 @@ class Site:
 
     def places(self, source: Source, task: str) -> list[dict[str, Any]]:
         """The first columns of each view's results."""
-        model = {"corpus": source.corpus().name, "model": self.plan.label, "step": self.plan.step}
+        model = {"corpus": source.manifest().name, "model": self.plan.label, "step": self.plan.step}
         return [{**model, "component": self.component, "head": head, "task": task} for head in self.head_names]
 
 
@@ -79,5 +79,5 @@ def describe_model(site: Site, layers: Sequence[int]) -> dict[str, Any]:
     return {
         "origin": {**origin, **identity.for_the_record(), "revision": plan.revision},
         "recipe": asdict(plan.recipe),
-        "dtype": plan.components[site.component].dtype,
+        "dtype": plan.components[site.component].value_dtype,
     }

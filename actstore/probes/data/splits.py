@@ -1,7 +1,7 @@
 """Which examples train, validate and test."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -35,23 +35,31 @@ class Splits:
 def split_examples(
     given: pd.Categorical,
     groups: np.ndarray,
+    additions: np.ndarray,
     labels: Labels,
     settings: ProbeSettings,
     seed: int,
     tests: Collection[str],
     reserved: Collection[str],
 ) -> Splits:
-    """`groups` are never parted. `tests` and `reserved` are given splits that must not train or validate."""
-    names, strata = np.asarray(given, object), _strata(labels, groups)
+    """`groups` are never parted. `tests` and `reserved` are given splits that must not train or validate.
+
+    `additions` number the extraction or append that brought each example. No later one changes what it drew.
+    """
+    names, strata = np.asarray(given, object), _strata_by_addition(labels, groups, additions)
+
+    def deal(among: np.ndarray | slice, purpose: str) -> np.ndarray:
+        return _deal_by_addition(groups[among], strata[among], additions[among], seed, purpose)
+
     by = f"by {settings.group_by or ('example' if settings.split_by == 'example' else 'text')}"
 
     def fold(train: np.ndarray, validation: np.ndarray, test_sets: dict[str, np.ndarray]) -> Fold:
         spare = np.zeros(len(names), bool)
-        spare[train] = _deal(groups[train], strata[train], seed, "carve") % _CARVE_ONE_IN == 1
+        spare[train] = deal(train, "carve") % _CARVE_ONE_IN == 1
         return Fold(train, validation, spare, test_sets)
 
     if settings.folds:
-        numbers = _deal(groups, strata, seed, "folds") % settings.folds
+        numbers = deal(slice(None), "folds") % settings.folds
         if numbers.max() + 1 < settings.folds:
             raise ActstoreError(f"There are too few examples or groups for --folds {settings.folds}.")
         notify(f"Splits: {settings.folds} folds drawn {by} over all examples.")
@@ -77,9 +85,7 @@ def split_examples(
     free = ~given.isin(held_out)
     if held_out & set(_SEVENTY_TEN_TWENTY):
         raise ActstoreError("train, dev and test are being drawn anew, so --test and --calibrate cannot name them.")
-    names[free] = np.take(
-        np.array(_SEVENTY_TEN_TWENTY, object), _deal(groups[free], strata[free], seed, "split"), mode="wrap"
-    )
+    names[free] = np.take(np.array(_SEVENTY_TEN_TWENTY, object), deal(free, "split"), mode="wrap")
     cause = "" if settings.split_by else ", since the data has no train and test pair"
     notify(f"Splits drawn 70/10/20 {by}{cause}.")
     sizes = np.array([np.count_nonzero(names == name) for name in ("train", "dev", "test")])
@@ -91,6 +97,29 @@ def split_examples(
 def random_for(seed: int, purpose: str) -> np.random.Generator:
     """Independent streams, so that one setting does not change what another draws."""
     return np.random.default_rng([seed, *purpose.encode()])
+
+
+def _strata_by_addition(labels: Labels, groups: np.ndarray, additions: np.ndarray) -> np.ndarray:
+    strata = np.zeros(len(groups), np.int64)
+    for addition in np.unique(additions):
+        here = additions == addition
+        strata[here] = _strata(replace(labels, values=labels.values[here]), groups[here])
+        if labels.kind == "class" and additions.any():  # without the classes that only other additions have
+            strata[here] = np.unique(strata[here], return_inverse=True)[1]
+    return strata
+
+
+def _deal_by_addition(
+    groups: np.ndarray, strata: np.ndarray, additions: np.ndarray, seed: int, purpose: str
+) -> np.ndarray:
+    """Each addition's new groups are dealt after those of the one before."""
+    place_of_group, dealt = np.full(groups.max(initial=0) + 1, -1), 0
+    for addition in np.unique(additions):
+        new = (additions == addition) & (place_of_group[groups] < 0)
+        places = _deal(groups[new], strata[new], seed, f"{purpose} {addition}" if addition else purpose)
+        place_of_group[groups[new]] = dealt + places
+        dealt += places.max(initial=-1) + 1
+    return place_of_group[groups]
 
 
 def _strata(labels: Labels, groups: np.ndarray) -> np.ndarray:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from actstore.messages import ActstoreError, notify, unknown_choice
-from actstore.models.identity import Identity
 from actstore.probes.data.sample import Sample
 from actstore.probes.settings import ProbeSettings
+from actstore.query.matching import same_model_in
 from actstore.query.source import Source
 from actstore.query.store import source_of
 from actstore.store.plan import ModelPlan
@@ -35,25 +35,7 @@ class OtherStore:
 
     def plan_like(self, plan: ModelPlan) -> ModelPlan:
         """The same model, read the same way: a probe means nothing on any other."""
-        plans = sorted(map(self.source.plan, self.source.labels()), key=lambda other: other.label != plan.label)
-        identity = Identity.on_record(plan.provenance)
-        same = [other for other in plans if identity.has_weights_of(Identity.on_record(other.provenance))]
-        if plan.recipe.backend == "array":  # its fingerprint is of the values, so only the label can tell
-            same = [other for other in plans if (other.label, other.recipe.backend) == (plan.label, "array")]
-        if not same:
-            raise ActstoreError(
-                f"{self.source.location} has no model with the weights and compute dtype of {plan.label}. "
-                "Extract it there, or choose models with --model."
-            )
-        differences = [[n for n in _MUST_MATCH if getattr(o.recipe, n) != getattr(plan.recipe, n)] for o in same]
-        if all(differences):
-            flags = ", ".join("--" + name.replace("_", "-") for name in differences[0])
-            raise ActstoreError(f"{self.source.location} has {plan.label} with another {flags}. Extract both alike.")
-        alike = [other for other, flags in zip(same, differences, strict=True) if not flags]
-        changes = [identity.difference_from(Identity.on_record(o.provenance), plan.recipe.compute_dtype) for o in alike]
-        if all(changes):
-            raise ActstoreError(f"{self.source.location} has {plan.label} with {changes[0]}. Extract both alike.")
-        return alike[changes.index(None)]
+        return same_model_in(self.source, plan, _MUST_MATCH)
 
     def sample(self, task: Task, like: Examples, plan: ModelPlan, where: str | None, negative: str) -> Sample:
         """Its test split if it has one, or else all its examples."""
@@ -96,7 +78,7 @@ class Stores:
             source = source_of(given)
             taken = {"train", "dev", "test", *splits, *(other.name for other in others)}
             name = source.corpus().name
-            name = f"{name}-{source.corpus().identity[:6]}" if name in taken or name == probed.corpus().name else name
+            name = f"{name}-{source.manifest().identity[:6]}" if name in taken or name == probed.corpus().name else name
             if name in taken:
                 raise ActstoreError(f"{source.location} is given twice among --test and --calibrate.")
             others.append(OtherStore(name, source, calibrates))
@@ -115,7 +97,9 @@ class Stores:
         """For the run's hash."""
 
         def spell(held: HeldOut) -> str:
-            return f"{held.name} ({self.others[held.store - 1].source.corpus().identity})" if held.store else held.name
+            return (
+                f"{held.name} ({self.others[held.store - 1].source.manifest().identity})" if held.store else held.name
+            )
 
         spelt = {"test": sorted(map(spell, self.tests)), "calibrate": self.calibration and spell(self.calibration)}
         return {name: value for name, value in spelt.items() if value}

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
-from actstore.corpus.tables import digest_of
-from actstore.messages import notify
 from actstore.probes.data.features import LayerFeatures, Subset
+from actstore.probes.data.pieces import HeldPopulation, Population, SegmentedPopulation, whole_subset
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
@@ -27,13 +25,16 @@ from actstore.tasks.examples import Examples
 
 @dataclass(frozen=True)
 class LayerRows:
-    """One layer's rows: those of the sample's examples, at `positions`, that have a vector."""
+    """One layer's rows: those of the chosen examples that have a vector."""
 
     site: Site
-    sample: Sample
-    positions: np.ndarray
-    subset: Subset
+    population: Population
     features: LayerFeatures
+
+    @property
+    def subset(self) -> Subset:
+        """All at once. An analysis that must suit a store of any size takes the population's pieces instead."""
+        return whole_subset(self.population)
 
 
 class LayerAnalysis(Analysis[LayerRows]):
@@ -57,22 +58,25 @@ class LayerAnalysis(Analysis[LayerRows]):
         (source,), wanted = self.sources, []
         maker = GroundsMaker(self.name, source, self.settings)
         for site in choose_sites(source, self.settings):
-            task, sample = sample_for(source, site, self.settings, self.name)
-            subset = sample.rows_in(source, site.plan, self.settings.pool)
-            positions = np.flatnonzero(subset.has_rows)
-            if lacking := len(subset) - len(positions):
-                notify(f"{lacking:,} {sample.examples.shape}s have no token in {site.plan.label} and are left out.")
-            subset, copies, examples = subset.take(positions), [(source, site.plan)], sample.digest
-            rows_used = {f"{site.plan.label} {task}": digest_of([subset.digest()], positions)}
+            task, population = self._population(source, site)
+            copies, rows_used = [(source, site.plan)], {f"{site.plan.label} {task}": population.rows_digest}
             for features in site.features(copies, site.layers):
                 places = [{**place, "layer": features.layer} for place in site.places(source, task)]
-                grounds = maker.grounds([LayersRead(site, copies, [features.layer])], task, examples, rows_used)
-                wanted.append(Wanted(places, grounds, LayerRows(site, sample, positions, subset, features)))
+                reading = LayersRead(site, copies, [features.layer])
+                grounds = maker.grounds([reading], task, population.examples_digest, rows_used)
+                wanted.append(Wanted(places, grounds, LayerRows(site, population, features)))
         return wanted
 
     def jobs(self, missing: Sequence[Wanted[LayerRows]], cluster: Cluster) -> Iterator[Recorded]:
         spread = -(-cluster.n_workers // len(missing))
         return ((self.job(wanted.subject, cluster.gpu, spread), partial(self.output, wanted)) for wanted in missing)
+
+    def _population(self, source: Source, site: Site) -> tuple[str, Population]:
+        settings = self.settings
+        if source.manifest().is_segmented and not settings.task:
+            return "", SegmentedPopulation(source, site.plan, settings.pool, settings.where)
+        task, sample = sample_for(source, site, settings, self.name)
+        return task, HeldPopulation(sample, source, site.plan, settings.pool)
 
 
 def sample_for(source: Source, site: Site, settings: RowSelection, analysis: str) -> tuple[str, Sample]:

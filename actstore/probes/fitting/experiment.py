@@ -120,7 +120,7 @@ def plan_experiments(
             designs[plan.recipe.where] = [
                 Design.of(data, stores, settings, seed) for data, seed in product(by_name.values(), settings.seed_list)
             ]
-        layout = repr([(copy.recipe, copy.tables) for _, copy in copies])
+        layout = repr([(copy.recipe, [segment.tables for segment in copy.segments]) for _, copy in copies])
         if layout not in experiments:
             rows = cache(partial(_rows_of, copies=copies))
             experiments[layout] = [

@@ -32,7 +32,7 @@ class GroundsMaker:
         self, analysis: str, source: Source, selection: Selection, further: Mapping[str, Any] | None = None
     ) -> None:
         self._analysis, self._selection, self._further = analysis, selection, dict(further or {})
-        self._corpus = source.corpus()
+        self._manifest = source.manifest().described(source.read_table)
         self._values: dict[tuple[int, str, str], dict[int, tuple[str, str]]] = {}
 
     def grounds(self, readings: Sequence[LayersRead], task: str, examples: str, rows: Mapping[str, str]) -> Grounds:
@@ -61,14 +61,18 @@ class GroundsMaker:
         return self._values[store, site.plan.label, site.component]
 
     def _run_settings(self, reading: LayersRead) -> RunSettings:
-        site, corpus = reading.site, self._corpus
+        site, manifest = reading.site, self._manifest
         further = {**self._further, **({"heads": "each"} if site.each_head else {})}
         hashed = {
             "analysis": self._analysis,
-            "corpus": {"name": corpus.name, "identity": corpus.identity},
+            "corpus": {"name": manifest.name, "identity": manifest.identity},
             "extraction": {name: getattr(site.plan.recipe, name) for name in _HOW_TEXT_IS_READ},
             "settings": {**self._selection.spelt_out(defaults=False), **further},
         }
-        return RunSettings(
-            hashed, {"settings": {**self._selection.spelt_out(defaults=True), **further}, "actstore": VERSION}
-        )
+        notes = {
+            "settings": {**self._selection.spelt_out(defaults=True), **further},
+            # Not hashed, so that the results of a store that has grown supersede those from before.
+            "corpus_state": {"identity": manifest.state, "texts": int(manifest.first_texts[-1])},
+            "actstore": VERSION,
+        }
+        return RunSettings(hashed, notes)

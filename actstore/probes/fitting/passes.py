@@ -27,6 +27,7 @@ class MomentPass:
     subset: Subset
     targets: Sequence[Target] = ()
     gram: bool = True
+    origin: np.ndarray | None = None  # for passes over other rows whose sums are to be merged
 
     @property
     def memory(self) -> int:
@@ -57,7 +58,7 @@ class MomentPass:
 
     def over(self, backend: ArrayBackend, rows: slice | np.ndarray) -> Tally:
         subset, labels = self.subset.take(rows), [target.train[rows] for target in self.targets]
-        origin = origin_of(self.features, self.subset)
+        origin = origin_of(self.features, self.subset) if self.origin is None else self.origin
         outputs = [Outputs(target.kind, target.n_outputs) for target in self.targets]
         accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, outputs)
         scratch, norms = backend.xp.empty((min(len(subset), block_rows(backend)), len(origin))), []

@@ -1,0 +1,125 @@
+"""Which texts of which stores a copy has, and their tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.load import first_of_each_split
+from actstore.corpus.tables import SOURCE_STORE, as_strings, map_categories, repeated, stack_tables
+from actstore.messages import ActstoreError, with_common_notices
+from actstore.query.segments import SegmentTables, is_about_texts, passing_texts
+from actstore.query.source import Source, require_segment
+from actstore.query.units import Columns
+from actstore.query.where import Where, parse_where
+from actstore.store.incoming import Staging, counting_on, require_joinable
+from actstore.store.manifest import Manifest, Needed, Segment
+from actstore.store.plan import ModelPlan
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """The texts that are kept of one segment of one store. They become a segment of the copy."""
+
+    store: int
+    source: Source
+    index: int
+    keep: np.ndarray
+
+    def rows_in(self, plan: ModelPlan) -> np.ndarray:
+        """The stored rows of those texts."""
+        return plan.first_rows[self.index] + np.flatnonzero(self.keep[self._table(plan, "rows", ["text"])["text"]])
+
+    def tables_of(self, plan: ModelPlan) -> dict[str, pd.DataFrame]:
+        """A model's, counting only what is kept."""
+        tokens, words, rows = (self._table(plan, name) for name in ("tokens", "words", "rows"))
+        word_texts = SegmentTables(self.source, self.index, (), with_words=True).corpus().words["text"]
+        kept = {"text": self.keep, "word": self.keep[word_texts], "subword": self.keep[tokens["text"]]}
+        before = {unit: np.append(0, np.cumsum(mask)) for unit, mask in kept.items()}
+
+        def renumbered(table: pd.DataFrame, keep: np.ndarray, **units: str) -> pd.DataFrame:
+            table = table[keep].reset_index(drop=True)
+            new = {name: np.where(table[name] < 0, -1, before[unit][table[name]]) for name, unit in units.items()}
+            return table.assign(**{name: numbers.astype(table[name].dtype) for name, numbers in new.items()})
+
+        return {
+            "tokens": renumbered(tokens, kept["subword"], text="text"),
+            "words": renumbered(words, kept["word"], first_token="subword", stop_token="subword"),
+            "rows": renumbered(rows, self.keep[rows["text"]], text="text", item=plan.recipe.unit, token="subword"),
+        }
+
+    def _table(self, plan: ModelPlan, name: str, columns: list[str] | None = None) -> pd.DataFrame:
+        require_segment(plan, self.source.manifest(), self.index)
+        path, checksum = plan.table_path(name, self.index), plan.segments[self.index].tables[name]
+        return self.source.read_table(path, checksum, columns)
+
+
+def choose_excerpts(sources: Sequence[Source], where: str | None, limit: int | None) -> list[Excerpt]:
+    manifests = [source.manifest().described(source.read_table) for source in sources]
+    for later in range(1, len(sources)):
+        for earlier in range(later):
+            require_joinable(manifests[earlier], manifests[later], sources[earlier].location, sources[later].location)
+    conditions = [parsed] if (parsed := parse_where(where)) else []
+    for source, manifest in zip(sources, manifests, strict=True):
+        _require_about_texts(source, manifest, parsed)
+
+    def passing(place: tuple[int, int]) -> Excerpt:
+        store, index = place
+        return Excerpt(store, sources[store], index, passing_texts(sources[store], index, conditions))
+
+    places = [(store, index) for store, manifest in enumerate(manifests) for index in range(len(manifest.segments))]
+    excerpts = [excerpt for excerpt in with_common_notices(passing, places) if excerpt.keep.any()]
+    if not excerpts:
+        raise ActstoreError(f"No text passes --where {where}.")
+    return excerpts if limit is None else _limited(excerpts, limit)
+
+
+def stage_excerpts(staging: Staging, sources: Sequence[Source], excerpts: Sequence[Excerpt]) -> Manifest:
+    names, segments = _store_names(sources), list[Segment]()
+    of_other_stores, last_addition = 0, None
+    for excerpt in excerpts:
+        manifest = excerpt.source.manifest()
+        addition = excerpt.store, next(run for run in manifest.additions if excerpt.index in run)
+        if last_addition and last_addition[0] != excerpt.store:
+            of_other_stores = len(segments)
+        corpus = manifest.read_segment(excerpt.index, excerpt.source.read_table)
+        if not excerpt.keep.all():
+            corpus = corpus.keep_texts(excerpt.keep).without_unused_values()  # a colleague gets no trace of the others
+        if len(sources) > 1:
+            earlier = (
+                corpus.texts[SOURCE_STORE].array if SOURCE_STORE in corpus.texts else repeated("", len(corpus.texts))
+            )
+            named = map_categories(as_strings(earlier), lambda name, own=names[excerpt.store]: name or own)  # type: ignore[misc]
+            corpus = replace(corpus, texts=corpus.texts.assign(**{SOURCE_STORE: named}))
+        corpus = counting_on(corpus, segments[:of_other_stores])
+        segments.append(staging.stage(corpus, opens_addition=addition != last_addition))
+        last_addition = addition
+    return Manifest("_".join(dict.fromkeys(source.manifest().name for source in sources)), tuple(segments))
+
+
+def _require_about_texts(source: Source, manifest: Manifest, where: Where | None) -> None:
+    if where and not is_about_texts(where, manifest):
+        columns = Columns(manifest.read_segment(0, source.read_table), None, "text")
+        for name in sorted(where.names):
+            if columns.resolve(name)[1] != "text":
+                raise ActstoreError(f"A copy has whole texts, so --where cannot name {name}, which is about words.")
+
+
+def _limited(excerpts: list[Excerpt], limit: int) -> list[Excerpt]:
+    def splits_of(excerpt: Excerpt) -> pd.DataFrame:
+        corpus = excerpt.source.manifest().read_segment(excerpt.index, excerpt.source.read_table, Needed(["split"]))
+        return corpus.texts.loc[excerpt.keep, ["split"]]
+
+    chosen = first_of_each_split(stack_tables(list(map(splits_of, excerpts)))["split"], limit)
+    for excerpt, here in zip(excerpts, np.split(chosen, np.cumsum([e.keep.sum() for e in excerpts])[:-1]), strict=True):
+        excerpt.keep[excerpt.keep.copy()] = here
+    return [excerpt for excerpt in excerpts if excerpt.keep.any()]
+
+
+def _store_names(sources: Sequence[Source]) -> list[str]:
+    """Their folders' names, or their whole locations where those are not enough."""
+    locations = [source.location.rstrip("/") for source in sources]
+    names = [PurePosixPath(location).name.removesuffix(".zarr") for location in locations]
+    return names if len(set(names)) == len(names) else locations

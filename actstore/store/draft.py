@@ -1,0 +1,190 @@
+"""Where the data of a command belongs in a store: it makes it, repeats a part of it, or is appended to it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from actstore.corpus.segments import in_segments
+from actstore.corpus.tables import TURNS, Corpus
+from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
+from actstore.store.annotations import with_annotations_of
+from actstore.store.files import Files
+from actstore.store.incoming import Staging, counting_on, require_joinable
+from actstore.store.locks import corpus_lock
+from actstore.store.manifest import Manifest, Needed, Segment
+from actstore.store.offers import Offers
+from actstore.store.root import (
+    create_root,
+    is_store,
+    raise_format,
+    read_identity,
+    read_manifest,
+    require_store_or_nothing,
+    write_manifest,
+)
+
+
+class Draft:
+    """`manifest` is the corpus as the store will have it. `given` is staged, or None to take the store's own."""
+
+    def __init__(self, staging: Staging, given: Manifest | None, *, append: bool = False) -> None:
+        self.staging, self.files, self._label = staging, staging.files, ""
+        require_store_or_nothing(self.files)
+        stored = self._stored(must_be_whole=given is None or append)
+        self._given, self._place, self.n_kept = given, 0, 0  # `n_kept` segments come before those of an append
+        if stored and given:
+            self._find_place(stored, given, append)
+        elif given and is_store(self.files):
+            self._given = self._as_first_written(given)
+        self.manifest: Manifest = stored or given  # type: ignore[assignment]
+        self._is_saved = False
+
+    @property
+    def is_append(self) -> bool:
+        return self.n_kept > 0
+
+    @property
+    def given_columns(self) -> set[str]:
+        """In lower case."""
+        return {name.lower() for table in (self._given or self.manifest).kinds.values() for name in table}
+
+    def offer_as(self, label: str) -> None:
+        """Bring in the data's annotations, for the command of this model."""
+        self._label = label
+        self.manifest = self._reconciled(Offers(self.files, label), announce=False)
+
+    def read_segment(self, index: int, needed: Needed | None = None) -> Corpus:
+        return self.manifest.read_segment(index, self.staging.read_table, needed)
+
+    def save(self) -> None:
+        """Create the store, or bring its annotations up to date. Of an append, only the tables are written."""
+        if self._given is None or self._is_saved:
+            return
+        require_store_or_nothing(self.files)
+        with corpus_lock(self.files) as files:
+            if self.is_append:
+                raise_format(files)
+                self.staging.publish(files, self._given.segments)
+            else:
+                self._write(files)
+        self._is_saved = True
+
+    def commit(self) -> None:
+        """Make an append part of the store, for all readers at once."""
+        if self.is_append:
+            with corpus_lock(self.files) as files:
+                self._write(files)
+
+    def _write(self, files: Files) -> None:
+        offers = Offers(files, self._label)
+        manifest = self._reconciled(offers, announce=True)
+        create_root(files, manifest.identity)
+        self.staging.publish(files, manifest.segments)
+        if manifest != self._stored(must_be_whole=False):
+            write_manifest(files, manifest)
+        offers.save(files)
+
+    def _stored(self, must_be_whole: bool) -> Manifest | None:
+        if not is_store(self.files):
+            return None
+        try:
+            return read_manifest(self.files).described(self.staging.read_table)
+        except (DamagedStoreError, UnfinishedStoreError):
+            if must_be_whole:
+                raise
+            return None
+
+    def _find_place(self, stored: Manifest, given: Manifest, append: bool) -> None:
+        """Data that one addition brought is a repeat, and so is data that the first few brought together."""
+        candidates = dict.fromkeys([*stored.additions, *(range(addition.stop) for addition in stored.additions)])
+        for run in candidates:
+            segments = stored.segments[run.start : run.stop]
+            if _size(segments) == _size(given.segments):
+                placed = self._placed(given, stored.segments[: run.start], [segment.texts for segment in segments])
+                if [segment.identity for segment in placed.segments] == [segment.identity for segment in segments]:
+                    self._given, self._place = placed, run.start
+                    return
+        if not append:
+            raise _another_corpus(self.files)
+        require_joinable(stored, given, self.files.location, "the new data")
+        self._given = self._placed(given, stored.segments, [segment.texts for segment in given.segments])
+        self._place = self.n_kept = len(stored.segments)
+
+    def _placed(self, given: Manifest, earlier: tuple[Segment, ...], sizes: list[int]) -> Manifest:
+        """Cut into segments of these sizes, to follow the earlier ones."""
+        counts_on = any(s.counted for s in earlier) and any(s.counted for s in given.segments)
+        if sizes == [segment.texts for segment in given.segments] and not counts_on:
+            return given
+        corpora = in_segments(self.staging.corpora(given), sizes)
+        return self.staging.stage_addition(counting_on(corpus, earlier) for corpus in corpora)
+
+    def _as_first_written(self, given: Manifest) -> Manifest:
+        """For a store whose manifest is lost. The first release made one segment of a corpus of any size."""
+        if given.identity != read_identity(self.files):
+            given = self._placed(given, (), [_size(given.segments)[0]])
+        if given.identity != read_identity(self.files):
+            raise _another_corpus(self.files)
+        return given
+
+    def _reconciled(self, offers: Offers, announce: bool) -> Manifest:
+        """From what the store holds now, since another process may have written it."""
+        if self._given is None:
+            return self.manifest
+        stored, staging = self._stored(must_be_whole=self.is_append), self.staging
+        if is_store(self.files) and not self._place and read_identity(self.files) != self._given.identity:
+            raise _another_corpus(self.files)
+        segments = list(stored.segments) if stored else []
+        for index, given in enumerate(self._given.segments, start=self._place):
+            if index < len(segments):
+                segments[index] = self._updated(segments[index], given, index, offers, announce)
+            elif stored is None or self.is_append:
+                offers.take(index, given.read("", staging.read_table, _annotations_of(given)), None)
+                segments.append(given)
+            else:
+                raise _another_corpus(self.files)
+        return Manifest((stored or self._given).name, tuple(segments))
+
+    def _updated(self, stored: Segment, given: Segment, index: int, offers: Offers, announce: bool) -> Segment:
+        staging = self.staging
+        if stored.identity != given.identity:
+            raise _another_corpus(self.files)
+        annotations = given.read("", staging.read_table, _annotations_of(given))
+        if stored.tables == given.tables:
+            offers.take(index, annotations, annotations)
+            return stored
+        if not staging.is_whole(stored):
+            notify(f"A table of {self.files.location} is damaged, and is written anew: repeat any `actstore annotate`.")
+            offers.take(index, annotations, None)
+            return replace(given, opens_addition=stored.opens_addition)
+        ours = stored.read("", staging.read_table)
+        _require_same_chats(self.files, ours, annotations)
+        updated = with_annotations_of(ours, offers.take(index, annotations, ours), announce=announce)
+        return stored if updated is ours else staging.stage(updated, opens_addition=stored.opens_addition)
+
+
+def _annotations_of(segment: Segment) -> Needed:
+    return Needed(segment.kinds["text_labels"], segment.kinds["word_labels"], spans=True)
+
+
+def _size(segments: Iterable[Segment]) -> tuple[int, ...]:
+    return tuple(map(sum, zip(*((segment.texts, segment.words) for segment in segments), strict=True)))
+
+
+def _another_corpus(files: Files) -> ActstoreError:
+    return ActstoreError(
+        f"{files.location} holds another corpus. Give the same files in the same order with the same --limit and "
+        "--context, leave out --data to use the stored corpus, add these texts to it with --append, or choose another "
+        "--store. `actstore annotate` adds labels for texts that it has."
+    )
+
+
+def _require_same_chats(files: Files, stored: Corpus, given: Corpus) -> None:
+    """A corpus's identity leaves these out, since the first release dropped them. A store of it may gain them."""
+    if TURNS not in stored.spans:
+        return
+    ours, theirs = (corpus.spans[TURNS].filter(["fields", "tools"]) for corpus in (stored, given))
+    ours, theirs = (table.loc[:, table.ne("").any()].to_dict("list") for table in (ours, theirs))
+    if ours and ours != theirs:
+        raise ActstoreError(
+            f"{files.location} holds these chats with other tools, or other fields in their messages, and all its "
+            "models must read the same. Choose another --store."
+        )
