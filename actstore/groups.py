@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-POOLS = ("last", "first", "mean", "max")
+POOLS = ("last", "first", "mean", "max", "sum")
+BLENDING_POOLS = POOLS[2:]  # as opposed to those that pick one row
 _FEWEST_RUN_VALUES = 4096
 
 

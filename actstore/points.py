@@ -2,3 +2,4 @@
 
 Point = tuple[str, int]  # component, layer
 COMPONENTS = ("resid", "attn", "attn_out", "mlp_out")
+OUTPUTS = ("logprob", "entropy")  # one number for each token, from the output head

@@ -16,6 +16,7 @@ ON_REQUEST = [
     "pairs",
     "words",
     "int8",
+    "causal",
     "offload",
     "host",
     "headline",

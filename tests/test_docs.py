@@ -10,11 +10,24 @@ def test_the_reference_is_that_of_the_code(page):
     assert (DOCS / page).read_text() == PAGES[page](), "run: python -m tests.support.reference"
 
 
+def run_page(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
+        exec(block, names)
+    return names
+
+
+def test_the_causal_how_to_finds_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    effects = run_page("causal.md")["effects"].query("control == ''")
+    shown = re.findall(r"\| (?:No edit|Layer .) \|[ 0-9.]+\| (-?[0-9.]+)", (DOCS / "causal.md").read_text())
+    assert effects["logit_diff"].tolist() == pytest.approx(list(map(float, shown)), abs=0.06)
+    assert effects["beats_controls"].tolist() == [False, True, True]
+
+
 def test_the_tutorial_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", (DOCS / "tutorial.md").read_text(), re.DOTALL):
-        exec(block, names)
+    names = run_page("tutorial.md")
     assert names["tagged"]["predicted"].tolist()[:3] == ["DET", "ADJ", "NOUN"]
     assert (tmp_path / "results/report.html").exists()
 

@@ -39,6 +39,44 @@ def analogies() -> Command:
     return with_flags(command, ExtractSettings, ("encoding", "trust_remote_code"))
 
 
+def intervene() -> Command:
+    from actstore.causal.settings import InterventionSettings, SavedEditSettings
+    from actstore.corpus.settings import FileSettings
+
+    def command(
+        results: Annotated[str, typer.Argument(metavar="RESULTS", help="A results folder, which is added to.")],
+        data: Annotated[list[str], option("Texts, with any answer and distractor columns; repeatable.", "FILE")],
+        model: Annotated[str | None, option("The model's label, or where its weights are now.", "NAME")] = None,
+        **settings: Any,
+    ) -> None:
+        from actstore.causal.saved import intervene_with_saved
+
+        _show(intervene_with_saved(results, data, model, **settings))
+
+    of_model = ("controls", "limit", "adapter", "batch_tokens", "max_memory", "trust_remote_code", *_PLACEMENT)
+    return with_flags(
+        command,
+        [SavedEditSettings, InterventionSettings],
+        (*SavedEditSettings.names(), *FileSettings.names(), *of_model),
+    )
+
+
+def patch() -> Command:
+    from actstore.causal.settings import NOT_FLAGS, PatchSettings
+
+    def command(
+        model: ModelName,
+        data: Annotated[list[str], option("A table of text, corrupted, answer and distractor; repeatable.", "FILE")],
+        out: Out = "results",
+        **settings: Any,
+    ) -> None:
+        from actstore.causal import patch
+
+        _show(patch(model, data, out=out, **settings))
+
+    return with_flags(command, PatchSettings, leave_out=NOT_FLAGS)
+
+
 def score() -> Command:
     from actstore.corpus.settings import FileSettings
     from actstore.extract.settings import ExtractSettings

@@ -38,6 +38,10 @@ GROUPS = {
         "analogies": Entry(analyses.analogies, ANALYSES["analogies"].summary),
         "study": Entry(analyses.study, "Run corpora x models x analyses from one file, to one report."),
     },
+    "Asking what the model uses": {
+        "intervene": Entry(analyses.intervene, ANALYSES["intervene"].summary),
+        "patch": Entry(analyses.patch, ANALYSES["patch"].summary),
+    },
     "Using and sharing": {
         "score": Entry(analyses.score, "Apply a saved probe to new text."),
         "report": Entry(

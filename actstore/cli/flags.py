@@ -28,11 +28,15 @@ AsJson = Annotated[bool, option("Print JSON.", None, "--json")]
 
 
 def with_flags(
-    command: Command, kind: type[Settings], only: Collection[str] | None = None, leave_out: Collection[str] = ()
+    command: Command,
+    kinds: type[Settings] | list[type[Settings]],
+    only: Collection[str] | None = None,
+    leave_out: Collection[str] = (),
 ) -> Command:
     """`command` takes the settings that were given as `**settings`."""
     flags = [
         _parameter(declared)
+        for kind in (kinds if isinstance(kinds, list) else [kinds])
         for declared in declared_in_order(kind)
         if declared.metadata["flag"] and declared.name not in leave_out and (only is None or declared.name in only)
     ]

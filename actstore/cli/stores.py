@@ -126,7 +126,7 @@ def query() -> Command:
         unit: Annotated[
             str | None, option("Default: word, or text where only that is stored.", "subword|word|text")
         ] = None,
-        pool: Annotated[str | None, option("Default: last.", "last|first|mean|max")] = None,
+        pool: Annotated[str | None, option("Default: last.", "last|first|mean|max|sum")] = None,
         join: Annotated[str, typer.Option(help="outer pads unequal models with NaN.", metavar="exact|outer")] = "exact",
         **settings: Any,
     ) -> None:

@@ -48,6 +48,7 @@ class Portion:
     sheet: str = ""
     decimal_comma: bool = False
     rows_before: int = 0  # of all tables, for `source_row`
+    verbatim: pd.DataFrame | None = None  # columns that were asked for as they are written
 
     @property
     def labels(self) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """From `--data` arguments to one corpus."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,9 @@ def reading_of(contents: Sequence[Portion | StandOff]) -> Reading:
     return Reading(join(portions, Survey(portions)), stand_offs, any(portion.named_split for portion in portions))
 
 
-def read_portions(data: Data, settings: FileSettings, limit: int | None = None) -> Iterator[Portion | StandOff]:
+def read_portions(
+    data: Data, settings: FileSettings, limit: int | None = None, verbatim: Sequence[str] = ()
+) -> Iterator[Portion | StandOff]:
     """One after another, so that the data need not fit in memory. `limit` ends a stream, which may be endless."""
     sources, empty, rows_before = find_sources(data, settings.text_column), [], 0
     for split, source in sources:
@@ -116,7 +118,11 @@ def read_portions(data: Data, settings: FileSettings, limit: int | None = None) 
         empty.append(str(source if file else "the data"))
         n_empty = len(empty) - 1
         for content in _read(file) if file else tables_from_python(source, f"the {split or 'given'} data", limit):
-            found = content if isinstance(content, StandOff) else _portion(content, split, file, settings, rows_before)
+            found = (
+                content
+                if isinstance(content, StandOff)
+                else _portion(content, split, file, settings, rows_before, verbatim)
+            )
             if isinstance(found, StandOff) or len(found.corpus.texts):
                 del empty[n_empty:]
                 yield found
@@ -146,10 +152,17 @@ def _read(file: DataFile) -> Iterable[Corpus | UserTable | StandOff]:
 
 
 def _portion(
-    content: Corpus | UserTable, split: str, file: DataFile | None, settings: FileSettings, rows_before: int
+    content: Corpus | UserTable,
+    split: str,
+    file: DataFile | None,
+    settings: FileSettings,
+    rows_before: int,
+    verbatim: Sequence[str],
 ) -> Portion:
     path = file.path if file else None
     if isinstance(content, Corpus):
         return Portion(content, split, path, rows_before=rows_before)
+    kept = content.table.filter(verbatim)
+    content = replace(content, table=content.table.drop(columns=list(kept)))
     corpus = corpus_of(content, file.plain_name if file else "corpus", settings.text_column)
-    return Portion(corpus, split, path, True, content.sheet, content.decimal_comma, rows_before)
+    return Portion(corpus, split, path, True, content.sheet, content.decimal_comma, rows_before, kept)

@@ -1,5 +1,6 @@
 """Carries out one model's plan: loads it, holds it to what is stored, and writes what is missing."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -9,18 +10,19 @@ from typing import Any
 
 from actstore.compute.cluster import Cluster
 from actstore.compute.progress import progress_bar
-from actstore.corpus.tables import TURNS
+from actstore.corpus.tables import TURNS, digest_of
 from actstore.extract.layout import RowLayout, storage_versions
 from actstore.extract.planning import ExtractionPlan
 from actstore.extract.resuming import compute_rows, few_rows, first_changed_point
 from actstore.extract.stretches import Stretch, in_turns
 from actstore.extract.writing import write_stretches
 from actstore.messages import ActstoreError, notify
+from actstore.models.edits import EDITED
 from actstore.models.engines import Engine, open_engine
 from actstore.models.gathering import Parcel, RowFormat
 from actstore.models.identity import Identity, other_values_at
-from actstore.models.trial import Trial, try_model
-from actstore.points import Point
+from actstore.models.trial import Trial, bound_edits, try_model
+from actstore.points import OUTPUTS, Point
 from actstore.store.files import Files
 from actstore.store.locks import model_lock
 from actstore.store.manifest import SPANS
@@ -82,14 +84,28 @@ def _try(plan: ExtractionPlan, engine: Engine) -> Trial:
         lead.layout.rows.members,
         plan.components,
         plan.settings.layers,
-        plan.earlier_points,
+        [*plan.earlier_points, *(point for edit in plan.settings.edits for point in edit.points)],
         may_be_longer=len(plan.unfinished_segments(plan.points)) > 1,
     )
+    if plan.edits:
+        trial = _edited(plan, trial)
+    if plan.source.with_head and not lead.layout.tables["tokens"]["special"].iloc[0]:
+        notify("Nothing comes before a text's first token, so its logprob and entropy are 0. --bos gives it its own.")
     if plan.stored and not trial.identity.has_weights_of(Identity.on_record(plan.stored.provenance)):
         raise label_taken(plan.files, label, "other weights")
     if changed := first_changed_point(plan, trial.batching(plan.batch_tokens), engine):
         raise label_taken(plan.files, label, other_values_at(changed))
     return trial
+
+
+def _edited(plan: ExtractionPlan, trial: Trial) -> Trial:
+    """As another model: its fingerprint is of the weights and the edits."""
+    changes = bound_edits(plan.source, trial, plan.settings.edits)
+    fingerprint = digest_of([trial.identity.fingerprints[0], json.dumps(plan.edits, sort_keys=True)])
+    if plan.reader.edit_filters and not plan.lead.layout.tables["tokens"][EDITED].any():
+        notify("Warning: the edits' filters select no token of the first texts.")
+    identity = replace(trial.identity, fingerprints=(fingerprint,))
+    return replace(trial, identity=identity, allowed_batching=replace(trial.allowed_batching, changes=changes))
 
 
 def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, engine: Engine) -> ModelPlan:
@@ -114,7 +130,7 @@ def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, engine: Engine) -
 
 def _scalings(plan: ExtractionPlan, trial: Trial, engine: Engine) -> dict[Point, str]:
     """For int8, from the first rows of each point that has none yet."""
-    points = [point for point in trial.points if point not in plan.earlier_points]
+    points = [point for point in trial.points if point not in plan.earlier_points and point[0] not in OUTPUTS]
     if plan.recipe.dtype != "int8" or not points:
         return {}
     rows, windows = plan.lead.layout.rows, plan.lead.windows
@@ -130,6 +146,7 @@ def _provenance(plan: ExtractionPlan, trial: Trial) -> dict[str, Any]:
     return {
         **source.origin(),
         **trial.identity.for_the_record(),
+        **({"edits": plan.edits} if plan.edits else {}),
         "tokenizer": source.tokenizer_digest,
         "quantisation": source.quantisation,
         "model_type": source.architecture.model_type,
@@ -153,7 +170,7 @@ def _checked_again(plan: ExtractionPlan, provenance: dict[str, Any], trial: Tria
 
 
 def _component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Point, str]) -> Component:
-    dtype = plan.recipe.dtype
+    dtype = "float32" if name in OUTPUTS else plan.recipe.dtype
     if dtype == "auto":
         dtype = "float32" if trial.peaks[name] > _NEAR_FLOAT16_LIMIT else "float16"
         if dtype == "float32":

@@ -12,13 +12,16 @@ from actstore.extract.layout import FEWEST_PARTITION_ROWS, RowLayout, lay_out_ro
 from actstore.extract.reading import SegmentReader
 from actstore.extract.settings import ExtractSettings
 from actstore.extract.stretches import Stretches
+from actstore.groups import BLENDING_POOLS
 from actstore.messages import ActstoreError
 from actstore.models.capacity import Demand, MemoryPlan
+from actstore.models.editing import require_fit
+from actstore.models.edits import filters_of
 from actstore.models.layers import expected_layers, wanted_points, without_absent
 from actstore.models.sources import ModelSource
 from actstore.models.text.windows import Windows
 from actstore.options import format_numbers, parse_names
-from actstore.points import Point
+from actstore.points import OUTPUTS, Point
 from actstore.store.draft import Draft
 from actstore.store.inventory import Inventory, partitions_of
 from actstore.store.manifest import SPANS
@@ -50,7 +53,11 @@ class ExtractionPlan:
         self._hardware, self._layouts = hardware, layouts
         self.max_length = source.max_length
         recipe = settings.recipe(source.backend, "float32")
-        self.reader = SegmentReader(source, recipe, draft.manifest, draft.staging.read_table)
+        self.reader = SegmentReader(
+            source, recipe, draft.manifest, draft.staging.read_table, filters_of(settings.edits)
+        )
+        self.edits = [edit.for_the_record() for edit in settings.edits]
+        require_fit(settings.edits, source.architecture, source.backend)
         self.on_disk = stored_plan(self.files, source.label)  # perhaps with an append that was given up
         self.stored = self.on_disk and self._usable_part(self.on_disk)
         self.inventory = Inventory.of(self.files, self.stored) if self.stored else None
@@ -58,12 +65,16 @@ class ExtractionPlan:
         self._compute_dtype = source.compute_dtype or (self.stored.recipe.compute_dtype if self.stored else None)
         if self.stored and self._compute_dtype:
             require_recipe(self.files, self.stored, settings.recipe(source.backend, self._compute_dtype))
+        if self.stored and self.stored.provenance.get("edits", []) != self.edits:
+            raise label_taken(self.files, source.label, "other edits")
         # An append brings texts for whatever the model has, unless it names components or layers itself.
         names_none = settings.append and self.stored and settings.layers is None and not settings.names_components
         self.components = [] if names_none else parse_names(settings.components)
         axes = {name: self._expected_axis(name) for name in self.components}
         absent = self.stored.provenance.get("absent_layers", {}) if self.stored else {}
         self.points = sorted({*without_absent(wanted_points(axes, settings.layers), absent), *self.earlier_points})
+        if any(component in OUTPUTS for component, _ in self.points):
+            source.require_head()
         if draft.is_append:
             self._require_only_new_texts()
 
@@ -226,7 +237,7 @@ class ExtractionPlan:
     def _doubtful_segments(self, stored: ModelPlan) -> list[int]:
         """Those whose tokens may have changed, though the corpus has kept its identity."""
         # A filter's columns can change, and a chat of the first release can gain further fields.
-        rests_on_labels = stored.recipe.where or SPANS + TURNS in self.draft.manifest.kinds
+        rests_on_labels = stored.recipe.where or self.reader.edit_filters or SPANS + TURNS in self.draft.manifest.kinds
         if stored.provenance.get("tokenizer") == self.source.tokenizer_digest and not rests_on_labels:
             return []
         return [n for n, segment in enumerate(stored.segments) if segment.read_from != self.reader.read_from(n)]
@@ -260,7 +271,7 @@ class ExtractionPlan:
 
     def _held_bytes(self, partition_rows: int, compute_dtype: str) -> int:
         rows = min(_PARTITIONS_HELD * partition_rows, len(self.lead.layout.rows))
-        is_pooled_in_float32 = self.settings.pool in ("mean", "max")
+        is_pooled_in_float32 = self.settings.pool in BLENDING_POOLS
         return rows * self._row_bytes(self.points, "float32" if is_pooled_in_float32 else compute_dtype)
 
     def _row_bytes(self, points: list[Point], compute_dtype: str, *, on_disk: bool = False) -> int:
@@ -269,6 +280,8 @@ class ExtractionPlan:
 
         def of(component: str) -> int:
             width, dtype = architecture.attn_width if component == "attn" else architecture.width, usual
+            if component in OUTPUTS:
+                width, dtype = 1, "float32"
             if component in known:
                 width, dtype = known[component].width, known[component].dtype
             return row_bytes_of(width, "float32" if dtype == "int8" and not on_disk else dtype)

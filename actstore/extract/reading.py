@@ -10,6 +10,7 @@ from actstore.corpus.tables import digest_of
 from actstore.extract.layout import RowLayout, lay_out_rows
 from actstore.groups import blocks
 from actstore.models.sources import ModelSource
+from actstore.query.units import with_edited_tokens
 from actstore.store.manifest import Manifest, ReadTable
 from actstore.store.plan import Recipe
 
@@ -20,10 +21,12 @@ class SegmentReader:
     recipe: Recipe  # rows are the same in any compute type
     manifest: Manifest
     read_table: ReadTable
+    edit_filters: Sequence[str]
 
     def lay_out(self, index: int) -> RowLayout:
         corpus = self.manifest.read_segment(index, self.read_table)
-        return lay_out_rows(corpus, self.source.align(corpus), self.recipe)
+        alignment = with_edited_tokens(corpus, self.source.align(corpus), self.edit_filters)
+        return lay_out_rows(corpus, alignment, self.recipe)
 
     def read_from(self, index: int) -> str:
         """Equal where its tables are sure to come out the same."""

@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from actstore.corpus.settings import CorpusSettings
 from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
+from actstore.models.edits import require_edits
 from actstore.models.settings import ModelSettings
 from actstore.options import Names, Numbers, parse_names, parse_numbers
 from actstore.query.units import UNITS
@@ -18,11 +20,11 @@ _USUAL_COMPONENTS = ("resid",)
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractSettings(CorpusSettings, ModelSettings):
-    """Keyword arguments of `extract_activations`. All but `fingerprint` are flags of `actstore extract`."""
+    """Keyword arguments of `extract_activations`. All but `fingerprint` and `edits` are flags of `actstore extract`."""
 
     components: Names = setting(
         _USUAL_COMPONENTS,
-        "`resid`, `attn`, `attn_out`, `mlp_out`, or a hook name or module path of the backend.",
+        "`resid`, `attn`, `attn_out`, `mlp_out`, `logprob`, `entropy`, or a hook name or module path of the backend.",
         "A,B",
         repeatable=True,
     )
@@ -30,18 +32,24 @@ class ExtractSettings(CorpusSettings, ModelSettings):
     unit: str = setting(
         "subword", "`subword` stores every token. `word` and `text` pool before writing.", "subword|word|text"
     )
-    pool: str | None = setting(None, "How words and texts are pooled. Default: `last`.", "last|first|mean|max")
+    pool: str | None = setting(None, "How words and texts are pooled. Default: `last`.", "last|first|mean|max|sum")
     where: str | None = setting(None, "Store only the rows that pass this filter.", "EXPR")
     dtype: str = setting(
         "auto", "How values are stored. `int8` takes about half of float16's size.", "auto|float32|float16|int8"
     )
     append: bool = setting(False, "Add the data's texts to the store, and run only those. A repeat adds nothing.")
+    edits: Any = setting(
+        (), "Edits from `actstore.causal`, made together as the model runs. They need a `name`.", flag=False
+    )
     partition_rows: int | None = setting(
         None, "Rows per partition, a power of two, fixed at a model's first extraction. Default: to fit memory.", "N"
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "edits", tuple(require_edits(self.edits)))
+        if self.edits and not self.name:
+            raise ActstoreError("An edited model needs a `name` of its own in the store.")
         require_choice("unit", self.unit, UNITS)
         require_choice("pool", self.pool or "last", POOLS)
         require_choice("dtype (Zarr has no bfloat16)", self.dtype, ("auto", *DTYPES))

@@ -70,12 +70,14 @@ class _Headless(torch.nn.Module):
         self.config = base.config
 
 
-def _as_trained(model: Any, weights: dict[str, torch.Tensor]) -> tuple[Any, str]:
-    """A module whose names are those of the adapter's weights, and how the names outside any head start."""
+def _as_trained(model: Any, weights: dict[str, torch.Tensor]) -> tuple[Any, str | tuple[str, ...]]:
+    """A module whose names are those of the adapter's weights, and how the names of the parts that it has start."""
     base = model.base_model
     under_head = f"{_SAVED_PREFIX}{base.base_model_prefix}."
     if any(name.startswith(under_head) for name in weights):
-        return _Headless(base), under_head
+        if base is model:
+            return _Headless(base), under_head
+        return model, tuple(f"{_SAVED_PREFIX}{name}." for name, _ in model.named_children())
     encoder = f"{_SAVED_PREFIX}encoder."
     is_encoder_alone = hasattr(base, "shared") and any(name.startswith(encoder) for name in weights)
     return base, encoder if is_encoder_alone else ""

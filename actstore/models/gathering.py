@@ -166,7 +166,7 @@ class _OpenParcel:
         if point not in self._buffers:
             self._buffers[point] = self._new_buffer(point, values.device)
         buffer = self._buffers[point]
-        if self._pool == "mean":
+        if self._pool in ("mean", "sum"):
             buffer.index_add_(0, rows, values.index_select(0, places).float())
         elif self._pool == "max":
             picked = values.index_select(0, places).float()
@@ -195,7 +195,7 @@ class _OpenParcel:
     def _new_buffer(self, point: Point, device: torch.device) -> torch.Tensor:
         if not self._pool:
             return self._stored_buffer(point, device)
-        start = 0 if self._pool == "mean" else -torch.inf
+        start = -torch.inf if self._pool == "max" else 0
         return torch.full((len(self._sizes), self._format.widths[point[0]]), start, dtype=torch.float32, device=device)
 
     def _stored_buffer(self, point: Point, device: torch.device) -> torch.Tensor:

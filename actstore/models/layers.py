@@ -6,15 +6,23 @@ from collections.abc import Collection, Mapping
 from actstore.messages import ActstoreError, unknown_choice
 from actstore.models.architecture import Architecture
 from actstore.options import Numbers, format_numbers, parse_numbers
-from actstore.points import COMPONENTS, Point
+from actstore.points import COMPONENTS, OUTPUTS, Point
 
 
 def standard_layers(component: str, n_layers: int) -> range:
     return range(0 if component == "resid" else 1, n_layers + 1)
 
 
+def output_layers(architecture: Architecture) -> range:
+    return range(architecture.n_layers, architecture.n_layers + 1)
+
+
 def expected_layers(component: str, architecture: Architecture, backend: str) -> range:
     """Exact for the standard components; for a backend's own, a guess until the model is loaded."""
+    if component in OUTPUTS:
+        if backend != "hf" or not architecture.causal:
+            raise ActstoreError(f"{component} needs a model that predicts the next token, and the hf backend.")
+        return output_layers(architecture)
     if component not in COMPONENTS and (backend == "hf" or not re.fullmatch(r"\w[\w.\[\]]*", component)):
         raise unknown_component(component)
     return standard_layers(component, architecture.n_layers)
@@ -25,7 +33,7 @@ def wanted_points(axes: dict[str, range], layers: Numbers | None) -> list[Point]
     wanted = None if layers is None else sorted(parse_numbers("layers", layers))
     points = []
     for component, axis in axes.items():
-        is_lone = len(axis) == 1 and "." in component
+        is_lone = len(axis) == 1 and ("." in component or component in OUTPUTS)
         if wanted is None or is_lone:
             points += [(component, layer) for layer in axis]
             continue
@@ -51,4 +59,4 @@ def without_absent(points: list[Point], absent: Mapping[str, Collection[int]]) -
 
 def unknown_component(component: str) -> ActstoreError:
     advice = "Hook names need --backend transformer-lens, and module paths --backend nnsight."
-    return unknown_choice("component", component, COMPONENTS, advice)
+    return unknown_choice("component", component, (*COMPONENTS, *OUTPUTS), advice)

@@ -1,7 +1,8 @@
 """A model that is ready to run texts, and hands what it computes to a sink."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Protocol
@@ -37,9 +38,15 @@ class LoadedModel:
         self._most_batch_tokens: int | None = None
         self._one_run_at_a_time = threading.RLock()
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around any use of its runner."""
+        with self._one_run_at_a_time, without_cudnn_attention():
+            yield
+
     def run(self, lots: Iterable[Sequence[Window]], batching: Batching, sink: Sink) -> None:
         """No batch mixes the windows of two lots."""
-        with self._one_run_at_a_time, without_cudnn_attention():
+        with self.running():
             tokens = min(batching.batch_tokens, self._most_batch_tokens or batching.batch_tokens)
             for batch in chain.from_iterable(map(replace(batching, batch_tokens=tokens).batches, lots)):
                 try:
@@ -64,7 +71,7 @@ class LoadedModel:
                 )
             values[point] = tensor.flatten(2).float().cpu().numpy()[batch.segments >= 0]
 
-        with self._one_run_at_a_time, without_cudnn_attention():
+        with self.running():
             self.runner.run(batch, sorted(points), keep)
         if unseen := sorted(set(points) - set(values)):
             raise ActstoreError(f"This model never computes {unseen[0][0]} at layer {unseen[0][1]}.")

@@ -96,7 +96,12 @@ def outline(
 
 
 def load_weights(
-    checkpoint: Checkpoint, config: Any, settings: ModelSettings, memory: MemoryPlan, offload_folder: str
+    checkpoint: Checkpoint,
+    config: Any,
+    settings: ModelSettings,
+    memory: MemoryPlan,
+    offload_folder: str,
+    needs_head: bool,
 ) -> tuple[Any, set[str]]:
     """The model in evaluation mode, and the names of the parameters that the checkpoint does not have."""
     config, backend = copy.deepcopy(config), settings.backend or "hf"
@@ -107,7 +112,7 @@ def load_weights(
     if backend == "transformer-lens" or getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"
     with explaining_failures(checkpoint), torch.random.fork_rng(devices=[]), _without_adapter(checkpoint) as location:
-        loader = model_class(config, with_head=backend != "hf")
+        loader = model_class(config, with_head=needs_head or backend != "hf")
         torch.manual_seed(0)
         if settings.random_init:
             return untrained_model(loader, config, **options).to(memory.device).eval(), set()
@@ -121,6 +126,8 @@ def load_weights(
             **_placement(memory, offload_folder),
         )
     missing = {*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])}
+    if needs_head and (model.get_output_embeddings() is None or any("pooler" not in name for name in missing)):
+        raise ActstoreError(f"{checkpoint.location} lacks weights that its language-model output needs.")
     _refuse_untrained_layers(checkpoint, model, missing)
     return model.eval(), missing
 

@@ -57,6 +57,8 @@ class ModelSource(ABC):
     revision: str | None = None
     step: int | None = None
     download_bytes = 0
+    with_head = False
+    with_gradients = False
 
     @abstractmethod
     def load_tokenizer(self) -> Any: ...
@@ -142,6 +144,13 @@ class ModelSource(ABC):
             with align_module_device(embeddings):
                 return embeddings.weight.detach().cpu().float().numpy()
 
+    def require_head(self) -> None:
+        """Before its memory is planned."""
+        if self.config.is_encoder_decoder or self.backend != "hf":
+            raise ActstoreError("This needs the output of a causal or masked language model, through the hf backend.")
+        self.with_head = True
+        vars(self).pop("_outline", None)
+
     def clean_up(self) -> None:  # noqa: B027
         """Called once its activations are stored."""
 
@@ -208,7 +217,9 @@ class SavedModel(ModelSource):
             gc.collect()
         torch.cuda.empty_cache()
         with tempfile.TemporaryDirectory(prefix="actstore-offload-") as offload_folder:
-            model, absent = loading.load_weights(self._checkpoint, self.config, self.settings, memory, offload_folder)
+            model, absent = loading.load_weights(
+                self._checkpoint, self.config, self.settings, memory, offload_folder, self.with_head
+            )
             if self._checkpoint.adapter and not self.settings.random_init:
                 add_adapter(model, self._checkpoint.adapter)
             _loaded_weights.update({id(weight): weight for weight in model.parameters()})
@@ -217,7 +228,7 @@ class SavedModel(ModelSource):
                 model = wrap_in_bridge(model, self.tokenizer, self._checkpoint.config_location)
             elif self.backend == "nnsight":
                 model = wrap_in_envoy(model)
-            else:
+            elif not self.with_gradients:
                 use_fast_kernels(model)
             yield LoadedModel(_RUNNERS[self.backend](model, self.architecture, self.settings.final_norm), hashes)
 
@@ -231,7 +242,8 @@ class SavedModel(ModelSource):
 
     @cached_property
     def _outline(self) -> tuple[Architecture, WeightCounts]:
-        return loading.outline(self._checkpoint, self.config, self.settings.trust_remote_code, self.backend != "hf")
+        with_head = self.with_head or self.backend != "hf"
+        return loading.outline(self._checkpoint, self.config, self.settings.trust_remote_code, with_head)
 
 
 class CallersModel(ModelSource):
@@ -284,6 +296,13 @@ class CallersModel(ModelSource):
         if not name:
             raise ActstoreError("This model does not say where its tokenizer is. Pass it as `tokenizer`.")
         return loading.load_tokenizer(find_checkpoints(name, None)[0], self.config, self.settings.trust_remote_code)
+
+    def require_head(self) -> None:
+        super().require_head()
+        if self._module.get_output_embeddings() is None:
+            raise ActstoreError(
+                "This model has no output head. Load it with AutoModelForCausalLM or AutoModelForMaskedLM."
+            )
 
     def origin(self) -> dict[str, Any]:
         return {"model": self.config.name_or_path, "adapter": None, "commit": None, "random_init": False, "stamp": None}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from actstore.exports import on_first_use
 
 if TYPE_CHECKING:
+    from actstore.probes.analyses.erasure import fit_eraser
     from actstore.probes.analyses.pca import fit_pca
     from actstore.probes.analyses.probing import fit_probes
     from actstore.probes.analyses.similarity import compare
@@ -19,6 +20,7 @@ __all__ = [
     "SavedProbe",
     "Selection",
     "compare",
+    "fit_eraser",
     "fit_pca",
     "fit_probes",
     "load_probe",
@@ -33,6 +35,7 @@ __getattr__ = on_first_use(
         "SavedProbe": ".saved",
         "Selection": ".settings",
         "compare": ".analyses.similarity",
+        "fit_eraser": ".analyses.erasure",
         "fit_pca": ".analyses.pca",
         "fit_probes": ".analyses.probing",
         "load_probe": ".saved",

@@ -33,6 +33,7 @@ from actstore.tasks.examples import Examples
 from actstore.tasks.labels import spell_labels
 
 _CHOSEN_BY = ("task", "probe", "model", "component", "head", "run", "seed")
+_REPLAYED = ("spacing", "bos", "final_norm", "max_length")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,33 @@ class SavedProbe:
 
     arrays: dict[str, np.ndarray]
     description: dict[str, Any]
+
+    @property
+    def direction(self) -> np.ndarray:
+        """The `(dim,)` unit vector toward the positive class, for a linear probe of two classes."""
+        about = self.description
+        if not PROBES[about["probe"]].is_linear or about["kind"] != "class" or len(about["labels"]) != 2:
+            raise ActstoreError(
+                f"Only a linear probe of two classes has a direction, not {about['probe']} for {about['task']}."
+            )
+        if about["shape"] == "pair":
+            raise ActstoreError(f"{about['task']} is about pairs, so its probe has no direction in one token's vector.")
+        difference = self._toward_positive(self.arrays["weight"])
+        if not difference.any():
+            raise ActstoreError(f"The probe of layer {about['layer']} has no direction: all its rows were alike.")
+        return (difference / np.linalg.norm(difference)).astype(np.float32)
+
+    @property
+    def class_step(self) -> np.ndarray:
+        """`direction`, as long as the classes' means on train are apart along it."""
+        direction = self.direction
+        if "class_means" not in self.arrays:
+            raise ActstoreError("This probe was saved without its class means. Fit it again, into another --out.")
+        return direction * np.float32(direction @ self._toward_positive(self.arrays["class_means"]))
+
+    def _toward_positive(self, by_class: np.ndarray) -> np.ndarray:
+        positive = self.description["labels"].index(self.description["positive"])
+        return by_class[positive].astype(np.float64) - by_class[1 - positive]
 
     def examples_in(self, corpus: Corpus, unit: str | None) -> Examples:
         """What to score: a table's targets, every word or text, or the spans that the data annotates."""
@@ -159,9 +187,8 @@ def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> Sa
     return SavedProbe(arrays, description)
 
 
-def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any]) -> Any:
-    if not len(scores):
-        raise ActstoreError("These results hold no probe. Run `actstore probe` first.")
+def one_curve(scores: pd.DataFrame, equal: dict[str, Any]) -> pd.DataFrame:
+    """The rows that have these values, which must differ in nothing but layer and test set."""
     for name, value in equal.items():
         if value is not None:
             values = scores[require_choice("way to choose a probe", name, _CHOSEN_BY)].astype(str)
@@ -171,12 +198,40 @@ def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any]) -> An
                     name, plain_task_name(value, set(values)) if name == "task" else str(value), values.unique()
                 )
             ]
-    for name in _CHOSEN_BY:
+    for name in (name for name in _CHOSEN_BY if name in scores):
         if scores[name].nunique() > 1:
             raise ActstoreError(
                 f"Several probes fit. Choose one with --{name}: {', '.join(scores[name].astype(str).unique())}."
             )
+    return scores
+
+
+def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any]) -> Any:
+    if not len(scores):
+        raise ActstoreError("These results hold no probe. Run `actstore probe` first.")
+    scores = one_curve(scores, equal)
     scores = scores[scores["test"] == ("test" if (scores["test"] == "test").any() else scores["test"].iloc[0])]
     layers = scores["layer"].astype(str)
     wanted = summarise(scores)["best_layer"].iloc[0] if layer == "best" else layer
     return scores[layers == require_choice("layer", str(wanted), layers)].iloc[0]
+
+
+def settings_of_model(about: dict[str, Any], model: Any, adapter: str | None) -> dict[str, Any]:
+    """Those that load and run it as it was for a saved probe or eraser."""
+    origin, recipe = about["origin"], about["recipe"]
+    if recipe["backend"] == "array" or not (model or origin["model"]):
+        raise ActstoreError(
+            "This probe was fitted on activations whose model is not on record, so it cannot read new text."
+        )
+    arguments = {name: recipe[name] for name in _REPLAYED}
+    if model is None and origin["commit"] and not origin["random_init"]:
+        arguments["revisions"] = [origin["commit"]]
+    arguments["adapter"] = adapter or (origin.get("adapter") if model is None else None)
+    if isinstance(model or origin["model"], str | Path):
+        arguments |= {
+            "backend": recipe["backend"],
+            "compute_dtype": recipe["compute_dtype"],
+            "random_init": origin["random_init"],
+            "name": about["model"].partition("@")[0],
+        }
+    return arguments

@@ -37,7 +37,9 @@ class Selection(Placement):
         "0,3|mean|each",
     )
     where: str | None = setting(None, "A filter such as `upos == 'VERB'`.", "EXPR")
-    pool: str | None = setting(None, "Default: `last` for words and texts, `mean` for spans.", "last|first|mean|max")
+    pool: str | None = setting(
+        None, "Default: `last` for words and texts, `mean` for spans.", "last|first|mean|max|sum"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

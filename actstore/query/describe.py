@@ -19,6 +19,8 @@ COMPONENT_MEANINGS = {
     "attn": "each head's output before the output projection, side by side",
     "attn_out": "what attention adds to the residual stream",
     "mlp_out": "what the MLP adds to the residual stream",
+    "logprob": "each token's log-probability after the tokens before it",
+    "entropy": "of the distribution that each token was predicted from",
 }
 
 

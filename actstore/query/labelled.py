@@ -9,6 +9,7 @@ import xarray as xr
 from actstore.corpus.tables import same_values
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify, require_choice
+from actstore.models.edits import EDITED
 from actstore.options import Names, Numbers, format_numbers, parse_numbers
 from actstore.query.coordinates import head_coordinates, model_coordinates, token_coordinates
 from actstore.query.lazy import ModelRows, Slab, StoredVariable, as_dask_array
@@ -112,7 +113,8 @@ def _have_same_tokens(source: Source, one: ModelPlan, other: ModelPlan) -> bool:
     """In the segments that both have."""
 
     def tokens(plan: ModelPlan, index: int) -> pd.DataFrame:
-        return source.read_table(plan.table_path("tokens", index), plan.segments[index].tables["tokens"])
+        table = source.read_table(plan.table_path("tokens", index), plan.segments[index].tables["tokens"])
+        return table.drop(columns=EDITED, errors="ignore")
 
     return all(
         ours.tables["tokens"] == theirs.tables["tokens"] or same_values(tokens(one, index), tokens(other, index))

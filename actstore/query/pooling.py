@@ -28,8 +28,8 @@ def read_pooled(reader: RowReader, groups: Groups, pool: str, out: np.ndarray | 
         return reader.read(groups.ends(pool), out)
     if out is None:
         out = np.empty((len(groups), reader.width), np.float32)
-    combine = np.add if pool == "mean" else np.maximum
-    out[:] = 0 if pool == "mean" else -np.inf
+    combine = np.maximum if pool == "max" else np.add
+    out[:] = -np.inf if pool == "max" else 0
     all_owners = groups.owners
     for block in blocks(len(groups.members), _BLOCK_BYTES // (4 * reader.width)):
         owners, starts = np.unique(all_owners[block], return_index=True)

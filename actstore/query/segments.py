@@ -15,7 +15,7 @@ from actstore.query.where import Where
 from actstore.store.manifest import Manifest, Needed
 from actstore.store.plan import ModelPlan
 
-_OF_TOKENS = {*TOKEN_COLUMNS, *CHAT_COLUMNS, "message_part", "token_type_id"}
+_OF_TOKENS = {*TOKEN_COLUMNS, *CHAT_COLUMNS, "message_part", "token_type_id", "edited"}
 
 
 class SegmentTables(Tables):

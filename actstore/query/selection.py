@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from actstore.compute.arrays import Array
-from actstore.groups import POOLS, Groups
+from actstore.groups import BLENDING_POOLS, POOLS, Groups
 from actstore.messages import ActstoreError, require_choice, with_common_notices
 from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
 from actstore.query.segments import SegmentTables, is_about_texts, passing_texts
@@ -172,7 +172,7 @@ def choose_ranges(
 
 def holds_pooled_rows(plan: ModelPlan) -> bool:
     """Whether rows stand for whole words or texts, as opposed to single tokens."""
-    return plan.recipe.pool in ("mean", "max") or (plan.recipe.backend == "array" and plan.recipe.unit != "subword")
+    return plan.recipe.pool in BLENDING_POOLS or (plan.recipe.backend == "array" and plan.recipe.unit != "subword")
 
 
 def rows_of_tokens(source: Tables, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:

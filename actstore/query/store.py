@@ -72,7 +72,7 @@ class Store:
             layers: Such as `6`, `[0, 6]` or `"0,4-8"`. Default: every stored layer.
             heads: For `attn`, head numbers or `"mean"`.
             unit: `subword`, `word` or `text`. Default: `word`, or `text` where only that was stored.
-            pool: `last`, `first`, `mean` or `max`. Default: `last`, or the pooling that was stored.
+            pool: `last`, `first`, `mean`, `max` or `sum`. Default: `last`, or the pooling that was stored.
             where: A filter such as `"upos == 'VERB'"`. It applies before pooling.
             join: `outer` pads models of unequal width or depth with NaN instead of refusing them.
         """

@@ -1,5 +1,6 @@
 """Which of a model's tokens make up each subword, word or text that passes a filter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus, column_name, overlapping_rows
 from actstore.groups import Groups
 from actstore.messages import unknown_choice
-from actstore.query.where import Column, Where
+from actstore.models.edits import EDITED
+from actstore.query.where import Column, Where, parse_where
 
 UNITS = ("subword", "word", "text")
 
@@ -93,6 +95,14 @@ def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where |
     whole_texts = columns.levels(where) <= {"text"}
     items = np.flatnonzero(columns.passing(where, text=np.arange(len(groups))) if whole_texts else groups.sizes)
     return Units(items, groups.take(items))
+
+
+def with_edited_tokens(corpus: Corpus, alignment: Alignment, filters: Sequence[str]) -> Alignment:
+    """With a bit of the column `edited` for each filter, set where it selects the token."""
+    bits = np.zeros(len(alignment.tokens), np.int64)
+    for bit, where in enumerate(filters):
+        bits[select_units(corpus, alignment, "subword", parse_where(where)).items] |= 1 << bit
+    return Alignment(alignment.tokens.assign(**{EDITED: bits}), alignment.words) if filters else alignment
 
 
 def tokens_of_ranges(

@@ -93,6 +93,10 @@ def _model_facts(model: dict[str, Any]) -> dict[str, str]:
     facts = {
         "commit": model["provenance"].get("commit") or "",
         "adapter": model["provenance"].get("adapter") or "",
+        "edits": "; ".join(
+            f"{e['kind']} at {e['component']} {format_numbers(e['layers'])}"
+            for e in model["provenance"].get("edits", ())
+        ),
         "quantised": model["provenance"].get("quantisation") or "",
         "state": ("complete" if model["complete"] else state)
         + f", {model['rows']:,} rows, {format_bytes(model['bytes'])}",

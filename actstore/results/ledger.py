@@ -32,7 +32,11 @@ def run_id(settings: Mapping[str, Any], variant: int) -> str:
 
 def slot_of(place: Mapping[str, Any], each_head: bool) -> str:
     """The heads of `--heads each` are computed together, so they share a slot."""
-    return "|".join("each" if each_head and name == "head" else str(place[name]) for name in SLOT if name in place)
+    return "|".join("each" if each_head and name == "head" else _spelt(place[name]) for name in SLOT if name in place)
+
+
+def _spelt(value: Any) -> str:
+    return "" if pd.isna(value) else str(value)
 
 
 def slots_of(rows: pd.DataFrame, each_head: bool) -> list[str]:

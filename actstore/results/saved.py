@@ -24,6 +24,10 @@ def components_path(row: Mapping[str, Any]) -> Path:
     return _site_folder(Path("components"), row) / f"layer{row['layer']}"
 
 
+def eraser_path(row: Mapping[str, Any]) -> Path:
+    return _site_folder(Path("erasers"), row) / f"seed{row['seed']}-layer{row['layer']}"
+
+
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) -> None:
     data = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
     write_durably(path.with_suffix(".safetensors"), [data])

@@ -23,8 +23,11 @@ _TEXT = {
     *("run", "corpus", "model", "component", "head", "task", "probe", "test", "positive", "shape", "method"),
     *("extraction_where", "layers", "tied_layers", "best_by", "metric", "outlier_examples"),
     *("other_model", "other_component", "other_head", "a", "b", "c", "d"),
+    *("edit", "control", "where", "token", "preferred", "p_by"),
 }
-_WHOLE_NUMBERS = re.compile(r"step|seed|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_rows|width")
+_WHOLE_NUMBERS = re.compile(
+    r"step|seed|position|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_rows|width"
+)
 
 
 def file_of(table: str) -> str:

@@ -158,6 +158,8 @@ def _is_at(table: pd.DataFrame, places: pd.DataFrame) -> np.ndarray:
     """Which rows are at one of these places, by the columns that both have."""
     columns = [name for name in SLOT if name in places and name in table]
     places = places[columns].drop_duplicates()
+    if "layer" in columns and (places["layer"].isna().any() or table["layer"].isna().any()):  # the unedited model's
+        places, table = (rows.assign(layer=rows["layer"].fillna(-1).astype(int)) for rows in (places, table))
     is_at = np.ones(len(table), bool)
     for name in columns:
         is_at &= table[name].isin(places[name].unique()).to_numpy(bool)

@@ -22,7 +22,7 @@ from actstore.service.served import MAX_WHERE_CHARACTERS, Page, Paging, Served, 
 
 router = APIRouter()
 MAX_POINTS = 5000
-_Pool = Literal["last", "first", "mean", "max"]
+_Pool = Literal["last", "first", "mean", "max", "sum"]
 _ARROW = "application/vnd.apache.arrow.stream"
 _BYTES: dict[str, Any] = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 

@@ -17,12 +17,11 @@ from actstore.messages import ActstoreError
 from actstore.models.capacity import Demand
 from actstore.models.engines import Report, cluster_for, open_engine
 from actstore.models.gathering import Parcel, RowFormat, gather_in_memory
-from actstore.models.identity import Identity
 from actstore.models.loaded import LoadedModel
 from actstore.models.sources import ModelSource, find_models
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window, Windows
-from actstore.models.trial import different_weights, try_model
+from actstore.models.trial import require_fitted_on, try_model
 from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.saved import SavedProbe
@@ -98,7 +97,7 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
     results: list[tuple[np.ndarray, Prediction]] = []
     with cluster_for(source, memory) as cluster, open_engine(source, memory, cluster) as engine:
         trial = try_model(source, engine, windows, subset.parts[0].rows.members[:1], [component], about["layers"])
-        _require_same_model(source, trial.identity, about)
+        require_fitted_on(source, trial.identity, about)
         row_format = RowFormat(None, trial.widths, {component: about["dtype"]})
         batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, 0))
         heads = _heads(about["head"], trial.heads)
@@ -109,14 +108,6 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
     source.clean_up()
     order = np.argsort(np.concatenate([examples for examples, _ in results]))
     return Prediction(*(values[order] for values in Prediction.joined([prediction for _, prediction in results])))
-
-
-def _require_same_model(source: ModelSource, identity: Identity, about: dict[str, Any]) -> None:
-    fitted_on = Identity.on_record(about["origin"])
-    if not identity.has_weights_of(fitted_on):
-        raise different_weights(source, identity, fitted_on.fingerprints[0], about["origin"].get("adapter"))
-    if difference := identity.difference_from(fitted_on, about["recipe"]["compute_dtype"]):
-        raise ActstoreError(f"{source.label} is a different model from the one that was probed: it has {difference}.")
 
 
 def _heads(head: str, n_heads: int | None) -> HeadChoice | None:

@@ -12,13 +12,12 @@ from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import PAIRS, TURNS, Corpus
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.probes.saved import SavedProbe, load_probe
+from actstore.probes.saved import SavedProbe, load_probe, settings_of_model
 from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.store.files import Location
 
 _TREEBANK_TASKS = ("upos", "xpos", "lemma", "inflection", "feats", "pos", "chunk", "ner_tag")
-_REPLAYED = ("spacing", "bos", "final_norm", "max_length")
 
 
 def score(
@@ -66,7 +65,8 @@ def score(
         )
     about = results.description
     tokenizer, adapter = settings.pop("tokenizer", None), settings.pop("adapter", None)
-    options = ExtractSettings(**_replay(about, model, adapter), **settings)
+    taken = {"components": about["component"], "layers": about["layers"], "dtype": about["dtype"]}
+    options = ExtractSettings(**settings_of_model(about, model, adapter), **taken, **settings)
     corpus = read_corpus_as(data, options)
     corpus = shaped(corpus, about["context"] if "document" in corpus.texts else "text", options.limit)
     if rules := _word_rules(about):
@@ -98,25 +98,3 @@ def _word_rules(about: dict[str, Any]) -> WordRules | None:
     # The first release did not record them. Only a treebank has these tasks, or any whose name has a capital.
     is_of_treebank = about["task"] in _TREEBANK_TASKS or not about["task"].islower()
     return WordRules() if about["shape"] == "word" and is_of_treebank else None
-
-
-def _replay(about: dict[str, Any], model: Any, adapter: str | None) -> dict[str, Any]:
-    """The settings of an extraction that gives the probe's inputs."""
-    origin, recipe = about["origin"], about["recipe"]
-    if recipe["backend"] == "array" or not (model or origin["model"]):
-        raise ActstoreError(
-            "This probe was fitted on activations whose model is not on record, so it cannot read new text."
-        )
-    arguments = {name: recipe[name] for name in _REPLAYED}
-    arguments |= {"components": about["component"], "layers": about["layers"], "dtype": about["dtype"]}
-    if model is None and origin["commit"] and not origin["random_init"]:
-        arguments["revisions"] = [origin["commit"]]
-    arguments["adapter"] = adapter or (origin.get("adapter") if model is None else None)
-    if isinstance(model or origin["model"], str | Path):
-        arguments |= {
-            "backend": recipe["backend"],
-            "compute_dtype": recipe["compute_dtype"],
-            "random_init": origin["random_init"],
-            "name": about["model"].partition("@")[0],
-        }
-    return arguments

@@ -6,13 +6,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from actstore.causal.patching import patch
+from actstore.causal.saved import intervene_with_saved
+from actstore.compute.checksums import checksum
 from actstore.compute.placement import Placement
+from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import digest_of
 from actstore.extract.estimate import Estimate
 from actstore.extract.run import estimate_extraction, extract_activations
 from actstore.messages import ActstoreError, format_bytes, notify
 from actstore.models.checkpoints import find_checkpoints
 from actstore.models.names import stored_label
+from actstore.models.settings import ModelSettings
 from actstore.probes.analyses import analyse
 from actstore.query.store import source_of
 from actstore.results.folder import REPORT, ResultsFolder
@@ -21,7 +26,7 @@ from actstore.store.plan import stored_labels
 from actstore.store.writer import remove_model
 from actstore.workflows.analogies import rank_analogies
 from actstore.workflows.journal import Journal, Milestone, key_of
-from actstore.workflows.study_file import CorpusStudy, Step, Study, Subject, read_study
+from actstore.workflows.study_file import CAUSAL, CorpusStudy, Step, Study, Subject, read_study
 
 
 @dataclass
@@ -129,7 +134,9 @@ class _StudyRun:
         def milestone(step: Step | None, checkpoint: _Revision) -> Milestone:
             asked = step and (step.analysis, step.arguments)
             partners = [other.label for other in _takers(step, checkpoints)] if _compares(step) else []
-            key = key_of(corpus.name, annotations, asked, partners, checkpoint, *_other_stores(step))
+            key = key_of(
+                corpus.name, annotations, asked, partners, checkpoint, *_other_stores(step), *_causal_inputs(step, part)
+            )
             return Milestone(key_of(corpus.name, asked, checkpoint.label), key)
 
         def lacking(step: Step | None) -> list[_Revision]:
@@ -174,7 +181,11 @@ class _StudyRun:
         name = f"{corpus}, {step.analysis} on {', '.join(labels)}"
         with self._noting_failure(name):
             notify(f"Study: {name}.")
-            analyse(step.analysis, store, self._results.path, **step.arguments, **self._placement, model=labels)
+            arguments, out = {**step.arguments, **self._placement}, self._results.path
+            if step.analysis not in CAUSAL:
+                analyse(step.analysis, store, out, **arguments, model=labels)
+            for checkpoint in checkpoints if step.analysis in CAUSAL else ():
+                _run_causal(step.analysis, checkpoint, corpus, out, arguments)
             return True
         return False
 
@@ -191,6 +202,15 @@ class _StudyRun:
             notify(f"Study: going on without {self._outcome.failures[-1]}")
 
 
+def _run_causal(analysis: str, checkpoint: _Revision, corpus: str, out: Path, arguments: dict[str, Any]) -> None:
+    of_model = {name: value for name, value in checkpoint.subject.settings.items() if name in ModelSettings.names()}
+    if analysis == "patch":
+        patch(checkpoint.subject.model, out=out, **of_model, **arguments)
+    else:
+        loading = {name: of_model[name] for name in ("max_memory", "trust_remote_code") if name in of_model}
+        intervene_with_saved(out, model=checkpoint.label, corpus=corpus, **loading, **arguments)
+
+
 def _takers(step: Step | None, checkpoints: Sequence[_Revision]) -> list[_Revision]:
     if step is None or step.models is None:
         return list(checkpoints)
@@ -199,6 +219,17 @@ def _takers(step: Step | None, checkpoints: Sequence[_Revision]) -> list[_Revisi
 
 def _compares(step: Step | None) -> bool:
     return step is not None and step.analysis == "compare"
+
+
+def _causal_inputs(step: Step | None, part: CorpusStudy) -> list[Any]:
+    """Its data files as they are now, and the steps whose probes it may use."""
+    if step is None or step.analysis not in CAUSAL:
+        return []
+    files = [path for _, path in find_sources(step.arguments["data"], None)]
+    return [
+        [checksum(path.read_bytes()) for path in files],
+        [other for other in part.steps if other.analysis not in CAUSAL],
+    ]
 
 
 def _other_stores(step: Step | None) -> list[Any]:

@@ -9,6 +9,8 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from actstore.causal.prompts import CORRUPTED, Prompts
+from actstore.causal.settings import SavedEditSettings
 from actstore.compute.placement import Placement
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.load import read_corpus_as, read_data, shaped
@@ -17,11 +19,13 @@ from actstore.corpus.tables import Corpus
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.models.names import check_label
+from actstore.models.settings import ModelSettings
 from actstore.options import parse_names
 from actstore.probes.analyses import ANALYSES, analysis_named
 from actstore.tasks.catalogue import find_task
 
 _OF_STORES = [name for name, listed in ANALYSES.items() if listed.reads_store]
+CAUSAL = ("intervene", "patch")  # after the others, whose probes they may use
 _OF_THE_CORPUS = ("data", "annotations", "optional", "models", *CorpusSettings.names())
 
 
@@ -63,12 +67,12 @@ def read_study(path: Path) -> Study:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ActstoreError(f"{path} is not valid TOML: {error}.") from error
     with _within(str(path)):
-        _check_keys(content, ("models", "extract", "corpora", "analogies", "drop_activations", *_OF_STORES))
+        _check_keys(content, ("models", "extract", "corpora", "analogies", "drop_activations", *_OF_STORES, *CAUSAL))
         if not content.get("corpora"):
             raise ActstoreError("it needs a [corpora.NAME] table with `data`.")
         steps = [
-            (kind, index, table)
-            for kind in _OF_STORES
+            (kind, index, _with_located_data(table, path.parent) if kind in CAUSAL else table)
+            for kind in (*_OF_STORES, *CAUSAL)
             for index, table in enumerate(_listed(content.get(kind, [])), start=1)
         ]
         parts, names = [], set()
@@ -134,13 +138,8 @@ def _subjects(entries: Any, shared: dict[str, Any], folder: Path) -> list[Subjec
 def _steps(tables: list[tuple[str, int, dict[str, Any]]], corpus: Corpus, corpora: Mapping[str, Any]) -> Iterator[Step]:
     for kind, index, table in tables:
         with _within(f"[[{kind}]] number {index}"):
-            settings_type = analysis_named(kind).settings_type
-            _check_keys(table, ["corpora", "models", *(name for name in _names_in(settings_type) if name != "model")])
             arguments = {key: value for key, value in table.items() if key not in ("corpora", "models")}
-            for declared in fields(settings_type):
-                if declared.default is MISSING and not arguments.get(declared.name):
-                    raise ActstoreError(f"it needs `{declared.name}`.")
-            settings_type(**arguments)
+            _check_arguments(kind, arguments)
             tasks = parse_names(table.get("tasks", table.get("task", [])))
             if corpus.name not in [
                 require_choice("corpus", name, corpora) for name in parse_names(table.get("corpora", corpora))
@@ -150,6 +149,27 @@ def _steps(tables: list[tuple[str, int, dict[str, Any]]], corpus: Corpus, corpor
                 for task in tasks:
                     find_task(corpus, task).build()
         yield Step(kind, arguments, parse_names(table["models"]) if "models" in table else None)
+
+
+def _check_arguments(kind: str, arguments: dict[str, Any]) -> None:
+    types: list[Any] = [analysis_named(kind).settings_type, *([SavedEditSettings] if kind == "intervene" else [])]
+    known = [name for settings_type in types for name in _names_in(settings_type) if name != "model"]
+    if kind in CAUSAL:  # how the model is loaded and reads text is the study's to say
+        known = ["data", *(name for name in known if name not in ModelSettings.names())]
+    _check_keys(arguments, ["corpora", "models", *known])
+    needed = [
+        declared.name for settings_type in types for declared in fields(settings_type) if declared.default is MISSING
+    ]
+    for name in (*needed, *(["data"] if kind in CAUSAL else [])):
+        if not arguments.get(name):
+            raise ActstoreError(f"it needs `{name}`.")
+    checked = [made(**{key: value for key, value in arguments.items() if key in made.names()}) for made in types]
+    if kind in CAUSAL:
+        Prompts.read(arguments["data"], checked[0], [CORRUPTED, "answer"] if kind == "patch" else [])
+
+
+def _with_located_data(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return {**table, "data": [_located(file, folder) for file in _listed(table.get("data", []))]}
 
 
 def _located(name: str, folder: Path) -> str:

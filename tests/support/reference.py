@@ -15,7 +15,19 @@ from actstore.cli.commands import COMMANDS
 from actstore.settings import Settings, declared_in_order
 
 DOCS = Path(__file__).parents[2] / "docs"
-_PACKAGES = ["", ".corpus", ".extract", ".query", ".store", ".probes", ".results", ".report", ".workflows", ".service"]
+_PACKAGES = [
+    "",
+    ".corpus",
+    ".extract",
+    ".query",
+    ".store",
+    ".probes",
+    ".causal",
+    ".results",
+    ".report",
+    ".workflows",
+    ".service",
+]
 _COMMANDS = """# Commands
 
 Progress and notices go to stderr, and results to stdout. A mistake gives a short message and a non-zero exit status.

@@ -1,5 +1,6 @@
 """The parts of a block, as places to put hooks."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -14,16 +15,19 @@ class Tap(NamedTuple):
     side: str  # "input" or "output"
     call: int | None = None  # which call in a forward pass, for a module that serves several layers
 
-    def attach(self, receive: Callable[[Any], None]) -> RemovableHandle:
+    def attach(self, receive: Callable[[Any], torch.Tensor | None]) -> RemovableHandle:
+        """A tensor that `receive` returns takes the place of the leading one."""
         calls = count()
 
-        def hook(value: Any) -> None:
-            if self.call in (None, next(calls)):
-                receive(value)
+        def hook(value: Any) -> Any:
+            replacement = receive(value) if self.call in (None, next(calls)) else None
+            return value if replacement is None else with_leading_tensor(value, replacement)
 
         if self.side == "output":
             return self.module.register_forward_hook(lambda _module, _args, output: hook(output))
-        return self.module.register_forward_pre_hook(lambda _, args, named: hook(args or named), with_kwargs=True)
+        return self.module.register_forward_pre_hook(
+            lambda _, args, named: (hook(args), named) if args else (args, hook(named)), with_kwargs=True
+        )
 
 
 class Term(NamedTuple):
@@ -70,3 +74,13 @@ def leading_tensor(value: Any) -> torch.Tensor | None:
         value = value["hidden_states"] if torch.is_tensor(value.get("hidden_states")) else tuple(value.values())
     first = value[0] if isinstance(value, tuple | list) and value else value
     return first if torch.is_tensor(first) else None
+
+
+def with_leading_tensor(value: Any, tensor: torch.Tensor) -> Any:
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        value["hidden_states" if torch.is_tensor(value.get("hidden_states")) else next(iter(value))] = tensor
+        return value
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([tensor, *value[1:]])
+    return tensor

@@ -1,7 +1,7 @@
 """The default backend: PyTorch hooks on a transformers model."""
 
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -13,26 +13,58 @@ from actstore.messages import ActstoreError
 from actstore.models.anatomy.dissecting import dissect
 from actstore.models.anatomy.parts import Block, Projection, Step, Tap, Term
 from actstore.models.architecture import Architecture
-from actstore.models.backends.runner import BLOCK_OUT, PROJECTED, Emit, EnoughCaptured, Runner, countdown, first_tensor
+from actstore.models.backends.head import Head
+from actstore.models.backends.runner import (
+    BLOCK_OUT,
+    HEAD_INPUT,
+    PROJECTED,
+    Emit,
+    EnoughCaptured,
+    Runner,
+    countdown,
+    first_tensor,
+)
 from actstore.models.layers import unknown_component
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Window
-from actstore.points import COMPONENTS, Point
+from actstore.points import COMPONENTS, OUTPUTS, Point
 
 
 class HookRunner(Runner):
     def __init__(self, model: Any, architecture: Architecture, final_norm: bool) -> None:
         super().__init__(model, architecture, final_norm)
-        self.root = self.base
+        self.root, self._model = self.base, model
         self.can_pack = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")  # any mask will do
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
-        sums, emit_once = [TermSum(point, self.terms(point), batch) for point in points], countdown(points, emit)
-        with ExitStack() as hooks, suppress(EnoughCaptured), torch.inference_mode():
-            for total in sums:
-                for term in total.terms:
-                    hooks.enter_context(term.tap.attach(partial(total.add, term, emit_once)))
-            self.root(**self.inputs(batch))
+        with torch.inference_mode():
+            self.run_in_any_mode(batch, points, emit)
+
+    def run_in_any_mode(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
+        """Where gradients are on, they reach whatever the batch's changes bring in."""
+        outputs, emit_once = [point for point in points if point[0] in OUTPUTS], countdown(points, emit)
+
+        def emit_outputs(value: Any) -> None:
+            numbers = self.head.of_tokens(first_tensor(outputs[0], value), batch)
+            for point in outputs:
+                emit_once(point, numbers[point[0]])
+
+        # Changes first, so that what is taken at the same point is what the model goes on with.
+        uses: list[tuple[Point, Any]] = [
+            (point, partial(change.applied, batch=batch)) for change in batch.changes for point in change.points
+        ]
+        uses += [(point, emit_once) for point in points if point not in outputs]
+        receivers: list[tuple[Tap, Any]] = [
+            (term.tap, partial(total.add, term))
+            for total in (TermSum(point, self.terms(point), batch, use) for point, use in uses)
+            for term in total.terms
+        ]
+        receivers += [(self.head.tap, emit_outputs)] if outputs else []
+        needs_head = any(component in (HEAD_INPUT, *OUTPUTS) for component, _ in points)
+        with ExitStack() as hooks, suppress(EnoughCaptured):
+            for tap, receive in receivers:
+                hooks.enter_context(tap.attach(receive))
+            (self._model if needs_head else self.root)(**self.inputs(batch))
 
     def native_layers(self, component: str) -> range:
         raise unknown_component(component)
@@ -57,6 +89,8 @@ class HookRunner(Runner):
 
     def terms(self, point: Point) -> Sequence[Term]:
         component, layer = point
+        if component == HEAD_INPUT:
+            return [Term(self.head.tap)]
         if component == "resid" and layer < len(self.blocks):
             return [Term(self.blocks[layer].entry)]  # as in `hidden_states`, after whatever lies between two blocks
         if component == "resid" and self.final_norm:
@@ -97,9 +131,16 @@ class HookRunner(Runner):
     @cached_property
     def blocks(self) -> list[Block]:
         """One for each layer."""
-        # Two rows, so that a model that puts positions first cannot pass for one that does not.
-        rows = [[Window(ids % self.architecture.vocabulary, ids)] for ids in np.arange(5, 15).reshape(2, 5)]
-        return dissect(self.root, self.inputs(Batch.of(rows)), self.architecture)
+        return dissect(self.root, self.inputs(self.small_batch), self.architecture)
+
+    @cached_property
+    def head(self) -> Head:
+        return Head(self._model, self.inputs(self.small_batch))
+
+    @property
+    def small_batch(self) -> Batch:
+        """Of two rows, so that a model that puts positions first cannot pass for one that does not."""
+        return Batch.of([[Window(ids % self.architecture.vocabulary, ids)] for ids in np.arange(5, 15).reshape(2, 5)])
 
     @cached_property
     def _accepted_arguments(self) -> Collection[str]:
@@ -114,22 +155,24 @@ class HookRunner(Runner):
 
 
 class TermSum:
-    """Adds up one point's terms over one forward pass."""
+    """Adds up one point's terms in a forward pass. If `use` returns other values, the last term makes the sum so."""
 
-    def __init__(self, point: Point, terms: Sequence[Term], batch: Batch) -> None:
-        self.terms, self._point, self._shape = terms, point, batch.ids.shape
+    def __init__(self, point: Point, terms: Sequence[Term], batch: Batch, use: Callable[[Point, Any], Any]) -> None:
+        self.terms, self._point, self._shape, self._use = terms, point, batch.ids.shape, use
         self._total: torch.Tensor | None = None
         self._waiting = len(terms)
 
-    def add(self, term: Term, emit: Emit, value: Any) -> None:
-        values = first_tensor(self._point, value)
+    def add(self, term: Term, value: Any) -> torch.Tensor | None:
+        given = values = first_tensor(self._point, value)
         if values.ndim == 2 and len(values) == np.prod(self._shape) and self._point[0] in (*COMPONENTS, PROJECTED):
             values = values.unflatten(0, self._shape)  # some MLPs take the tokens of all rows as one list
         if len(self.terms) == 1 and term.scale == 1:
-            emit(self._point, values)
-            return
+            changed = self._use(self._point, values)
+            return None if changed is None else changed.reshape(given.shape)
         self._total = values * term.scale if self._total is None else self._total + values * term.scale
         self._waiting -= 1
-        if not self._waiting:
-            total, self._total = self._total, None
-            emit(self._point, total)
+        if self._waiting:
+            return None
+        total, self._total = self._total, None
+        changed = self._use(self._point, total)
+        return None if changed is None else given + ((changed - total) / term.scale).reshape(given.shape)

@@ -9,12 +9,13 @@ import torch
 from actstore.messages import ActstoreError
 from actstore.models.anatomy.parts import Projection, Step, leading_tensor
 from actstore.models.architecture import Architecture
-from actstore.models.layers import standard_layers
+from actstore.models.layers import output_layers, standard_layers
 from actstore.models.text.batching import Batch
-from actstore.points import COMPONENTS, Point
+from actstore.points import COMPONENTS, OUTPUTS, Point
 
 BLOCK_OUT = "block_out"  # a block's own output, whatever follows it: the trial checks the other components against it
 PROJECTED = "attention's output"  # `attn_out` less any other mixer beside it: the trial projects `attn` onto it
+HEAD_INPUT = "head's input"  # at the last layer
 Emit = Callable[[Point, torch.Tensor], None]
 
 
@@ -46,6 +47,8 @@ class Runner(ABC):
     def layers_of(self, component: str) -> range:
         if component in COMPONENTS:
             return standard_layers(component, self.architecture.n_layers)
+        if component in OUTPUTS:
+            return output_layers(self.architecture)
         return self.native_layers(component)
 
     def layers_without(self, component: str) -> list[int]:

@@ -40,7 +40,7 @@ class TraceRunner(HookRunner):
         self.can_pack = self.can_pack and not hasattr(envoy, "pipeline")  # a pipeline makes its own masks
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
-        sums = {point: TermSum(point, self.terms(point), batch) for point in points}
+        sums = {point: TermSum(point, self.terms(point), batch, emit) for point in points}
         terms = self._in_execution_order(points)
         if any(term.tap.call for _, term in terms):
             raise ActstoreError("The nnsight backend cannot read a block that serves several layers. Use --backend hf.")
@@ -51,7 +51,7 @@ class TraceRunner(HookRunner):
                 values.append(first_tensor(point, getattr(envoy, side)).clone())
             tracer.stop()
         for (point, term), value in zip(terms, values, strict=True):
-            sums[point].add(term, emit, value)
+            sums[point].add(term, value)
 
     def native_layers(self, component: str) -> range:
         if self._find(self.root, component) is None and self._find(self.base, component) is None:

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from actstore.models.text.windows import Window
+from actstore.points import Point
 
 PACK_WIDTH = 128  # wider rows waste attention on other texts; narrower ones fit fewer sentences
 _PADDING_SHARE, _FREE_PADDING = 0.1, 128
 _SLACK_SHARE, _LEAST_SLACK = 0.02, 96  # packing is not perfect, and a batch for the few rows left over would be slow
+
+
+class Change(Protocol):
+    """What is done to a batch on its way through the model."""
+
+    @property
+    def points(self) -> Sequence[Point]: ...
+
+    def applied(self, point: Point, values: Any, batch: Batch) -> Any:
+        """New `(rows, length, dim)` values."""
 
 
 @dataclass(frozen=True)
@@ -23,20 +35,22 @@ class Batch:
     positions: np.ndarray
     segments: np.ndarray  # which of its row's windows a place belongs to
     types: np.ndarray  # `token_type_ids`
+    edited: np.ndarray  # a bit for each filter of the edits that selects it
+    changes: Sequence[Change] = ()
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[Window]]) -> Batch:
         shape = len(rows), max(map(_length, rows))
-        ids, positions, types = np.zeros((3, *shape), np.int64)
+        ids, positions, types, edited = np.zeros((4, *shape), np.int64)
         tokens, segments = np.full(shape, -1), np.full(shape, -1)
         for index, row in enumerate(rows):
             start = 0
             for segment, window in enumerate(row):
                 place = index, slice(start, start + len(window))
                 ids[place], tokens[place], types[place] = window.ids, window.tokens, window.types
-                positions[place], segments[place] = np.arange(len(window)), segment
+                positions[place], segments[place], edited[place] = np.arange(len(window)), segment, window.edited
                 start += len(window)
-        return cls(ids, tokens, positions, segments, types)
+        return cls(ids, tokens, positions, segments, types, edited)
 
     @property
     def is_packed(self) -> bool:
@@ -56,10 +70,11 @@ class Batching:
     pads: bool  # False where even right padding changes values
     lookahead: int = 8192  # in tokens: how far windows may be taken out of order, to fill batches
     length_switches: tuple[int, ...] = ()  # no row is padded past one of these
+    changes: Sequence[Change] = ()  # for every batch
 
     def batches(self, windows: Sequence[Window]) -> Iterator[Batch]:
         for lot in cut_into_lots([len(window) for window in windows], self.batch_tokens, self.lookahead):
-            yield from self._reordered(windows[lot])
+            yield from (replace(batch, changes=self.changes) for batch in self._reordered(windows[lot]))
 
     def _reordered(self, windows: Sequence[Window]) -> Iterator[Batch]:
         longest_first = sorted(windows, key=len, reverse=True)

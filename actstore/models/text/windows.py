@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from actstore.models.edits import EDITED
+
 
 @dataclass(frozen=True)
 class Window:
     ids: np.ndarray
     tokens: np.ndarray  # for each id, the row of the token table that it supplies, or -1 if it is only context
     types: np.ndarray | int = 0  # `token_type_ids`, for a pair of sentences
+    edited: np.ndarray | int = 0  # a bit for each filter of the edits that selects it
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -21,7 +24,7 @@ class Windows:
 
     def __init__(self, tokens: pd.DataFrame, max_length: int, causal: bool) -> None:
         self._ids, self._special = tokens["token_id"].to_numpy(), tokens["special"].to_numpy()
-        self._types = tokens["token_type_id"].to_numpy() if "token_type_id" in tokens else None
+        self._further = [tokens[name].to_numpy() if name in tokens else None for name in ("token_type_id", EDITED)]
         self._max_length, self._causal = max_length, causal
         sizes = np.bincount(tokens["text"].to_numpy())
         sizes = sizes[sizes > 0]
@@ -58,7 +61,7 @@ class Windows:
         return self._window_of(rows, np.where(supplied, rows, -1))
 
     def _window_of(self, rows: slice | np.ndarray, supplied: np.ndarray) -> Window:
-        return Window(self._ids[rows], supplied, 0 if self._types is None else self._types[rows])
+        return Window(self._ids[rows], supplied, *(0 if column is None else column[rows] for column in self._further))
 
     def _split(self, text: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each of a long text's windows starts, and the first token that it supplies. They overlap by half.

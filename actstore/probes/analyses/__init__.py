@@ -24,6 +24,20 @@ ANALYSES = {
     "steer": Listed(
         "steering", "Steering", "Add class means to activations, and see how a perceptron's predictions follow."
     ),
+    "erase": Listed("erasure", "Erasure", "Erase a concept from each layer, and see what probes still recover."),
+    "pairs": Listed("pairs", "Pairs", "Measure how often a model prefers the first text of a minimal pair."),
+    "intervene": Listed(
+        "actstore.causal.interventions",
+        "Interventions",
+        "Edit the running model along saved probes or erasers.",
+        reads_store=False,
+    ),
+    "patch": Listed(
+        "actstore.causal.patching",
+        "Patching",
+        "Patch activations from clean texts into corrupted ones.",
+        reads_store=False,
+    ),
     "analogies": Listed(
         "analogies", "Analogies", "Rank word analogies in a model's input embeddings.", reads_store=False
     ),
@@ -32,7 +46,9 @@ ANALYSES = {
 
 def analysis_named(name: str) -> type["Analysis"]:
     listed = ANALYSES[name]
-    return getattr(import_module(f"{__name__}.{listed.module}"), listed.class_name)
+    return getattr(
+        import_module(listed.module if "." in listed.module else f"{__name__}.{listed.module}"), listed.class_name
+    )
 
 
 def analyse(name: str, store: "Store | Location", out: "Location | None", **settings: Any) -> "Results":

@@ -16,7 +16,7 @@ from actstore.compute.jobs import Job
 from actstore.figures.curves import is_per_head, series_names
 from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, legend_below, panels, shade
 from actstore.figures.listing import Listing, number
-from actstore.messages import ActstoreError
+from actstore.messages import ActstoreError, notify
 from actstore.probes.analyses import analyse
 from actstore.probes.data.splits import random_for
 from actstore.probes.fitting.analysis import Output, Recorded, Wanted
@@ -34,6 +34,9 @@ from actstore.store.files import Location
 METHODS, STRENGTHS, STEERED_EXAMPLES = ("contrast", "difference"), (1, 5, 10, 20, 100), 1000
 _JUDGE = replace(PROBES["mlp"], name="steering", kinds=("class",), shapes=("word", "span", "text"), most_classes=100)
 _STEERED = "steered"
+_NO_MODEL = (
+    "steer moves a probe's input and does not run the model. `actstore intervene` asks whether the model uses it."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +90,9 @@ class Steering(SupervisedAnalysis):
         ]
         return Output({self.table: [pd.DataFrame(rows)]})
 
+    def remark_on(self, results: Results) -> None:
+        notify(_NO_MODEL)
+
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
         table = results.table(cls.table, run=run)
@@ -104,7 +110,7 @@ class Steering(SupervisedAnalysis):
                     axes.plot(curve, marker="o", color=colour, label=f"strength {strength}")
                 axes.set_ylim(min(0, curves.min().min()) - 0.03, 1.03)
         legend_below(figure)
-        caption = "Of the class steered toward, as judged by a perceptron on the same layer."
+        caption = "Of the class steered toward, as judged by a perceptron on the same layer. " + _NO_MODEL
         yield Plot("steering", "Steering", caption, figure)
 
     @classmethod

@@ -81,6 +81,7 @@ class Analysis(ABC, Generic[T]):
     settings_type: ClassVar[type[Placement]]
     revision: ClassVar[int] = 1  # raise it when the same inputs come to give other numbers
     runs_here: ClassVar[bool] = False  # never on workers, even where a Dask client is open
+    has_cluster: ClassVar[bool] = False  # its jobs hand their work to a model that is already loaded somewhere
     not_flags: ClassVar[tuple[str, ...]] = ()  # settings that its command leaves out
 
     settings: Placement

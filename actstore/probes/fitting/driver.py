@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
-from actstore.compute.cluster import open_cluster, this_process
+from actstore.compute.cluster import Cluster, open_cluster, this_process
 from actstore.compute.jobs import run_jobs
 from actstore.compute.progress import progress_bar
 from actstore.messages import notify, without_repeated_notices
@@ -119,7 +120,7 @@ class _Driver:
 
     def _compute(self, library: str | None, missing: Sequence[Wanted]) -> None:
         analysis = self._analysis
-        with this_process() if analysis.runs_here else open_cluster(analysis.settings, library) as cluster:
+        with _cluster_for(analysis, library) as cluster:
             for source in analysis.sources:
                 cluster.require_on_workers(source.presence_check(), source.location)
             jobs, recorders = zip(*analysis.jobs(missing, cluster), strict=True)
@@ -138,6 +139,12 @@ class _Driver:
                 save_arrays(self._folder.path / path, arrays, description)
         if output.tables:
             self._folder.add(**{name: pd.concat(pieces, ignore_index=True) for name, pieces in output.tables.items()})
+
+
+def _cluster_for(analysis: Analysis, library: str | None) -> AbstractContextManager[Cluster]:
+    if analysis.has_cluster:
+        return nullcontext(Cluster(None, None))
+    return this_process() if analysis.runs_here else open_cluster(analysis.settings, library)
 
 
 def _grouped(wanted: Iterable[Wanted], key: Callable[[Wanted], Hashable]) -> dict[Any, list[Wanted]]:

@@ -22,6 +22,10 @@ class Bootstrap:
     def mean_interval(self, values: np.ndarray) -> tuple[float, float]:
         return self._interval(self._totals(values) / self._totals(np.ones(len(values))))
 
+    def ratio_interval(self, top: np.ndarray, bottom: np.ndarray) -> tuple[float, float]:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return self._interval(self._totals(top) / self._totals(bottom))
+
     def r2_interval(self, truth: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
         centred = truth - truth.mean()
         scatter = self._totals(centred**2) - self._totals(centred) ** 2 / self._totals(np.ones(len(truth)))

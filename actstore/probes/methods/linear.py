@@ -9,7 +9,8 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.probes.data.features import Block, LayerFeatures, Subset
-from actstore.probes.fitting.problem import Outcome, Prediction, Target, Work, decide
+from actstore.probes.fitting.moments import Moments
+from actstore.probes.fitting.problem import TRAIN, Outcome, Prediction, Target, Work, decide
 
 K = TypeVar("K", bound=Hashable)
 
@@ -49,6 +50,16 @@ def raw_weights(weight: np.ndarray, origin: np.ndarray, bias: np.ndarray) -> dic
     # The bias follows from the rounded weights, so that a large mean still cancels.
     rounded = np.ascontiguousarray(weight, np.float32)
     return {"weight": rounded, "bias": bias.astype(np.float64) - rounded @ origin.astype(np.float64)}
+
+
+def keep_class_means(backend: ArrayBackend, work: Work, moments: Moments, outcomes: Iterable[Outcome]) -> None:
+    """With the weights of a probe of two classes, since an edit along it is measured in their distance."""
+    for outcome in outcomes:
+        target = work.targets[outcome.target]
+        if outcome.weights and (target.kind, target.n_outputs) == ("class", 2):
+            means = moments.mean + moments.sums[outcome.target] / moments.weights[outcome.target][:, None]
+            columns = work.layers[0].columns(work.subsets[TRAIN], outcome.view)
+            outcome.weights["class_means"] = backend.to_host(means[:, columns]).astype(np.float32)
 
 
 def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[Block]) -> dict[K, Prediction]:

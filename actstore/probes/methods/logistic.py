@@ -16,7 +16,7 @@ from actstore.probes.data.features import Block
 from actstore.probes.fitting.moments import Moments
 from actstore.probes.fitting.passes import MomentPass
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work, merit
-from actstore.probes.methods.linear import LinearMap, outcomes_of, predict_all
+from actstore.probes.methods.linear import LinearMap, keep_class_means, outcomes_of, predict_all
 from actstore.query.outliers import find_outliers
 
 ALPHAS = (1e4, 1e3, 1e2, 1e1, 1e0, 1e-1)  # each fit starts from the last
@@ -27,7 +27,7 @@ _KEPT_BYTES = 1 << 30
 
 def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
     for features in work.layers:
-        statistics = MomentPass(features, work.subsets[TRAIN])
+        statistics = MomentPass(features, work.subsets[TRAIN], work.targets)
         kept = 4 * features.width(statistics.subset) * sum(map(len, work.subsets.values()))
         yield Job(
             partial(_fit, work.at([features]), statistics), (), 2 * statistics.memory + min(kept, 2 * _KEPT_BYTES)
@@ -56,6 +56,7 @@ def _fit(work: Work, statistics: MomentPass) -> list[Outcome]:
                     "outlier_rows": len(find_outliers(norms)),
                 }
         outcomes = outcomes_of(backend, work, statistics.features, predictors)
+        keep_class_means(backend, work, moments, outcomes.values())
     for key, outcome in outcomes.items():
         outcome.details = details[key]
     return list(outcomes.values())

@@ -7,7 +7,7 @@ from actstore.compute.arrays import array_backend
 from actstore.compute.jobs import Job
 from actstore.probes.fitting.passes import MomentPass, Tally
 from actstore.probes.fitting.problem import TRAIN, Outcome, Work
-from actstore.probes.methods.linear import LinearMap, outcomes_of
+from actstore.probes.methods.linear import LinearMap, keep_class_means, outcomes_of
 from actstore.query.outliers import find_outliers
 
 
@@ -32,6 +32,7 @@ def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
                     backend, target, columns, origin, means.T, -(means * means).sum(axis=1) / 2
                 )
         outcomes = list(outcomes_of(backend, work, statistics.features, predictors).values())
+        keep_class_means(backend, work, moments, outcomes)
     for outcome in outcomes:
         outcome.details["outlier_rows"] = len(find_outliers(norms))
     return outcomes

@@ -5,6 +5,7 @@ Minimises `|X W + b - Y|^2 + alpha |W|^2`. Every target of a layer shares one Gr
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.moments import Moments, add_outer
 from actstore.probes.fitting.passes import MomentPass, Tally
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work, merit, real_targets
-from actstore.probes.methods.linear import LinearMap, Predictor, outcomes_of, predict_all
+from actstore.probes.methods.linear import LinearMap, Predictor, keep_class_means, outcomes_of, predict_all
 from actstore.probes.methods.many_classes import WhitenedClasses, Whitener
 from actstore.query.outliers import find_outliers
 
@@ -47,8 +48,10 @@ def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
             except np.linalg.LinAlgError as error:
                 raise _singular(statistics.features.layer, alpha) from error
         outlier_rows = len(find_outliers(norms))
-        del system, moments
+        moments = replace(moments, scatters=[])
+        del system
         outcomes = outcomes_of(backend, work, statistics.features, predictors)
+        keep_class_means(backend, work, moments, outcomes.values())
     for key, outcome in outcomes.items():
         outcome.details = {"alpha": alphas[key], "outlier_rows": outlier_rows}
     return list(outcomes.values())
@@ -100,7 +103,7 @@ class _System:
         predictors: dict[_Key, Predictor] = {}
         for index in targets:
             target, sums, weights = self._work.targets[index], moments.sums[index][:, columns], moments.weights[index]
-            if last_use:  # thousands of classes take hundreds of megabytes
+            if last_use and target.n_outputs > 2:  # thousands of classes take hundreds of megabytes
                 moments.sums[index] = None
             bias = weights / moments.count if self._intercept else backend.xp.zeros(len(weights))
             if target.kind == "class" and target.n_outputs > _MANY_CLASSES and target.positive is None:

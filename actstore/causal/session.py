@@ -1,0 +1,117 @@
+"""A model that is loaded and tried, with lines to run through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from actstore.causal.prompts import Line, Prompts
+from actstore.causal.settings import HOW_TEXT_IS_READ
+from actstore.models.capacity import Demand
+from actstore.models.text.batching import Batch, Batching, cut_into_lots
+from actstore.models.text.windows import Windows
+from actstore.points import Point
+from actstore.probes.fitting.analysis import Grounds
+from actstore.results.ledger import named_inputs
+from actstore.results.runs import RunSettings
+from actstore.version import VERSION
+
+if TYPE_CHECKING:
+    from actstore.models.engines import Engine, Report
+    from actstore.models.loaded import LoadedModel
+    from actstore.models.sources import ModelSource
+    from actstore.models.trial import Trial
+
+# Given a runner, a batch whose `tokens` number its lines, and those lines: numbers with a last axis for the lines.
+Measure = Callable[[Any, Batch, Sequence[Any]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Session:
+    source: ModelSource
+    prompts: Prompts
+    trial: Trial
+    engine: Engine
+    batching: Batching
+    compute_dtype: str
+    n_workers: int
+
+    def by_text(self, measure: Measure, lines: Sequence[Line]) -> np.ndarray:
+        """Summed over each text's lines."""
+        tokens = min(self.batching.batch_tokens, -(-sum(len(line.window) for line in lines) // self.n_workers))
+        lots = [lines[lot] for lot in cut_into_lots([len(line.window) for line in lines], 2 * tokens, 0)]
+        reports: list[tuple[list[int], np.ndarray]] = []
+        self.engine.work_through(partial(_measure_lots, measure, self.batching), lots, reports.append)
+        totals = np.zeros((len(self.prompts.cells), *reports[0][1].shape[:-1]))
+        for texts, numbers in reports:
+            np.add.at(totals, texts, np.moveaxis(numbers, -1, 0))
+        return np.moveaxis(totals, 0, -1)
+
+    def place(self, component: str, layer: int | None, task: str = "") -> dict[str, Any]:
+        model = {"corpus": self.prompts.corpus.name, "model": self.source.label, "step": self.source.step}
+        return {**model, "component": component, "head": "", "task": task, "layer": layer}
+
+    def grounds(self, analysis: str, settings: dict[str, Any], inputs: dict[str, str]) -> Grounds:
+        """A checkpoint is known by its files. A loaded model is known by its weights and what it computes."""
+        source, identity, corpus = self.source, self.trial.identity, self.prompts.corpus
+        stamp, last = source.origin()["stamp"], f"resid/{source.architecture.n_layers}"
+        behaviour = {"stamp": stamp, **source.library_versions()} if stamp else {"sketch": identity.sketches[last]}
+        models = {
+            source.label: {
+                "fingerprints": list(identity.fingerprints),
+                "compute_dtype": self.compute_dtype,
+                **behaviour,
+            }
+        }
+        hashed = {
+            "analysis": analysis,
+            "corpus": {"name": corpus.name, "identity": corpus.identity},
+            "extraction": {name: getattr(source.settings, name) for name in HOW_TEXT_IS_READ},
+            "settings": settings,
+        }
+        return Grounds(RunSettings(hashed, {"actstore": VERSION}), named_inputs(models, {}) | inputs, models=models)
+
+
+@contextmanager
+def open_session(
+    source: ModelSource, prompts: Prompts, lines: Sequence[Line], points: Sequence[Point]
+) -> Iterator[Session]:
+    from actstore.models.engines import cluster_for, open_engine
+    from actstore.models.trial import try_model
+
+    ids, architecture = np.concatenate([line.window.ids for line in lines]), source.architecture
+    texts = np.repeat(np.arange(len(lines)), [len(line.window) for line in lines])
+    windows = Windows(pd.DataFrame({"text": texts, "token_id": ids, "special": False}), source.max_length, True)
+    demand = Demand(architecture.width, int(windows.lengths.max()), lambda _: 0)
+    memory = source.plan_memory(demand, source.survey(), source.compute_dtype)
+    memory.announce(source.label)
+    # Each layer's values are kept for a batch, and a backward pass keeps far more.
+    held_per_token = 4 * architecture.width * architecture.n_layers * (24 if source.with_gradients else 2)
+    with cluster_for(source, memory) as cluster, open_engine(source, memory, cluster) as engine:
+        trial = try_model(
+            source, engine, windows, np.arange(len(ids)), [], None, [*points, ("resid", architecture.n_layers)]
+        )
+        batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, held_per_token))
+        yield Session(source, prompts, trial, engine, batching, memory.compute_dtype, cluster.n_workers)
+    source.clean_up()
+
+
+def _measure_lots(
+    measure: Measure, batching: Batching, model: LoadedModel, lots: Iterable[Sequence[Line]], report: Report
+) -> None:
+    with model.running():
+        for lot in lots:
+            windows = [replace(line.window, tokens=np.full(len(line.window), n)) for n, line in enumerate(lot)]
+            for batch in batching.batches(windows):
+                numbers = np.unique(batch.tokens[batch.tokens >= 0])
+                renumbered = replace(
+                    batch, tokens=np.where(batch.tokens < 0, -1, np.searchsorted(numbers, batch.tokens))
+                )
+                lines = [lot[number] for number in numbers]
+                report(([line.text for line in lines], measure(model.runner, renumbered, lines)))

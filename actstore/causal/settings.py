@@ -1,0 +1,79 @@
+"""The settings of interventions and patching."""
+
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+from actstore.corpus.settings import FileSettings
+from actstore.messages import ActstoreError, require_choice
+from actstore.models.settings import ModelSettings
+from actstore.options import Names, Numbers, parse_names
+from actstore.points import COMPONENTS
+from actstore.settings import Settings, setting
+
+MAX_CONTROLS = 1000
+HOW_TEXT_IS_READ = ("spacing", "bos", "final_norm")
+NOT_FLAGS = ("backend", "final_norm", "max_length", "delete_downloads")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalSettings(FileSettings, ModelSettings):
+    limit: int | None = setting(None, "Use only this many texts: the first.", "TEXTS")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.limit is not None and self.limit < 1:
+            raise ActstoreError(f"--limit must be at least 1, not {self.limit}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InterventionSettings(CausalSettings):
+    controls: int = setting(20, "How many random directions each edit is compared with.", "N")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.controls <= MAX_CONTROLS:
+            raise ActstoreError(f"--controls must be from 0 to {MAX_CONTROLS:,}, not {self.controls}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchSettings(CausalSettings):
+    component: Names = setting(
+        "resid", "`attn` is patched a head at a time, and any other a position at a time.", "NAME"
+    )
+    layers: Numbers | None = setting(None, "Numbers and inclusive ranges. Default: all.", "0,4-8")
+    method: str = setting("exact", "`attribution` estimates every site from one backward pass.", "exact|attribution")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("method", self.method, ("exact", "attribution"))
+        for name in parse_names(self.component) or [""]:
+            require_choice("component", name, COMPONENTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedEditSettings(Settings):
+    """Which of a results folder's probes or erasers to make edits of."""
+
+    edit: str = setting(MISSING, "Add or remove a probe's direction, or apply an eraser.", "add|remove|erase")
+    task: str | None = setting(None, "Needed where the folder has several, as are the next five.", "NAME")
+    probe: str | None = setting(None, "A linear probe of two classes.", "NAME")
+    component: str | None = setting(None, "The component that was probed.", "NAME")
+    head: str | None = setting(None, "The heads that were probed.", "NAME")
+    run: str | None = setting(None, "A value of the results' `run` column.", "NAME")
+    seed: int | None = setting(None, "The seed of the fit.", "N")
+    layers: Numbers | None = setting(None, "Numbers and inclusive ranges. Default: all that were fitted.", "0,4-8")
+    strengths: Any = setting("-4,4", "For `add`, in distances between the class means. Write --strengths=-2,2.", "A,B")
+    where: str | None = setting(
+        None, "Edit only the tokens that pass this filter, such as `last`. Default: all.", "EXPR"
+    )
+
+    def __post_init__(self) -> None:
+        require_choice("edit", self.edit, ("add", "remove", "erase"))
+        given = parse_names(self.strengths) if isinstance(self.strengths, str) else self.strengths
+        try:
+            strengths = list(dict.fromkeys(map(float, given if isinstance(given, list | tuple) else [given])))
+        except ValueError:
+            strengths = []
+        if not strengths:
+            raise ActstoreError(f"Cannot read --strengths {self.strengths}. Write numbers, as in --strengths=-4,0.5,4.")
+        object.__setattr__(self, "strengths", strengths)

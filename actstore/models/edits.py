@@ -1,0 +1,215 @@
+"""Changes to a running model's activations. Plain data, so that they travel to workers and need no PyTorch to make."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from actstore.messages import ActstoreError, require_choice
+from actstore.options import Numbers, format_numbers, parse_numbers
+from actstore.points import COMPONENTS, Point
+
+MAX_FILTERS = 63  # each has a bit of the token column `edited`
+EDITED = "edited"
+
+
+class Edit(ABC):
+    """Acts on one component at one or more layers, for the tokens that `where` selects."""
+
+    kind: str
+    strength = 1.0
+
+    def __init__(
+        self, source: Any, layer: Numbers | None, component: str | None, where: str | None, name: str | None
+    ) -> None:
+        self.fitted_on: dict[str, Any] = getattr(source, "description", None) or {}  # of a saved probe or an eraser
+        layer = self.fitted_on.get("layer") if layer is None else layer
+        if layer is None:
+            raise ActstoreError(f"{type(self).__name__} needs a `layer`.")
+        self.layers = sorted(parse_numbers("layers", layer))
+        self.component = require_choice("component", component or self.fitted_on.get("component", "resid"), COMPONENTS)
+        self.where, self.name = where, name or self.kind
+        self.heads: list[int] | None = None
+        self.arrays: dict[str, np.ndarray] = {}  # each with the edited dimensions last
+        if self.fitted_on.get("head") == "mean":
+            raise ActstoreError("A probe of the mean of heads has no direction in the model.")
+        if self.fitted_on.get("head"):
+            self.heads = parse_numbers("heads", self.fitted_on["head"])
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.component} layer {format_numbers(self.layers)}"
+
+    @property
+    def points(self) -> list[Point]:
+        return [(self.component, layer) for layer in self.layers]
+
+    @property
+    def width(self) -> int | None:
+        return next((array.shape[-1] for array in self.arrays.values()), None)
+
+    def for_the_record(self) -> dict[str, Any]:
+        digest = hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in self.arrays.values()))
+        place = {"component": self.component, "layers": self.layers, "heads": self.heads, "where": self.where}
+        return {"kind": self.kind, **place, "strength": self.strength, "arrays": digest.hexdigest()[:20]}
+
+    @abstractmethod
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        """From `(..., dim)` float32 values and its arrays, as tensors on their device."""
+
+    @abstractmethod
+    def control(self, random: np.random.Generator, width: int) -> Edit | None:
+        """The same edit along random directions. None where that is the edit itself."""
+
+    def _with(self, **arrays: np.ndarray) -> Self:
+        other = copy.copy(self)
+        other.arrays = self.arrays | {name: array.astype(np.float32) for name, array in arrays.items()}
+        return other
+
+
+class Add(Edit):
+    """Adds `strength * vector`. A saved probe stands for its direction, as long as its class means are apart on it."""
+
+    kind = "add"
+
+    def __init__(
+        self,
+        vector: Any,
+        layer: Numbers | None = None,
+        strength: float = 1.0,
+        *,
+        component: str | None = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(vector, layer, component, where, name)
+        self.arrays, self.strength = {"vector": _vector(getattr(vector, "class_step", vector))}, float(strength)
+        if not np.isfinite(self.strength):
+            raise ActstoreError(f"A strength must be a number, not {strength}.")
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        return rows + self.strength * arrays["vector"]
+
+    def control(self, random: np.random.Generator, width: int) -> Edit:
+        return self._with(vector=np.linalg.norm(self.arrays["vector"]) * _random_basis(random, 1, width)[0])
+
+
+class Remove(Edit):
+    """Projects out the span of `directions`: a vector, `(count, dim)` rows such as principal components, or a probe."""
+
+    kind = "remove"
+
+    def __init__(
+        self,
+        directions: Any,
+        layer: Numbers | None = None,
+        *,
+        component: str | None = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(directions, layer, component, where, name)
+        rows = _rows(getattr(directions, "direction", directions)).astype(np.float64)
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        if not lengths.all():
+            raise ActstoreError("A direction to remove is all zeros.")
+        _, sizes, basis = np.linalg.svd(rows / lengths, full_matrices=False)
+        self.arrays = {"basis": basis[sizes > 1e-5].astype(np.float32)}
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        return rows - rows @ arrays["basis"].T @ arrays["basis"]
+
+    def control(self, random: np.random.Generator, width: int) -> Edit:
+        return self._with(basis=_random_basis(random, len(self.arrays["basis"]), width))
+
+
+class Erase(Edit):
+    """Applies an eraser from `fit_eraser`, by default at the component and layer that it was fitted on."""
+
+    kind = "erase"
+
+    def __init__(
+        self,
+        eraser: Any,
+        layer: Numbers | None = None,
+        *,
+        component: str | None = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not {"mean", "read", "write"} <= set(getattr(eraser, "arrays", ())):
+            raise ActstoreError("Erase takes an eraser from fit_eraser. Remove takes directions.")
+        super().__init__(eraser, layer, component, where, name)
+        self.arrays = {name: eraser.arrays[name].astype(np.float32) for name in ("mean", "read", "write")}
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        return rows - (rows - arrays["mean"]) @ arrays["read"].T @ arrays["write"]
+
+    def control(self, random: np.random.Generator, width: int) -> Edit:
+        basis = _random_basis(random, len(self.arrays["read"]), width)
+        return self._with(read=basis, write=basis)
+
+
+class Ablate(Edit):
+    """Sets a component, or some `heads` of `attn`, to zero, or to a `mean` as wide as what is ablated."""
+
+    kind = "ablate"
+
+    def __init__(
+        self,
+        layer: Numbers,
+        component: str = "attn",
+        *,
+        heads: Numbers | None = None,
+        mean: Any = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(None, layer, component, where, name)
+        if heads is not None and component != "attn":
+            raise ActstoreError(f"{component} has no heads. Ablate them in the component attn.")
+        self.heads = None if heads is None else parse_numbers("heads", heads)
+        self.name = name or (f"ablate head {format_numbers(self.heads)}" if self.heads else self.kind)
+        self.arrays = {} if mean is None else {"mean": _vector(mean)}
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        return rows.new_zeros(rows.shape) + arrays.get("mean", 0)
+
+    def control(self, random: np.random.Generator, width: int) -> None:
+        return None
+
+
+def filters_of(edits: Sequence[Edit]) -> list[str]:
+    """In the order of their bits."""
+    filters = sorted({edit.where for edit in edits if edit.where})
+    if len(filters) > MAX_FILTERS:
+        raise ActstoreError(f"The edits are over the limit of {MAX_FILTERS} different filters.")
+    return filters
+
+
+def require_edits(edits: Any) -> list[Edit]:
+    listed = [edits] if isinstance(edits, Edit) else list(edits)
+    if not all(isinstance(edit, Edit) for edit in listed):
+        raise ActstoreError("`edits` must be a list of Add, Remove, Erase and Ablate from actstore.causal.")
+    return listed
+
+
+def _rows(values: Any) -> np.ndarray:
+    array = np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
+    if array.dtype.kind not in "fiu" or not array.ndim or not array.size or not np.isfinite(array).all():
+        raise ActstoreError("An edit's vectors must be arrays of finite numbers.")
+    return array.reshape(-1, array.shape[-1]).astype(np.float32)
+
+
+def _vector(values: Any) -> np.ndarray:
+    if len(rows := _rows(values)) > 1:
+        raise ActstoreError(f"This edit takes one vector, not {len(rows)}.")
+    return rows[0]
+
+
+def _random_basis(random: np.random.Generator, rank: int, width: int) -> np.ndarray:
+    return np.linalg.qr(random.normal(size=(width, rank)))[0].T
