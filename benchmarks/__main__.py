@@ -17,6 +17,8 @@ ON_REQUEST = [
     "words",
     "int8",
     "causal",
+    "generation",
+    "sequences",
     "offload",
     "host",
     "headline",

@@ -1,6 +1,6 @@
-"""A sweep of interventions and exact patching in GPT-2, against loops written as TransformerLens and nnsight advise.
+"""A sweep of interventions and exact patching in GPT-2, against loops written as TransformerLens advises.
 
-Every contender has its model loaded, and gives the same numbers.
+TransformerLens has its model loaded already. All give the same numbers.
 """
 
 from functools import partial
@@ -30,12 +30,13 @@ def run(bench: Bench) -> None:
     vectors = torch.randn(len(LAYERS), 768, generator=torch.Generator().manual_seed(0))
     model, lens = transformers.AutoModelForCausalLM.from_pretrained(hub_id(MODEL)), lens_model(MODEL)
     sweeps = {
-        "actstore": partial(_sweep, model, pairs, vectors),
+        "actstore, with loading": partial(_sweep, MODEL, pairs, vectors),
+        "actstore, given a loaded model": partial(_sweep, model, pairs, vectors),
         "TransformerLens, run_with_hooks": partial(_sweep_with_lens, lens, pairs, vectors),
     }
     _compare(bench, f"{len(LAYERS)} layers x {len(STRENGTHS)} strengths: logit_diff, kl and loss", sweeps)
     patches = {
-        "actstore": partial(_patch, model, pairs),
+        "actstore, with loading": partial(_patch, MODEL, pairs),
         "TransformerLens, run_with_hooks": partial(patch_with_lens, lens, pairs),
     }
     _compare(bench, "Exact patching of resid by layer and position", patches)

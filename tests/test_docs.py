@@ -25,6 +25,14 @@ def test_the_causal_how_to_finds_what_it_says(tmp_path, monkeypatch):
     assert effects["beats_controls"].tolist() == [False, True, True]
 
 
+def test_the_how_to_for_replies_ends_in_a_monitor_that_stops_at_a_number(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page("replies.md")
+    reply = names["written"][0, names["inputs"]["input_ids"].shape[1] :]
+    assert names["results"].scores["auroc"].item() > 0.9
+    assert (len(reply), names["tokenizer"].decode(reply[0]).strip().isdigit()) == (2, True)
+
+
 def test_the_tutorial_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_page("tutorial.md")

@@ -15,7 +15,7 @@ import pandas as pd
 from actstore.causal.figures import intervention_figures, intervention_listings
 from actstore.causal.prompts import Line, Prompts, digest_of_lines, lines_of
 from actstore.causal.session import Session, open_session
-from actstore.causal.settings import HOW_TEXT_IS_READ, InterventionSettings
+from actstore.causal.settings import HOW_TEXT_IS_READ, CausalSettings, InterventionSettings
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.corpus.load import Data
@@ -64,7 +64,7 @@ def intervene(
     if not edits:
         raise ActstoreError("Give at least one edit.")
     with without_repeated_notices():
-        prompts, source = Prompts.read(data, options), one_model(model, options, tokenizer)
+        prompts, source = Prompts.read(data, options), model_with_head(model, options, tokenizer)
         require_fit(edits, source.architecture, source.backend)
         for edit in edits:
             if edit.fitted_on and edit.fitted_on["recipe"]["backend"] != "array":
@@ -74,12 +74,10 @@ def intervene(
             return run_analysis(lambda: Interventions(session, lines, edits, options), out)
 
 
-def one_model(model: Any, settings: Any, tokenizer: Any) -> ModelSource:
-    from actstore.models.sources import find_models
+def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> ModelSource:
+    from actstore.models.sources import one_model
 
-    source, *others = find_models(model, settings, tokenizer)
-    if others:
-        raise ActstoreError(f"{model} has {1 + len(others)} checkpoints. Name one with --revisions.")
+    source = one_model(model, settings, tokenizer)
     source.require_head()
     return source
 
@@ -158,9 +156,8 @@ class Interventions(Analysis[list[BoundEdit]]):
         from actstore.causal.measures import measure_edits
 
         families = [[bound, *self._controls(bound)] for wanted in some for bound in wanted.subject]
-        sums = self._session.by_text(
-            partial(measure_edits, [edit for family in families for edit in family]), self._lines
-        )
+        edits = [edit for family in families for edit in family]
+        sums = self._session.by_text(partial(measure_edits, edits, self._session.batching.batch_tokens), self._lines)
         plain, *by_family = np.split(sums, np.cumsum([1, *map(len, families)])[:-1])
         rows = []
         for wanted in some:

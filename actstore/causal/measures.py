@@ -10,34 +10,64 @@ import torch
 from actstore.causal.passes import Passes, take
 from actstore.causal.prompts import Line, PairedLine
 from actstore.groups import blocks
+from actstore.models.backends.head import Head
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.runner import HEAD_INPUT
-from actstore.models.text.batching import Batch, Change
+from actstore.models.editing import BoundEdit
+from actstore.models.text.batching import Batch
 from actstore.points import Point
 
-_HELD_BYTES = 256 << 20
+_HELD_BYTES, _EDITS_AT_ONCE = 128 << 20, 4
 
 
 @torch.inference_mode()
-def measure_edits(edits: Sequence[Change], runner: HookRunner, batch: Batch, lines: Sequence[Line]) -> np.ndarray:
+def measure_edits(
+    edits: Sequence[BoundEdit], batch_tokens: int, runner: HookRunner, batch: Batch, lines: Sequence[Line]
+) -> np.ndarray:
     """`(plain and each edit, 3, lines)`: `logit_diff`, and the sums of `kl` and `loss` over each line's tokens."""
-    passes, head = Passes(runner, batch, lines), runner.head
-    own, plain = passes.own, passes.plain([point for edit in edits for point in edit.points])[0]
+    passes = Passes(runner, batch, lines)
+    plain = passes.plain([point for edit in edits for point in edit.points])[0]
     totals = torch.zeros((1 + len(edits), 3, len(lines)), device=runner.device)
-    for some in blocks(1 + len(edits), _HELD_BYTES // plain.nbytes):
-        held = {n: passes.changed([edits[n - 1]]) if n else plain for n in range(some.start, some.stop)}
-        for piece in head.pieces(plain[own.places]):
-            places, ids = own.places[piece], own.ids[piece]
-            before = head.logits(plain[places]).log_softmax(-1).to(runner.device)
-            probabilities = before.exp()
-            for n, rows in held.items():
-                after = head.logits(rows[places]).log_softmax(-1).to(runner.device) if n else before.clone()
-                losses = -after.gather(1, ids.clamp(min=0)[:, None])[:, 0] * (ids >= 0)
-                totals[n, 2].index_add_(0, own.lines[piece], losses)
-                totals[n, 1].index_add_(0, own.lines[piece], -after.sub_(before).mul_(probabilities).sum(1))
-        for n, rows in held.items():
-            totals[n, 0] = passes.logit_diffs(rows[passes.answers.places])
+    acting = [number for number, edit in enumerate(edits, start=1) if edit.edit.strength]
+    for some in blocks(max(len(acting), 1), _HELD_BYTES // plain.nbytes):
+        numbers = [0, *acting[some]]
+        held = torch.stack([plain, *passes.each_changed([edits[number - 1] for number in acting[some]], batch_tokens)])
+        totals[numbers] = _measures(passes, held)
+    totals[[number for number, edit in enumerate(edits, start=1) if not edit.edit.strength]] = totals[0].clone()
     return totals.cpu().numpy()
+
+
+def _measures(passes: Passes, held: torch.Tensor) -> torch.Tensor:
+    """From the head's inputs, of which the first are the plain model's."""
+    own, head = passes.own, passes.runner.head
+    totals = torch.zeros((len(held), 3, len(passes.lines)), device=own.ids.device)
+    for piece in head.pieces(held[0, own.places]):
+        rows, ids = held[:, own.places[piece]], own.ids[piece]
+        before = head.logits(rows[0]).log_softmax(-1)
+        for some in blocks(len(rows), _EDITS_AT_ONCE):
+            kl, logprobs = (values.to(ids.device) for values in _against(head, before, rows[some], ids.clamp(min=0)))
+            totals[some, 1].index_add_(1, own.lines[piece], kl)
+            totals[some, 2].index_add_(1, own.lines[piece], -logprobs * (ids >= 0))
+    totals[0, 1], totals[:, 0] = 0, passes.logit_diffs(held[:, passes.answers.places])
+    return totals
+
+
+def _against(head: Head, before: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """For `(edits, tokens, dim)` rows: the KL from `before`, and the log-probability of `ids`."""
+    blocks_seen, ids = [], ids.to(before.device)
+    for run, flat in head.logits_in_blocks(rows.flatten(0, 1)):
+        logits, plain = flat.unflatten(0, rows.shape[:2]), before[:, run]
+        tops, places = logits.amax(2), (ids - run.start).clamp(0, plain.shape[1] - 1)
+        logits -= tops[..., None]  # which keeps the sums below small, and so exact
+        shares, chosen = plain.exp(), logits[:, torch.arange(len(ids)), places] + tops
+        weighted = torch.linalg.vecdot(shares, plain) - torch.linalg.vecdot(shares, logits)
+        chosen = chosen * (places == ids - run.start)
+        blocks_seen.append(
+            torch.stack([tops, logits.exp_().sum(2).log_(), weighted, chosen, shares.sum(1).expand_as(tops)])
+        )
+    tops, log_sums, weighted, chosen, shares = torch.stack(blocks_seen, 1).double()
+    normalisers = (tops + log_sums).logsumexp(0)
+    return (weighted + shares * (normalisers - tops)).sum(0).clamp(min=0).float(), (chosen.sum(0) - normalisers).float()
 
 
 @dataclass(frozen=True)

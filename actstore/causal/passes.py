@@ -1,7 +1,8 @@
 """One batch, run plainly and then again under changes. The layers below a change run only in the plain pass."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ import torch
 
 from actstore.causal.prompts import Line
 from actstore.compute.memory import is_out_of_memory
+from actstore.groups import blocks
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.replay import Replay
 from actstore.models.backends.runner import HEAD_INPUT
@@ -52,20 +54,50 @@ class Passes:
             batch = replace(self.batch, changes=changes)
             return take(self.runner, batch, [self._head_input])[self._head_input].flatten(0, 1)
 
+    def each_changed(self, changes: Sequence[Change], batch_tokens: int) -> Iterator[torch.Tensor]:
+        """As `changed` for each alone. Copies of a small batch run together, each under its own change."""
+        for depth, alike in groupby(changes, lambda change: min(map(_depth_below, change.points))):
+            listed = list(alike)
+            for some in blocks(len(listed), batch_tokens // self.batch.ids.size):
+                copies = [_OnCopy(change, number, self.batch) for number, change in enumerate(listed[some])]
+                with self._replay.skipping(depth, len(copies)):
+                    batch = replace(self.batch.repeated(len(copies)), changes=copies)
+                    rows = take(self.runner, batch, [self._head_input])[self._head_input]
+                yield from rows.flatten(0, 1).chunk(len(copies))
+
     def logit_diffs(self, rows: torch.Tensor) -> torch.Tensor:
-        """For each line, from the head's input at the answers' places."""
-        head, answers = self.runner.head, self.answers
-        totals = torch.zeros(len(self.lines), device=answers.ids.device)
-        for piece in head.pieces(rows):
-            logprobs = head.logits(rows[piece]).log_softmax(-1).to(totals.device)
-            signed = logprobs.gather(1, answers.ids[piece, None])[:, 0] * answers.signs[piece]
-            totals = totals.index_add(0, answers.lines[piece], signed)
-        return totals
+        """`(..., lines)`, from the head's `(..., places, dim)` input at the answers' places."""
+        head, answers, flat = self.runner.head, self.answers, rows.flatten(0, -2)
+        ids = answers.ids.expand(rows.shape[:-1]).reshape(-1, 1)
+        logprobs = [
+            head.logits(flat[some]).log_softmax(-1).to(ids.device).gather(1, ids[some]) for some in head.pieces(flat)
+        ]
+        totals = torch.zeros((*rows.shape[:-2], len(self.lines)), device=ids.device)
+        return (
+            totals.index_add(-1, answers.lines, torch.cat(logprobs).view(rows.shape[:-1]) * answers.signs)
+            if logprobs
+            else totals
+        )
 
     def _reading(self, by_line: Sequence[np.ndarray]) -> Reading:
         lines, rows = np.repeat(np.arange(len(by_line)), list(map(len, by_line))), np.concatenate(by_line)
         on_device = (torch.as_tensor(values, device=self.runner.device) for values in (lines, rows[:, 1], rows[:, -1]))
         return Reading(next(on_device), self.starts[lines] + rows[:, 0], *on_device)
+
+
+@dataclass(frozen=True)
+class _OnCopy:
+    change: Change
+    number: int
+    batch: Batch
+
+    @property
+    def points(self) -> Sequence[Point]:
+        return self.change.points
+
+    def applied(self, point: Point, values: Any, batch: Batch) -> Any:
+        rows = slice(self.number * len(self.batch.ids), (self.number + 1) * len(self.batch.ids))
+        return values.slice_scatter(self.change.applied(point, values[rows], self.batch), 0, rows.start, rows.stop)
 
 
 def take(runner: HookRunner, batch: Batch, points: Collection[Point]) -> dict[Point, torch.Tensor]:
@@ -85,14 +117,16 @@ def _can_replay(runner: HookRunner) -> bool:
         last, n_layers = (HEAD_INPUT, runner.architecture.n_layers), runner.architecture.n_layers
         replay, tried = Replay(runner.blocks, range(n_layers + 1)), {n_layers // 2, max(n_layers - 1, 0)}
         with replay.recording():
-            expected = take(runner, runner.small_batch, [last])[last].float()
+            take(runner, runner.small_batch, [last])
+        expected = take(runner, runner.small_batch.repeated(2), [last])[last].float()
+
+        tolerance = 1e-4 if runner.dtype == torch.float32 else 0.02
 
         def holds(at: int) -> bool:
             try:
-                with replay.skipping(at):
-                    return bool(
-                        (take(runner, runner.small_batch, [last])[last] - expected).norm() <= 1e-4 * expected.norm()
-                    )
+                with replay.skipping(at, 2):
+                    found = take(runner, runner.small_batch.repeated(2), [last])[last]
+                return bool((found - expected).norm() <= tolerance * expected.norm())
             except Exception as error:  # each such model fails in its own way
                 if is_out_of_memory(error):
                     raise

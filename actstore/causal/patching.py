@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.causal.figures import patching_figures, patching_listings
-from actstore.causal.interventions import one_model
+from actstore.causal.interventions import model_with_head
 from actstore.causal.prompts import CORRUPTED, Line, PairedLine, Prompts, digest_of_lines, lines_of
 from actstore.causal.session import Session, open_session
 from actstore.causal.settings import PatchSettings
@@ -46,7 +46,7 @@ def patch(model: Any, data: Data, *, out: Location | None = None, tokenizer: Any
     """
     options = PatchSettings(**settings)
     with without_repeated_notices():
-        prompts, source = Prompts.read(data, options, [CORRUPTED, "answer"]), one_model(model, options, tokenizer)
+        prompts, source = Prompts.read(data, options, [CORRUPTED, "answer"]), model_with_head(model, options, tokenizer)
         source.with_gradients = options.method == "attribution"
         axes = {name: standard_layers(name, source.architecture.n_layers) for name in parse_names(options.component)}
         points = wanted_points(axes, options.layers)

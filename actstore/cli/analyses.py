@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from actstore.cli.flags import Command, Data, ModelName, MoreData, Out, StoreArgument, all_data, option, with_flags
+from actstore.cli.flags import Command, ModelName, MoreData, Out, StoreArgument, all_data, option, with_flags
 from actstore.probes.analyses import analyse, analysis_named
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def score() -> Command:
 
     def command(
         results: Annotated[str, typer.Argument(metavar="RESULTS", help="A results folder, or a saved probe's file.")],
-        data: Data,
+        data: Annotated[list[str], option("Files or folders, or a store that has the activations.", "[SPLIT=]FILE")],
         out: Annotated[str, option("A .csv, .tsv, .jsonl, .parquet or .html.", "FILE")],
         more_data: MoreData = None,
         task: Choice = None,
@@ -94,16 +94,17 @@ def score() -> Command:
         head: Choice = None,
         run: Choice = None,
         seed: Choice = None,
-        unit: Annotated[str | None, option("Default: what the probe was fitted on.", "word|text")] = None,
+        unit: Annotated[str | None, option("Default: what the probe was fitted on.", "subword|word|text")] = None,
+        aggregate: Annotated[str | None, option("Make texts' scores from their tokens'.", "mean|max|window")] = None,
         where: Annotated[str | None, option("Default: the filter that chose the training examples.", "EXPR")] = None,
         **settings: Any,
     ) -> None:
         from actstore.workflows import score
 
         settings |= {"task": task, "probe": probe, "component": component, "head": head, "run": run, "seed": seed}
-        table = score(
-            results, all_data(data, more_data), out, model=model, layer=layer, unit=unit, where=where, **settings
-        )
+        settings |= {"model": model, "layer": layer, "unit": unit, "aggregate": aggregate, "where": where}
+        given = all_data(data, more_data) or []
+        table = score(results, given[0] if len(given) == 1 else given, out, **settings)
         print(f"Wrote {len(table):,} rows to {out}.")
 
     return with_flags(

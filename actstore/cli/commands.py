@@ -27,6 +27,7 @@ GROUPS = {
     },
     "Making and keeping a store": {
         "extract": Entry(stores.extract, "Run a model over a corpus and store its activations."),
+        "generate": Entry(stores.generate, "Have a model reply to prompts, and store both with their activations."),
         "annotate": Entry(stores.annotate, "Add labels for texts that a store holds, without running a model."),
         "copy": Entry(stores.copy, "Write a store from part of one, or join several, without running a model."),
         "info": Entry(lambda: stores.info, "Describe a store's corpus, tasks and models."),
@@ -43,11 +44,13 @@ GROUPS = {
         "patch": Entry(analyses.patch, ANALYSES["patch"].summary),
     },
     "Using and sharing": {
-        "score": Entry(analyses.score, "Apply a saved probe to new text."),
+        "score": Entry(analyses.score, "Apply a saved probe to new text, or to a store."),
         "report": Entry(
             lambda: analyses.report, "Write report.html with the error analysis, and its figures as PDF and PNG."
         ),
-        "query": Entry(stores.query, "Write a selection to a file, as (model, layer, token, dim) float32."),
+        "query": Entry(
+            stores.query, "Write a selection to a file, as (model, layer, token, dim) float32, or the texts."
+        ),
         "serve": Entry(lambda: stores.serve, "Serve a store, read-only, with an explorer for the browser."),
     },
 }

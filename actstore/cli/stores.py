@@ -1,6 +1,7 @@
 """Commands that make, inspect and change stores."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -43,6 +44,29 @@ def extract() -> Command:
             print(f"{store} holds {', '.join(labels)}.")
 
     return with_flags(command, ExtractSettings)
+
+
+def generate() -> Command:
+    from actstore.extract.run import DEFAULT_STORE
+    from actstore.workflows.generation import estimate_generation, generate
+    from actstore.workflows.generation_settings import GenerateSettings
+
+    def command(
+        model: ModelName,
+        data: Annotated[list[str], option("Texts to continue, or chats to answer; repeatable.", "[SPLIT=]FILE")],
+        more_data: MoreData = None,
+        store: Annotated[str, typer.Option(help="A path or fsspec URL.", metavar="PATH")] = DEFAULT_STORE,
+        dry_run: Annotated[bool, option("Print the cost if no reply ends early, and stop.", None, "--dry-run")] = False,
+        **settings: Any,
+    ) -> None:
+        if dry_run:
+            estimate = estimate_generation(model, all_data(data, more_data), store, **settings)
+            print(f"{', '.join(estimate.labels)}: {estimate}.")
+        else:
+            count = len(generate(model, all_data(data, more_data), store, **settings).texts)
+            print(f"{store} holds {count:,} replies. To read or label them: actstore query {store} --out replies.csv")
+
+    return with_flags(command, GenerateSettings, leave_out=("spacing", "context", "backend"))
 
 
 def models() -> None:
@@ -117,10 +141,15 @@ def copy() -> Command:
 def query() -> Command:
     from actstore.probes.settings import Selection
     from actstore.query import export, open_store
+    from actstore.query.store import source_of
+    from actstore.query.texts import TEXT_ENDINGS, export_texts
 
     def command(
         store: StoreArgument,
-        out: Annotated[str, option("A .npy, .safetensors, .parquet or .zarr.", "FILE")],
+        out: Annotated[
+            str,
+            option("A .npy, .safetensors, .parquet or .zarr; or for the texts alone, .csv, .tsv or .jsonl.", "FILE"),
+        ],
         component: Annotated[str, typer.Option(help="A stored component.", metavar="NAME")] = "resid",
         heads: Annotated[str | None, option("For attn: some heads side by side, or their mean.", "0,3|mean")] = None,
         unit: Annotated[
@@ -130,6 +159,9 @@ def query() -> Command:
         join: Annotated[str, typer.Option(help="outer pads unequal models with NaN.", metavar="exact|outer")] = "exact",
         **settings: Any,
     ) -> None:
+        if Path(out).suffix.lower() in TEXT_ENDINGS:
+            print(f"Wrote {export_texts(source_of(store), Path(out), settings.get('where')):,} texts to {out}.")
+            return
         selection = open_store(store).select(
             component=component, heads=heads, unit=unit, pool=pool, join=join, **settings
         )

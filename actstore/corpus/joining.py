@@ -21,6 +21,7 @@ from actstore.corpus.tables import (
     SOURCE_FOLDER,
     SOURCE_ROW,
     SPLIT_NAMES,
+    TOKEN_IDS,
     TURNS,
     Corpus,
     as_strings,
@@ -94,6 +95,8 @@ class Survey:
             raise ActstoreError(
                 "Chats and plain texts cannot share a store, since a model reads them in different ways."
             )
+        if self._files and (TOKEN_IDS in portion.corpus.spans) != (TOKEN_IDS in self.span_names):
+            raise ActstoreError("Texts with token ids cannot share a store with texts that have none.")
         self.span_names |= set(portion.corpus.spans)
         self.splits_above.add(portion.split_above)
         self._files[portion.corpus.name, portion.path] = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from actstore.corpus.formats.layouts import corpus_of
 from actstore.corpus.formats.records import tables_from_python
 from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.formats.standoff import StandOff
+from actstore.corpus.formats.token_ids import corpus_of_ids, holds_token_ids
 from actstore.corpus.joining import Portion, Survey, join
+from actstore.corpus.replies import GetVocabulary
 from actstore.corpus.settings import FileSettings
 from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, Corpus
@@ -91,13 +94,19 @@ def shaped(corpus: Corpus, context: str, limit: int | None) -> Corpus:
     return kept
 
 
-def read_corpus_as(data: Data, settings: FileSettings, limit: int | None = None) -> Corpus:
-    reading = read_data(data, settings, limit)
+def read_corpus_as(
+    data: Data, settings: FileSettings, limit: int | None = None, vocabulary: GetVocabulary | None = None
+) -> Corpus:
+    reading = read_data(data, settings, limit, vocabulary)
     return reading.annotating(reading.corpus)
 
 
-def read_data(data: Data, settings: FileSettings, limit: int | None = None) -> Reading:
-    return Reading(data, []) if isinstance(data, Corpus) else reading_of(list(read_portions(data, settings, limit)))
+def read_data(
+    data: Data, settings: FileSettings, limit: int | None = None, vocabulary: GetVocabulary | None = None
+) -> Reading:
+    if isinstance(data, Corpus):
+        return Reading(data, [])
+    return reading_of(list(read_portions(data, settings, limit, vocabulary=vocabulary)))
 
 
 def reading_of(contents: Sequence[Portion | StandOff]) -> Reading:
@@ -109,7 +118,11 @@ def reading_of(contents: Sequence[Portion | StandOff]) -> Reading:
 
 
 def read_portions(
-    data: Data, settings: FileSettings, limit: int | None = None, verbatim: Sequence[str] = ()
+    data: Data,
+    settings: FileSettings,
+    limit: int | None = None,
+    verbatim: Sequence[str] = (),
+    vocabulary: GetVocabulary | None = None,
 ) -> Iterator[Portion | StandOff]:
     """One after another, so that the data need not fit in memory. `limit` ends a stream, which may be endless."""
     sources, empty, rows_before = find_sources(data, settings.text_column), [], 0
@@ -121,7 +134,7 @@ def read_portions(
             found = (
                 content
                 if isinstance(content, StandOff)
-                else _portion(content, split, file, settings, rows_before, verbatim)
+                else _portion(content, split, file, settings, rows_before, verbatim, vocabulary)
             )
             if isinstance(found, StandOff) or len(found.corpus.texts):
                 del empty[n_empty:]
@@ -158,11 +171,13 @@ def _portion(
     settings: FileSettings,
     rows_before: int,
     verbatim: Sequence[str],
+    vocabulary: GetVocabulary | None,
 ) -> Portion:
     path = file.path if file else None
     if isinstance(content, Corpus):
         return Portion(content, split, path, rows_before=rows_before)
     kept = content.table.filter(verbatim)
     content = replace(content, table=content.table.drop(columns=list(kept)))
-    corpus = corpus_of(content, file.plain_name if file else "corpus", settings.text_column)
+    read = partial(corpus_of_ids, get_vocabulary=vocabulary) if holds_token_ids(content.table) else corpus_of
+    corpus = read(content, file.plain_name if file else "corpus", settings.text_column)
     return Portion(corpus, split, path, True, content.sheet, content.decimal_comma, rows_before, kept)

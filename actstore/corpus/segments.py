@@ -11,6 +11,7 @@ import numpy as np
 from actstore.corpus.formats.standoff import StandOff
 from actstore.corpus.joining import Portion, Survey, join
 from actstore.corpus.load import Data, first_of_each_split, read_portions, reading_of, shaped
+from actstore.corpus.replies import GetVocabulary
 from actstore.corpus.settings import CorpusSettings
 from actstore.corpus.tables import EDGES, Corpus, concatenate, stack_tables
 from actstore.corpus.targets import TARGET_TABLES
@@ -19,14 +20,16 @@ SEGMENT_CHARACTERS = 3_000_000  # some half a million words
 _READ_AS_A_WHOLE = {*TARGET_TABLES, EDGES}  # their rows are compared with all others
 
 
-def read_segments(data: Data, settings: CorpusSettings, stored: Callable[[], Corpus | None]) -> Iterator[Corpus]:
+def read_segments(
+    data: Data, settings: CorpusSettings, stored: Callable[[], Corpus | None], vocabulary: GetVocabulary | None = None
+) -> Iterator[Corpus]:
     """All of it is read and checked before the first is given. Annotations without any text are of `stored`."""
     if isinstance(data, Corpus):
         yield from in_segments([shaped(data, settings.context, settings.limit)])
         return
     with tempfile.TemporaryDirectory(prefix="actstore-corpus-") as folder:
         spool, stand_offs, survey = _Spool(Path(folder)), [], Survey()
-        for content in read_portions(data, settings, settings.limit):
+        for content in read_portions(data, settings, settings.limit, vocabulary=vocabulary):
             if isinstance(content, StandOff):
                 stand_offs.append(content)
             else:

@@ -26,6 +26,10 @@ RANGE_COLUMNS = ["text", "start", "end", "start2", "end2"]
 # Span tables that are not named after a task: the rows of a user's table, and the messages of chats.
 TARGET_WORDS, TARGET_SPANS, TURNS = "target_words", "target_spans", "turns"
 PAIRS = "sentence_pairs"  # the two sentences of each text that is a pair
+# For each text, the ids of its `prompt` and `reply` as numbers with spaces between, and the reply's range.
+TOKEN_IDS = "token_ids"
+OF_READING = (TURNS, PAIRS, TOKEN_IDS)  # the span tables that say how a model reads a text, and label nothing
+REPLY_ID, PROMPT_ID, GENERATED = "reply_id", "prompt_id", "generated"
 # Which file, row and column of users' tables a text came from, where that tells texts apart.
 SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, SOURCE_COLUMN = "source_file", "source_folder", "source_row", "source_column"
 SOURCE_STORE = "source_store"  # of stores that were joined
@@ -76,6 +80,8 @@ class Corpus:
                 digest.update(table[column].to_numpy("<i4").tobytes())
         if PAIRS in self.spans:
             digest.update(self.spans[PAIRS][RANGE_COLUMNS].to_numpy("<i4").tobytes())
+        for name in ("prompt", "reply") if TOKEN_IDS in self.spans else ():
+            digest.update("\0".join(self.spans[TOKEN_IDS][name].tolist()).encode())
         return digest.hexdigest()[:32]
 
     @cached_property

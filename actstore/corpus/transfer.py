@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import (
-    PAIRS,
+    OF_READING,
     RANGE_COLUMNS,
+    REPLY_ID,
     SOURCE_COLUMN,
     SOURCE_FILE,
     SOURCE_FOLDER,
     SOURCE_ROW,
     SOURCE_STORE,
-    TURNS,
     WORD_COLUMNS,
     Corpus,
     as_strings,
@@ -65,7 +65,7 @@ def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_s
             f"The store's texts are whole documents, so labels of single sentences are left out: {', '.join(labels)}."
         )
     for name, table in given.spans.items():
-        if name not in (TURNS, PAIRS) and len(moved := _moved_spans(base, given, table, pairs, word_of)):
+        if name not in OF_READING and len(moved := _moved_spans(base, given, table, pairs, word_of)):
             result = (
                 _with_targets(result, name, moved, overwrite)
                 if name in TARGET_TABLES
@@ -163,3 +163,18 @@ def _moved_spans(
             np.where(by_words, words[side], table[name]) for side, name in (("start", start), ("end", end))
         )
     return moved
+
+
+def transfer_by_id(base: Corpus, given: Corpus, overwrite: bool, *, with_splits: bool) -> Corpus:
+    """`given` was read with the column `reply_id` as its texts."""
+    ids = given.texts["text"].str.strip().str.lower()
+    labels = given.texts.drop(columns=["text", "prompt", "reply", *([] if with_splits else ["split"])], errors="ignore")
+    distinct = labels.assign(**{REPLY_ID: ids}).drop_duplicates()
+    if len(repeats := distinct[REPLY_ID][distinct[REPLY_ID].duplicated()]):
+        raise ActstoreError(f"The reply {repeats.iloc[0]} is in several rows, with different labels. Keep one.")
+    rows = pd.Index(distinct[REPLY_ID]).get_indexer(np.asarray(base.texts[REPLY_ID], object))
+    if not len(texts := np.flatnonzero(rows >= 0)):
+        raise ActstoreError(f"No {REPLY_ID} of {given.name} is in the store.")
+    if unknown := len(distinct) - len(np.unique(rows[texts])):
+        notify(f"{unknown:,} of {len(distinct):,} replies are not in the store, and are left out.")
+    return replace(base, texts=_filled(base.texts, distinct.drop(columns=REPLY_ID).iloc[rows[texts]], texts, overwrite))

@@ -1,8 +1,7 @@
 """Carries out one model's plan: loads it, holds it to what is stored, and writes what is missing."""
 
-import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,15 +9,16 @@ from typing import Any
 
 from actstore.compute.cluster import Cluster
 from actstore.compute.progress import progress_bar
-from actstore.corpus.tables import TURNS, digest_of
+from actstore.corpus.tables import TURNS
 from actstore.extract.layout import RowLayout, storage_versions
+from actstore.extract.models import Models
 from actstore.extract.planning import ExtractionPlan
 from actstore.extract.resuming import compute_rows, few_rows, first_changed_point
 from actstore.extract.stretches import Stretch, in_turns
 from actstore.extract.writing import write_stretches
 from actstore.messages import ActstoreError, notify
 from actstore.models.edits import EDITED
-from actstore.models.engines import Engine, open_engine
+from actstore.models.engines import Engine
 from actstore.models.gathering import Parcel, RowFormat
 from actstore.models.identity import Identity, other_values_at
 from actstore.models.trial import Trial, bound_edits, try_model
@@ -44,8 +44,7 @@ from actstore.store.zarr_tree import write_tree
 _NEAR_FLOAT16_LIMIT = 65504 / 4
 
 
-def execute(plan: ExtractionPlan, cluster_of: Callable[[ExtractionPlan], Cluster]) -> None:
-    """`cluster_of` is called only if there is something to run."""
+def execute(plan: ExtractionPlan, models: Models) -> None:
     files, source = plan.files, plan.source
     with ExitStack() as lock:
         # A new store is made only once the model has passed its trial, and until then there is nothing to lock.
@@ -56,16 +55,14 @@ def execute(plan: ExtractionPlan, cluster_of: Callable[[ExtractionPlan], Cluster
             plan.draft.save()
             notify(f"{source.label} is already in {files.location}: nothing to do.")
             return
-        cluster = cluster_of(plan)
-        with open_engine(source, plan.memory, cluster) as engine:
-            trial = _try(plan, engine)
-            plan.draft.save()
-            if not existed:
-                files = lock.enter_context(model_lock(files, source.label))
-                if stored_plan(files, source.label):
-                    raise ActstoreError(f"Another process has just written {source.label}. Run the command again.")
-            _compute(files, plan, _to_save(files, plan, trial, engine), trial, engine, cluster)
-    source.clean_up()
+        engine, cluster = models.open(source, plan.memory, plan.files)
+        trial = try_plan(plan, engine)
+        plan.draft.save()
+        if not existed:
+            files = lock.enter_context(model_lock(files, source.label))
+            if stored_plan(files, source.label):
+                raise ActstoreError(f"Another process has just written {source.label}. Run the command again.")
+        _compute(files, plan, _to_save(files, plan, trial, engine), trial, engine, cluster)
 
 
 def _still_holds(plan: ExtractionPlan) -> bool:
@@ -75,7 +72,8 @@ def _still_holds(plan: ExtractionPlan) -> bool:
     return plan.inventory is None or plan.inventory.is_current(plan.files)
 
 
-def _try(plan: ExtractionPlan, engine: Engine) -> Trial:
+def try_plan(plan: ExtractionPlan, engine: Engine) -> Trial:
+    """Refuses a model that is not the one stored under its label."""
     lead, label = plan.lead, plan.source.label
     trial = try_model(
         plan.source,
@@ -99,12 +97,10 @@ def _try(plan: ExtractionPlan, engine: Engine) -> Trial:
 
 
 def _edited(plan: ExtractionPlan, trial: Trial) -> Trial:
-    """As another model: its fingerprint is of the weights and the edits."""
     changes = bound_edits(plan.source, trial, plan.settings.edits)
-    fingerprint = digest_of([trial.identity.fingerprints[0], json.dumps(plan.edits, sort_keys=True)])
     if plan.reader.edit_filters and not plan.lead.layout.tables["tokens"][EDITED].any():
         notify("Warning: the edits' filters select no token of the first texts.")
-    identity = replace(trial.identity, fingerprints=(fingerprint,))
+    identity = trial.identity.edited(plan.edits)
     return replace(trial, identity=identity, allowed_batching=replace(trial.allowed_batching, changes=changes))
 
 

@@ -1,21 +1,21 @@
 """The entry points of extraction."""
 
-import uuid
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from actstore.compute.cluster import Cluster
 from actstore.corpus.load import SAMPLE, Data, load_corpus
+from actstore.corpus.replies import GetVocabulary
 from actstore.corpus.segments import read_segments
 from actstore.corpus.tables import CHAT_COLUMNS, Corpus
 from actstore.extract.estimate import Estimate, check_disk
+from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.query.store import Store, open_store
 from actstore.query.where import parse_where
 from actstore.store.draft import Draft
-from actstore.store.files import LOCKS, Files, Location
+from actstore.store.files import Files, Location
 from actstore.store.incoming import Staging, staging_for
 from actstore.store.locks import append_lock
 from actstore.store.plan import read_plan, stored_labels
@@ -39,35 +39,29 @@ def extract_activations(
         tokenizer: A tokenizer to use in place of the model's own.
         **settings: Any field of `ExtractSettings`, such as `components=["resid", "attn"]` or `layers="0-6"`.
     """
-    files, options = Files(store), ExtractSettings(**settings)
-    with without_repeated_notices(), ExitStack() as running:
-        if options.append:
+    options = ExtractSettings(**settings)
+    with without_repeated_notices(), Models(model, options, tokenizer) as models:
+        run_extraction(models, data, Files(store), options)
+    return open_store(store)
+
+
+def run_extraction(models: Models, data: Data | None, files: Files, settings: ExtractSettings) -> None:
+    with ExitStack() as running:
+        if settings.append:
             require_store_or_nothing(files)
             running.enter_context(append_lock(files))
-        draft = draft_for(running.enter_context(staging_for(files)), data, options)
-        plans = _plan(model, draft, tokenizer, options, dry_run=False)
-        estimate = Estimate.total([plan.estimate() for plan in plans], options.delete_downloads)
+        plans = plan_extraction(models, data, running.enter_context(staging_for(files)), settings)
+        draft = plans[0].draft
+        estimate = Estimate.total([plan.estimate() for plan in plans], settings.delete_downloads)
         if estimate.tokens:
             notify(f"Estimate: {estimate}.")
         check_disk(files, estimate)
         from actstore.extract.execution import execute
-        from actstore.models.engines import cluster_for
-
-        clusters: dict[bool, Cluster] = {}
-
-        def cluster_of(plan: "ExtractionPlan") -> Cluster:
-            """Started once for all revisions, and only if one has something to run."""
-            pools_gpus = plan.memory.pools_gpus
-            if pools_gpus not in clusters:
-                clusters[pools_gpus] = running.enter_context(cluster_for(plan.source, plan.memory))
-                _require_shared(files, clusters[pools_gpus])
-            return clusters[pools_gpus]
 
         while plans:  # each holds a tokenizer and its windows
-            execute(plans.pop(0), cluster_of)
+            execute(plans.pop(0), models)
         draft.commit()
         _mention_append(draft, estimate.labels)
-    return open_store(store)
 
 
 def estimate_extraction(
@@ -79,11 +73,13 @@ def estimate_extraction(
     """
     files, options = Files(store), ExtractSettings(**settings)
     with without_repeated_notices(), staging_for(files) as staging:
-        plans = _plan(model, draft_for(staging, data, options), tokenizer, options, dry_run=True)
+        plans = plan_extraction(Models(model, options, tokenizer, dry_run=True), data, staging, options)
         return Estimate.total([plan.estimate(exact=True) for plan in plans], options.delete_downloads)
 
 
-def draft_for(staging: Staging, data: Data | None, settings: ExtractSettings) -> Draft:
+def draft_for(
+    staging: Staging, data: Data | None, settings: ExtractSettings, vocabulary: GetVocabulary | None = None
+) -> Draft:
     files = staging.files
     if data is None and settings.append:
         raise ActstoreError("--append needs --data: the texts to add.")
@@ -99,7 +95,9 @@ def draft_for(staging: Staging, data: Data | None, settings: ExtractSettings) ->
         notify(f"No --data given: using the store's corpus, {read_manifest(files).name}.")
         return Draft(staging, None)
     annotated = partial(stored_corpus, "--data holds no text") if is_store(files) else lambda: None
-    segments = read_segments(stored_corpus("No --data given") if data is None else data, settings, annotated)
+    segments = read_segments(
+        stored_corpus("No --data given") if data is None else data, settings, annotated, vocabulary
+    )
     draft = Draft(staging, staging.stage_addition(segments), append=settings.append)
     if draft.is_append:
         _require_filtered_columns(draft)
@@ -134,29 +132,21 @@ def _was_cut_short_saving_sample(files: Files, settings: ExtractSettings) -> boo
     return read_identity(files) == load_corpus(SAMPLE, context=settings.context, limit=settings.limit).identity
 
 
-def _require_shared(files: Files, cluster: Cluster) -> None:
-    """Fails now, and not once a model has loaded, where the store cannot be written or workers cannot see it."""
-    marker = f"{LOCKS}/visible-{uuid.uuid4().hex}"
-    if cluster.client or files.local_path is None:
-        with files.temporary(marker):
-            cluster.require_on_workers(partial(files.exists, marker), files.location)
-
-
-def _plan(model: Any, draft: Draft, tokenizer: Any, settings: ExtractSettings, dry_run: bool) -> list["ExtractionPlan"]:
+def plan_extraction(
+    models: Models, data: Data | None, staging: Staging, settings: ExtractSettings
+) -> list["ExtractionPlan"]:
     """A plan for each revision."""
+    draft = draft_for(staging, data, settings, models.vocabulary)
     # Not before now, so that a bad file is refused without waiting for torch.
     from actstore.extract.planning import ExtractionPlan, Layouts
-    from actstore.models.sources import find_models
 
-    sources = find_models(model, settings, tokenizer)
-    draft.offer_as(sources[0].label.partition("@")[0])
-    hardware = sources[0].survey(assume_gpus=dry_run)
+    draft.offer_as(models.sources[0].label.partition("@")[0])
     layouts: Layouts = {}
     plans = []
-    for source in sources:
-        plan = ExtractionPlan(draft, source, settings, hardware, layouts)
+    for source in models.sources:
+        plan = ExtractionPlan(draft, source, settings, models.hardware, layouts)
         plans.append(plan)
         if not plan.is_done:
-            plan.memory.announce(source.label.partition("@")[0], dry_run=dry_run)
+            plan.memory.announce(source.label.partition("@")[0], dry_run=models.dry_run)
         source.forget_tokenizer()  # a hundred revisions' would take gigabytes
     return plans

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from actstore.corpus.tables import digest_of
 from actstore.points import Point
 
 _SKETCH_WIDTH = 8
@@ -52,6 +54,11 @@ class Identity:
             if not are_alike(values, reference, compute_dtype, point[1]):
                 return other_values_at(point)
         return None
+
+    def edited(self, edits: Sequence[Mapping[str, Any]]) -> Identity:
+        """As another model, whose fingerprint is of the weights and these records of edits."""
+        fingerprint = digest_of([self.fingerprints[0], json.dumps(edits, sort_keys=True)])
+        return replace(self, fingerprints=(fingerprint,)) if edits else self
 
     def only_at(self, points: Iterable[Point]) -> Identity:
         names = set(map(sketch_name, points))

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
@@ -21,7 +21,7 @@ from accelerate.utils import align_module_device
 from actstore.compute.hardware import Hardware, survey
 from actstore.compute.memory import free_memory
 from actstore.corpus.alignment import Alignment
-from actstore.corpus.tables import Corpus
+from actstore.corpus.tables import TOKEN_IDS, Corpus
 from actstore.messages import ActstoreError
 from actstore.models import loading
 from actstore.models.adapters import add_adapter, require_peft, without_wrapper
@@ -38,6 +38,7 @@ from actstore.models.kernels import use_fast_kernels
 from actstore.models.loaded import LoadedModel
 from actstore.models.names import check_label, default_label, step_of, stored_label
 from actstore.models.settings import ModelSettings
+from actstore.models.text.replies import TokenVocabulary, align_replies
 from actstore.models.text.tokenising import leading_token, tokenise
 from actstore.models.text.windows import Windows
 
@@ -116,7 +117,20 @@ class ModelSource(ABC):
         return hashlib.sha256(repr((some, ids)).encode()).hexdigest()[:32]
 
     def align(self, corpus: Corpus) -> Alignment:
-        return tokenise(corpus, self.tokenizer, self.settings.spacing, self._leading_token)
+        as_text = partial(
+            tokenise, tokenizer=self.tokenizer, spacing=self.settings.spacing, leading=self._leading_token
+        )
+        if TOKEN_IDS not in corpus.spans:
+            return as_text(corpus)
+        if self.settings.spacing != "natural":
+            raise ActstoreError("Token ids are read as they are. Leave out --spacing words.")
+        return align_replies(corpus, self.vocabulary, as_text, self._leading_token)
+
+    @property
+    def vocabulary(self) -> TokenVocabulary:
+        return TokenVocabulary(
+            self.tokenizer, max(self.architecture.vocabulary, len(self.tokenizer)), self.token_sketch
+        )
 
     def windows(self, alignment: Alignment) -> Windows:
         vocabulary = getattr(self.config.get_text_config(), "vocab_size", None)
@@ -337,3 +351,10 @@ def find_models(model: Any, settings: ModelSettings, tokenizer: Any) -> list[Mod
     name = os.fspath(model)
     checkpoints = find_checkpoints(name, settings.revisions, settings.adapter)
     return [SavedModel(name, checkpoint, settings, tokenizer) for checkpoint in checkpoints]
+
+
+def one_model(model: Any, settings: ModelSettings, tokenizer: Any) -> ModelSource:
+    source, *others = find_models(model, settings, tokenizer)
+    if others:
+        raise ActstoreError(f"{model} has {1 + len(others)} checkpoints. Name one with --revisions.")
+    return source

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,26 +11,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import TARGET_SPANS, TARGET_WORDS, Corpus, as_strings, repeated
-from actstore.messages import ActstoreError, notify, require_choice
-from actstore.probes.data.features import LayerFeatures, Subset
-from actstore.probes.data.sample import Sample
+from actstore.corpus.tables import Corpus
+from actstore.groups import Groups
+from actstore.messages import ActstoreError, require_choice
+from actstore.probes.data.features import HeldRows, LayerFeatures, Pooling, Subset
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.problem import Prediction
-from actstore.probes.methods.applying import predict
-from actstore.query.selection import choose_heads
-from actstore.query.source import Source, Tables
-from actstore.query.units import Columns
-from actstore.query.where import parse_where
+from actstore.probes.methods.applying import predict, scores_in_blocks
+from actstore.probes.using.arrays import apply_to_array, has_one_score
+from actstore.probes.using.tables import Scoring
+from actstore.query.selection import HeadChoice, choose_heads, choose_layers
+from actstore.query.source import PoolingLayer, Source
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.summary import summarise
 from actstore.results.view import open_results, without_superseded
 from actstore.store.files import Location
 from actstore.store.plan import ModelPlan
-from actstore.tasks.catalogue import available_tasks, find_task, plain_task_name
+from actstore.tasks.catalogue import plain_task_name
 from actstore.tasks.examples import Examples
-from actstore.tasks.labels import spell_labels
 
 _CHOSEN_BY = ("task", "probe", "model", "component", "head", "run", "seed")
 _REPLAYED = ("spacing", "bos", "final_norm", "max_length")
@@ -70,35 +69,18 @@ class SavedProbe:
         positive = self.description["labels"].index(self.description["positive"])
         return by_class[positive].astype(np.float64) - by_class[1 - positive]
 
+    def apply(self, activations: Any) -> Any:
+        """The score of each vector in a `(..., dim)` array or a selection, lazily where that is lazy.
+
+        A score is the positive class's lead or the predicted number. Other probes give a last axis with each label's.
+        """
+        width = next((self.arrays[name].shape[1] for name in ("hidden_weight", "weight") if name in self.arrays), None)
+        width = self.description.get("width", width)
+        return apply_to_array(self.description, width, partial(scores_of_rows, self, None), activations)
+
     def examples_in(self, corpus: Corpus, unit: str | None) -> Examples:
         """What to score: a table's targets, every word or text, or the spans that the data annotates."""
-        shape, task = (
-            self.description["shape"],
-            self.description["task"].removesuffix(":regression").removesuffix(":class"),
-        )
-        if unit and shape in ("word", "text"):
-            shape = require_choice("unit", unit, ("word", "text"))
-        elif unit:
-            raise ActstoreError(f"This probe scores {shape}s, so it takes no --unit.")
-        labelled = find_task(corpus, task).build() if task in available_tasks(corpus) else None
-        if (
-            labelled
-            and labelled.shape == shape
-            and (shape != "word" or task not in ("lemma", "inflection") or not unit)
-        ):
-            return labelled
-        targets = corpus.spans.get(TARGET_WORDS if shape == "word" else TARGET_SPANS)
-        if shape == "word" and targets is not None:
-            words, _ = corpus.words_in(targets["text"], targets["start"], targets["end"])
-            return Examples.of_words(corpus, words, repeated("", len(words)))
-        if shape in ("word", "text"):
-            return Examples.of_every(corpus, shape, "")
-        if targets is None or ("start2" in targets) != (shape == "pair"):
-            columns = "start and end" if shape == "span" else "start, end, start2 and end2"
-            raise ActstoreError(
-                f"This probe scores {shape}s. Give data with {task}, or a table with the columns {columns}."
-            )
-        return Examples.of_spans(corpus, targets.assign(label=repeated("", len(targets))))
+        return Scoring(self.description, unit).examples_in(corpus)
 
     def predict(self, layers: Sequence[LayerFeatures], subset: Subset) -> Prediction:
         """From the layers that the description lists."""
@@ -108,61 +90,26 @@ class SavedProbe:
 
     def score(self, source: Source, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
         """A row per example that passes the probe's filters, with no prediction where it has no token."""
-        about = self.description
-        heads = choose_heads(plan, about["component"], about["head"] or None)
-        site = Site(plan, about["component"], about["layers"], heads, each_head=False)
-        return self.tabulate(
-            source, plan, examples, where, partial(self.predict, site.features([(source, plan)], site.layers))
-        )
+        scoring = Scoring(self.description, examples.shape if examples.shape in ("word", "text") else None, where=where)
+        return scoring.table(source, plan, examples, predicting_from(self, source, plan))
 
-    def tabulate(
-        self,
-        tables: Tables,
-        plan: ModelPlan,
-        examples: Examples,
-        where: str | None,
-        predict: Callable[[Subset], Prediction],
-    ) -> pd.DataFrame:
-        """As `score`, where `predict` knows how to get the examples' rows."""
-        about = self.description
-        # Examples without a label are scored too, so the labels travel as row numbers.
-        numbered = replace(examples, labels=np.arange(len(examples)))
-        sample = Sample.of(about["task"], numbered, tables, plan, self._filter_for(tables, plan, examples, where))
-        subset = sample.rows_in(tables, plan, about["pool"])
-        usable = np.flatnonzero(subset.has_rows)
-        if not len(usable):
-            raise ActstoreError("Nothing in the data has a token that passes this probe's filter.")
-        prediction = predict(subset.take(usable))
-        kept = examples.take(sample.examples.labels)
-        columns: dict[str, Any] = {"text": kept.text}
-        for suffix, part in zip(("", "2"), kept.parts, strict=False):
-            columns |= {f"start{suffix}": part.start, f"end{suffix}": part.end}
-        table = pd.DataFrame({**columns, "form": np.asarray(kept.forms(), object)})
-        table["predicted"] = pd.Series(
-            np.asarray(spell_labels(about["kind"], about["labels"], prediction.predicted), object), usable
-        )
-        table["score"] = pd.Series(prediction.score, usable)
-        if about["threshold"] is not None:
-            table["flagged"] = pd.Series(prediction.score > about["threshold"], usable, "boolean")
-        if kept.is_labelled.any():
-            table["label"] = np.asarray(as_strings(kept.labels), object)
-        return table
 
-    def _filter_for(self, source: Tables, plan: ModelPlan, examples: Examples, given: str | None) -> str | None:
-        """A filter that chose examples is dropped where the data lacks its columns. One that chose tokens is not."""
-        columns = Columns(source.corpus(), source.table(plan, "tokens"), "word", examples.columns)
-        kept = [given]
-        for where in self.description["example_filters"] if given is None else ():
-            try:
-                columns.levels(parse_where(where))
-                kept.append(where)
-                notify(f"Scoring only where {where}, as in training. --where '' scores everything.")
-            except ActstoreError:
-                notify(
-                    f"The probe was fitted only where {where}. This data lacks those columns, so all of it is scored."
-                )
-        where = parse_where(*kept, *self.description["token_filters"])
-        return str(where) if where else None
+def scores_of_rows(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.ndarray) -> np.ndarray:
+    """As `apply`, from `(rows, dim)` values at each layer that the description lists."""
+    about, rows = probe.description, np.arange(len(of_layers[0]))
+    layers = [LayerFeatures(0, [PoolingLayer(HeldRows(rows, values))], heads) for values in of_layers]
+    subset = Subset((Pooling(Groups.of_singles(rows), "last"),))
+    if has_one_score(about):
+        return probe.predict(layers, subset).score
+    return np.concatenate(list(scores_in_blocks(partial(PROBES[about["probe"]].apply, probe.arrays, layers), subset)))
+
+
+def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Callable[[Subset], Prediction]:
+    about = probe.description
+    choose_layers(plan, about["component"], about["layers"])
+    heads = choose_heads(plan, about["component"], about["head"] or None)
+    site = Site(plan, about["component"], about["layers"], heads, each_head=False)
+    return partial(probe.predict, site.features([(source, plan)], site.layers))
 
 
 def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> SavedProbe:

@@ -15,10 +15,11 @@ from actstore.settings import setting
 
 MAX_SEEDS = 100
 _BOUNDS: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(("min_count", "epochs", "max_steps", "batch_size", "patience"), (1, 10**9)),
+    **dict.fromkeys(("min_count", "epochs", "max_steps", "batch_size", "patience", "window"), (1, 10**9)),
     **{"folds": (2, 100), "hidden": (1, 16384), "learning_rate": (1e-9, 10), "weight_decay": (0, 100)},
 }
-DEFAULT_FPR = 0.01
+DEFAULT_FPR, DEFAULT_WINDOW = 0.01, 16
+AGGREGATES = ("mean", "max", "window")
 # These choose which results to compute, or where, and change none of them.
 _NOT_IN_RUN = {"model", "component", "layers", "heads", "seeds", "task", "tasks", "probes", *Placement.names()}
 _SPELT_OUT_BY_STORES = {"test", "calibrate"}
@@ -102,6 +103,15 @@ class ProbeSettings(Selection):
         None, "The class that AUROC and recall are about. Default: of two classes, the later in sort order.", "LABEL"
     )
     fpr: float | None = setting(None, "The false positive rate that the threshold allows. Default: 0.01.", "SHARE")
+    unit: str | None = setting(
+        None, "For labels of texts: train on each `subword` or `word`, with its text's label.", "subword|word"
+    )
+    aggregate: str | None = setting(
+        None,
+        "How their scores make a text's: their `mean` (the default), `max`, or highest mean over a `window`.",
+        "mean|max|window",
+    )
+    window: int | None = setting(None, f"The subwords or words in that window. Default: {DEFAULT_WINDOW}.", "N")
     save_probes: str = setting("auto", "`auto` saves the probes of up to two million weights.", "auto|all|none")
     head_predictions: bool = setting(False, "With a result for `each` head, keep their predictions and probes too.")
     paper: bool = setting(
@@ -125,6 +135,13 @@ class ProbeSettings(Selection):
         require_choice("control", self.control, ("type", "shuffle", "none"))
         require_choice("way to split", self.split_by or "given", ("given", "text", "example"))
         require_choice("--save-probes value", self.save_probes, ("auto", "all", "none"))
+        require_choice("aggregate", self.aggregate or "mean", AGGREGATES)
+        if require_choice("unit", self.unit or "text", ("subword", "word", "text")) == "text":
+            object.__setattr__(self, "unit", None)
+        if (self.aggregate or self.window) and not self.unit:
+            raise ActstoreError("--aggregate and --window are about the scores of tokens: add --unit subword.")
+        if self.pool and self.unit == "subword":
+            raise ActstoreError("--unit subword pools nothing. --aggregate says how tokens' scores make a text's.")
         object.__setattr__(self, "alpha", _parse_alpha(self.alpha))
         object.__setattr__(self, "positive", None if self.positive is None else str(self.positive))
         for name, (least, most) in _BOUNDS.items():

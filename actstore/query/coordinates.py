@@ -13,6 +13,7 @@ from actstore.corpus.kinds import TEXT, dtype_of, kinds_of
 from actstore.query.segments import look_up, table_of, values_at
 from actstore.query.selection import HeadChoice
 from actstore.query.source import Source
+from actstore.query.units import STRING, token_strings
 from actstore.store.plan import Component, ModelPlan
 
 Coordinates = dict[str, Any]
@@ -66,6 +67,8 @@ def _columns(source: Source, plan: ModelPlan, unit: str, items: np.ndarray) -> d
     columns = {name: _Column.of(table[name].array, items) for name in table}
     if unit == "word":
         columns["lower"] = _Column.of(corpus.lower, items)
+    if unit == "subword" and STRING not in corpus.texts:
+        columns[STRING] = _Column(partial(token_strings, corpus, table), np.dtype(object), items)
     texts = table["text"].to_numpy()[items]
     return columns | {name: _Column.of(corpus.texts[name].array, texts) for name in corpus.texts if name not in columns}
 
@@ -78,6 +81,7 @@ def _segmented_columns(source: Source, plan: ModelPlan, unit: str, items: np.nda
     elif unit == "subword":
         index = min(range(len(plan.segments)), key=lambda index: plan.segments[index].tokens)
         kinds = kinds_of(source.read_table(plan.table_path("tokens", index), plan.segments[index].tables["tokens"]))
+        kinds |= {} if STRING in manifest.kinds["text_labels"] else {STRING: TEXT}
     own = set(kinds)
     kinds |= {name: kind for name, kind in manifest.kinds["text_labels"].items() if name not in own}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from actstore.corpus.tables import PAIRS, TURNS
+from actstore.corpus.tables import OF_READING
 from actstore.query.selection import choose_models
 from actstore.query.source import Source
 from actstore.store.manifest import SPANS, Manifest, Needed
@@ -55,9 +55,7 @@ def describe(source: Source) -> dict[str, Any]:
 
 def _describe_tasks(source: Source, manifest: Manifest) -> dict[str, Any]:
     """From the labels alone, where only texts have any."""
-    has_spans = any(
-        table.startswith(SPANS) and table.removeprefix(SPANS) not in (TURNS, PAIRS) for table in manifest.kinds
-    )
+    has_spans = any(table.startswith(SPANS) and table.removeprefix(SPANS) not in OF_READING for table in manifest.kinds)
     if has_spans or manifest.kinds["word_labels"] or not manifest.is_segmented:
         return describe_tasks(source.corpus())
     labels = manifest.kinds["text_labels"]

@@ -10,12 +10,12 @@ import pandas as pd
 from actstore.corpus.tables import CHAT_COLUMNS, TOKEN_COLUMNS, WORD_COLUMNS, Corpus, column_name
 from actstore.groups import grouped_by_range
 from actstore.query.source import Source, Tables, first_items, require_segment
-from actstore.query.units import Columns
+from actstore.query.units import STRING, Columns, token_strings
 from actstore.query.where import Where
 from actstore.store.manifest import Manifest, Needed
 from actstore.store.plan import ModelPlan
 
-_OF_TOKENS = {*TOKEN_COLUMNS, *CHAT_COLUMNS, "message_part", "token_type_id", "edited"}
+_OF_TOKENS = {*TOKEN_COLUMNS, *CHAT_COLUMNS, "message_part", "token_type_id", "edited", "generated", STRING}
 
 
 class SegmentTables(Tables):
@@ -27,8 +27,18 @@ class SegmentTables(Tables):
         self._is_whole = not all(_spelt_as([name], {*of_texts, *of_words, *_OF_TOKENS}) for name in names)
         word_names = _spelt_as(names, of_words)
         word_names |= {"form"} if "lower" in word_names else set()
-        self._needed = Needed(_spelt_as(names, of_texts), {"text", *word_names} if word_names or with_words else ())
-        self._of_tokens = {"text", "special", "turn", *_spelt_as(names, _OF_TOKENS)}
+        spells_tokens = bool(_spelt_as(names, [STRING]))
+        self._needed = Needed(
+            _spelt_as(names, of_texts) | ({"text"} if spells_tokens else set()),
+            {"text", *word_names} if word_names or with_words else (),
+        )
+        self._of_tokens = {
+            "text",
+            "special",
+            "turn",
+            *_spelt_as(names, _OF_TOKENS),
+            *(("start", "end") if spells_tokens else ()),
+        }
 
     def corpus(self) -> Corpus:
         return self._corpus
@@ -74,6 +84,8 @@ def look_up(
         corpus, table = tables.corpus(), table_of(tables, plan, unit)
         if name == "text":
             values[places] = table["text"].to_numpy()[rows] + corpus.first_text
+        elif is_own and (unit, name) == ("subword", STRING):
+            values[places] = token_strings(corpus, table, rows)
         elif is_own:
             values[places] = values_at(corpus.lower if name == "lower" else table[name].array, rows)
         else:

@@ -14,10 +14,10 @@ from actstore.query.compact import CompactUnits
 from actstore.query.describe import describe
 from actstore.query.selection import StoredUnits, choose_layers, choose_models, choose_pool, choose_units
 from actstore.query.source import FileSource, Source
+from actstore.query.texts import texts_of
 from actstore.query.units import UNITS
 from actstore.query.where import parse_where
 from actstore.store.files import Location, is_served
-from actstore.store.manifest import Needed
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -42,11 +42,8 @@ class Store:
 
     @property
     def texts(self) -> pd.DataFrame:
-        """A row per text, indexed like the `text` coordinate: the string in column `text`, then its annotations."""
-        manifest = self._source.manifest()
-        if not manifest.is_segmented:
-            return self._source.corpus().texts.copy()
-        return manifest.read(self._source.read_table, Needed(["text", *manifest.kinds["text_labels"]])).texts
+        """A row per text, by its number: the string in `text`, its annotations, and any `prompt` and `reply`."""
+        return texts_of(self._source.now())
 
     def info(self) -> dict[str, Any]:
         """The corpus, and each model's settings, provenance and progress, as plain data."""

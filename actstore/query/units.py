@@ -15,6 +15,7 @@ from actstore.models.edits import EDITED
 from actstore.query.where import Column, Where, parse_where
 
 UNITS = ("subword", "word", "text")
+STRING = "string"  # a token's own characters, unless users have a column of that name
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Columns:
         # Where tables share a name, such as `start`, the unit's own wins.
         order = sorted(levels, key=lambda level: level == unit)
         self._level_of = {name: level for level in order for name in levels[level]} | {"text": "text"}
+        self._spells_tokens = tokens is not None and STRING not in map(str.lower, self._level_of)
+        self._level_of |= {STRING: "subword"} if self._spells_tokens else {}
 
     def resolve(self, name: str) -> tuple[str, str]:
         """A column's own spelling and its level. Letter case matters only where it tells columns apart."""
@@ -63,6 +66,8 @@ class Columns:
         rows = rows_by_level[level]
         if name == "text":
             return rows + self._corpus.first_text
+        if name == STRING and self._spells_tokens:
+            return pd.Categorical(token_strings(self._corpus, self._tables[level], rows))
         column = self._corpus.lower if name == "lower" else self._tables[level][name].array
         absent = rows < 0
         if not isinstance(column, pd.Categorical):
@@ -95,6 +100,14 @@ def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where |
     whole_texts = columns.levels(where) <= {"text"}
     items = np.flatnonzero(columns.passing(where, text=np.arange(len(groups))) if whole_texts else groups.sizes)
     return Units(items, groups.take(items))
+
+
+def token_strings(corpus: Corpus, tokens: pd.DataFrame, rows: np.ndarray) -> np.ndarray:
+    """Empty for a token that covers none of the text, as a special one."""
+    text, start, end = (tokens[name].to_numpy()[rows].tolist() for name in ("text", "start", "end"))
+    distinct = list(dict.fromkeys(text))
+    strings = dict(zip(distinct, corpus.texts["text"].iloc[distinct], strict=True))
+    return np.array([strings[n][first:stop] for n, first, stop in zip(text, start, end, strict=True)], object)
 
 
 def with_edited_tokens(corpus: Corpus, alignment: Alignment, filters: Sequence[str]) -> Alignment:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actstore.query.texts import write_table
 from actstore.report.html import template
-from actstore.spreadsheet import as_text
 from actstore.store.durable import write_durably
 
 ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", ".html")
@@ -16,19 +16,10 @@ MOST_TEXTS_ON_PAGE, _MOST_CLASSES_COLOURED = 2000, 20
 
 
 def write_scored(table: pd.DataFrame, texts: pd.Series, about: dict[str, Any], path: Path) -> None:
-    ending = path.suffix.lower()
-    if ending == ".parquet":
-        data = table.to_parquet(index=False)
-    elif ending == ".jsonl":
-        data = table.to_json(orient="records", lines=True, force_ascii=False).encode()
-    elif ending == ".html":
-        data = _page(table, texts, about).encode()
+    if path.suffix.lower() == ".html":
+        write_durably(path, [_page(table, texts, about).encode()])
     else:
-        cells = table.assign(
-            **{name: as_text(table[name].astype("str")) for name in ("form", "predicted", "label") if name in table}
-        )
-        data = cells.to_csv(index=False, sep="," if ending == ".csv" else "\t").encode()
-    write_durably(path, [data])
+        write_table(table, path)
 
 
 def _page(table: pd.DataFrame, texts: pd.Series, about: dict[str, Any]) -> str:

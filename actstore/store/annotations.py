@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from actstore.corpus.formats.rows import plain_heading
 from actstore.corpus.load import Data, read_data
 from actstore.corpus.segments import in_segments
 from actstore.corpus.settings import FileSettings
-from actstore.corpus.tables import Corpus
+from actstore.corpus.tables import REPLY_ID, TOKEN_IDS, Corpus
+from actstore.corpus.transfer import transfer_by_id
 from actstore.messages import notify
 from actstore.store.files import Files, Location
 from actstore.store.incoming import staging_for
 from actstore.store.locks import corpus_lock
-from actstore.store.manifest import Manifest
+from actstore.store.manifest import SPANS, Manifest
 from actstore.store.root import read_manifest, write_manifest
 
 
@@ -27,6 +29,8 @@ def annotate(
 ) -> None:
     """Add the labels in `data` to the sentences of a store that have the same words or the same text.
 
+    Replies are matched by the column `reply_id`, unless `text_column` names another.
+
     Args:
         store: A path or fsspec URL.
         data: Anything that `load_corpus` takes, or stand-off annotations alone.
@@ -34,7 +38,8 @@ def annotate(
         format: As for `load_corpus`, like `encoding`, `text_column`, `separator` and `header_line`.
     """
     files = Files(store)
-    read_manifest(files)
+    has_replies = SPANS + TOKEN_IDS in read_manifest(files).kinds
+    text_column = text_column or (REPLY_ID if has_replies else None)
     settings = FileSettings(
         format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
     )
@@ -42,7 +47,11 @@ def annotate(
     with corpus_lock(files) as files, staging_for(files) as staging:
         manifest = read_manifest(files).described(files.read_table)
         stored = manifest.read(files.read_table)
-        updated = with_annotations_of(stored, reading.added_to(stored, replace), announce=True)
+        if has_replies and plain_heading(text_column) == REPLY_ID and reading.corpus is not None:
+            labelled = transfer_by_id(stored, reading.corpus, replace, with_splits=not reading.has_named_splits)
+        else:
+            labelled = reading.added_to(stored, replace)
+        updated = with_annotations_of(stored, labelled, announce=True)
         if updated is not stored:
             pieces = zip(in_segments([updated], [s.texts for s in manifest.segments]), manifest.segments, strict=True)
             segments = tuple(staging.stage(piece, opens_addition=old.opens_addition) for piece, old in pieces)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from actstore.corpus.kinds import clashes
-from actstore.corpus.tables import PAIRS, RANGE_COLUMNS, SOURCE_ROW, TURNS, Corpus, shifted
+from actstore.corpus.tables import PAIRS, RANGE_COLUMNS, SOURCE_ROW, TOKEN_IDS, TURNS, Corpus, shifted
 from actstore.messages import ActstoreError, DamagedStoreError
 from actstore.store.files import Files, decode_table
 from actstore.store.manifest import SPANS, Manifest, Segment, counting_columns
@@ -88,6 +88,8 @@ def _only_of(manifest: Manifest, unit: str, other: str) -> set[str]:
 
 
 def _kind_of_texts(manifest: Manifest) -> str:
+    if SPANS + TOKEN_IDS in manifest.kinds:
+        return f"{'chats' if SPANS + TURNS in manifest.kinds else 'texts'} with token ids"
     if SPANS + TURNS in manifest.kinds:
         return "chats"
     if SPANS + PAIRS in manifest.kinds:

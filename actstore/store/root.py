@@ -3,13 +3,17 @@
 import json
 from typing import Any
 
+from actstore.corpus.tables import TOKEN_IDS
 from actstore.messages import ActstoreError, UnfinishedStoreError
 from actstore.store.files import Files
-from actstore.store.manifest import Manifest
+from actstore.store.manifest import SPANS, Manifest
 
 FORMAT_VERSION = 2  # a store that uses nothing of it stays at 1, which earlier releases read
 CORPUS_MANIFEST = "corpus/manifest.json"
 _NO_CHILDREN = {"kind": "inline", "must_understand": False, "metadata": {}}
+
+
+REPLIES = ".replies"  # generated, and not yet in the corpus
 
 
 def is_store(files: Files) -> bool:
@@ -53,7 +57,7 @@ def read_manifest(files: Files) -> Manifest:
 
 
 def require_store_or_nothing(files: Files) -> None:
-    has_files = bool(files.names_in())  # first, since another process may be creating the store
+    has_files = bool(set(files.names_in()) - {REPLIES})  # first, since another process may be creating the store
     if has_files and not is_store(files):
         raise ActstoreError(f"{files.location} exists and is not a store. Choose another place for the store.")
 
@@ -76,7 +80,7 @@ def raise_format(files: Files) -> None:
 
 
 def write_manifest(files: Files, manifest: Manifest) -> None:
-    if manifest.is_segmented:
+    if manifest.is_segmented or SPANS + TOKEN_IDS in manifest.kinds:
         raise_format(files)
     files.write_document(CORPUS_MANIFEST, manifest.as_json())
 

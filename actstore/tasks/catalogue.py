@@ -8,12 +8,14 @@ import numpy as np
 
 from actstore.corpus.tables import (
     EDGES,
-    PAIRS,
+    OF_READING,
+    PROMPT_ID,
     RANGE_COLUMNS,
+    REPLY_ID,
     SOURCE_ROW,
     TARGET_SPANS,
     TARGET_WORDS,
-    TURNS,
+    TOKEN_IDS,
     Corpus,
     column_name,
     parse_set,
@@ -54,7 +56,8 @@ def available_tasks(corpus: Corpus) -> dict[str, Builder]:
     """Later entries replace earlier ones of the same name: the most specific annotation wins."""
     words, spans = corpus.words, corpus.spans
     tasks: dict[str, Builder] = {}
-    tasks |= {name: partial(_text_column, corpus, name) for name in corpus.texts if name not in _NOT_LABELS}
+    not_labels = {*_NOT_LABELS, *((REPLY_ID, PROMPT_ID) if TOKEN_IDS in spans else ())}
+    tasks |= {name: partial(_text_column, corpus, name) for name in corpus.texts if name not in not_labels}
     tasks |= {name: partial(_word_column, corpus, name) for name in words if name not in _NOT_LABELS}
     if {"upos", "lemma"} <= set(words):
         tasks["lemma"] = partial(morphology.lemma, corpus)
@@ -69,7 +72,7 @@ def available_tasks(corpus: Corpus) -> dict[str, Builder]:
     for name, table in spans.items():
         if name in (TARGET_WORDS, TARGET_SPANS):
             tasks |= {column: partial(_targets, corpus, name, column) for column in table if column not in _NOT_LABELS}
-        elif name not in (TURNS, PAIRS):
+        elif name not in OF_READING:
             tasks[name] = partial(Examples.of_spans, corpus, table)
             if name in ("srl", "spr", EDGES) and "start2" in table:
                 tasks[f"{name}:argument"] = partial(_argument_alone, corpus, name)

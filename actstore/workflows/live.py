@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from actstore.compute.widening import converted
 from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import TURNS, Corpus
 from actstore.extract.settings import ExtractSettings
@@ -18,13 +16,14 @@ from actstore.models.capacity import Demand
 from actstore.models.engines import Report, cluster_for, open_engine
 from actstore.models.gathering import Parcel, RowFormat, gather_in_memory
 from actstore.models.loaded import LoadedModel
-from actstore.models.sources import ModelSource, find_models
+from actstore.models.sources import ModelSource
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window, Windows
 from actstore.models.trial import require_fitted_on, try_model
-from actstore.probes.data.features import LayerFeatures, Subset
+from actstore.probes.data.features import HeldRows, LayerFeatures, Subset
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.saved import SavedProbe
+from actstore.probes.using.tables import Scoring
 from actstore.query.selection import HeadChoice
 from actstore.query.source import PoolingLayer, Tables
 from actstore.store.plan import ModelPlan
@@ -34,15 +33,9 @@ _HELD_BYTES = 256 << 20
 
 
 def score_live(
-    probe: SavedProbe,
-    model: Any,
-    tokenizer: Any,
-    settings: ExtractSettings,
-    corpus: Corpus,
-    examples: Examples,
-    where: str | None,
+    probe: SavedProbe, source: ModelSource, settings: ExtractSettings, examples: Examples, scoring: Scoring
 ) -> pd.DataFrame:
-    source = find_models(model, settings, tokenizer)[0]
+    corpus = examples.corpus
     template = (source.tokenizer.chat_template or "") if TURNS in corpus.spans else None
     if template != probe.description["origin"]["chat_template"]:
         raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
@@ -50,7 +43,7 @@ def score_live(
     # As if every token were stored, so that an example's rows are its tokens.
     plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), {}, 1)
     predict = partial(_predict, probe, source, source.windows(alignment))
-    return probe.tabulate(_Unstored(corpus, alignment), plan, examples, where, predict)
+    return scoring.table(_Unstored(corpus, alignment), plan, examples, predict)
 
 
 class _Unstored(Tables):
@@ -76,19 +69,6 @@ class _Piece:
     windows: list[Window]
 
 
-class _HeldRows:
-    """Some tokens' values, read as a stored layer is."""
-
-    def __init__(self, tokens: np.ndarray, values: np.ndarray) -> None:
-        self._tokens, self._values = tokens, values
-        self.width, self.dtype = values.shape[1], values.dtype
-
-    def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        out = np.empty((len(rows), self.width), np.float32) if out is None else out
-        out[:] = converted(self._values[np.searchsorted(self._tokens, rows)], out.dtype)
-        return out
-
-
 def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
     about, component = probe.description, probe.description["component"]
     demand = Demand(source.architecture.width, int(windows.lengths.max()), lambda _: 0)
@@ -100,7 +80,7 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
         require_fitted_on(source, trial.identity, about)
         row_format = RowFormat(None, trial.widths, {component: about["dtype"]})
         batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, 0))
-        heads = _heads(about["head"], trial.heads)
+        heads = heads_named(about["head"], trial.heads)
         most_tokens = _HELD_BYTES // (4 * trial.widths[component] * len(about["layers"]))
         most_tokens = min(most_tokens, -(-len(subset.parts[0].rows.members) // cluster.n_workers))
         work = partial(_predict_pieces, probe, heads, row_format, batching)
@@ -110,7 +90,7 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
     return Prediction(*(values[order] for values in Prediction.joined([prediction for _, prediction in results])))
 
 
-def _heads(head: str, n_heads: int | None) -> HeadChoice | None:
+def heads_named(head: str, n_heads: int | None) -> HeadChoice | None:
     if not head or not n_heads:
         return None
     return HeadChoice(n_heads, None if head == "mean" else tuple(map(int, head.split(","))))
@@ -144,6 +124,6 @@ def _predict_pieces(
             model, piece.windows, Parcel(0, points, Groups.of_singles(piece.tokens)), row_format, batching
         )
         layers = [
-            LayerFeatures(point[1], [PoolingLayer(_HeldRows(piece.tokens, values[point]))], heads) for point in points
+            LayerFeatures(point[1], [PoolingLayer(HeldRows(piece.tokens, values[point]))], heads) for point in points
         ]
         report((piece.examples, probe.predict(layers, piece.subset)))

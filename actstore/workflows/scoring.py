@@ -1,5 +1,7 @@
 """Runs a saved probe on new text, reading that text exactly as the probe's own was read."""
 
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,18 @@ from actstore.corpus.load import Data, read_corpus_as, shaped
 from actstore.corpus.segmenting import WordRules, with_words_split
 from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import PAIRS, TURNS, Corpus
+from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.probes.saved import SavedProbe, load_probe, settings_of_model
+from actstore.probes.saved import SavedProbe, load_probe, predicting_from, settings_of_model
+from actstore.probes.using.tables import Scoring
+from actstore.query.matching import same_model_in
+from actstore.query.source import Source
+from actstore.query.store import Store, source_of
 from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.store.files import Location
+from actstore.store.plan import ModelPlan, Recipe
 
 _TREEBANK_TASKS = ("upos", "xpos", "lemma", "inflection", "feats", "pos", "chunk", "ner_tag")
 
@@ -28,6 +36,7 @@ def score(
     model: Any = None,
     layer: int | str = "best",
     unit: str | None = None,
+    aggregate: str | None = None,
     where: str | None = None,
     task: str | None = None,
     probe: str | None = None,
@@ -37,16 +46,17 @@ def score(
     seed: int | None = None,
     **settings: Any,
 ) -> pd.DataFrame:
-    """A row per word, span or text of `data`, with the probe's prediction and score.
+    """A row per subword, word, span or text of `data`, with the probe's prediction and score.
 
     Args:
         results: A results folder, a saved probe's file, or a loaded probe.
-        data: Anything that `load_corpus` takes.
+        data: Anything that `load_corpus` takes, or a store that has the model's activations. Then no model runs.
         out: Also write a `.csv`, `.tsv`, `.jsonl`, `.parquet`, or an `.html` page of coloured words.
         model: The label of the probe's model, where the folder has several; or where its weights are now, or the
             loaded model. Other weights are refused.
         layer: A number, or `best` as in `summary.csv`.
-        unit: `word` or `text`, to apply a probe of one to the other.
+        unit: `subword`, `word` or `text`, to apply a probe of one to another.
+        aggregate: `mean`, `max` or `window`, to make each text's score from those of its tokens.
         where: Which examples to score, in place of the filter that chose the training examples. `""` is all.
         task: Like `probe`, `component`, `head`, `run` and `seed`, needed only where the folder has several.
         **settings: How to read the files and where to run, such as `encoding` or `gpus`, as in `ExtractSettings`.
@@ -54,7 +64,7 @@ def score(
     if out is not None:
         require_choice("file ending", Path(out).suffix.lower(), ENDINGS)
         data = list(data) if isinstance(data, Iterator) else data  # it is looked at twice
-        sources = [] if isinstance(data, Corpus) else find_sources(data, settings.get("text_column"))
+        sources = [] if isinstance(data, Corpus) or _store_in(data) else find_sources(data, settings.get("text_column"))
         if Path(out).resolve() in [file.resolve() for _, file in sources if isinstance(file, Path)]:
             raise ActstoreError(f"{out} is the data. Choose another --out.")
     if not isinstance(results, SavedProbe):
@@ -63,27 +73,63 @@ def score(
         results = load_probe(
             results, layer, task=task, probe=probe, model=label, component=component, head=head, run=run, seed=seed
         )
-    about = results.description
-    tokenizer, adapter = settings.pop("tokenizer", None), settings.pop("adapter", None)
+    about, scoring = results.description, Scoring(results.description, unit, aggregate, where)
+    if source := _store_in(data):
+        corpus, plan = source.corpus(), _stored_model(source, about)
+        _require_same_kind_of_text(about, corpus)
+        table = scoring.table(source, plan, scoring.examples_in(corpus), predicting_from(results, source, plan))
+    else:
+        corpus, table = _score_new_text(results, data, scoring, model, settings)
+    notify(f"Scored with {about['probe']} for {about['task']} on {about['model']}, layer {about['layer']}.")
+    if out is not None:
+        write_scored(table, corpus.texts["text"], {**about, "threshold": scoring.threshold}, Path(out))
+    return table
+
+
+def _score_new_text(
+    probe: SavedProbe, data: Data, scoring: Scoring, model: Any, settings: dict[str, Any]
+) -> tuple[Corpus, pd.DataFrame]:
+    about, tokenizer, adapter = probe.description, settings.pop("tokenizer", None), settings.pop("adapter", None)
     taken = {"components": about["component"], "layers": about["layers"], "dtype": about["dtype"]}
     options = ExtractSettings(**settings_of_model(about, model, adapter), **taken, **settings)
-    corpus = read_corpus_as(data, options)
+    models = Models(model or about["origin"]["model"], options, tokenizer)
+    corpus = read_corpus_as(data, options, vocabulary=models.vocabulary)
     corpus = shaped(corpus, about["context"] if "document" in corpus.texts else "text", options.limit)
     if rules := _word_rules(about):
         corpus = with_words_split(corpus, rules)
-    examples = results.examples_in(corpus, unit)
+    examples = scoring.examples_in(corpus)
+    _require_same_kind_of_text(about, corpus)
+    from actstore.workflows.live import score_live  # not before now, so that a mistake does not wait for torch
+
+    return corpus, score_live(probe, models.sources[0], options, examples, scoring)
+
+
+def _store_in(data: Data) -> Source | None:
+    location = data[0] if isinstance(data, list) and len(data) == 1 else data
+    if isinstance(location, str | os.PathLike):
+        is_url = re.fullmatch(r"\w+://\S+", os.fspath(location)) and isinstance(data, str | os.PathLike)
+        return source_of(location) if is_url or os.path.isfile(os.path.join(location, "zarr.json")) else None
+    return source_of(location) if isinstance(location, Store) else None
+
+
+def _stored_model(source: Source, about: dict[str, Any]) -> ModelPlan:
+    probed = ModelPlan(about["model"], None, None, Recipe(**about["recipe"]), about["origin"], 1)
+    plan = same_model_in(source, probed, ("spacing", "bos", "final_norm", "max_length"))
+    if plan.recipe.where not in (None, *about["example_filters"], *about["token_filters"]):
+        raise ActstoreError(f"{plan.label} was extracted where {plan.recipe.where}, and the probe's own rows were not.")
+    templates = {plan.provenance.get("chat_template"), about["origin"]["chat_template"]}
+    if len(templates - {None}) > 1:
+        raise ActstoreError(f"{source.location} was read with another chat template than the probe's own.")
+    return plan
+
+
+def _require_same_kind_of_text(about: dict[str, Any], corpus: Corpus) -> None:
     fitted_on = _kind_of_text(about["origin"]["chat_template"] is not None, about.get("pairs", False))
-    if (given := _kind_of_text(TURNS in corpus.spans, PAIRS in corpus.spans)) != fitted_on:
+    given = _kind_of_text(TURNS in corpus.spans, PAIRS in corpus.spans)
+    if given != fitted_on and about["recipe"]["backend"] != "array":
         raise ActstoreError(
             f"This probe was fitted on {fitted_on}, and a model reads {given} differently. Give {fitted_on}."
         )
-    from actstore.workflows.live import score_live  # not before now, so that a mistake does not wait for torch
-
-    table = score_live(results, model or about["origin"]["model"], tokenizer, options, corpus, examples, where)
-    notify(f"Scored with {about['probe']} for {about['task']} on {about['model']}, layer {about['layer']}.")
-    if out is not None:
-        write_scored(table, corpus.texts["text"], about, Path(out))
-    return table
 
 
 def _kind_of_text(are_chats: bool, are_pairs: bool) -> str:

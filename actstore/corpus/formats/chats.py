@@ -12,7 +12,7 @@ from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.tables import REASONING_FIELDS, TURNS
 
 MAX_MESSAGES = 1000
-_BETWEEN = "\n\n"
+BETWEEN_MESSAGES = "\n\n"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 _NOT_TEXT_FIELDS = ("images", "image", "audio")
@@ -27,7 +27,7 @@ def holds_chats(name: str, first_cell: Any) -> bool:
 def add_chat(builder: CorpusBuilder, rows: UserTable, number: int, cell: Any, tools: Any) -> None:
     """Every message has a span for its content. What else it has is kept there as JSON, for a model's template."""
     try:
-        messages, tools = _as_list(cell), _as_list(tools)
+        messages, tools = as_list(cell), as_list(tools)
     except RecursionError as error:
         raise rows.error(number, "the chat is nested too deeply.") from error
     if not 0 < len(messages) <= MAX_MESSAGES:
@@ -38,11 +38,11 @@ def add_chat(builder: CorpusBuilder, rows: UserTable, number: int, cell: Any, to
     parts = [part for message in messages for part in _parts(rows, number, message)]
     if tools and all(isinstance(tool, dict) for tool in tools):
         next(labels for _, labels in parts if "part" not in labels)["tools"] = _as_json(tools)
-    builder.add(_BETWEEN.join(text for text, _ in parts))
+    builder.add(BETWEEN_MESSAGES.join(text for text, _ in parts))
     start = 0
     for text, labels in parts:
         builder.add_span(TURNS, (start, start + len(text)), **labels)
-        start += len(text) + len(_BETWEEN)
+        start += len(text) + len(BETWEEN_MESSAGES)
 
 
 def _parts(rows: UserTable, number: int, message: Any) -> list[tuple[str, dict[str, str]]]:
@@ -82,7 +82,7 @@ def _spell_call(call: dict[str, Any]) -> str:
     return f"{function.get('name', '')} {arguments if isinstance(arguments, str) else _as_json(arguments)}"
 
 
-def _as_list(cell: Any) -> list[Any]:
+def as_list(cell: Any) -> list[Any]:
     """Empty where it is none."""
     if isinstance(cell, str):
         with suppress(ValueError):

@@ -37,7 +37,7 @@ def plain_heading(heading: object) -> str:
 def text_headings(text_column: str | None) -> list[str]:
     """Any of these shows that a line is the header."""
     if not text_column:
-        return list(TEXT_HEADINGS)
+        return [*TEXT_HEADINGS, "token_ids"]
     return [plain_heading(part) for part in (text_column, *re.split("[,+]", text_column)) if part.strip()]
 
 

@@ -1,8 +1,8 @@
 """The default backend: PyTorch hooks on a transformers model."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -33,7 +33,7 @@ from actstore.points import COMPONENTS, OUTPUTS, Point
 class HookRunner(Runner):
     def __init__(self, model: Any, architecture: Architecture, final_norm: bool) -> None:
         super().__init__(model, architecture, final_norm)
-        self.root, self._model = self.base, model
+        self.root, self.model = self.base, model
         self.can_pack = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")  # any mask will do
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
@@ -49,22 +49,40 @@ class HookRunner(Runner):
             for point in outputs:
                 emit_once(point, numbers[point[0]])
 
-        # Changes first, so that what is taken at the same point is what the model goes on with.
-        uses: list[tuple[Point, Any]] = [
-            (point, partial(change.applied, batch=batch)) for change in batch.changes for point in change.points
-        ]
-        uses += [(point, emit_once) for point in points if point not in outputs]
-        receivers: list[tuple[Tap, Any]] = [
-            (term.tap, partial(total.add, term))
-            for total in (TermSum(point, self.terms(point), batch, use) for point, use in uses)
-            for term in total.terms
-        ]
-        receivers += [(self.head.tap, emit_outputs)] if outputs else []
         needs_head = any(component in (HEAD_INPUT, *OUTPUTS) for component, _ in points)
-        with ExitStack() as hooks, suppress(EnoughCaptured):
-            for tap, receive in receivers:
-                hooks.enter_context(tap.attach(receive))
-            (self._model if needs_head else self.root)(**self.inputs(batch))
+        head = self.head if outputs else None  # which runs the model when first used, so before any hook is on
+        with self.attached(batch, [point for point in points if point not in outputs], emit_once) as hooks:
+            if head:
+                hooks.enter_context(head.tap.attach(emit_outputs))
+            with suppress(EnoughCaptured):
+                (self.model if needs_head else self.root)(**self.inputs(batch))
+
+    def attached(self, batch: Batch, points: Collection[Point], emit: Emit) -> ExitStack:
+        """The hooks for one forward pass, which make the batch's changes and emit these points."""
+        # Changes first, so that what is taken at the same point is what the model goes on with.
+        changes = [(point, partial(change.applied, batch=batch)) for change in batch.changes for point in change.points]
+        uses: list[tuple[Point, Any]] = [*changes, *((point, emit) for point in points)]
+        sums, hooks = [TermSum(point, self.terms(point), batch, use) for point, use in uses], ExitStack()
+        for total in sums:
+            for term in total.terms:
+                hooks.enter_context(term.tap.attach(partial(total.add, term)))
+        return hooks
+
+    @contextmanager
+    def in_each_pass(self, attach: Callable[[tuple[int, int], dict[str, Any]], ExitStack]) -> Iterator[None]:
+        """For passes that others make, as in generation. `attach` gets each one's shape and keyword arguments."""
+        of_pass = ExitStack()
+
+        def before(_module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+            given = (named.get("input_ids"), named.get("inputs_embeds"), *args)
+            of_pass.push(attach(tuple(next(value for value in given if value is not None).shape[:2]), named))
+
+        with (
+            of_pass,
+            self.model.register_forward_pre_hook(before, with_kwargs=True),
+            self.model.register_forward_hook(lambda *_: of_pass.close(), always_call=True),
+        ):
+            yield
 
     def native_layers(self, component: str) -> range:
         raise unknown_component(component)
@@ -135,7 +153,7 @@ class HookRunner(Runner):
 
     @cached_property
     def head(self) -> Head:
-        return Head(self._model, self.inputs(self.small_batch))
+        return Head(self.model, self.inputs(self.small_batch))
 
     @property
     def small_batch(self) -> Batch:

@@ -6,6 +6,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
+
 from actstore.models.anatomy.parts import Block, leading_tensor, with_leading_tensor
 
 
@@ -29,12 +31,12 @@ class Replay:
             yield
 
     @contextmanager
-    def skipping(self, depth: int) -> Iterator[None]:
-        """Every block runs where that depth was not recorded."""
+    def skipping(self, depth: int, copies: int = 1) -> Iterator[None]:
+        """For so many copies of the batch. Every block runs where that depth was not recorded."""
         skipped = [block.exit.module for block in self._blocks[:depth]] if depth in self._outputs else []
 
         def stand_in(forward: Any, calls: Iterator[int], n_skipped: int, *args: Any, **named: Any) -> Any:
-            return _copied(self._outputs[depth]) if next(calls) < n_skipped else forward(*args, **named)
+            return _copied(self._outputs[depth], copies) if next(calls) < n_skipped else forward(*args, **named)
 
         with ExitStack() as patches:
             for module in set(skipped):
@@ -47,7 +49,7 @@ class Replay:
             yield
 
 
-def _copied(output: Any) -> Any:
+def _copied(output: Any, copies: int = 1) -> Any:
     """Since a model may change it in place."""
     tensor = leading_tensor(output)
-    return output if tensor is None else with_leading_tensor(output, tensor.clone())
+    return output if tensor is None else with_leading_tensor(output, torch.cat([tensor] * copies))

@@ -52,6 +52,18 @@ class Batch:
                 start += len(window)
         return cls(ids, tokens, positions, segments, types, edited)
 
+    @classmethod
+    def blank(cls, shape: tuple[int, int]) -> Batch:
+        """For a pass that others make, of which hooks need only the shape."""
+        zeros = np.zeros(shape, np.int64)
+        return cls(zeros, zeros, zeros, zeros, zeros, zeros)
+
+    def repeated(self, copies: int) -> Batch:
+        arrays: dict[str, Any] = {
+            name: np.tile(array, (copies, 1)) for name, array in vars(self).items() if name != "changes"
+        }
+        return replace(self, **arrays)
+
     @property
     def is_packed(self) -> bool:
         return bool(self.segments.max() > 0)

@@ -15,7 +15,7 @@ from actstore.models.text.rendering import Pieces, Rendering, string_starts
 from actstore.models.text.templates import Chat, Template
 
 MESSAGE_PARTS = ["", "content", "reasoning", "tool_call"]
-_INLINE_REASONING = re.compile(r"\s*(?:<think>)?.*?</think>", re.DOTALL)
+INLINE_REASONING = re.compile(r"\s*(?:<think>)?.*?</think>", re.DOTALL)
 _REGION_COLUMNS = ["start", "end", "role", "turn", "last_turn", "message_part"]
 
 
@@ -55,7 +55,7 @@ def render_chats(
             written, role = texts[text][span.start : span.end], chat.messages[span.turn]["role"]
             labels = role, span.turn, span.turn == len(chat.messages) - 1
             inline = (
-                _INLINE_REASONING.match(string, start, end) if (span.part, role) == ("content", "assistant") else None
+                INLINE_REASONING.match(string, start, end) if (span.part, role) == ("content", "assistant") else None
             )
             if inline:
                 regions.append((offset + start, offset + inline.end(), *labels, "reasoning"))

@@ -37,7 +37,7 @@ def leading_token(tokenizer: Any, config: Any, bos: bool) -> int | None:
 def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) -> Alignment:
     if not getattr(tokenizer, "is_fast", False):
         raise ActstoreError("This tokenizer gives no character offsets. Use a model that has a tokenizer.json.")
-    special_ids, turns = _special_ids(tokenizer), corpus.spans.get(TURNS)
+    specials, turns = special_ids(tokenizer), corpus.spans.get(TURNS)
     templated = turns is not None and bool(tokenizer.chat_template)
     if {TURNS, PAIRS} & set(corpus.spans) and spacing != "natural":
         raise ActstoreError("Chats and pairs of sentences are read as they are written. Leave out --spacing words.")
@@ -53,13 +53,14 @@ def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) 
         else:
             rendering = render_chats(tokenizer, texts, words, _rows_in(turns, block), corpus.first_text + block.start)
         pairs = _rows_in(corpus.spans[PAIRS], block) if PAIRS in corpus.spans else None
-        tokens = _encode(tokenizer, rendering, pairs, leading, special_ids, add_special_tokens=not templated)
+        tokens = _encode(tokenizer, rendering, pairs, leading, specials, add_special_tokens=not templated)
         tokens["text"] += block.start
         _check_offsets(tokenizer, tokens, corpus)
-        word_tables.append(_align_words(tokens, rendering) + n_tokens)
+        ranges = tokens["start"].to_numpy(), tokens["end"].to_numpy()
+        word_tables.append(align_words(*ranges, rendering.word_start, rendering.word_end) + n_tokens)
         if turns is not None:
             tokens = label_tokens(tokens, rendering.messages, sorted(turns["role"].unique()))
-        start, end = rendering.pieces.to_corpus(tokens["start"].to_numpy(), tokens["end"].to_numpy())
+        start, end = rendering.pieces.to_corpus(*ranges)
         token_tables.append(tokens.assign(start=start.astype(np.int32), end=end.astype(np.int32)))
         n_tokens += len(tokens)
     return Alignment(pd.concat(token_tables, ignore_index=True), pd.concat(word_tables, ignore_index=True))
@@ -71,7 +72,7 @@ def _rows_in(table: pd.DataFrame, texts: slice) -> pd.DataFrame:
     return rows.assign(text=rows["text"] - texts.start)
 
 
-def _special_ids(tokenizer: Any) -> list[int]:
+def special_ids(tokenizer: Any) -> list[int]:
     """Special by what they are, wherever they stand. An unknown token stands for real text, so it is not."""
     ids = {*tokenizer.all_special_ids, *(id for id, token in tokenizer.added_tokens_decoder.items() if token.special)}
     if tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id):
@@ -84,7 +85,7 @@ def _encode(
     rendering: Rendering,
     pairs: pd.DataFrame | None,
     leading: int | None,
-    special_ids: list[int],
+    specials: list[int],
     add_special_tokens: bool,
 ) -> pd.DataFrame:
     """A row per token, with `start` and `end` in the rendering's offsets. Special tokens cover nothing."""
@@ -120,7 +121,7 @@ def _encode(
     lengths = np.array([len(ids) for ids in all_ids])
     text = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     token_id = np.fromiter(chain.from_iterable(all_ids), np.int32, len(text))
-    special = np.isin(token_id, special_ids if leading is None else [*special_ids, leading])
+    special = np.isin(token_id, specials if leading is None else [*specials, leading])
     ranges = np.fromiter(chain.from_iterable(chain.from_iterable(all_offsets)), np.int64, 2 * len(text)).reshape(-1, 2)
     ranges[special] = 0
     ranges += string_starts(rendering.strings)[text, None]
@@ -162,12 +163,11 @@ def _check_offsets(tokenizer: Any, tokens: pd.DataFrame, corpus: Corpus) -> None
         )
 
 
-def _align_words(tokens: pd.DataFrame, rendering: Rendering) -> pd.DataFrame:
+def align_words(start: np.ndarray, end: np.ndarray, word_start: np.ndarray, word_end: np.ndarray) -> pd.DataFrame:
     """Each word's run of overlapping tokens: an empty run where the tokenizer dropped the word."""
-    start, end = tokens["start"].to_numpy(), tokens["end"].to_numpy()
     covering = np.flatnonzero(start < end)
-    first = np.searchsorted(end[covering], rendering.word_start, side="right")
-    stop = np.searchsorted(start[covering], rendering.word_end, side="left")
+    first = np.searchsorted(end[covering], word_start, side="right")
+    stop = np.searchsorted(start[covering], word_end, side="left")
     found = first < stop
     runs = np.zeros((len(first), 2), np.int64)
     runs[found, 0], runs[found, 1] = covering[first[found]], covering[stop[found] - 1] + 1

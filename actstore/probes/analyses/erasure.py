@@ -49,9 +49,9 @@ class ErasureSettings(ProbeSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "control", "none")
-        if self.folds or self.tests or self.calibrate is not None or self.heads is not None:
+        if self.folds or self.tests or self.calibrate is not None or self.heads is not None or self.unit:
             raise ActstoreError(
-                "Erasure takes whole vectors and one split: leave out heads, folds, test and calibrate."
+                "Erasure takes whole vectors and one split: leave out heads, unit, folds, test and calibrate."
             )
 
 

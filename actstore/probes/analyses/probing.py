@@ -61,7 +61,8 @@ def fit_probes(
     Args:
         store: A store, or its path or URL.
         tasks: Task or column names, such as `["upos", "length:regression"]`. `store.info()` lists them.
-        probes: Any of `ridge`, `logistic`, `mean-diff`, `mlp`, `forest`, `mix`, `bilstm` and `bilstm-mix`.
+        probes: Any of `ridge`, `logistic`, `mean-diff`, `mlp`, `forest`, `mix`, `bilstm`, `bilstm-mix`,
+            `attention` and `max`.
         out: A results folder to add to. What it already has is not computed again. Default: a temporary one.
         **settings: Any field of `ProbeSettings`, such as `layers="0-6"` or `alpha=0.01`.
     """

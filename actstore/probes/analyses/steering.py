@@ -48,6 +48,8 @@ class SteeringSettings(ProbeSettings):
         object.__setattr__(self, "control", "none")
         if self.folds or self.tests or self.calibrate is not None:
             raise ActstoreError("Steering uses one train and one test split: leave out folds, test and calibrate.")
+        if self.unit:
+            raise ActstoreError("Steering takes one vector for each example: leave out unit.")
 
 
 def steer(store: Store | Location, task: str, *, out: Location | None = None, **settings: Any) -> Results:
@@ -68,7 +70,7 @@ class Steering(SupervisedAnalysis):
     settings: SteeringSettings
     not_flags = (
         *("alpha", "intercept", "control", "folds", "test", "calibrate", "positive", "fpr", "save_probes"),
-        "head_predictions",
+        *("head_predictions", "unit", "aggregate", "window"),
     )
 
     def wanted(self) -> list[Wanted[Curve]]:

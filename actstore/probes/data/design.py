@@ -10,7 +10,7 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from actstore.corpus.segmenting import WordRules
-from actstore.corpus.tables import SOURCE_COLUMN, SOURCE_ROW, digest_of, map_categories
+from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, TOKEN_IDS, digest_of, map_categories
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.splits import Fold, random_for, split_examples
@@ -52,6 +52,7 @@ class TaskData:
         if labels.kind == "set":  # accuracy is a mean over properties, so further stores must add none
             labels = Labels("set", probed_labels.names, labels.values[:, np.isin(labels.names, probed_labels.names)])
         group_by = settings.group_by or (SOURCE_ROW if _has_rows_of_texts(probed, settings) else None)
+        group_by = group_by or (PROMPT_ID if _has_samples_of_prompts(probed, settings) else None)
         return cls(task, samples, labels, None if positive is None else labels.names.index(positive), group_by)
 
     @property
@@ -159,6 +160,10 @@ def _has_rows_of_texts(sample: Sample, settings: ProbeSettings) -> bool:
     """Whether a row of the data gave several texts, such as a minimal pair, which must not be parted."""
     columns = (_column_if_there(sample, name, required=False) for name in (SOURCE_ROW, SOURCE_COLUMN))
     return settings.split_by != "example" and all(column is not None for column in columns)
+
+
+def _has_samples_of_prompts(sample: Sample, settings: ProbeSettings) -> bool:
+    return settings.split_by != "example" and TOKEN_IDS in sample.examples.corpus.spans
 
 
 def _linked(groups: np.ndarray, texts: np.ndarray, stores: np.ndarray) -> np.ndarray:

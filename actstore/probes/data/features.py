@@ -12,6 +12,7 @@ import numpy as np
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.compute.buffers import Buffers
 from actstore.compute.jobs import prefetched
+from actstore.compute.widening import converted
 from actstore.groups import Groups, blocks
 from actstore.query.pooling import only_picks
 from actstore.query.selection import HeadChoice
@@ -122,6 +123,19 @@ class LayerFeatures:
             vectors = [self.of_heads(xp.asarray(part).astype(np.float32, copy=False)) for part in stored]
             norms = xp.sqrt(xp.stack([(values * values).sum(axis=1) for values in vectors]).max(axis=0))
             yield Block(rows, combine(xp, vectors, self.views), norms)
+
+
+class HeldRows:
+    """Some tokens' values, read as a stored layer is."""
+
+    def __init__(self, tokens: np.ndarray, values: np.ndarray) -> None:
+        self._tokens, self._values = tokens, values
+        self.width, self.dtype = values.shape[1], values.dtype
+
+    def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty((len(rows), self.width), np.float32) if out is None else out
+        out[:] = converted(self._values[np.searchsorted(self._tokens, rows)], out.dtype)
+        return out
 
 
 def block_rows(backend: ArrayBackend) -> int:

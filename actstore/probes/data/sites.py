@@ -43,6 +43,12 @@ class Site:
         ]
 
     @property
+    def width(self) -> int:
+        """Of one token's vector, as one view has it."""
+        whole = self.plan.components[self.component].width
+        return (self.heads.width(whole) if self.heads else whole) // len(self.head_names)
+
+    @property
     def depth(self) -> int:
         return len(self.layers_up_to(self.plan.components[self.component].last_layer))
 

@@ -16,14 +16,17 @@ from actstore.probes.data.features import Subset
 from actstore.probes.data.sites import Site
 from actstore.probes.data.splits import Fold, random_for
 from actstore.probes.data.stores import Stores
+from actstore.probes.data.text_parts import TextParts
 from actstore.probes.fitting.kinds import Probe
 from actstore.probes.fitting.problem import CALIBRATION, TRAIN, VALIDATION, Target
 from actstore.probes.settings import ProbeSettings
+from actstore.query.selection import choose_pool
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
 
 _TEST = "test:"
 _FEW_TO_VALIDATE = 20
+Rows = Subset | TextParts
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,7 @@ class Round:
 
     positions: dict[str, np.ndarray]
     subsets: dict[str, Subset]
+    part_sizes: dict[str, np.ndarray]  # where a subset's rows are subwords or words: how many each example has
 
     @cached_property
     def digest(self) -> str:
@@ -42,6 +46,11 @@ class Round:
     def tests(self) -> dict[str, str]:
         """Each test set's name and role."""
         return {role.removeprefix(_TEST): role for role in self.positions if role.startswith(_TEST)}
+
+    def of_rows(self, values: np.ndarray, role: str) -> np.ndarray:
+        """From a value for every example of the design."""
+        values = values[self.positions[role]]
+        return np.repeat(values, self.part_sizes[role], axis=0) if self.part_sizes else values
 
     def classes(self, values: np.ndarray) -> np.ndarray:
         """The label of each of a probe's class numbers."""
@@ -55,11 +64,12 @@ class Experiment:
     rounds: list[Round]
 
     @classmethod
-    def of(cls, design: Design, probe: Probe, rows: Sequence[Subset], settings: ProbeSettings) -> Experiment:
+    def of(cls, design: Design, probe: Probe, rows: Sequence[Rows], settings: ProbeSettings) -> Experiment:
         """`rows` are the examples' rows in each store."""
         probe.check_takes(design.data)
         sets_threshold = settings.wants_threshold and settings.calibrate is None
-        rounds = [_round(design, fold, rows, probe, probe.chooses(settings) or sets_threshold) for fold in design.folds]
+        validates = probe.chooses(settings) or sets_threshold or isinstance(rows[0], TextParts)
+        rounds = [_round(design, fold, rows, probe, validates) for fold in design.folds]
         for fit in rounds:
             _check_trainable(design.data, fit)
         return cls(design, probe, rounds)
@@ -88,8 +98,8 @@ class Experiment:
             return Target(
                 kind=labels.kind,
                 n_outputs=n_outputs,
-                train=values[fit.positions[TRAIN]],
-                validation=values[fit.positions[VALIDATION]] if VALIDATION in fit.positions else None,
+                train=fit.of_rows(values, TRAIN),
+                validation=fit.of_rows(values, VALIDATION) if VALIDATION in fit.positions else None,
                 positive=positive,
                 seed=self.design.seed,
                 control_of=first if is_control else None,
@@ -124,20 +134,30 @@ def plan_experiments(
         if layout not in experiments:
             rows = cache(partial(_rows_of, copies=copies))
             experiments[layout] = [
-                # A mean needs every subword, so its rows are those that a sequence is read from.
-                Experiment.of(
-                    design, probe, rows(design.data, pool="mean" if probe.reads_subwords else settings.pool), settings
-                )
+                Experiment.of(design, probe, rows(design.data, *_unit_and_pool(probe, settings)), settings)
                 for design, probe in product(designs[plan.recipe.where], probes)
             ]
         yield from ((site, experiment) for experiment in experiments[layout])
 
 
-def _rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: str | None) -> list[Subset]:
+def _unit_and_pool(probe: Probe, settings: ProbeSettings) -> tuple[str | None, str | None]:
+    """A mean needs every subword, so its rows are those that a sequence is read from."""
+    return (None, "mean") if probe.reads_subwords else (settings.unit, settings.pool)
+
+
+def _rows_of(
+    data: TaskData, unit: str | None, pool: str | None, copies: Sequence[tuple[Source, ModelPlan]]
+) -> list[Rows]:
     """Each store's rows for a task. Further stores are pooled as the first is."""
-    rows = [data.samples[0].rows_in(*copies[0], pool)]
-    pools = [part.pool for part in rows[0].parts]
-    rows += [data.samples[store].rows_in(*copies[store], pools, store) for store in range(1, len(copies))]
+    if unit and data.shape != "text":
+        raise ActstoreError(f"{data.task.name} labels {data.shape}s, and --unit is for labels of whole texts.")
+    if unit:
+        pool = choose_pool(copies[0][1], pool)
+        rows: list[Rows] = [TextParts.of(data.samples[n], *copy, unit, pool, n) for n, copy in enumerate(copies)]
+    else:
+        first = data.samples[0].rows_in(*copies[0], pool)
+        pools = [part.pool for part in first.parts]
+        rows = [first, *(data.samples[n].rows_in(*copies[n], pools, n) for n in range(1, len(copies)))]
     if lacking := sum(np.count_nonzero(~subset.has_rows) for subset in rows):
         plan = copies[0][1]
         token = "token that passes the filter" if data.samples[0].token_filter or plan.recipe.where else "token"
@@ -145,7 +165,7 @@ def _rows_of(data: TaskData, copies: Sequence[tuple[Source, ModelPlan]], pool: s
     return rows
 
 
-def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, needs_validation: bool) -> Round:
+def _round(design: Design, fold: Fold, rows: Sequence[Rows], probe: Probe, needs_validation: bool) -> Round:
     usable = np.concatenate([subset.has_rows for subset in rows])
     masks = {TRAIN: fold.train, VALIDATION: fold.validation, CALIBRATION: design.calibration}
     masks |= {_TEST + name: mask for name, mask in fold.tests.items()}
@@ -153,15 +173,18 @@ def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, nee
         notify("No dev split is free, so an eighth of train validates instead of training.")
         masks |= {TRAIN: fold.train & ~fold.spare, VALIDATION: fold.spare}
     optional = {CALIBRATION, *([] if needs_validation else [VALIDATION])}
-    positions, subsets = {}, {}
+    positions, subsets, part_sizes = {}, {}, {}
     for role, mask in masks.items():
         if len(examples := np.flatnonzero(mask & usable)):
-            if role == TRAIN and len(examples) > (probe.most_rows or len(examples)):
-                notify(f"{probe.name} keeps train in memory, so it samples {probe.most_rows:,} of {len(examples):,}.")
-                examples = np.sort(random_for(design.seed, "sample").permutation(examples)[: probe.most_rows])
+            if role == TRAIN and probe.most_rows:
+                examples = _at_most(probe, examples, rows[0], design.seed)
             store = design.data.store[examples[0]]
             positions[role] = examples
-            subsets[role] = rows[store].take(examples - np.searchsorted(design.data.store, store))
+            taken = rows[store].take(examples - np.searchsorted(design.data.store, store))
+            if isinstance(taken, TextParts):
+                part_sizes[role] = taken.items.sizes
+                taken = taken.subset
+            subsets[role] = taken
         elif role not in optional:
             advice = "Use more data or a wider filter, or draw the splits anew with --split-by or --folds."
             if role == VALIDATION:
@@ -173,7 +196,15 @@ def _round(design: Design, fold: Fold, rows: Sequence[Subset], probe: Probe, nee
             f"Warning: {design.data.task.name} is validated on only {count} examples, so what is chosen on them "
             "(the best layer, a penalty, when to stop) is close to chance."
         )
-    return Round(positions, subsets)
+    return Round(positions, subsets, part_sizes)
+
+
+def _at_most(probe: Probe, train: np.ndarray, rows: Rows, seed: int) -> np.ndarray:
+    shuffled = random_for(seed, "sample").permutation(train)
+    counts = np.cumsum(rows.items.sizes[shuffled] if isinstance(rows, TextParts) else np.ones(len(train), int))
+    if len(kept := shuffled[: max(np.count_nonzero(counts <= probe.most_rows), 2)]) < len(train):
+        notify(f"{probe.name} keeps train in memory, so it samples {len(kept):,} of {len(train):,}.")
+    return np.sort(kept)
 
 
 def _check_trainable(data: TaskData, fit: Round) -> None:

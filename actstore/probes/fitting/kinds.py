@@ -54,7 +54,7 @@ def _chooses_alpha(settings: ProbeSettings) -> bool:
     return settings.alpha == "auto"
 
 
-_SPANS = ("word", "span", "pair")
+_SPANS, _SEQUENCES = ("word", "span", "pair"), ("word", "span", "text")
 PROBES = {
     probe.name: probe
     for probe in [
@@ -66,5 +66,7 @@ PROBES = {
         Probe("mix", "mix", "torch", mixes_layers=True),
         Probe("bilstm", "bilstm", "torch", shapes=_SPANS, reads_subwords=True),
         Probe("bilstm-mix", "bilstm", "torch", shapes=_SPANS, reads_subwords=True, mixes_layers=True),
+        Probe("attention", "attention", "torch", shapes=_SEQUENCES, reads_subwords=True),
+        Probe("max", "highest", "torch", shapes=_SEQUENCES, reads_subwords=True),
     ]
 }

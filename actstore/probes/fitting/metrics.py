@@ -91,6 +91,16 @@ def threshold_at(negative_scores: np.ndarray, fpr: float) -> float:
     return float(np.sort(negative_scores)[::-1][allowed])
 
 
+def best_cutoff(is_positive: np.ndarray, score: np.ndarray) -> float:
+    """Halfway between two scores, where calling all above it positive is most accurate. 0 if there is no such place."""
+    distinct, places = np.unique(score, return_inverse=True)
+    if len(distinct) < 2 or is_positive.all() or not is_positive.any():
+        return 0.0
+    gains = np.cumsum(np.bincount(places, np.where(is_positive, -1, 1)))[:-1]
+    best = np.flatnonzero(gains == gains.max())
+    return float(distinct[best[len(best) // 2] :][:2].mean())
+
+
 def share(values: np.ndarray) -> float:
     return float(values.mean()) if values.size else np.nan
 

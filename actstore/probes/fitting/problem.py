@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,7 @@ class Outcome:
     details: dict[str, float] = field(default_factory=dict)  # further columns of scores.csv
     weights: dict[str, np.ndarray] | None = None
     mixing: dict[int, float] = field(default_factory=dict)  # each mixed layer's share
+    description: dict[str, Any] = field(default_factory=dict)  # further entries for its saved probe
 
 
 def decide(backend: ArrayBackend, scores: Array, kind: str, positive: int | None, cutoff: float = 0.0) -> Prediction:

@@ -13,6 +13,7 @@ from actstore.corpus.tables import PAIRS, as_strings, repeated, stack_tables
 from actstore.probes.data.design import Design
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import describe_model
+from actstore.probes.fitting.aggregating import over_texts
 from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
 from actstore.probes.fitting.problem import TRAIN, Outcome
 from actstore.probes.fitting.scoring import TestSet
@@ -41,6 +42,8 @@ class CurveRecorder:
 
     def receive(self, outcome: Outcome, fold: int, is_control: bool, output: Output) -> None:
         arrived, folds = self._arrived[outcome.layer], range(len(self._experiment.rounds))
+        if (fit := self._experiment.rounds[fold]).part_sizes:
+            outcome = over_texts(outcome, self._experiment, fit, self._settings, is_control)
         arrived[outcome.view, is_control, fold] = outcome
         keys, has_control = self.missing[outcome.layer].keys, self._experiment.design.control is not None
         if len(arrived) < len(keys) * len(folds) * (2 if has_control else 1):
@@ -71,7 +74,8 @@ class CurveRecorder:
             shares = pd.DataFrame([outcome.mixing for outcome in real]).mean()
             output.tables["mixing"].append(keyed(key, {"mixed_layer": list(shares.index), "weight": list(shares)}))
         if real[0].weights and self._is_small_enough(sum(array.size for array in real[0].weights.values())):
-            output.files.append(SavedArrays(probe_path(key), real[0].weights, self._description(key, scores[0])))
+            description = self._description(key, scores[0]) | real[0].description
+            output.files.append(SavedArrays(probe_path(key), real[0].weights, description))
 
     def _is_small_enough(self, size: int) -> bool:
         return self._settings.save_probes == "all" or (
@@ -101,6 +105,7 @@ class CurveRecorder:
             "threshold": None if np.isnan(scores["threshold"]) else scores["threshold"],
             "pool": [part.pool for part in fit.subsets[TRAIN].parts],
             "layers": layers,
+            "width": self._site.width,
             **data.samples[0].filters,
             **describe_model(self._site, layers),
         }

@@ -94,19 +94,11 @@ class TestSet:
         }
 
     def _threshold(self, fit: Round, outcome: Outcome) -> float:
-        data, settings = self.experiment.design.data, self.settings
-        role, fpr = (
-            VALIDATION if settings.calibrate is None else CALIBRATION,
-            DEFAULT_FPR if settings.fpr is None else settings.fpr,
-        )
+        data, role = self.experiment.design.data, calibrating_role(self.settings)
         negatives = np.zeros(0)
         if role in fit.positions:
             negatives = outcome.predictions[role].score[data.labels.values[fit.positions[role]] != data.positive]
-        if fpr and len(negatives) * fpr < 1:
-            if not settings.wants_threshold and role != CALIBRATION:
-                return np.nan
-            notify(f"Warning: {len(negatives):,} negative {role} examples are too few to set --fpr {fpr}.")
-        return metrics.threshold_at(negatives, fpr)
+        return threshold_for(negatives, self.settings)
 
     def _positions(self, role: str) -> np.ndarray:
         return np.concatenate([fit.positions[role] for fit in self.experiment.rounds])
@@ -151,6 +143,20 @@ class TestSet:
             ]
             baselines[name] = metrics.share(np.concatenate(guesses) == values[self.positions])
         return baselines
+
+
+def calibrating_role(settings: ProbeSettings) -> str:
+    return VALIDATION if settings.calibrate is None else CALIBRATION
+
+
+def threshold_for(negatives: np.ndarray, settings: ProbeSettings) -> float:
+    """NaN where they are too few, unless a threshold was asked for."""
+    role, fpr = calibrating_role(settings), DEFAULT_FPR if settings.fpr is None else settings.fpr
+    if fpr and len(negatives) * fpr < 1:
+        if not settings.wants_threshold and role != CALIBRATION:
+            return np.nan
+        notify(f"Warning: {len(negatives):,} negative {role} examples are too few to set --fpr {fpr}.")
+    return metrics.threshold_at(negatives, fpr)
 
 
 def _main_metric(kind: str, truth: np.ndarray, predicted: np.ndarray) -> float:

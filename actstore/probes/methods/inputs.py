@@ -101,7 +101,7 @@ class Inputs:
         )
         examples = next(train._holdings(np.random.default_rng(0)))
         first = train._read_examples(examples)
-        train.mean, train.scale = validation.mean, validation.scale = _standardisation(first.values, standardise)
+        train.mean, train.scale = validation.mean, validation.scale = standardisation(first.values, standardise)
         bytes_per_example = first.values.nbytes / len(examples)
         if len(train) <= holding_rows:
             train._kept = train._standardised(first)
@@ -149,7 +149,7 @@ def training_device(gpu: int | None) -> torch.device:
     return CPU if gpu is None else torch.device("cuda", gpu)
 
 
-def _standardisation(values: torch.Tensor, standardise: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def standardisation(values: torch.Tensor, standardise: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Each member's mean and scale, or else 0 and 1."""
     mean = values.mean(1, keepdim=True)
     if not standardise:

@@ -1,0 +1,73 @@
+"""The models of one command. Each is found, surveyed and loaded once, and only when it is needed."""
+
+from __future__ import annotations
+
+import uuid
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from actstore.compute.cluster import Cluster
+from actstore.compute.hardware import Hardware
+from actstore.corpus.replies import Vocabulary
+from actstore.models.capacity import MemoryPlan
+from actstore.models.settings import ModelSettings
+from actstore.store.files import LOCKS, Files
+
+if TYPE_CHECKING:
+    from actstore.models.engines import Engine
+    from actstore.models.sources import ModelSource
+
+
+class Models(ExitStack):
+    """PyTorch is imported on first use, so that a bad file is refused without waiting for it."""
+
+    def __init__(self, model: Any, settings: ModelSettings, tokenizer: Any, *, dry_run: bool = False) -> None:
+        super().__init__()
+        self._model, self._settings, self._tokenizer, self.dry_run = model, settings, tokenizer, dry_run
+        self._clusters: dict[bool, Cluster] = {}
+        self._loading = ExitStack()
+        self._engines: dict[ModelSource, Engine] = {}
+
+    @cached_property
+    def sources(self) -> list[ModelSource]:
+        from actstore.models.sources import find_models
+
+        return find_models(self._model, self._settings, self._tokenizer)
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        """As it was before any weights were loaded."""
+        return self.sources[0].survey(assume_gpus=self.dry_run)
+
+    def vocabulary(self) -> Vocabulary:
+        return self.sources[0].vocabulary
+
+    def open(self, source: ModelSource, memory: MemoryPlan, files: Files) -> tuple[Engine, Cluster]:
+        """It stays loaded until another is opened. Workers are started once for all revisions."""
+        from actstore.models.engines import cluster_for, open_engine
+
+        if source not in self._engines:
+            self.unload()
+            if memory.pools_gpus not in self._clusters:
+                self._clusters[memory.pools_gpus] = self.enter_context(cluster_for(source, memory))
+                _require_shared(files, self._clusters[memory.pools_gpus])
+                self.push(self._loading)  # so that it is closed before its cluster
+            self._loading.callback(source.forget_tokenizer)
+            cluster = self._clusters[memory.pools_gpus]
+            self._loading.push(lambda failure, *_: None if failure else source.clean_up())
+            self._engines[source] = self._loading.enter_context(open_engine(source, memory, cluster))
+            self._cluster = cluster
+        return self._engines[source], self._cluster
+
+    def unload(self) -> None:
+        self._engines.clear()
+        self._loading.close()
+
+
+def _require_shared(files: Files, cluster: Cluster) -> None:
+    """Fails now, and not once a model has loaded, where the store cannot be written or workers cannot see it."""
+    marker = f"{LOCKS}/visible-{uuid.uuid4().hex}"
+    if cluster.client or files.local_path is None:
+        with files.temporary(marker):
+            cluster.require_on_workers(partial(files.exists, marker), files.location)

@@ -1,0 +1,57 @@
+"""A store's texts as a table, and tables as files for people."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from actstore.corpus.replies import prompt_and_reply
+from actstore.corpus.tables import REPLY_ID, TOKEN_IDS
+from actstore.messages import ActstoreError
+from actstore.query.source import Source
+from actstore.query.units import Columns
+from actstore.query.where import parse_where
+from actstore.spreadsheet import as_text
+from actstore.store.durable import write_durably
+from actstore.store.manifest import SPANS, Needed
+
+TEXT_ENDINGS = (".csv", ".tsv", ".jsonl")
+
+
+def texts_of(source: Source) -> pd.DataFrame:
+    manifest = source.manifest()
+    has_replies, corpus = SPANS + TOKEN_IDS in manifest.kinds, None
+    if manifest.is_segmented:
+        corpus = manifest.read(source.read_table, Needed(["text", *manifest.kinds["text_labels"]], spans=has_replies))
+    corpus = corpus or source.corpus()
+    return corpus.texts.assign(**prompt_and_reply(corpus) if has_replies else {})
+
+
+def export_texts(source: Source, path: Path, where: str | None) -> int:
+    """Returns how many. Labels are added to such a file by hand, so none is written over."""
+    if path.exists():
+        raise ActstoreError(f"{path} exists, and may hold labels. Delete it, or choose another --out.")
+    table = texts_of(source)
+    if parsed := parse_where(where):
+        columns = Columns(source.corpus(), None, "text")
+        if columns.levels(parsed) != {"text"}:
+            raise ActstoreError("Whole texts are written, so --where can name only their own columns.")
+        table = table[columns.passing(parsed, text=np.arange(len(table)))]
+    if SPANS + TOKEN_IDS in source.manifest().kinds:
+        table = table[list(dict.fromkeys([REPLY_ID, "prompt", "reply", *table.columns.drop("text")]))]
+    write_table(table, path)
+    return len(table)
+
+
+def write_table(table: pd.DataFrame, path: Path) -> None:
+    """By its ending: one of `TEXT_ENDINGS`, or `.parquet`."""
+    ending = path.suffix.lower()
+    if ending == ".parquet":
+        data = table.to_parquet(index=False)
+    elif ending == ".jsonl":
+        data = table.to_json(orient="records", lines=True, force_ascii=False).encode()
+    else:
+        words = table.select_dtypes(exclude=["number", "bool", "boolean"])
+        cells = table.assign(**{name: as_text(column.astype("str")) for name, column in words.items()})
+        data = cells.to_csv(index=False, sep="," if ending == ".csv" else "\t").encode()
+    write_durably(path, [data])

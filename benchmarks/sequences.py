@@ -1,0 +1,25 @@
+"""Probes that look for three planted tokens: what they find in longer texts, and their memory at ten times the texts."""
+
+from actstore.probes import open_results
+from benchmarks.harness import Bench, print_usage, run_command
+from tests.support.models import save_tiny
+from tests.support.planted import planted_texts
+
+WIDTH = 1024
+
+
+def run(bench: Bench) -> None:
+    with bench.scratch() as folder:
+        model, long = save_tiny(folder / "gpt2", "gpt2"), folder / "long.zarr"
+        planted_texts(model, long, [2000] * 100, width=WIDTH, strength=6, seed=1)
+        for count in (2500, 25_000):
+            store, out = folder / f"{count}.zarr", folder / str(count)
+            planted_texts(model, store, [50] * count, width=WIDTH, strength=6)
+            flags = (
+                "--tasks label --model planted --control none --probe max,attention,ridge --pool mean --max-steps 1500"
+            )
+            usage = run_command("probe", store, *flags.split(), "--test", long, "--out", out, watch_memory=True)
+            auroc = open_results(out).scores.pivot(index="probe", columns="test", values="auroc")
+            print_usage(
+                f"{count:,} texts of 50 tokens", usage, f"AUROC on those and on 2,000 tokens:\n{auroc.round(3)}"
+            )
