@@ -1,4 +1,4 @@
-"""Probes that look for three planted tokens: what they find in longer texts, and their memory at ten times the texts."""
+"""Probes that look for three planted tokens: what they find in long texts, and their memory at ten times as many."""
 
 from actstore.probes import open_results
 from benchmarks.harness import Bench, print_usage, run_command

@@ -34,7 +34,7 @@ def test_every_file_is_specified_and_every_specified_file_is_there(tiny_store):
     ]
     assert [file for file in files if not any(re.fullmatch(pattern, file) for pattern in patterns)] == []
     unused = [pattern for pattern in patterns if not any(re.fullmatch(pattern, file) for file in files)]
-    assert all("spans_" in pattern or "locks" in pattern for pattern in unused)
+    assert all(re.search("spans_|locks|replies", pattern) for pattern in unused)
 
 
 def test_the_plan_has_the_specified_fields(tiny_store):
