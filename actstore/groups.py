@@ -117,3 +117,16 @@ def runs_worth_copying(sources: np.ndarray, targets: np.ndarray, width: int) -> 
         sources[starts].tolist(), targets[starts].tolist(), np.diff(starts, append=len(sources)).tolist(), strict=True
     )
     return [(slice(source, source + size), slice(target, target + size)) for source, target, size in runs]
+
+
+def linked(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Numbers from 0 for the groups that result when rows that share a number in either array stay together."""
+    one, other = (np.unique(numbers, return_inverse=True)[1] for numbers in (one, other))
+    if np.array_equal(one, other):
+        return one
+    from scipy.sparse import coo_matrix
+    from scipy.sparse.csgraph import connected_components
+
+    other = one.max() + 1 + other
+    links = coo_matrix((np.ones(len(one), bool), (one, other)), shape=(other.max() + 1,) * 2)
+    return connected_components(links, directed=False)[1][one].astype(np.int64)

@@ -12,6 +12,7 @@ ON_REQUEST = [
     "pca",
     "trained",
     "service",
+    "search",
     "scale",
     "pairs",
     "words",

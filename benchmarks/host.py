@@ -17,7 +17,7 @@ from actstore.compute.buffers import Buffers
 from actstore.corpus import load_corpus
 from actstore.extract import estimate_extraction, writing
 from actstore.groups import Groups, blocks
-from actstore.probes.data.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
+from actstore.query.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
 from actstore.query.store import source_of
 from benchmarks.extraction import Cost, extraction_cost
 from benchmarks.harness import Bench

@@ -7,6 +7,9 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -18,10 +21,16 @@ LAYERS, SCATTERED_WORDS, REPEATS = "4-6", 100, 7
 
 
 def run(bench: Bench) -> None:
-    command = [sys.executable, "-m", "actstore", "serve", str(bench.gum_store()), "--port", "0"]
+    with serving(bench.gum_store()) as (url, server):
+        _measure(bench, server, url)
+
+
+@contextmanager
+def serving(store: Path) -> Iterator[tuple[str, psutil.Process]]:
+    command = [sys.executable, "-m", "actstore", "serve", str(store), "--port", "0"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            _measure(bench, server, re.findall(r"http://\S+", server.stderr.readline())[0])
+            yield re.findall(r"http://\S+", server.stderr.readline())[0], server
         finally:
             server.kill()
 

@@ -28,7 +28,7 @@ from actstore.options import format_numbers
 from actstore.probes.data.splits import random_for
 from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
 from actstore.probes.fitting.driver import run_analysis
-from actstore.probes.fitting.metrics import Bootstrap
+from actstore.results.bootstrap import Bootstrap
 from actstore.results.ledger import digest
 from actstore.results.view import Results
 from actstore.store.files import Location

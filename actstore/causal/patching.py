@@ -27,7 +27,7 @@ from actstore.options import parse_names
 from actstore.points import Point
 from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
 from actstore.probes.fitting.driver import run_analysis
-from actstore.probes.fitting.metrics import Bootstrap
+from actstore.results.bootstrap import Bootstrap
 from actstore.results.view import Results
 from actstore.store.files import Location
 

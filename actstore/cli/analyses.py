@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from actstore.cli.flags import Command, ModelName, MoreData, Out, StoreArgument, all_data, option, with_flags
+from actstore.cli.flags import Choice, Command, ModelName, MoreData, Out, StoreArgument, all_data, option, with_flags
 from actstore.probes.analyses import analyse, analysis_named
 
 if TYPE_CHECKING:
     from actstore.results import Results
 
-Choice = Annotated[str | None, option("Needed where the folder has several.", "NAME")]
 _PLACEMENT = ("workers", "gpus", "scheduler")
 
 

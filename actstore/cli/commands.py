@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from actstore.cli import analyses, stores
+from actstore.cli import analyses, search, stores
 from actstore.cli.flags import Command
 from actstore.probes.analyses import ANALYSES
 
@@ -45,6 +45,9 @@ GROUPS = {
     },
     "Using and sharing": {
         "score": Entry(analyses.score, "Apply a saved probe to new text, or to a store."),
+        "search": Entry(
+            search.search, "Find the top and bottom contexts of a probe or a dimension, or a token's neighbours."
+        ),
         "report": Entry(
             lambda: analyses.report, "Write report.html with the error analysis, and its figures as PDF and PNG."
         ),

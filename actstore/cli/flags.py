@@ -24,6 +24,7 @@ ModelName = Annotated[str, option("A short name (see `actstore models`), Hub id 
 Data = Annotated[list[str] | None, option("A file, a folder or ud:NAME@RELEASE; repeatable.", "[SPLIT=]FILE")]
 # What a shell makes of `--data *.conllu`.
 MoreData = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
+Choice = Annotated[str | None, option("Needed where there are several.", "NAME")]
 AsJson = Annotated[bool, option("Print JSON.", None, "--json")]
 
 

@@ -177,7 +177,9 @@ def serve(
     port: Annotated[int, typer.Option(help="0 takes any free one.", metavar="N")] = 8000,
     max_reply: Annotated[str, typer.Option(help="The largest slice.", metavar="SIZE")] = "16GB",
     max_requests: Annotated[int, typer.Option(help="Requests for data at once.", metavar="N", min=1)] = 128,
+    max_search: Annotated[str, typer.Option(help="The largest layer that is searched.", metavar="SIZE")] = "64GB",
 ) -> None:
     from actstore.service import Limits, serve
 
-    serve(store, results, host=host, port=port, limits=Limits(parse_size("--max-reply", max_reply), max_requests))
+    limits = Limits(parse_size("--max-reply", max_reply), max_requests, parse_size("--max-search", max_search))
+    serve(store, results, host=host, port=port, limits=limits)

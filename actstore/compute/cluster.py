@@ -43,7 +43,9 @@ class _Check:
 
 
 @contextmanager
-def open_cluster(placement: Placement, library: str | None, *, threads_per_worker: int = 1) -> Iterator[Cluster]:
+def open_cluster(
+    placement: Placement, library: str | None, *, threads_per_worker: int = 1, announces: bool = True
+) -> Iterator[Cluster]:
     """`library` is `torch` or `cupy`, whichever has to find the GPUs, or None for work that cannot use one."""
     with joined_cluster(placement, library) as joined:
         if joined:
@@ -52,7 +54,8 @@ def open_cluster(placement: Placement, library: str | None, *, threads_per_worke
             return
     chosen = local_gpus(placement, library)
     n_workers = count_local_workers(placement, chosen)
-    notify(f"Computing on {describe_devices(library, chosen if n_workers else chosen[:1], n_workers)}.")
+    if announces or chosen:
+        notify(f"Computing on {describe_devices(library, chosen if n_workers else chosen[:1], n_workers)}.")
     if not n_workers:
         yield Cluster(None, chosen[0] if chosen else None, 1, CPU_COUNT)
         return

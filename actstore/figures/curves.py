@@ -29,6 +29,14 @@ def is_per_head(table: pd.DataFrame) -> pd.Series:
     )
 
 
+def with_best_heads(summary: pd.DataFrame) -> pd.DataFrame:
+    """Of single heads, only the one that does best on validation."""
+    heads = summary[is_per_head(summary)]
+    merit = heads["validation_score"].fillna(main_score(heads)).fillna(float("-inf"))
+    best = merit.groupby([heads[name] for name in KEY if name not in ("head", "step")]).idxmax()
+    return summary.drop(index=heads.index.difference(best))
+
+
 def base_model(table: pd.DataFrame) -> pd.Series:
     return table["model"].str.replace("@.*", "", regex=True)
 

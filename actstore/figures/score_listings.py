@@ -4,8 +4,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from actstore.figures.curves import is_per_head, over_seeds, series_names
+from actstore.figures.curves import is_per_head, over_seeds, series_names, with_best_heads
 from actstore.figures.listing import Listing, number
+from actstore.results import Results
+from actstore.results.measures import TITLES
+from actstore.results.tables import KEY
 
 _BEST_HEADS_SHOWN = 10
 _SCORE_HEADINGS = {
@@ -13,10 +16,13 @@ _SCORE_HEADINGS = {
     "micro_f1": "micro-F1",
     "spearman": "Spearman",
     "auroc": "AUROC",
+    "average_precision": "AP",
     "recall": "recall",
     "fpr": "FPR",
     "control": "control",
     "selectivity": "selectivity",
+    "compression": "compression",
+    "n_dimensions": "k",
     "seed_sd": "seed SD",
 }
 
@@ -34,7 +40,13 @@ def score_listings(scores: pd.DataFrame) -> Iterator[Listing]:
         cells = {name: rows[name].astype(str) for name in places}
         cells["R2" if rows["accuracy"].isna().all() else "accuracy"] = rows["score"].map(number)
         cells["95% interval"] = rows["low"].map(number) + " " + rows["high"].map(number)
-        cells |= {title: rows[name].map(number) for name, title in _SCORE_HEADINGS.items() if rows[name].notna().any()}
+        cells |= {
+            title: rows[name].map(number)
+            for name, title in _SCORE_HEADINGS.items()
+            if name in rows and rows[name].notna().any()
+        }
+        if "k" in cells:
+            cells["k"] = rows["n_dimensions"].map("{:g}".format)
         first = rows.iloc[0]
         notes = [f"{first['n_train']:,.0f} train and {first['n_test']:,.0f} test examples"]
         if pd.notna(first["majority_accuracy"]):
@@ -49,16 +61,41 @@ def score_listings(scores: pd.DataFrame) -> Iterator[Listing]:
 
 
 def summary_listing(summary: pd.DataFrame) -> Listing:
-    rows = summary[~is_per_head(summary)]
-    best = rows["accuracy"].fillna(rows["r2"])
+    """Of single heads, only the best."""
+    rows = with_best_heads(summary)
     cells = {
         "task": rows["task"],
         "model": series_names(rows, ("model", "component", "head", "probe", "test", "seed")),
         "best layer": rows["best_layer"].astype(str) + rows["best_by"].map({"validation": "", "test": "*"}),
-        "score": best.map(number),
         "tied layers": rows["tied_layers"],
+        **_chosen_cells(rows),
+        "selectivity": rows["selectivity"].map(number),
         "expected layer": rows["expected_layer"].map(lambda value: number(value, ".1f")),
         "centre of gravity": rows["center_of_gravity"].map(lambda value: number(value, ".1f")),
     }
-    caption = "* chosen on test, as there are no validation rows." if (rows["best_by"] == "test").any() else ""
+    caption = "The best layer is chosen on validation examples, and scored on test examples."
+    if (rows["best_by"] == "test").any():
+        caption += " * Chosen on test, as there are no validation rows, so its score is too high."
     return Listing("Summary", caption, pd.DataFrame(cells))
+
+
+def further_listings(results: Results, run: str) -> Iterator[Listing]:
+    """Of baselines, and of `sparse` at its best layer."""
+    if len(rows := results.table("baselines", run=run)):
+        cells = {"task": rows["task"], "baseline": series_names(rows, ("baseline", "test", "seed"))}
+        yield Listing("Baselines", "They see the text, and no activations.", pd.DataFrame(cells | _chosen_cells(rows)))
+    if len(rows := results.table("sparsity", run=run)):
+        best = with_best_heads(results.table("summary", run=run)).rename(columns={"best_layer": "layer"})
+        rows = rows.merge(best[[*KEY, "layer"]])
+        cells = {"task": rows["task"], "model": series_names(rows, ("model", "component", "head", "test", "seed"))}
+        cells |= {"layer": rows["layer"], "k": rows["k"], **_chosen_cells(rows)}
+        cells["dimensions"] = rows["dimensions"].str.replace(r"^((?:\d+,){4}).+", r"\1…", regex=True)
+        yield Listing("Sparse probes", "On the k best dimensions of the best layer.", pd.DataFrame(cells))
+
+
+def _chosen_cells(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    def of_measure(suffix: str) -> pd.Series:
+        return pd.Series([number(row[row["chosen_by"] + suffix]) for _, row in rows.iterrows()], rows.index, str)
+
+    interval = of_measure("_low") + " " + of_measure("_high")
+    return {"measure": rows["chosen_by"].map(TITLES), "score": of_measure(""), "95% interval": interval}

@@ -14,20 +14,22 @@ import pandas as pd
 from actstore.corpus.tables import Corpus
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, require_choice
-from actstore.probes.data.features import HeldRows, LayerFeatures, Pooling, Subset
+from actstore.notebooks import as_html
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.methods.applying import predict, scores_in_blocks
 from actstore.probes.using.arrays import apply_to_array, has_one_score
 from actstore.probes.using.tables import Scoring
+from actstore.query.features import HeldRows, LayerFeatures, Pooling, Subset
+from actstore.query.matching import same_model_in
 from actstore.query.selection import HeadChoice, choose_heads, choose_layers
 from actstore.query.source import PoolingLayer, Source
 from actstore.results.saved import load_arrays, probe_path
-from actstore.results.summary import summarise
+from actstore.results.summary import best_row
 from actstore.results.view import open_results, without_superseded
 from actstore.store.files import Location
-from actstore.store.plan import ModelPlan
+from actstore.store.plan import ModelPlan, Recipe
 from actstore.tasks.catalogue import plain_task_name
 from actstore.tasks.examples import Examples
 
@@ -41,6 +43,16 @@ class SavedProbe:
 
     arrays: dict[str, np.ndarray]
     description: dict[str, Any]
+
+    def _repr_html_(self) -> str:
+        about = self.description
+        facts = {
+            name: about[name]
+            for name in ("task", "probe", "model", "component", "head", "layer", "positive", "threshold")
+        }
+        shapes = [{"array": name, "shape": array.shape} for name, array in self.arrays.items()]
+        tables = {"": pd.DataFrame([facts | {"labels": len(about["labels"])}]), "Weights": pd.DataFrame(shapes)}
+        return as_html("actstore probe", tables)
 
     @property
     def direction(self) -> np.ndarray:
@@ -112,6 +124,18 @@ def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Calla
     return partial(probe.predict, site.features([(source, plan)], site.layers))
 
 
+def stored_model(source: Source, about: dict[str, Any]) -> ModelPlan:
+    """The one that a saved probe was fitted on, read in the same way."""
+    probed = ModelPlan(about["model"], None, None, Recipe(**about["recipe"]), about["origin"], 1)
+    plan = same_model_in(source, probed, ("spacing", "bos", "final_norm", "max_length"))
+    if plan.recipe.where not in (None, *about["example_filters"], *about["token_filters"]):
+        raise ActstoreError(f"{plan.label} was extracted where {plan.recipe.where}, and the probe's own rows were not.")
+    templates = {plan.provenance.get("chat_template"), about["origin"]["chat_template"]}
+    if len(templates - {None}) > 1:
+        raise ActstoreError(f"{source.location} was read with another chat template than the probe's own.")
+    return plan
+
+
 def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> SavedProbe:
     """A saved probe, by the path of either of its files, or from a results folder.
 
@@ -126,7 +150,8 @@ def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> Sa
         path = path / probe_path(_choose(scores if equal.get("run") else without_superseded(scores), layer, equal))
         if not path.with_suffix(".json").exists():
             raise ActstoreError(
-                "This probe's weights were not saved. Fit it again with --save-probes all, and without --folds."
+                "This probe's weights were not saved. Fit it again with --save-probes all, without --folds, and for "
+                "single heads with --head-predictions. A scikit-learn estimator is never saved."
             )
     arrays, description = load_arrays(path)
     if description.get("probe") not in PROBES:
@@ -159,7 +184,7 @@ def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any]) -> An
     scores = one_curve(scores, equal)
     scores = scores[scores["test"] == ("test" if (scores["test"] == "test").any() else scores["test"].iloc[0])]
     layers = scores["layer"].astype(str)
-    wanted = summarise(scores)["best_layer"].iloc[0] if layer == "best" else layer
+    wanted = best_row(scores)["layer"] if layer == "best" else layer
     return scores[layers == require_choice("layer", str(wanted), layers)].iloc[0]
 
 

@@ -9,8 +9,9 @@ from typing import Any, Self
 from actstore.compute.placement import Placement
 from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
-from actstore.options import Names, Numbers, parse_numbers
+from actstore.options import Names, Numbers, parse_names, parse_numbers
 from actstore.query.where import parse_where
+from actstore.results.measures import TITLES
 from actstore.settings import setting
 
 MAX_SEEDS = 100
@@ -20,8 +21,20 @@ _BOUNDS: dict[str, tuple[float, float]] = {
 }
 DEFAULT_FPR, DEFAULT_WINDOW = 0.01, 16
 AGGREGATES = ("mean", "max", "window")
+BASELINES = ("ngrams", "length")
 # These choose which results to compute, or where, and change none of them.
-_NOT_IN_RUN = {"model", "component", "layers", "heads", "seeds", "task", "tasks", "probes", *Placement.names()}
+_NOT_IN_RUN = {
+    "model",
+    "component",
+    "layers",
+    "heads",
+    "seeds",
+    "task",
+    "tasks",
+    "probes",
+    "baselines",
+    *Placement.names(),
+}
 _SPELT_OUT_BY_STORES = {"test", "calibrate"}
 
 
@@ -78,12 +91,20 @@ class ProbeSettings(Selection):
     alpha: float | str = setting(
         "auto", "The L2 penalty of `ridge` and `logistic`. `auto` chooses it on validation rows.", "auto|NUMBER"
     )
+    choose_by: str | None = setting(
+        None,
+        f"What chooses penalties, stopping and the best layer: {', '.join(f'`{name}`' for name in TITLES)}. "
+        "Default: one that suits the labels.",
+        "METRIC",
+    )
     intercept: bool = setting(True, "Whether `ridge` has an intercept.", flag="--intercept/--no-intercept")
     control: str = setting(
         "type",
         "The control task: a random label per word `type`, the labels in a random order (`shuffle`), or `none`.",
         "type|shuffle|none",
     )
+    baselines: Names = setting((), "Also score these, which see only the text.", "ngrams,length", repeatable=True)
+    mdl: bool = setting(False, "Add the labels' description length, and its compression.")
     min_count: int = setting(1, "Keep examples whose form and label each occur this often.", "N")
     split_by: str | None = setting(
         None,
@@ -142,6 +163,13 @@ class ProbeSettings(Selection):
             raise ActstoreError("--aggregate and --window are about the scores of tokens: add --unit subword.")
         if self.pool and self.unit == "subword":
             raise ActstoreError("--unit subword pools nothing. --aggregate says how tokens' scores make a text's.")
+        if self.choose_by is not None:
+            name = self.choose_by.lower().replace("-", "_")
+            object.__setattr__(self, "choose_by", require_choice("--choose-by value", name, TITLES))
+        for name in parse_names(self.baselines):
+            require_choice("baseline", name, BASELINES)
+        if self.mdl and self.unit:
+            raise ActstoreError("--mdl codes one label for each row, so it does not go with --unit.")
         object.__setattr__(self, "alpha", _parse_alpha(self.alpha))
         object.__setattr__(self, "positive", None if self.positive is None else str(self.positive))
         for name, (least, most) in _BOUNDS.items():

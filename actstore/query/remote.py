@@ -12,9 +12,10 @@ from typing import Any
 
 import httpx
 import numpy as np
+import pandas as pd
 
 from actstore.compute.checksums import checksum
-from actstore.groups import Groups
+from actstore.groups import Groups, blocks
 from actstore.messages import ActstoreError, DamagedStoreError, require_choice
 from actstore.query.connection import Connection, read_into
 from actstore.query.source import Layer, Source
@@ -25,6 +26,7 @@ from actstore.store.root import require_readable
 
 TOKEN_VARIABLE = "ACTSTORE_TOKEN"
 MAX_ROWS_PER_REQUEST = 1 << 20  # groups and their members together
+MAX_QUERIES, MAX_HITS, MAX_SEARCH_BYTES = 1024, 10_000, 32 << 20  # of one request
 _STATE_SECONDS = 1
 
 
@@ -62,6 +64,17 @@ class RemoteSource(Source):
 
     def presence_check(self) -> Callable[[], bool]:
         return partial(_serves_corpus, self._connection, self.manifest().identity)
+
+    def searched_elsewhere(self, question: dict[str, Any], queries: np.ndarray) -> pd.DataFrame | None:
+        if "search" not in self._state().get("can", ()):  # a server of the first release
+            return None
+        at_once = min(MAX_QUERIES, MAX_HITS // question["k"], MAX_SEARCH_BYTES // (32 * queries.shape[1]))
+        tables = []
+        for some in blocks(len(queries), at_once):
+            body = json.dumps({**question, "directions": queries[some].tolist()}).encode()
+            found = self._connection.ask("search", lambda reply: json.loads(reply.read()), partial(bytes, body))
+            tables.append(pd.DataFrame(found).assign(query=np.add(found["query"], some.start)))
+        return pd.concat(tables, ignore_index=True).astype({"score": np.float32})
 
     def _read_manifest(self) -> Manifest:
         return Manifest.of(self._state()["manifest"])

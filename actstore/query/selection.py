@@ -96,6 +96,18 @@ def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, sk
     return [layer for layer in wanted if layer in stored.layers]
 
 
+def choose_layer(
+    source: Source, model: str | None, component: str, layer: Numbers | None, reader: str
+) -> tuple[ModelPlan, int]:
+    """For a `reader` that takes only one."""
+    plans = choose_models(source, model)
+    layers = choose_layers(plans[0], component, layer)
+    if len(plans) > 1 or len(layers) > 1:
+        choices = ", ".join(plan.label for plan in plans) if len(plans) > 1 else f"layers {format_numbers(layers)}"
+        raise ActstoreError(f"{reader} reads one layer of one model. Choose among {choices}.")
+    return plans[0], layers[0]
+
+
 def choose_heads(plan: ModelPlan, component: str, heads: Numbers | None) -> HeadChoice | None:
     if heads is None:
         return None

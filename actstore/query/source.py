@@ -97,6 +97,10 @@ class Source(Tables):
     @abstractmethod
     def _read_checked(self, path: str, checksum: int) -> bytes: ...
 
+    def searched_elsewhere(self, question: dict[str, Any], queries: np.ndarray) -> pd.DataFrame | None:
+        """None where the rows are to be read and searched here."""
+        return None
+
     def now(self) -> Self:
         """The store with the texts that it has now, whatever is appended later. One piece of work uses one of these."""
         pinned = copy.copy(self)

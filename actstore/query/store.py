@@ -5,14 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from actstore.messages import ActstoreError, require_choice
+from actstore.messages import require_choice
+from actstore.notebooks import as_html
 from actstore.options import Names, Numbers, format_numbers
 from actstore.query.batches import Batches, Shuffling
 from actstore.query.compact import CompactUnits
 from actstore.query.describe import describe
-from actstore.query.selection import StoredUnits, choose_layers, choose_models, choose_pool, choose_units
+from actstore.query.selection import StoredUnits, choose_layer, choose_models, choose_pool, choose_units
 from actstore.query.source import FileSource, Source
 from actstore.query.texts import texts_of
 from actstore.query.units import UNITS
@@ -34,6 +36,17 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<actstore store {self._source.location}: {', '.join(self._source.labels())}>"
+
+    def _repr_html_(self) -> str:
+        source, manifest = self._source, self._source.manifest()
+        rows = [
+            [plan.label, name, format_numbers(stored.layers), stored.width, stored.dtype, plan.recipe.unit, plan.n_rows]
+            for plan in map(source.plan, self.models)
+            for name, stored in plan.components.items()
+        ]
+        table = pd.DataFrame(rows, columns=["model", "component", "layers", "width", "dtype", "unit", "rows"])
+        size = f"{manifest.name}: {manifest.first_texts[-1]:,} texts and {manifest.first_words[-1]:,} words"
+        return as_html(f"actstore store {source.location}", {size: table})
 
     @property
     def models(self) -> list[str]:
@@ -106,12 +119,8 @@ class Store:
             buffer_bytes: How much is shuffled row by row at once. Up to three buffers are in memory.
         """
         source = self._source.now()
-        plans = choose_models(source, model)
-        layers = choose_layers(plans[0], component, layer)
-        if len(plans) > 1 or len(layers) > 1:
-            choices = ", ".join(plan.label for plan in plans) if len(plans) > 1 else f"layers {format_numbers(layers)}"
-            raise ActstoreError(f"batches reads one layer of one model. Choose among {choices}.")
-        plan, unit = plans[0], unit or plans[0].recipe.unit
+        plan, layer = choose_layer(source, model, component, layer, "batches")
+        unit = unit or plan.recipe.unit
         named = parse_where(plan.recipe.where, where)
         if unit == "subword" and not (named and "special" in named.names):
             where = str(parse_where(where, "not special"))
@@ -125,7 +134,39 @@ class Store:
             units = choose_units(source, plan, unit, pool, where).with_rows()
         run_rows = min(stored.chunk_rows, max(1, buffer_rows // _FEWEST_RUNS_IN_BUFFER))
         shuffling = Shuffling(batch_size, seed, rank, world_size, drop_last, run_rows, buffer_rows)
-        return Batches(source.readers(plan, component, layers)[layers[0]], units, shuffling, start)
+        return Batches(source.readers(plan, component, [layer])[layer], units, shuffling, start)
+
+    def top(
+        self,
+        direction: Any,
+        layer: int | None = None,
+        k: int = 20,
+        by: str = "dot",
+        *,
+        side: str = "top",
+        model: str | None = None,
+        component: str = "resid",
+        heads: Numbers | None = None,
+        unit: str | None = None,
+        pool: str | None = None,
+        where: str | None = None,
+        **placement: Any,
+    ) -> pd.DataFrame:
+        """The rows of one layer that score highest: their `token`, `text`, `start`, `end`, `form`, `context`, `score`.
+
+        Args:
+            direction: A `(dim,)` vector. For `(queries, dim)`, the column `query` numbers them.
+            layer: Needed where the store has several, as `model` is. The other selections are those of `select`.
+            k: How many rows for each query. Of equal ones, the earlier come first.
+            by: `dot` or `cosine`.
+            side: `top`, `bottom`, or `both` with the column `side`.
+            **placement: `workers`, `gpus` or `scheduler`. A served store is searched by its server instead.
+        """
+        from actstore.query.search import Question, search
+
+        question = Question(model, component, layer, heads, unit, pool, where, k, by, side)
+        found = search(self._source.now(), question, direction, **placement)
+        return found.drop(columns=["query"] * (len(np.shape(direction)) == 1) + ["side"] * (side != "both"))
 
 
 def open_store(store: Location) -> Store:

@@ -18,6 +18,7 @@ from actstore.figures.listing import Listing
 from actstore.probes.analyses import ANALYSES, analysis_named
 from actstore.report.html import template
 from actstore.results import Results, open_results
+from actstore.results.audit import audit_lines
 from actstore.results.folder import REPORT
 from actstore.results.tables import SUPERSEDED, file_of
 from actstore.results.view import current_results
@@ -64,7 +65,10 @@ def _write(everything: Results, full: bool | None) -> Path:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has fonts that matplotlib lacks
         sections, superseded = list(_sections(current_results(everything), in_full)), _superseded(everything)
-        page = template("report.html").render(sections=sections, superseded=superseded, svg=svg, in_full=in_full)
+        audit = list(audit_lines(current_results(everything).audit))
+        page = template("report.html").render(
+            sections=sections, superseded=superseded, audit=audit, svg=svg, in_full=in_full
+        )
     write_durably(everything.path / REPORT, [page.encode()])
     return everything.path / REPORT
 

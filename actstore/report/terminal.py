@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 from rich import box
 from rich.console import Console
@@ -11,11 +12,16 @@ from rich.table import Table
 from rich.text import Text
 
 from actstore.figures.listing import Listing
-from actstore.figures.score_listings import summary_listing
+from actstore.figures.score_listings import further_listings, summary_listing
 from actstore.messages import format_bytes
 from actstore.options import format_numbers
 from actstore.probes.analyses import analysis_named
+from actstore.query.contexts import in_context
 from actstore.results import Results
+from actstore.results.audit import audit_lines
+
+if TYPE_CHECKING:
+    from actstore.probes.searching import Sought
 
 _MOST_CURVES_PRINTED = 12
 _LABELS_SHOWN = 4
@@ -45,8 +51,27 @@ def print_results(results: Results) -> None:
         listings = list(analysis.listings(rows))
         if analysis.table == "scores":
             curves = listings if len(listings) <= _MOST_CURVES_PRINTED else []
-            listings = [*curves, summary_listing(results.table("summary", run=run))]
+            listings = [*curves, *further_listings(results, run), summary_listing(results.table("summary", run=run))]
         print_listings(listings)
+    if lines := [line for _, line, _ in audit_lines(results.audit)]:
+        print("Audit", *lines, "", sep="\n")
+
+
+def print_found(sought: "Sought", found: pd.DataFrame) -> None:
+    search = sought.search
+    place = f"{search.plan.label} {search.question.component} layer {search.features.layer}"
+    caption = f"Where {search.question.where}." if search.question.where else ""
+    if sought.itself is not None:
+        caption += (
+            " Like: " + in_context(search.source, search.plan, search.unit, np.array([sought.itself]))["context"][0]
+        )
+    for (query, side), rows in found.groupby(["query", "side"], sort=False):
+        cells = {"score": rows["score"].map("{:.4f}".format), "token": rows["token"], "text": rows["text"]}
+        cells["context"] = rows["context"].str.replace(r"[\s\x00-\x1f]+", " ", regex=True)
+        what = f"{side.capitalize()} of" if sought.itself is None else "Neighbours of"
+        print_listings(
+            [Listing(f"{what} {query} in {place}, by {search.question.by}", caption.strip(), pd.DataFrame(cells))]
+        )
 
 
 def print_info(info: dict[str, Any]) -> None:

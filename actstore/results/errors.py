@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
-from actstore.results.summary import summarise
+from actstore.notebooks import as_html
+from actstore.query.contexts import marked
+from actstore.results.summary import best_row
 
 ONE_OF_EACH = ("run", "task", "probe", "component", "head", "seed", "test")
 OPEN_TAGS = ("ADJ", "ADV", "INTJ", "NOUN", "PROPN", "VERB")
 CLOSED_TAGS = ("ADP", "AUX", "CCONJ", "CONJ", "DET", "NUM", "PART", "PRON", "SCONJ")
 FATES = ("always right", "learned", "relearned", "lost", "never right")
 _FREQUENCY_BANDS = {"1": 1, "2-3": 3, "4-10": 10, "11-100": 100, "over 100": np.inf}
-_CONTEXT_CHARACTERS = 60
 
 
 class Errors:
@@ -27,7 +28,7 @@ class Errors:
             raise ActstoreError(f"Error analysis is for classes, and {scores['task'].iloc[0]} has numbers or sets.")
         if not len(predictions):
             raise ActstoreError("These predictions were not kept. For single heads, probe with --head-predictions.")
-        self._best_layer = summarise(scores).set_index("model")["best_layer"].to_dict()
+        self._best_layer = {model: best_row(curve)["layer"] for model, curve in scores.groupby("model")}
         self._texts = texts
         self._names = pd.Index(sorted({*examples["label"].unique(), *predictions["predicted"].cat.categories}))
         codes = predictions.assign(code=predictions["predicted"].cat.set_categories(self._names).cat.codes)
@@ -40,6 +41,14 @@ class Errors:
         self._predicted = {model: table[model].sort_index(axis=1) for model in scores["model"].unique()}
         self._examples = examples.set_index("example").loc[table.index]
         self._truth = self._names.get_indexer(self._examples["label"])
+
+    def _repr_html_(self) -> str:
+        at_best = [
+            (model, self._best_layer[model], *np.bincount(right[self._best_layer[model]], minlength=2))
+            for model, right in self._right()
+        ]
+        tables = {"": pd.DataFrame(at_best, columns=["model", "best layer", "wrong", "right"])}
+        return as_html("actstore errors", tables | {"The most frequent confusions": self.confusions().head(8)})
 
     def accuracy_by(self, column: str) -> pd.DataFrame:
         """For each model and layer, by `label`, `upos`, or the `frequency` of the example's form in the corpus."""
@@ -153,19 +162,5 @@ class Errors:
         strings = examples[["corpus_identity", "text"]].merge(self._texts(), how="left")["string"]
         offsets = examples.reindex(columns=["start", "end", "start2", "end2"]).to_numpy(float)
         return examples[["text", "label"]].assign(
-            context=[_marked(*pair) for pair in zip(strings, offsets, strict=True)]
+            context=[marked(*pair) for pair in zip(strings, offsets, strict=True)]
         )
-
-
-def _marked(text: str, offsets: np.ndarray) -> str:
-    """The example's ranges in brackets, with a little of the text around them."""
-    marks = sorted((int(offset), "⟦⟧"[index % 2]) for index, offset in enumerate(offsets) if np.isfinite(offset))
-    if not marks:
-        return text[: 4 * _CONTEXT_CHARACTERS]
-    pieces, place = [], max(marks[0][0] - _CONTEXT_CHARACTERS, 0)
-    for offset, mark in marks:
-        pieces += [text[place:offset], mark]
-        place = offset
-    opening = "…" if marks[0][0] > _CONTEXT_CHARACTERS else ""
-    closing = "…" if place + _CONTEXT_CHARACTERS < len(text) else ""
-    return opening + "".join(pieces) + text[place : place + _CONTEXT_CHARACTERS] + closing

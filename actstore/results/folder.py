@@ -15,13 +15,17 @@ import pandas as pd
 from filelock import FileLock
 
 from actstore.messages import ActstoreError
+from actstore.options import format_numbers
+from actstore.results.differences import SavedPredictions
 from actstore.results.parquet import append_parquet, columns_of, encode_parquet, merge_parquet, read_parquet
 from actstore.results.runs import RUNS, RunBook
-from actstore.results.summary import summarise_with_marks, with_comparisons
+from actstore.results.summary import summarise, with_comparisons
 from actstore.results.tables import (
     APPENDED,
     FIRST_TABLES,
     IDENTIFYING,
+    KEY,
+    OF_PROBES,
     PARQUET,
     SUPERSEDED,
     file_of,
@@ -60,7 +64,7 @@ class ResultsFolder:
 
     def table_names(self) -> list[str]:
         of_runs = (entry["table"] for entry in self.runs.entries().values() if "table" in entry)
-        return list(dict.fromkeys([*FIRST_TABLES, *of_runs]))
+        return list(dict.fromkeys([*FIRST_TABLES, *OF_PROBES, *of_runs]))
 
     def add(self, **tables: pd.DataFrame) -> None:
         """Keep rows of several tables: all of them or, if this is cut short, none."""
@@ -106,6 +110,19 @@ class ResultsFolder:
         table = read_csv(path)
         return rows_with(table if SUPERSEDED in table else table.assign(**{SUPERSEDED: False}), only or {})
 
+    def summarise(self, scores: pd.DataFrame) -> pd.DataFrame:
+        return typed(summarise(scores, self._tied_layers))
+
+    def _tied_layers(self, curves: list[pd.DataFrame]) -> list[str]:
+        """A run's results never change, so what `summary.csv` says of the same layers holds, unless it is format 1."""
+        which, known = [name for name in KEY if name != "step"], {}
+        if "chosen_by" in (summary := self.read("summary")):
+            known = summary.set_index([*which, "layers"])["tied_layers"].to_dict()
+        keys = [(*curve.iloc[0][which], format_numbers(curve["layer"])) for curve in curves]
+        new = {key: curve for key, curve in zip(keys, curves, strict=True) if key not in known}
+        known |= zip(new, SavedPredictions(self.read).tied_layers(list(new.values())), strict=True)
+        return [known[key] for key in keys]
+
     def _finished_batches(self) -> list[Path]:
         return sorted(batch for batch in self._pending.glob("*") if batch.suffix != PARTIAL_SUFFIX)
 
@@ -137,7 +154,7 @@ class ResultsFolder:
         table = table.assign(**{SUPERSEDED: self.runs.superseded(table)})
         if name == "scores":
             table = with_comparisons(table)
-            write_csv(self.path / file_of("summary"), summarise_with_marks(table))
+            write_csv(self.path / file_of("summary"), self.summarise(table))
         write_csv(self.path / file_of(name), table[[*table.columns.drop(SUPERSEDED), SUPERSEDED]])
 
 

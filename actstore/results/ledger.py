@@ -91,7 +91,7 @@ class Ledger:
 
     def is_superseded(self, run: str, slot: str, row: Mapping[str, Any]) -> bool:
         """Whether a later call has taken its slot, or has seen one of its inputs changed."""
-        by_columns = [f"model {row['model']}", f"model {row.get('other_model')}", f"task {row.get('task')}"]
+        by_columns = [f"model {row.get('model')}", f"model {row.get('other_model')}", f"task {row.get('task')}"]
         names = [name for name in self.slots.get(run, {}).get(slot, by_columns) if name in self.inputs[run]]
         has_changed = any(self.latest.get(name, self.inputs[run][name]) != self.inputs[run][name] for name in names)
         return has_changed or self.current.get(slot, run) != run

@@ -1,30 +1,43 @@
 """What follows from the scores of several layers, seeds or probes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from actstore.options import format_numbers
+from actstore.results.measures import SIGNIFICANCE
 from actstore.results.tables import KEY, SUPERSEDED
 
 NONLINEAR_PROBES = ("mlp", "forest")
 _DEPTHS = np.arange(21) / 20
 _AT_BEST_LAYER = [
-    "accuracy",
-    "accuracy_low",
-    "accuracy_high",
-    "selectivity",
-    "macro_f1",
-    "auroc",
-    "recall",
-    "r2",
-    "spearman",
+    *("accuracy", "accuracy_low", "accuracy_high", "selectivity", "macro_f1", "auroc", "recall", "r2", "spearman"),
+    *("balanced_accuracy", "average_precision", "auroc_low", "auroc_high", "recall_low", "recall_high"),
+    *("r2_low", "r2_high", "validation_score", "majority_accuracy", "n_train", "n_test"),
 ]
+Ties = Callable[[list[pd.DataFrame]], list[str]]  # from curves to their `tied_layers`
 
 
-def metric_of(curve: pd.DataFrame) -> str:
-    return "r2" if curve["accuracy"].isna().all() else "accuracy"
+def measure_of(row: pd.Series) -> str:
+    """What a row of scores was chosen by. Format 1 does not say, since it knew one for each kind of label."""
+    return row.get("chosen_by") or ("r2" if pd.isna(row["accuracy"]) else "accuracy")
+
+
+def best_row(curve: pd.DataFrame) -> pd.Series:
+    """By validation where every row has any. Of equals, the lowest layer."""
+    curve = curve.sort_values("layer", kind="stable")
+    column = "validation_score" if curve["validation_score"].notna().all() else measure_of(curve.iloc[0])
+    return curve.iloc[int(np.argmax(curve[column].fillna(-np.inf)))]
+
+
+def is_at_chance(best: pd.Series, among: int) -> bool:
+    """`among` counts the rows that it is the best of, which matters where the test examples chose it."""
+    if pd.notna(p := best.get("p_chance", np.nan)):
+        return bool(p * (among if pd.isna(best["validation_score"]) else 1) >= SIGNIFICANCE)
+    name = measure_of(best)
+    return name in ("r2", "accuracy") and best[f"{name}_low"] <= (0 if name == "r2" else best["majority_accuracy"])
 
 
 def main_score(scores: pd.DataFrame) -> pd.Series:
@@ -46,20 +59,12 @@ def with_comparisons(scores: pd.DataFrame) -> pd.DataFrame:
     return scores.assign(seed_sd=across("seed")["score"].transform("std"), separability_gap=gap, delta=delta)
 
 
-def summarise(scores: pd.DataFrame) -> pd.DataFrame:
-    curves = scores.groupby(KEY, dropna=False, sort=False)
-    return pd.DataFrame(
-        [dict(zip(KEY, key, strict=True)) | _summarise(curve.sort_values("layer")) for key, curve in curves]
-    )
-
-
-def summarise_with_marks(scores: pd.DataFrame) -> pd.DataFrame:
+def summarise(scores: pd.DataFrame, ties: Ties) -> pd.DataFrame:
     """A curve that is partly superseded is summarised from the rest."""
     is_all_superseded = scores.groupby(KEY, dropna=False)[SUPERSEDED].transform("all")
     kept = scores[is_all_superseded | ~scores[SUPERSEDED]]
-    return summarise(kept).assign(
-        **{SUPERSEDED: kept.groupby(KEY, dropna=False, sort=False)[SUPERSEDED].all().to_numpy()}
-    )
+    curves = [curve.sort_values("layer") for _, curve in kept.groupby(KEY, dropna=False, sort=False)]
+    return pd.DataFrame([_summarise(curve, tied) for curve, tied in zip(curves, ties(curves), strict=True)])
 
 
 def model_correlations(scores: pd.DataFrame) -> pd.DataFrame:
@@ -88,20 +93,22 @@ def depth_statistics(layers: np.ndarray, scores: np.ndarray) -> tuple[float, flo
     return float(layers[1:] @ gains / gains.sum()), float(layers @ heights / heights.sum())
 
 
-def _summarise(curve: pd.DataFrame) -> dict[str, Any]:
-    metric = metric_of(curve)
-    by_validation = curve["validation_score"].notna().all()
-    best = curve.iloc[int(np.argmax(curve["validation_score" if by_validation else metric].fillna(-np.inf)))]
-    tied = curve["layer"][curve[metric] >= np.fmin(best[f"{metric}_low"], best[metric])]
-    expected, center = depth_statistics(curve["layer"].to_numpy(), curve[metric].to_numpy(float))
+def _summarise(curve: pd.DataFrame, tied: str) -> dict[str, Any]:
+    best = best_row(curve)
+    name, depths = measure_of(best), (np.nan, np.nan)
+    if not is_at_chance(best, len(curve)):
+        depths = depth_statistics(curve["layer"].to_numpy(), curve[name].to_numpy(float))
     return {
-        "metric": metric,
+        **best[KEY],
+        "metric": "r2" if name == "r2" else "accuracy",
         "layers": format_numbers(curve["layer"]),
         "best_layer": best["layer"],
-        "best_by": "validation" if by_validation else "test",
-        "tied_layers": format_numbers(tied),
-        "expected_layer": expected,
-        "center_of_gravity": center,
-        **best[_AT_BEST_LAYER],
+        "best_by": "validation" if curve["validation_score"].notna().all() else "test",
+        "tied_layers": tied,
+        "expected_layer": depths[0],
+        "center_of_gravity": depths[1],
+        **best.reindex(list(dict.fromkeys([*_AT_BEST_LAYER, f"{name}_low", f"{name}_high"]))),
+        "chosen_by": name,
         "extraction_where": best["extraction_where"],
+        SUPERSEDED: best[SUPERSEDED],
     }

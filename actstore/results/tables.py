@@ -14,19 +14,20 @@ from actstore.store.durable import write_durably
 SITE = ["run", "corpus", "model", "step", "component", "head", "task"]
 KEY = [*SITE, "probe", "seed", "test"]
 OTHER_SIDE = ["other_model", "other_component", "other_head", "other_layer"]
-IDENTIFYING = [*KEY, "layer", *OTHER_SIDE]
+IDENTIFYING = [*KEY, "baseline", "layer", *OTHER_SIDE]
 SUPERSEDED = "superseded"
 APPENDED = ("predictions", "variance")  # so large that each is a folder of Parquet files, which only grows
-PARQUET = ("texts", "examples", "splits", *APPENDED)
+PARQUET = ("texts", "examples", "splits", "checks", "baseline_predictions", *APPENDED)
 FIRST_TABLES = (*PARQUET, "mixing", "scores", "summary", "dimensionality", "similarity", "analogies", "steering")
+OF_PROBES = ("baselines", "sparsity")
 _TEXT = {
     *("run", "corpus", "model", "component", "head", "task", "probe", "test", "positive", "shape", "method"),
     *("extraction_where", "layers", "tied_layers", "best_by", "metric", "outlier_examples"),
     *("other_model", "other_component", "other_head", "a", "b", "c", "d"),
-    *("edit", "control", "where", "token", "preferred", "p_by"),
+    *("edit", "control", "where", "token", "preferred", "p_by", "chosen_by", "baseline", "dimensions"),
 }
 _WHOLE_NUMBERS = re.compile(
-    r"step|seed|position|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_rows|width"
+    r"k|step|seed|position|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_(test_)?rows|width"
 )
 
 

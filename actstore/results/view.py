@@ -1,34 +1,58 @@
 """Results as users read them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
+from actstore.notebooks import as_html
+from actstore.results.audit import audit, audit_lines
+from actstore.results.differences import SavedPredictions, difference
 from actstore.results.errors import ONE_OF_EACH, Errors
 from actstore.results.folder import ResultsFolder, in_order, rows_with
 from actstore.results.ledger import SLOT
-from actstore.results.summary import model_correlations, summarise_with_marks, with_comparisons
-from actstore.results.tables import IDENTIFYING, PARQUET, SUPERSEDED, typed
+from actstore.results.measures import TITLES
+from actstore.results.summary import best_row, measure_of, model_correlations, with_comparisons
+from actstore.results.tables import IDENTIFYING, OF_PROBES, PARQUET, SUPERSEDED, typed
 from actstore.store.files import Location
+from actstore.tasks.catalogue import plain_task_name
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _CHOSEN_BY = sorted([*IDENTIFYING, "corpus_identity"])
-_OF_SOME_PROBES = ("converged", "n_steps", "n_trees", "max_depth")
+_OF_SOME_PROBES = (
+    *("converged", "n_steps", "n_trees", "max_depth", "n_dimensions", "description_length", "compression"),
+    *(f"{name}_{end}" for name in ("balanced_accuracy", "macro_f1", "average_precision") for end in ("low", "high")),
+)
 _COMPARISONS = ("seed_sd", "separability_gap", "delta")
 
 
 class Results:
     """The tables of a results folder as DataFrames: all its rows, or those of the call that returned this."""
 
-    def __init__(self, folder: ResultsFolder, only: Mapping[str, pd.DataFrame | None] | None = None) -> None:
+    def __init__(
+        self,
+        folder: ResultsFolder,
+        only: Mapping[str, pd.DataFrame | None] | None = None,
+        baselines: Collection[str] | None = None,
+    ) -> None:
         """`only` has the runs to show, each with the places of its results, or None for all of them."""
-        self._folder, self._only = folder, only
+        self._folder, self._only, self._baselines = folder, only, baselines
 
     def __repr__(self) -> str:
         return f"<actstore results in {self.path}>"
+
+    def _repr_html_(self) -> str:
+        tables = {entry.get("table", "scores") for entry in self.runs.values()}
+        shown = {name: without_superseded(self.table(name)) for name in sorted(tables - {"scores"})}
+        if "scores" in tables and len(summary := without_superseded(self.summary)):
+            names = ["model", "component", "head", "task", "probe", "test", "best_layer", "tied_layers", "chosen_by"]
+            shown = {"summary": summary[[*names, *summary["chosen_by"].unique(), "selectivity"]], **shown}
+        return as_html(repr(self), shown, [line for _, line, _ in audit_lines(self.audit)])
 
     @property
     def path(self) -> Path:
@@ -75,6 +99,42 @@ class Results:
         """Pearson's r between every two models' scores over tasks and relative depths."""
         return model_correlations(without_superseded(self.scores))
 
+    @property
+    def audit(self) -> pd.DataFrame:
+        """A row for each check of each probe's best layer: whether it `passed`, or else the `finding` and `remedy`."""
+        return audit(without_superseded(self.scores), self.table("baselines"), self.runs, self._folder.read)
+
+    def difference(
+        self, first: Mapping[str, Any], second: Mapping[str, Any], *, metric: str | None = None, **equal: Any
+    ) -> pd.Series:
+        """A paired test on the test examples that two results share: `difference`, `low`, `high` and `p`.
+
+        Args:
+            first: The columns of `scores` that name one, such as `{"layer": 3}`, or `{"baseline": "ngrams"}`.
+                Without a layer, it is the best.
+            second: The one whose score is subtracted.
+            metric: Any that `choose_by` takes. Default: the one that the first was chosen by.
+            **equal: Columns that both have, such as `task="upos"`.
+        """
+        saved, rows, sides = SavedPredictions(self._folder.read), [], []
+        for side in (first, second):
+            table = "baselines" if "baseline" in side else "scores"
+            rows.append(self._one_result(table, {**equal, **side}))
+            name = "predictions" if table == "scores" else "baseline_predictions"
+            sides += [tested for _, tested in saved.tested(rows[-1], name)]
+        if len(sides) < 2:
+            raise ActstoreError("These predictions were not kept. For single heads, probe with --head-predictions.")
+        metric = require_choice("metric", metric or measure_of(rows[0].iloc[0]), TITLES)
+        if any(metric not in row or row[metric].isna().any() for row in rows):
+            raise ActstoreError(f"These results do not both have {metric}. Name another metric, or one task.")
+        return pd.Series(difference(sides[0], sides[1], metric)._asdict(), name=metric)
+
+    def plot(self) -> list["Figure"]:
+        """The report's own Matplotlib figures of these results. Each has its file's name as its label."""
+        from actstore.report.figures import figures_of
+
+        return figures_of(self if self._only is not None else current_results(self))
+
     def errors(self, task: str | None = None, **equal: Any) -> Errors:
         """The error analysis of one task and probe. Name any other column of `scores` that has several values."""
         scores = self.table("scores", **equal, **({"task": task} if task else {}))
@@ -97,12 +157,30 @@ class Results:
         only = {column: [value] for column, value in equal.items()}
         if require_choice("table", name, self._folder.table_names()) == "summary":
             scores = self._read("scores", only)
-            return typed(summarise_with_marks(scores)) if len(scores) else scores
+            return self._folder.summarise(scores) if len(scores) else scores
         return self._read(name, only)
+
+    def _one_result(self, table: str, equal: dict[str, Any]) -> pd.DataFrame:
+        rows = self.table(table) if "run" in equal else without_superseded(self.table(table))
+        if not len(rows):
+            raise ActstoreError(
+                f"These results have no {table}. Run `actstore probe{' --baselines' * (table != 'scores')}`."
+            )
+        for name, value in equal.items():
+            if require_choice("column to choose rows by", name, IDENTIFYING) in rows:
+                values = rows[name].astype(str)
+                wanted = plain_task_name(value, set(values)) if name == "task" else str(value)
+                rows = rows[values == require_choice(name, wanted, values.unique())]
+        for name in ("task", "model", "component", "head", "probe", "seed", "test", "run"):
+            if name in rows and rows[name].nunique() > 1:
+                raise ActstoreError(f"Choose one {name} among: {', '.join(rows[name].astype(str).unique())}.")
+        return rows if len(rows) == 1 else rows.loc[[best_row(rows).name]]
 
     def _read(self, name: str, only: dict[str, list]) -> pd.DataFrame:
         if self._only is None:
             return self._folder.read(name, only)
+        if name in ("baselines", "baseline_predictions") and self._baselines is not None:
+            only = only | {"baseline": [n for n in self._baselines if n in only.get("baseline", [n])] or [""]}
         runs = [run for run in self._only if run in only.get("run", [run])]
         # Scores are compared with one another before any is filtered out.
         table = self._folder.read(name, {**(only if name in PARQUET else {}), "run": runs or [""]})
@@ -138,7 +216,7 @@ def current_results(results: Results) -> Results:
     folder = results._folder
     only: dict[str, pd.DataFrame | None] = dict.fromkeys(folder.runs.entries())
     for name in folder.table_names():
-        if name not in (*PARQUET, "summary", "mixing"):
+        if name not in (*PARQUET, "summary", "mixing", *OF_PROBES):
             table = folder.read(name)
             for run in table.loc[table[SUPERSEDED].astype(bool), "run"].unique():
                 kept = without_superseded(table[table["run"] == run])

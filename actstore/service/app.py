@@ -13,7 +13,7 @@ from fastapi.staticfiles import StaticFiles
 from actstore.messages import ActstoreError, notify
 from actstore.query.connection import ERROR_KINDS
 from actstore.query.remote import TOKEN_VARIABLE
-from actstore.service import catalogue, findings, slices, tree
+from actstore.service import catalogue, findings, searches, slices, tree
 from actstore.service.guard import HEALTH, Guard, Limits, Refusal, is_loopback
 from actstore.service.served import Problem, Served
 from actstore.store.files import Location
@@ -43,7 +43,7 @@ def create_app(
         responses={status: {"model": Problem, "description": meaning} for status, meaning in _STATUSES.items()},
     )
     app.state.served = served
-    for module in (catalogue, slices, findings, tree):
+    for module in (catalogue, slices, searches, findings, tree):
         app.include_router(module.router, prefix="/v1")
 
     @app.get(HEALTH)

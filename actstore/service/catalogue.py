@@ -49,4 +49,5 @@ def _state(served: Served) -> dict[str, Any]:
             }
         except DamagedStoreError as error:
             models[label] = {"damage": str(error)}
-    return {"format_version": source.format_version(), "manifest": source.manifest().as_json(), "models": models}
+    manifest = source.manifest().as_json()
+    return {"format_version": source.format_version(), "manifest": manifest, "models": models, "can": ["search"]}

@@ -29,6 +29,8 @@ class Limits:
     """The largest slice."""
     requests: int = 128
     """How many requests for data may be under way at once."""
+    search_bytes: int = 64 * 10**9
+    """The largest layer that is searched, as float32."""
 
 
 @dataclass

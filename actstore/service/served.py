@@ -100,6 +100,15 @@ async def _served(request: Request) -> Served:
     return request.app.state.served
 
 
+async def body_of(request: Request, most: int, limit: str) -> bytearray:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > most:
+            raise Refusal(413, "limit", f"The request is over the limit of {limit}.")
+    return body
+
+
 def records(table: pd.DataFrame) -> list[dict[str, Any]]:
     """With null for NaN and infinity, which JSON lacks."""
     return list(json.loads(table.to_json(orient="records", double_precision=15)))

@@ -18,7 +18,7 @@ from actstore.query.projection import project
 from actstore.query.remote import MAX_ROWS_PER_REQUEST
 from actstore.query.selection import choose_layers
 from actstore.service.guard import Refusal
-from actstore.service.served import MAX_WHERE_CHARACTERS, Page, Paging, Served, TheStore, records
+from actstore.service.served import MAX_WHERE_CHARACTERS, Page, Paging, Served, TheStore, body_of, records
 
 router = APIRouter()
 MAX_POINTS = 5000
@@ -119,11 +119,7 @@ async def rows(
     served: TheStore, request: Request, model: str, version: str, component: str, layer: int, pool: _Pool
 ) -> StreamingResponse:
     """For `open_store`: pooled float32 rows. The body is int64: a count of groups, their sizes, then their rows."""
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > 8 * MAX_ROWS_PER_REQUEST:
-            raise Refusal(413, "limit", f"The request is over the limit of {MAX_ROWS_PER_REQUEST:,} numbers.")
+    body = await body_of(request, 8 * MAX_ROWS_PER_REQUEST, f"{MAX_ROWS_PER_REQUEST:,} numbers")
 
     def prepare() -> tuple[Iterator[memoryview], int]:
         plan = served.source.plan(model)

@@ -20,10 +20,10 @@ from actstore.models.sources import ModelSource
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window, Windows
 from actstore.models.trial import require_fitted_on, try_model
-from actstore.probes.data.features import HeldRows, LayerFeatures, Subset
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.saved import SavedProbe
 from actstore.probes.using.tables import Scoring
+from actstore.query.features import HeldRows, LayerFeatures, Subset
 from actstore.query.selection import HeadChoice
 from actstore.query.source import PoolingLayer, Tables
 from actstore.store.plan import ModelPlan

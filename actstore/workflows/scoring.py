@@ -15,15 +15,13 @@ from actstore.corpus.tables import PAIRS, TURNS, Corpus
 from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.probes.saved import SavedProbe, load_probe, predicting_from, settings_of_model
+from actstore.probes.saved import SavedProbe, load_probe, predicting_from, settings_of_model, stored_model
 from actstore.probes.using.tables import Scoring
-from actstore.query.matching import same_model_in
 from actstore.query.source import Source
 from actstore.query.store import Store, source_of
 from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.store.files import Location
-from actstore.store.plan import ModelPlan, Recipe
 
 _TREEBANK_TASKS = ("upos", "xpos", "lemma", "inflection", "feats", "pos", "chunk", "ner_tag")
 
@@ -75,7 +73,7 @@ def score(
         )
     about, scoring = results.description, Scoring(results.description, unit, aggregate, where)
     if source := _store_in(data):
-        corpus, plan = source.corpus(), _stored_model(source, about)
+        corpus, plan = source.corpus(), stored_model(source, about)
         _require_same_kind_of_text(about, corpus)
         table = scoring.table(source, plan, scoring.examples_in(corpus), predicting_from(results, source, plan))
     else:
@@ -110,17 +108,6 @@ def _store_in(data: Data) -> Source | None:
         is_url = re.fullmatch(r"\w+://\S+", os.fspath(location)) and isinstance(data, str | os.PathLike)
         return source_of(location) if is_url or os.path.isfile(os.path.join(location, "zarr.json")) else None
     return source_of(location) if isinstance(location, Store) else None
-
-
-def _stored_model(source: Source, about: dict[str, Any]) -> ModelPlan:
-    probed = ModelPlan(about["model"], None, None, Recipe(**about["recipe"]), about["origin"], 1)
-    plan = same_model_in(source, probed, ("spacing", "bos", "final_norm", "max_length"))
-    if plan.recipe.where not in (None, *about["example_filters"], *about["token_filters"]):
-        raise ActstoreError(f"{plan.label} was extracted where {plan.recipe.where}, and the probe's own rows were not.")
-    templates = {plan.provenance.get("chat_template"), about["origin"]["chat_template"]}
-    if len(templates - {None}) > 1:
-        raise ActstoreError(f"{source.location} was read with another chat template than the probe's own.")
-    return plan
 
 
 def _require_same_kind_of_text(about: dict[str, Any], corpus: Corpus) -> None:

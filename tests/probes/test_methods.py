@@ -245,4 +245,4 @@ def test_one_fold_that_does_not_converge_shows(store, monkeypatch, notices):
     monkeypatch.setattr(logistic._Standardised, "solve", lambda *given: (solve(*given)[0], next(calls) > 0))
     results = fitted(store, *planted_classes(300, 4, 2), "logistic", alpha=1, folds=5, control="none")
     assert (next(calls), results.scores["converged"][0]) == (5, 0)
-    assert "1 logistic fits did not converge" in notices.text
+    assert "did not converge at layers 0" in notices.text

@@ -10,7 +10,8 @@ from actstore import ActstoreError
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import ProbeSettings, fit_probes
 from actstore.probes.data.splits import split_examples
-from actstore.probes.fitting import metrics as own_metrics
+from actstore.results.bootstrap import Bootstrap
+from actstore.results.measures import Guesses, measure
 from actstore.results.summary import depth_statistics
 from actstore.tasks.labels import Labels
 from tests.support.data import given_splits, planted_classes, text_store
@@ -122,14 +123,16 @@ def test_another_store_must_hold_the_same_model_read_the_same_way(tiny, tiny_sto
 
 def test_the_interval_resamples_texts_not_words():
     correct, texts = np.repeat(np.arange(100) % 2, 50).astype(float), np.repeat(np.arange(100), 50)
-    low, high = own_metrics.Bootstrap(texts, 0).mean_interval(correct)
+    low, high = Bootstrap(texts, 0).mean_interval(correct)
     assert (low, high) == pytest.approx((0.5 - 1.96 * 0.05, 0.5 + 1.96 * 0.05), abs=0.015)
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), min_size=2, max_size=30))
 def test_auroc_with_ties(pairs):
     positive, score = map(np.array, zip(*pairs, (True, 1), (False, 1), strict=True))
-    assert own_metrics.auroc(positive, score) == pytest.approx(metrics.roc_auc_score(positive, score))
+    assert measure("auroc", Guesses(positive, positive, score, 1)).value == pytest.approx(
+        metrics.roc_auc_score(positive, score)
+    )
 
 
 def test_expected_layer_and_centre_of_gravity_by_hand():

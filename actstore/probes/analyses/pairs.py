@@ -13,11 +13,11 @@ from actstore.corpus.tables import SOURCE_COLUMN, SOURCE_ROW
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing, number
 from actstore.messages import ActstoreError
-from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
-from actstore.probes.fitting.metrics import Bootstrap
 from actstore.probes.settings import RowSelection
+from actstore.query.features import LayerFeatures, Subset
 from actstore.query.source import Source
+from actstore.results.bootstrap import Bootstrap
 from actstore.results.view import Results
 
 

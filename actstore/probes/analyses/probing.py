@@ -1,10 +1,11 @@
 """Fits many probes on many layers, leaving out what a results folder already has."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -14,20 +15,25 @@ from actstore.figures.comparisons import correlation_figures, mixing_figures
 from actstore.figures.drawing import Plot
 from actstore.figures.errors import error_items
 from actstore.figures.listing import Listing
-from actstore.figures.score_listings import score_listings, summary_listing
+from actstore.figures.score_listings import further_listings, score_listings, summary_listing
 from actstore.figures.scores import probe_figures
-from actstore.messages import ActstoreError, notify, require_choice
-from actstore.options import Names, format_numbers, parse_names
+from actstore.messages import ActstoreError, notify
+from actstore.options import Names, parse_names
 from actstore.probes.analyses import analyse
+from actstore.probes.analyses.baselines import baseline_tables, check_applies
+from actstore.probes.data.design import Design
+from actstore.probes.data.sites import Site
 from actstore.probes.fitting.analysis import Output, Recorded, Wanted
-from actstore.probes.fitting.kinds import PROBES
-from actstore.probes.fitting.problem import TRAIN, Outcome, Target
+from actstore.probes.fitting.experiment import Experiment
+from actstore.probes.fitting.kinds import PROBES, probes_of
+from actstore.probes.fitting.online_code import with_description_length
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target
 from actstore.probes.fitting.recording import CurveRecorder, record_design
 from actstore.probes.fitting.supervised import Curve, SupervisedAnalysis, by_curve
 from actstore.probes.saved import SavedProbe
 from actstore.probes.settings import ProbeSettings
-from actstore.query.outliers import OUTLIER_FACTOR
 from actstore.query.store import Store
+from actstore.results.audit import audit_lines
 from actstore.results.folder import ResultsFolder
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.view import Results
@@ -47,26 +53,31 @@ class ProbingSettings(ProbeSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not parse_names(self.probes) or not parse_names(self.tasks):
+        if not probes_of(self.probes) or not parse_names(self.tasks):
             raise ActstoreError("Name at least one task and one probe, as in --tasks upos --probe ridge.")
-        for name in parse_names(self.probes):
-            require_choice("probe", name, PROBES)
+
+    def for_workers(self) -> Self:
+        return replace(super().for_workers(), probes=("ridge",))  # a job that needs an estimator has its own
 
 
 def fit_probes(
-    store: Store | Location, tasks: Names, probes: Names = ("ridge",), *, out: Location | None = None, **settings: Any
+    store: Store | Location, tasks: Names, probes: Any = ("ridge",), *, out: Location | None = None, **settings: Any
 ) -> Results:
     """Fit probes, with their control tasks, on every selected model and layer.
 
     Args:
         store: A store, or its path or URL.
         tasks: Task or column names, such as `["upos", "length:regression"]`. `store.info()` lists them.
-        probes: Any of `ridge`, `logistic`, `mean-diff`, `mlp`, `forest`, `mix`, `bilstm`, `bilstm-mix`,
-            `attention` and `max`.
+        probes: Any of `ridge`, `logistic`, `mean-diff`, `sparse`, `mlp`, `forest`, `mix`, `bilstm`, `bilstm-mix`,
+            `attention` and `max`, and any scikit-learn classifier or regressor.
         out: A results folder to add to. What it already has is not computed again. Default: a temporary one.
         **settings: Any field of `ProbeSettings`, such as `layers="0-6"` or `alpha=0.01`.
     """
-    return analyse(Probing.name, store, out, tasks=parse_names(tasks), probes=parse_names(probes), **settings)
+    probes = list(probes) if isinstance(probes, Iterator) else probes  # they are looked at twice
+    results = analyse(Probing.name, store, out, tasks=parse_names(tasks), probes=probes, **settings)
+    for _, line, _ in audit_lines(results.audit):
+        notify(line)
+    return results
 
 
 class _Owner(NamedTuple):
@@ -79,26 +90,45 @@ class _Owner(NamedTuple):
 
 class Probing(SupervisedAnalysis):
     name, title = "probe", "Probes"
-    table, detail_tables = "scores", ("predictions", "mixing")
+    table, detail_tables = "scores", ("predictions", "mixing", "checks", "sparsity")
     settings_type: ClassVar[type[ProbingSettings]] = ProbingSettings
     settings: ProbingSettings
 
     def wanted(self) -> list[Wanted[Curve]]:
-        probes = [PROBES[name] for name in parse_names(self.settings.probes)]
-        wanted = list(self.wanted_of(parse_names(self.settings.tasks), probes, name_probe=True))
-        self._with_bos = {result.subject.site.plan.label for result in wanted if result.subject.site.plan.recipe.bos}
+        settings = self.settings
+        wanted = list(self.wanted_of(parse_names(settings.tasks), probes_of(settings.probes), name_probe=True))
+        self.baselines = parse_names(settings.baselines)
+        for curve in dict.fromkeys(result.subject for result in wanted):
+            for name in self.baselines:
+                check_applies(name, curve.experiment.design.data)
+        if self.baselines:
+            self._mention_further_baselines([result.subject.site for result in wanted])
         return wanted
 
     def prepare(self, folder: ResultsFolder, wanted: Sequence[Wanted[Curve]]) -> None:
-        seeds_recorded = set(folder.read(self.table)[["run", "task", "seed"]].itertuples(index=False, name=None))
-        tasks_recorded = {(run, task) for run, task, _ in seeds_recorded}
-        for result in wanted:
-            design = result.subject.experiment.design
-            task = result.run, design.data.task.name
-            if (*task, design.seed) not in seeds_recorded:
-                record_design(folder, result.run, design, with_examples=task not in tasks_recorded)
-                seeds_recorded.add((*task, design.seed))
-                tasks_recorded.add(task)
+        designs: dict[tuple[str, Design], list[Experiment]] = defaultdict(list)
+        for run, experiment in dict.fromkeys((result.run, result.subject.experiment) for result in wanted):
+            designs[run, experiment.design].append(experiment)
+        tasks_recorded = set(folder.read(self.table)[["run", "task"]].itertuples(index=False, name=None))
+        for (run, design), experiments in designs.items():
+            task, validates = design.data.task.name, _validating(experiments)
+            key: dict[str, list] = {"run": [run], "task": [task], "seed": [design.seed]}
+            marked = folder.read("splits", key, categorical=True).get("validates")
+            if marked is None or not len(marked) or marked.isna().any() or (validates.any() and not marked.any()):
+                record_design(folder, run, design, validates, with_examples=(run, task) not in tasks_recorded)
+                tasks_recorded.add((run, task))
+            done = set(folder.read("baselines", key)["baseline"]) if self.baselines else set()
+            for name in (name for name in self.baselines if name not in done):
+                folder.add(**baseline_tables(name, experiments[0].for_baselines(self.settings), self.settings, run))
+
+    def _mention_further_baselines(self, sites: Sequence[Site]) -> None:
+        labels, stored = {site.plan.label for site in sites}, self.stores.probed.labels()
+        for site in sites:
+            plan, untrained = site.plan, f"{site.plan.label.partition('@')[0]}@random"
+            if untrained in stored and untrained not in labels:
+                notify(f"The store has {untrained}. Add it to --model, and it serves as a baseline too.")
+            if 0 in plan.components[site.component].layers and 0 not in site.layers and plan.recipe.backend != "array":
+                notify("The store has layer 0. Add it to --layers, and it serves as a baseline too.")
 
     def jobs(self, missing: Sequence[Wanted[Curve]], cluster: Cluster) -> Iterator[Recorded]:
         """Folds of curves with the same probe, site, rows and missing layers share their jobs, and so their passes."""
@@ -115,6 +145,9 @@ class Probing(SupervisedAnalysis):
             work = self.work(first.curve, list(first.missing), experiment.rounds[fold].subsets, [], cluster, spread)
             for targets, owners in _in_groups(members, work.layers[0].width(work.subsets[TRAIN]), work.layers[0].views):
                 for job in experiment.probe.jobs(replace(work, targets=targets)):
+                    if self.settings.mdl:
+                        coded = partial(with_description_length, experiment.probe, replace(work, targets=targets))
+                        job = replace(job, finish=partial(coded, job.finish))
                     yield job, partial(_record, owners)
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
@@ -128,7 +161,12 @@ class Probing(SupervisedAnalysis):
         has_unrecorded = experiment.design.data.samples[0].token_filter or any(
             other.calibrates for other in self.stores.others
         )
-        if has_unrecorded or experiment.design.data.labels.kind == "set" or not path.with_suffix(".json").exists():
+        if (
+            has_unrecorded
+            or not _is_as_in_format_1(experiment)
+            or experiment.design.data.labels.kind == "set"
+            or not path.with_suffix(".json").exists()
+        ):
             return False
         probe = SavedProbe(*load_arrays(path))
         layers = site.features(self.stores.plans_like(site.plan), probe.description["layers"])
@@ -146,23 +184,11 @@ class Probing(SupervisedAnalysis):
                 return False
         return True
 
-    def remark_on(self, results: Results) -> None:
-        scores = results.scores
-        for (model, component), rows in scores[scores["outlier_rows"] > 0].groupby(["model", "component"]):
-            layers, most = format_numbers(set(rows["layer"])), rows["outlier_rows"].max()
-            notice = f"up to {most:,} training rows have over {OUTLIER_FACTOR} times the median norm."
-            if model not in self._with_bos:
-                notice += " They are usually a text's first token: extracting with --bos avoids them."
-            notify(f"{model} {component} layers {layers}: {notice}")
-        if "converged" in scores and (short := (scores["converged"] < 1).sum()):
-            notify(
-                f"Warning: {short:,} logistic fits did not converge, and scores.csv marks them. Give a larger --alpha."
-            )
-
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot | Listing]:
         scores, summary = results.table("scores", run=run), results.table("summary", run=run)
         yield summary_listing(summary)
+        yield from further_listings(results, run)
         yield from probe_figures(scores, summary)
         yield from mixing_figures(results.table("mixing", run=run), scores)
         yield from correlation_figures(scores)
@@ -172,6 +198,26 @@ class Probing(SupervisedAnalysis):
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
         return score_listings(rows)
+
+
+def _validating(experiments: Sequence[Experiment]) -> np.ndarray:
+    """`(examples, folds)`: the rows that any of these experiments of one design validates on."""
+    design = experiments[0].design
+    marks = np.zeros((len(design.split), len(design.folds)), bool)
+    for experiment in experiments:
+        for fold, fit in enumerate(experiment.rounds):
+            marks[fit.positions.get(VALIDATION, []), fold] = True
+    return marks
+
+
+def _is_as_in_format_1(experiment: Experiment) -> bool:
+    """Which chose by accuracy or R², and resampled the copies of a text apart."""
+    design, fit = experiment.design, experiment.rounds[0]
+    tested = [fit.positions[role] for role in fit.tests.values()]
+    has_copies = any(
+        len(np.unique(design.resampled[rows])) < len(np.unique(design.data.groups[rows])) for rows in tested
+    )
+    return experiment.measure in ("accuracy", "r2") and not has_copies
 
 
 def _in_groups(

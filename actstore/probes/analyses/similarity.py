@@ -18,7 +18,6 @@ from actstore.figures.listing import Listing, number
 from actstore.groups import blocks
 from actstore.messages import ActstoreError, notify
 from actstore.probes.analyses import analyse
-from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.data.splits import random_for
 from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
@@ -27,6 +26,7 @@ from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
 from actstore.probes.fitting.moments import add_outer
 from actstore.probes.fitting.passes import origin_of
 from actstore.probes.settings import RowSelection
+from actstore.query.features import LayerFeatures, Subset
 from actstore.query.outliers import OUTLIER_FACTOR, find_outliers
 from actstore.query.source import Source
 from actstore.query.store import Store

@@ -70,7 +70,7 @@ class Steering(SupervisedAnalysis):
     settings: SteeringSettings
     not_flags = (
         *("alpha", "intercept", "control", "folds", "test", "calibrate", "positive", "fpr", "save_probes"),
-        *("head_predictions", "unit", "aggregate", "window"),
+        *("head_predictions", "unit", "aggregate", "window", "choose_by", "baselines", "mdl"),
     )
 
     def wanted(self) -> list[Wanted[Curve]]:

@@ -10,7 +10,8 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from actstore.corpus.segmenting import WordRules
-from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, TOKEN_IDS, digest_of, map_categories
+from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, TOKEN_IDS, digest_of, map_categories, repeated
+from actstore.groups import linked
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.splits import Fold, random_for, split_examples
@@ -104,10 +105,28 @@ class TaskData:
                 groups = np.where(values == "", groups + len(values.categories), pd.factorize(values)[0])
             numbered.append(groups + (numbered[-1].max() + 1 if numbered else 0))
         groups = np.concatenate(numbered)
-        return _linked(groups, self.text_strings, self.store) if column == SOURCE_ROW else groups
+        return self.with_copies(groups, self.store) if column == SOURCE_ROW else groups
+
+    @cached_property
+    def group_values(self) -> np.ndarray:
+        """A number for each value of `group_by` that means the same in every store. -1 where there is none."""
+        if self.group_by is None:
+            return np.full(len(self.store), -1)
+        if self.group_by == SOURCE_ROW:  # which counts from 0 in each store
+            return self.groups
+        columns = [_column_if_there(sample, self.group_by, required=False) for sample in self.samples]
+        if any(column is None for column in columns):
+            notify(f"Warning: a further store has no column {self.group_by}, so it may share groups with train.")
+        empty = [repeated("", len(sample.examples)) for sample in self.samples]
+        values = union_categoricals([e if column is None else column for column, e in zip(columns, empty, strict=True)])
+        return np.where(values == "", -1, values.codes)
+
+    def with_copies(self, groups: np.ndarray, parts: np.ndarray) -> np.ndarray:
+        """Groups that have identical texts within one of these parts become one."""
+        return linked(groups, parts * (self.text_strings.max() + 1) + self.text_strings)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Design:
     data: TaskData
     seed: int
@@ -150,10 +169,16 @@ class Design:
             )
             for f in splits.folds
         ]
-        if settings.split_by != "example":
-            _warn_of_leaks(data, folds, groups if settings.group_by else None, settings)
         control = _control_labels(data, np.any([fold.train for fold in folds], axis=0), split, settings.control, seed)
         return cls(data, seed, split, folds, mask_of(stores.calibration), control)
+
+    @cached_property
+    def resampled(self) -> np.ndarray:
+        """A number for each example's group or text. Copies of a text are no further evidence, so they share one."""
+        data = self.data
+        if not data.group_by:
+            return data.text_strings
+        return data.with_copies(data.groups, data.store if len(self.folds) > 1 else pd.factorize(self.split)[0])
 
 
 def _has_rows_of_texts(sample: Sample, settings: ProbeSettings) -> bool:
@@ -164,15 +189,6 @@ def _has_rows_of_texts(sample: Sample, settings: ProbeSettings) -> bool:
 
 def _has_samples_of_prompts(sample: Sample, settings: ProbeSettings) -> bool:
     return settings.split_by != "example" and TOKEN_IDS in sample.examples.corpus.spans
-
-
-def _linked(groups: np.ndarray, texts: np.ndarray, stores: np.ndarray) -> np.ndarray:
-    """Groups of one store that share a text become one."""
-    from scipy.sparse import coo_matrix, csgraph
-
-    text_nodes = groups.max() + 1 + stores * (texts.max() + 1) + texts
-    links = coo_matrix((np.ones(len(groups), bool), (groups, text_nodes)), shape=(text_nodes.max() + 1,) * 2)
-    return csgraph.connected_components(links, directed=False)[1][groups].astype(np.int64)
 
 
 def _positive_name(task: str, labels: Labels, settings: ProbeSettings) -> str | None:
@@ -210,15 +226,6 @@ def _column_if_there(sample: Sample, name: str, required: bool) -> pd.Categorica
         if required:
             raise
         return None
-
-
-def _warn_of_leaks(data: TaskData, folds: list[Fold], groups: np.ndarray | None, settings: ProbeSettings) -> None:
-    for name in folds[0].tests:
-        for what, numbers in (("texts", data.text_strings), (f"groups of {settings.group_by}", groups)):
-            if numbers is not None:
-                shared = sum(len(np.intersect1d(numbers[fold.train], numbers[fold.tests[name]])) for fold in folds)
-                if shared:
-                    notify(f"Warning: {shared:,} identical {what} are both trained on and in {name}.")
 
 
 def _control_labels(data: TaskData, train: np.ndarray, split: np.ndarray, control: str, seed: int) -> np.ndarray | None:

@@ -12,12 +12,12 @@ import pandas as pd
 from actstore.corpus.tables import digest_of
 from actstore.groups import Groups, blocks
 from actstore.messages import notify
-from actstore.probes.data.features import BLOCK_ROWS, Pooling, Subset
 from actstore.probes.data.sample import Sample
+from actstore.query.contexts import text_strings
+from actstore.query.features import BLOCK_ROWS, Pooling, Subset
 from actstore.query.segments import look_up
 from actstore.query.selection import choose_pool, default_unit, units_in_segment
 from actstore.query.source import Source
-from actstore.store.manifest import Needed
 from actstore.store.plan import ModelPlan
 from actstore.tasks.examples import Examples
 
@@ -115,10 +115,7 @@ class SegmentedPopulation:
     def forms(self, numbers: np.ndarray) -> Sequence[str]:
         if self.unit == "word":
             return list(self._column("form", np.dtype(object), numbers))
-        manifest = self.source.manifest()
-        indices = np.searchsorted(manifest.first_texts, numbers, side="right") - 1
-        corpora = (manifest.read_segment(index, self.source.read_table, Needed(["text"])) for index in indices)
-        return [corpus.texts["text"][n - corpus.first_text] for corpus, n in zip(corpora, numbers, strict=True)]
+        return list(text_strings(self.source, numbers))
 
     def _column(self, name: str, dtype: np.dtype, numbers: np.ndarray) -> np.ndarray:
         return look_up(self.source, self.plan, self.unit, name, True, dtype, numbers)

@@ -11,7 +11,7 @@ import pandas as pd
 from actstore.corpus.tables import as_strings, digest_of
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify
-from actstore.probes.data.features import Pooling, Subset
+from actstore.query.features import Pooling, Subset
 from actstore.query.selection import choose_ranges, choose_units
 from actstore.query.source import Tables
 from actstore.query.units import Columns

@@ -7,8 +7,8 @@ from typing import Any
 from actstore.messages import ActstoreError
 from actstore.models.identity import Identity
 from actstore.options import parse_names
-from actstore.probes.data.features import LayerFeatures
 from actstore.probes.settings import Selection
+from actstore.query.features import LayerFeatures
 from actstore.query.selection import HeadChoice, choose_heads, choose_layers, choose_models
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from actstore.groups import Groups
-from actstore.probes.data.features import Pooling, Subset
 from actstore.probes.data.sample import Sample
+from actstore.query.features import Pooling, Subset
 from actstore.query.segments import table_of
 from actstore.query.selection import choose_units
 from actstore.query.source import Tables

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from actstore.probes.fitting import metrics
 from actstore.probes.fitting.experiment import Experiment, Round
 from actstore.probes.fitting.problem import VALIDATION, Outcome, Prediction
 from actstore.probes.fitting.scoring import calibrating_role, threshold_for
 from actstore.probes.settings import AGGREGATES, DEFAULT_WINDOW, ProbeSettings
+from actstore.results import metrics
 
 
 def aggregated(scores: np.ndarray, sizes: np.ndarray, how: str, window: int | None) -> np.ndarray:
@@ -67,4 +67,4 @@ def over_texts(
     }
     about = {"unit": settings.unit, "aggregate": how, "window": settings.window or DEFAULT_WINDOW, "cutoffs": cutoffs}
     about["thresholds"] = {name: value for name, value in thresholds.items() if not np.isnan(value)}
-    return replace(outcome, predictions=predictions, description=about)
+    return replace(outcome, predictions=predictions, description=outcome.description | about)

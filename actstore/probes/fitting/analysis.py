@@ -86,6 +86,7 @@ class Analysis(ABC, Generic[T]):
 
     settings: Placement
     sources: Sequence[Source] = ()  # the stores that its jobs read
+    baselines: Sequence[str] = ()  # those that this call asks for
 
     @abstractmethod
     def wanted(self) -> list[Wanted[T]]: ...

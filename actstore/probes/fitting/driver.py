@@ -52,7 +52,7 @@ class _Driver:
             for library, results in _grouped(missing, lambda result: result.library).items():
                 self._compute(library, results)
         by_run = _grouped(wanted, lambda result: result.run)
-        outcome = Results(folder, {run: _places(results) for run, results in by_run.items()})
+        outcome = Results(folder, {run: _places(results) for run, results in by_run.items()}, analysis.baselines)
         analysis.remark_on(outcome)
         return outcome
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import product
 
@@ -12,14 +12,15 @@ import numpy as np
 from actstore.corpus.tables import digest_of
 from actstore.messages import ActstoreError, notify
 from actstore.probes.data.design import Design, TaskData
-from actstore.probes.data.features import Subset
 from actstore.probes.data.sites import Site
 from actstore.probes.data.splits import Fold, random_for
 from actstore.probes.data.stores import Stores
 from actstore.probes.data.text_parts import TextParts
-from actstore.probes.fitting.kinds import Probe
+from actstore.probes.fitting.choosing import choose_measure
+from actstore.probes.fitting.kinds import PROBES, Probe
 from actstore.probes.fitting.problem import CALIBRATION, TRAIN, VALIDATION, Target
 from actstore.probes.settings import ProbeSettings
+from actstore.query.features import Subset
 from actstore.query.selection import choose_pool
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
@@ -62,17 +63,17 @@ class Experiment:
     design: Design
     probe: Probe
     rounds: list[Round]
+    measure: str
 
     @classmethod
     def of(cls, design: Design, probe: Probe, rows: Sequence[Rows], settings: ProbeSettings) -> Experiment:
         """`rows` are the examples' rows in each store."""
-        probe.check_takes(design.data)
-        sets_threshold = settings.wants_threshold and settings.calibrate is None
-        validates = probe.chooses(settings) or sets_threshold or isinstance(rows[0], TextParts)
+        probe.check_takes(design.data, settings)
+        validates = _validates(probe, settings)
         rounds = [_round(design, fold, rows, probe, validates) for fold in design.folds]
         for fit in rounds:
             _check_trainable(design.data, fit)
-        return cls(design, probe, rounds)
+        return cls(design, probe, rounds, choose_measure(design.data, settings))
 
     @cached_property
     def digest(self) -> str:
@@ -80,7 +81,17 @@ class Experiment:
         data = self.design.data
         positions = [digest_of([role], examples) for fold in self.rounds for role, examples in fold.positions.items()]
         tags = [words["upos"] for sample in data.samples if "upos" in (words := sample.examples.corpus.words)]
-        return digest_of([fold.digest for fold in self.rounds], positions, *tags)
+        return digest_of(
+            [*(fold.digest for fold in self.rounds), *self.probe.identity], positions, data.group_values, *tags
+        )
+
+    def for_baselines(self, settings: ProbeSettings) -> Experiment:
+        """With every example of the design as one row, so that it is the same whatever the model and the probe."""
+        rounds, needs_validation = [], _validates(PROBES["ridge"], settings)
+        for fold in self.design.folds:
+            masks = _masks(self.design, fold, carves=needs_validation and not fold.validation.any())
+            rounds.append(Round({role: np.flatnonzero(mask) for role, mask in masks.items() if mask.any()}, {}, {}))
+        return replace(self, rounds=rounds)
 
     def targets(self, fold: int, first: int, keep_weights: bool) -> list[Target]:
         """The task, then its control. `first` is the position that the task will have among a job's targets."""
@@ -93,7 +104,7 @@ class Experiment:
                 numbers = np.full(len(labels.names), -1, np.int32)
                 numbers[classes] = np.arange(len(classes))
                 values, n_outputs = numbers[values], len(classes)
-                if self.design.data.positive is not None and not is_control:
+                if self.design.data.positive in classes:
                     positive = int(numbers[self.design.data.positive])
             return Target(
                 kind=labels.kind,
@@ -104,6 +115,7 @@ class Experiment:
                 seed=self.design.seed,
                 control_of=first if is_control else None,
                 keep_weights=keep_weights and not is_control,
+                measure=self.measure,
             )
 
         control = self.design.control
@@ -167,11 +179,9 @@ def _rows_of(
 
 def _round(design: Design, fold: Fold, rows: Sequence[Rows], probe: Probe, needs_validation: bool) -> Round:
     usable = np.concatenate([subset.has_rows for subset in rows])
-    masks = {TRAIN: fold.train, VALIDATION: fold.validation, CALIBRATION: design.calibration}
-    masks |= {_TEST + name: mask for name, mask in fold.tests.items()}
-    if needs_validation and not (fold.validation & usable).any():
+    if carves := needs_validation and not (fold.validation & usable).any():
         notify("No dev split is free, so an eighth of train validates instead of training.")
-        masks |= {TRAIN: fold.train & ~fold.spare, VALIDATION: fold.spare}
+    masks = _masks(design, fold, carves)
     optional = {CALIBRATION, *([] if needs_validation else [VALIDATION])}
     positions, subsets, part_sizes = {}, {}, {}
     for role, mask in masks.items():
@@ -197,6 +207,17 @@ def _round(design: Design, fold: Fold, rows: Sequence[Rows], probe: Probe, needs
             "(the best layer, a penalty, when to stop) is close to chance."
         )
     return Round(positions, subsets, part_sizes)
+
+
+def _validates(probe: Probe, settings: ProbeSettings) -> bool:
+    sets_threshold = settings.wants_threshold and settings.calibrate is None
+    return probe.chooses(settings) or sets_threshold or settings.mdl or bool(settings.unit and not probe.reads_subwords)
+
+
+def _masks(design: Design, fold: Fold, carves: bool) -> dict[str, np.ndarray]:
+    masks = {TRAIN: fold.train, VALIDATION: fold.validation, CALIBRATION: design.calibration}
+    masks |= {_TEST + name: mask for name, mask in fold.tests.items()}
+    return masks | ({TRAIN: fold.train & ~fold.spare, VALIDATION: fold.spare} if carves else {})
 
 
 def _at_most(probe: Probe, train: np.ndarray, rows: Rows, seed: int) -> np.ndarray:

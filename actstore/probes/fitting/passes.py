@@ -9,9 +9,9 @@ import numpy as np
 
 from actstore.compute.arrays import ArrayBackend, array_backend
 from actstore.groups import blocks
-from actstore.probes.data.features import BLOCK_ROWS, LayerFeatures, Subset, block_rows
 from actstore.probes.fitting.moments import Accumulator, Moments, Outputs
 from actstore.probes.fitting.problem import Target
+from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset, block_rows
 
 _ORIGIN_ROWS = 64
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
-from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.settings import ProbeSettings
+from actstore.query.features import LayerFeatures, Subset
 
 TRAIN, VALIDATION, CALIBRATION = "train", "validation", "calibration"
 
@@ -27,6 +27,7 @@ class Target:
     seed: int
     control_of: int | None  # the position of the real target, for a control task
     keep_weights: bool
+    measure: str = "accuracy"  # what choices on validation rows maximise
 
     def is_scored_on(self, role: str) -> bool:
         return role != TRAIN and (self.control_of is None or role not in (VALIDATION, CALIBRATION))
@@ -45,6 +46,7 @@ class Work:
     spread: int  # how many workers one layer may occupy
     n_workers: int
     depth: int  # how many layers the component has
+    estimator: Any = None  # where the probe is scikit-learn's
 
     def at(self, layers: list[LayerFeatures]) -> Work:
         return replace(self, layers=layers)
@@ -71,31 +73,25 @@ class Outcome:
     weights: dict[str, np.ndarray] | None = None
     mixing: dict[int, float] = field(default_factory=dict)  # each mixed layer's share
     description: dict[str, Any] = field(default_factory=dict)  # further entries for its saved probe
+    by_size: dict[int, Outcome] = field(default_factory=dict)  # of `sparse`: with each number of dimensions
 
 
-def decide(backend: ArrayBackend, scores: Array, kind: str, positive: int | None, cutoff: float = 0.0) -> Prediction:
+def decide(
+    scores: Array, kind: str, positive: int | None, cutoff: float = 0.0, backend: ArrayBackend | None = None
+) -> Prediction:
     """From `(rows, outputs)` scores. `score` is the positive class's lead over the best other, or else the winner's."""
-    xp = backend.xp
+    xp, to_host = (backend.xp, backend.to_host) if backend else (np, np.asarray)
     if kind == "number":
-        values = backend.to_host(scores[:, 0]).astype(np.float64)
+        values = to_host(scores[:, 0]).astype(np.float64)
         return Prediction(values, values)
     if kind == "set":
-        return Prediction(backend.to_host(scores >= cutoff), np.full(len(scores), np.nan))
+        return Prediction(to_host(scores >= cutoff), np.full(len(scores), np.nan))
     if positive is None:
         score = scores.max(axis=1)
     else:
         others = xp.where(xp.arange(scores.shape[1]) == positive, -np.inf, scores)
         score = scores[:, positive] - others.max(axis=1)
-    return Prediction(
-        backend.to_host(scores.argmax(axis=1)).astype(np.int32), backend.to_host(score).astype(np.float64)
-    )
-
-
-def merit(target: Target, prediction: Prediction) -> float:
-    """What a choice on validation rows maximises."""
-    if target.kind == "number":
-        return -float(np.mean((prediction.predicted - target.validation) ** 2))
-    return float(np.mean(prediction.predicted == target.validation))
+    return Prediction(to_host(scores.argmax(axis=1)).astype(np.int32), to_host(score).astype(np.float64))
 
 
 def real_targets(targets: Sequence[Target]) -> Iterator[int]:

@@ -1,9 +1,9 @@
 """Turns probes' outcomes into rows of the results folder, as their jobs finish."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import describe_model
 from actstore.probes.fitting.aggregating import over_texts
 from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
+from actstore.probes.fitting.checks import Checks
 from actstore.probes.fitting.problem import TRAIN, Outcome
 from actstore.probes.fitting.scoring import TestSet
 from actstore.probes.fitting.supervised import Curve
@@ -43,7 +44,11 @@ class CurveRecorder:
     def receive(self, outcome: Outcome, fold: int, is_control: bool, output: Output) -> None:
         arrived, folds = self._arrived[outcome.layer], range(len(self._experiment.rounds))
         if (fit := self._experiment.rounds[fold]).part_sizes:
-            outcome = over_texts(outcome, self._experiment, fit, self._settings, is_control)
+            of_texts = partial(
+                over_texts, experiment=self._experiment, fit=fit, settings=self._settings, is_control=is_control
+            )
+            by_size = {size: of_texts(of_size) for size, of_size in outcome.by_size.items()}
+            outcome = replace(of_texts(outcome), by_size=by_size)
         arrived[outcome.view, is_control, fold] = outcome
         keys, has_control = self.missing[outcome.layer].keys, self._experiment.design.control is not None
         if len(arrived) < len(keys) * len(folds) * (2 if has_control else 1):
@@ -60,15 +65,19 @@ class CurveRecorder:
             "depth": layer / (plan.components[self._site.component].last_layer or 1),
             "extraction_where": plan.recipe.where,
         }
-        scores = []
+        scores, checks = [], []
         for name, test in self._tests.items():
             test_key = {**curve_key, "test": name, "layer": layer}
             scores.append({**test_key, **test.scores(real, control), **about_layer})
+            checks.append({**test_key, **self._checks[name].row(real, control)})
             if self._keeps_details:
-                predicted, score = test.predictions(real)
-                spelt = self._experiment.design.data.labels.spell(predicted).remove_unused_categories()
-                columns = {"example": test.positions, "predicted": spelt, "score": score}
-                output.tables["predictions"].append(keyed(test_key, columns))
+                output.tables["predictions"].append(predictions_table(test_key, test, real))
+            for size in real[0].by_size:
+                of_size = [outcome.by_size[size] for outcome in real]
+                dimensions = of_size[0].description["dimensions"] if len(real) == 1 else ""
+                row = {**test_key, "k": size, **test.scores(of_size), "dimensions": dimensions}
+                output.tables["sparsity"].append(pd.DataFrame([row]))
+        output.tables["checks"].append(pd.DataFrame(checks).astype({"step": "Int64"}))
         output.tables["scores"].append(pd.DataFrame(scores))
         if real[0].mixing:
             shares = pd.DataFrame([outcome.mixing for outcome in real]).mean()
@@ -86,6 +95,10 @@ class CurveRecorder:
     def _tests(self) -> dict[str, TestSet]:
         roles = self._experiment.rounds[0].tests
         return {name: TestSet(self._experiment, role, self._settings) for name, role in roles.items()}
+
+    @cached_property
+    def _checks(self) -> dict[str, Checks]:
+        return {name: Checks(test, name) for name, test in self._tests.items()}
 
     def _description(self, key: dict[str, Any], scores: Mapping[str, Any]) -> dict[str, Any]:
         data, fit = self._experiment.design.data, self._experiment.rounds[0]
@@ -111,10 +124,23 @@ class CurveRecorder:
         }
 
 
-def record_design(folder: ResultsFolder, run: str, design: Design, with_examples: bool) -> None:
+def predictions_table(key: dict[str, Any], test: TestSet, outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    guesses = test.guesses(outcomes)
+    spelt = test.experiment.design.data.labels.spell(guesses.predicted).remove_unused_categories()
+    return keyed(key, {"example": test.positions, "predicted": spelt, "score": guesses.score})
+
+
+def record_design(folder: ResultsFolder, run: str, design: Design, validates: np.ndarray, with_examples: bool) -> None:
+    """`validates` is `(examples, folds)`."""
     data = design.data
     key, split = {"run": run, "task": data.task.name}, pd.Categorical(design.split)
-    tables = {"splits": keyed({**key, "seed": design.seed}, {"example": np.arange(len(split)), "split": split})}
+    folds = repeated("", len(split))
+    if len(design.folds) > 1:
+        patterns, codes = np.unique(validates, axis=0, return_inverse=True)
+        folds = pd.Categorical.from_codes(codes.ravel(), [",".join(map(str, np.flatnonzero(p))) for p in patterns])
+    columns: dict[str, Any] = {"example": np.arange(len(split)), "split": split, "validates": validates.any(axis=1)}
+    columns |= {"validates_in": folds, "group": design.resampled}
+    tables = {"splits": keyed({**key, "seed": design.seed}, columns)}
     if with_examples:
         places = stack_tables([_places(sample) for sample in data.samples])
         columns = {"example": np.arange(len(split)), "split": split, "text": places.pop("text")}

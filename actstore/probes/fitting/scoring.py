@@ -6,20 +6,24 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from actstore.messages import notify
-from actstore.probes.fitting import metrics
+from actstore.probes.fitting.cues import guessed_by_cell
 from actstore.probes.fitting.experiment import Experiment, Round
 from actstore.probes.fitting.problem import CALIBRATION, TRAIN, VALIDATION, Outcome, Prediction
 from actstore.probes.settings import DEFAULT_FPR, ProbeSettings
+from actstore.results import metrics
+from actstore.results.bootstrap import FEWEST_BOOTSTRAP_GROUPS, Bootstrap
+from actstore.results.measures import Guesses, Measured, measure
 
 _FEWEST_TRUSTED_GROUPS = 15
 SCORE_COLUMNS = [
     *("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "micro_f1", "control_accuracy", "selectivity"),
     *("accuracy_unseen", "majority_accuracy", "type_accuracy", "auroc", "positive", "recall", "fpr", "threshold"),
     *("r2", "r2_low", "r2_high", "control_r2", "spearman", "validation_score", "alpha"),
-    *("n_train", "n_test", "n_classes", "outlier_rows"),
+    *("n_train", "n_test", "n_classes", "outlier_rows", "depth", "extraction_where"),
+    *("outlier_test_rows", "balanced_accuracy", "average_precision"),
+    *("auroc_low", "auroc_high", "recall_low", "recall_high", "chosen_by", "p_chance"),
 ]
 
 
@@ -35,58 +39,87 @@ class TestSet:
     def positions(self) -> np.ndarray:
         return self._positions(self.role)
 
-    def predictions(self, outcomes: Sequence[Outcome]) -> Prediction:
-        """Of the real task, from its outcome in each fold, with classes numbered as in the labels."""
-        return self._gathered(outcomes, self.role, self.experiment.design.data.labels.values)
+    def guesses(self, outcomes: Sequence[Outcome], *, of_control: bool = False, role: str | None = None) -> Guesses:
+        """From an outcome for each fold, with classes numbered as in the labels."""
+        design, role = self.experiment.design, role or self.role
+        values = np.asarray(design.control if of_control else design.data.labels.values)
+        parts = [outcome.predictions[role] for outcome in outcomes]
+        if design.data.labels.kind == "class":
+            pairs = zip(self.experiment.rounds, parts, strict=True)
+            parts = [part._replace(predicted=fit.classes(values)[part.predicted]) for fit, part in pairs]
+        return self._with_truth(parts, values, role)
 
-    def scores(self, real: Sequence[Outcome], control: Sequence[Outcome]) -> dict[str, Any]:
-        design, rounds = self.experiment.design, self.experiment.rounds
-        labels, prediction = design.data.labels, self.predictions(real)
-        truth, name = labels.values[self.positions], "r2" if labels.kind == "number" else "accuracy"
-        row: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan) | {"positive": ""}
-        row |= {key: float(np.median([outcome.details[key] for outcome in real])) for key in real[0].details}
-        if "converged" in row:
-            row["converged"] = float(all(outcome.details["converged"] for outcome in real))
+    def guessed_by(self, cells: Sequence[np.ndarray]) -> Guesses:
+        """By the usual label of each example's cell, from the cells of each fold."""
+        data, parts = self.experiment.design.data, []
+        for fit, of_fold in zip(self.experiment.rounds, cells, strict=True):
+            predicted, score = guessed_by_cell(data, of_fold, fit.positions[TRAIN])
+            parts.append(Prediction(predicted[fit.positions[self.role]], score[fit.positions[self.role]]))
+        return self._with_truth(parts, data.labels.values, self.role)
+
+    def measured(self, guesses: Guesses, name: str | None = None) -> Measured:
+        return measure(name or self.experiment.measure, guesses).by_group(self._groups)
+
+    @cached_property
+    def chance(self) -> Measured:
+        """What knowing nothing of an example gives."""
+        if (name := self.experiment.measure) == "r2":
+            return Measured(0.0, np.zeros(self._groups.max() + 1))
+        if name == "macro_f1":  # where guessing each label as often as it occurs beats always guessing one
+            truth = self._majority.truth
+            shares = truth.mean(axis=0) if truth.ndim == 2 else np.bincount(truth) / len(truth)
+            return Measured(metrics.share(shares[shares > 0]), np.zeros(self._groups.max() + 1))
+        return self.measured(self._majority)
+
+    def scores(self, real: Sequence[Outcome], control: Sequence[Outcome] = ()) -> dict[str, Any]:
+        rounds, labels, chosen_by = self.experiment.rounds, self.experiment.design.data.labels, self.experiment.measure
+        guesses, name = self.guesses(real), "r2" if labels.kind == "number" else "accuracy"
+        chosen, truth = self.measured(guesses), guesses.truth
+        row: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan) | {"positive": ""} | _details(real)
         row |= {
-            name: _main_metric(labels.kind, truth, prediction.predicted),
+            name: measure(name, guesses).value,
             "n_train": round(np.mean([len(fit.positions[TRAIN]) for fit in rounds])),
             "n_test": len(truth),
-            "outlier_rows": max(outcome.details.get("outlier_rows", np.nan) for outcome in real),
+            "chosen_by": chosen_by,
+            "p_chance": chosen.less(self.chance).p_ahead,
         }
         if labels.kind == "number":
-            row["r2_low"], row["r2_high"] = self._bootstrap.r2_interval(truth, prediction.predicted)
-            row["spearman"] = metrics.spearman(truth, prediction.predicted)
+            row["r2_low"], row["r2_high"] = self._bootstrap.r2_interval(truth, guesses.predicted)
+            row["spearman"] = metrics.spearman(truth, guesses.predicted)
         else:
-            row |= self._label_scores(truth, prediction.predicted)
-        if design.data.positive is not None:
-            row |= self._detection_scores(real, truth == design.data.positive, prediction.score)
-        if design.control is not None:
-            guessed = self._gathered(control, self.role, design.control).predicted
-            row[f"control_{name}"] = _main_metric(labels.kind, design.control[self.positions], guessed)
+            row |= self._label_scores(guesses)
+        if guesses.positive is not None:
+            row |= self._detection_scores(real, guesses)
+        if f"{chosen_by}_low" not in row:
+            row[f"{chosen_by}_low"], row[f"{chosen_by}_high"] = chosen.interval()
+        if control:
+            row[f"control_{name}"] = measure(name, self.guesses(control, of_control=True)).value
             row["selectivity"] = row[name] - row[f"control_{name}"]
-        if all(VALIDATION in fit.positions for fit in rounds):
-            guessed = self._gathered(real, VALIDATION, labels.values).predicted
-            row["validation_score"] = _main_metric(labels.kind, labels.values[self._positions(VALIDATION)], guessed)
+        if all(VALIDATION in outcome.predictions for outcome in real):
+            row["validation_score"] = measure(chosen_by, self.guesses(real, role=VALIDATION)).value
         return row
 
-    def _label_scores(self, truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    def _label_scores(self, guesses: Guesses) -> dict[str, float]:
+        truth, predicted = guesses.truth, guesses.predicted
         correct = (truth == predicted).reshape(len(truth), -1).mean(axis=1)
         low, high = self._bootstrap.mean_interval(correct)
-        scores = {"accuracy_low": low, "accuracy_high": high, "macro_f1": metrics.macro_f1(truth, predicted)}
+        scores = {"accuracy_low": low, "accuracy_high": high, "macro_f1": measure("macro_f1", guesses).value}
         if truth.ndim == 2:
             scores["micro_f1"] = metrics.micro_f1(truth, predicted)
+        else:
+            scores["balanced_accuracy"] = measure("balanced_accuracy", guesses).value
         return scores | {"accuracy_unseen": metrics.share(correct[self._unseen]), **self._baselines}
 
-    def _detection_scores(self, real: Sequence[Outcome], is_positive: np.ndarray, score: np.ndarray) -> dict[str, Any]:
-        data, rounds = self.experiment.design.data, self.experiment.rounds
-        # Fold by fold, since each fold's probe has a scale of its own.
-        ends = np.cumsum([len(fit.positions[self.role]) for fit in rounds])[:-1]
-        by_fold = list(map(metrics.auroc, np.split(is_positive, ends), np.split(score, ends)))
-        scores = {"positive": data.labels.names[data.positive or 0], "auroc": pd.Series(by_fold).mean()}
-        thresholds = [self._threshold(fit, outcome) for fit, outcome in zip(rounds, real, strict=True)]
+    def _detection_scores(self, real: Sequence[Outcome], guesses: Guesses) -> dict[str, Any]:
+        data, rounds, auroc = self.experiment.design.data, self.experiment.rounds, self.measured(guesses, "auroc")
+        scores = {"positive": data.labels.names[data.positive or 0], "auroc": auroc.value}
+        scores["auroc_low"], scores["auroc_high"] = auroc.interval()
+        scores["average_precision"] = measure("average_precision", guesses).value
+        thresholds = np.array([self._threshold(fit, outcome) for fit, outcome in zip(rounds, real, strict=True)])
         if np.isnan(thresholds).any():
             return scores
-        flagged = score > np.repeat(thresholds, [len(fit.positions[self.role]) for fit in rounds])
+        is_positive, flagged = guesses.truth == data.positive, guesses.score > thresholds[guesses.folds]
+        scores["recall_low"], scores["recall_high"] = self._bootstrap.ratio_interval(flagged & is_positive, is_positive)
         return scores | {
             "recall": metrics.share(flagged[is_positive]),
             "fpr": metrics.share(flagged[~is_positive]),
@@ -96,29 +129,31 @@ class TestSet:
     def _threshold(self, fit: Round, outcome: Outcome) -> float:
         data, role = self.experiment.design.data, calibrating_role(self.settings)
         negatives = np.zeros(0)
-        if role in fit.positions:
+        if role in outcome.predictions:
             negatives = outcome.predictions[role].score[data.labels.values[fit.positions[role]] != data.positive]
         return threshold_for(negatives, self.settings)
 
     def _positions(self, role: str) -> np.ndarray:
         return np.concatenate([fit.positions[role] for fit in self.experiment.rounds])
 
-    def _gathered(self, outcomes: Sequence[Outcome], role: str, values: np.ndarray) -> Prediction:
-        parts = [outcome.predictions[role] for outcome in outcomes]
-        if self.experiment.design.data.labels.kind == "class":
-            pairs = zip(self.experiment.rounds, parts, strict=True)
-            parts = [part._replace(predicted=fit.classes(values)[part.predicted]) for fit, part in pairs]
-        return Prediction.joined(parts)
+    def _with_truth(self, parts: Sequence[Prediction], values: np.ndarray, role: str) -> Guesses:
+        folds = np.repeat(np.arange(len(parts)), [len(part.score) for part in parts])
+        predicted, score = Prediction.joined(parts)
+        return Guesses(values[self._positions(role)], predicted, score, self.experiment.design.data.positive, folds)
 
     @cached_property
-    def _bootstrap(self) -> metrics.Bootstrap:
-        data = self.experiment.design.data
-        if (count := len(np.unique(data.groups[self.positions]))) < _FEWEST_TRUSTED_GROUPS:
-            effect = "missing" if count < metrics.FEWEST_BOOTSTRAP_GROUPS else "likely too narrow"
-            notify(
-                f"Warning: {data.task.name} is tested on only {count} texts or groups, so its intervals are {effect}."
-            )
-        return metrics.Bootstrap(data.groups[self.positions], self.experiment.design.seed)
+    def _groups(self) -> np.ndarray:
+        design = self.experiment.design
+        distinct, groups = np.unique(design.resampled[self.positions], return_inverse=True)
+        if (count := len(distinct)) < _FEWEST_TRUSTED_GROUPS:
+            effect = "missing" if count < FEWEST_BOOTSTRAP_GROUPS else "likely too narrow"
+            task = design.data.task.name
+            notify(f"Warning: {task} is tested on only {count} texts or groups, so its intervals are {effect}.")
+        return groups
+
+    @cached_property
+    def _bootstrap(self) -> Bootstrap:
+        return Bootstrap(self._groups, self.experiment.design.seed)
 
     @cached_property
     def _unseen(self) -> np.ndarray:
@@ -128,21 +163,18 @@ class TestSet:
         )
 
     @cached_property
+    def _majority(self) -> Guesses:
+        return self.guessed_by([np.zeros_like(self.experiment.design.data.types)] * len(self.experiment.rounds))
+
+    @cached_property
     def _baselines(self) -> dict[str, float]:
         data, rounds = self.experiment.design.data, self.experiment.rounds
-        values = data.labels.values.reshape(len(data.types), -1).astype(np.int64)
-        baselines: dict[str, float] = {
-            "n_classes": len(rounds[0].classes(values[:, 0])) if data.labels.kind == "class" else values.shape[1]
+        labels = data.labels
+        return {
+            "n_classes": len(rounds[0].classes(labels.values) if labels.kind == "class" else labels.names),
+            "majority_accuracy": measure("accuracy", self._majority).value,
+            "type_accuracy": measure("accuracy", self.guessed_by([data.types] * len(rounds))).value,
         }
-        for name, types in (("majority_accuracy", np.zeros_like(data.types)), ("type_accuracy", data.types)):
-            guesses = [
-                np.stack([_usual_label(column, types, fit.positions[TRAIN]) for column in values.T], axis=1)[
-                    fit.positions[self.role]
-                ]
-                for fit in rounds
-            ]
-            baselines[name] = metrics.share(np.concatenate(guesses) == values[self.positions])
-        return baselines
 
 
 def calibrating_role(settings: ProbeSettings) -> str:
@@ -159,16 +191,10 @@ def threshold_for(negatives: np.ndarray, settings: ProbeSettings) -> float:
     return metrics.threshold_at(negatives, fpr)
 
 
-def _main_metric(kind: str, truth: np.ndarray, predicted: np.ndarray) -> float:
-    return metrics.r2(truth, predicted) if kind == "number" else metrics.share(truth == predicted)
-
-
-def _usual_label(labels: np.ndarray, types: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """Each example's type's most frequent label in train. Ties and unseen types go to the commoner label."""
-    overall = np.bincount(labels[train])
-    pairs, counts = np.unique(types[train] * len(overall) + labels[train], return_counts=True)
-    table = pd.DataFrame({"type": pairs // len(overall), "label": pairs % len(overall), "count": counts})
-    best = table.iloc[np.lexsort([-overall[table["label"]], -counts])].drop_duplicates("type")
-    usual = np.full(types.max() + 1, overall.argmax())
-    usual[best["type"]] = best["label"]
-    return usual[types]
+def _details(of_folds: Sequence[Outcome]) -> dict[str, float]:
+    """The median over folds, or the worst where that matters."""
+    worst: dict[str, Any] = {"converged": min, "outlier_rows": max, "outlier_test_rows": max, "n_dimensions": max}
+    return {
+        name: float(worst.get(name, np.median)([outcome.details[name] for outcome in of_folds]))
+        for name in of_folds[0].details
+    }

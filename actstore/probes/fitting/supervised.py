@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from actstore.compute.cluster import Cluster
-from actstore.probes.data.features import Subset
+from actstore.messages import notify
+from actstore.probes.data.leaks import find_leaks
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.data.stores import Stores
 from actstore.probes.fitting.analysis import Analysis, Wanted
@@ -14,7 +15,9 @@ from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
 from actstore.probes.fitting.kinds import Probe
 from actstore.probes.fitting.problem import Target, Work
 from actstore.probes.settings import ProbeSettings
+from actstore.query.features import Subset
 from actstore.query.source import Source
+from actstore.results.folder import ResultsFolder
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,13 @@ class SupervisedAnalysis(Analysis[Curve]):
                 layers = site.layers_up_to(layer) if probe.mixes_layers else [layer]
                 grounds = maker.grounds([LayersRead(site, copies, layers)], task, design.data.digest, rows_used)
                 yield Wanted([{**place, "layer": layer} for place in places], grounds, curve, probe.library)
+
+    def prepare(self, folder: ResultsFolder, wanted: Sequence[Wanted[Curve]]) -> None:
+        """Warns of leaks, for an analysis that has no audit."""
+        for design in dict.fromkeys(result.subject.experiment.design for result in wanted):
+            for what, leak in find_leaks(design, next(iter(design.folds[0].tests))).items():
+                if leak.distinct and self.settings.split_by != "example":
+                    notify(f"Warning: {leak.distinct:,} identical {what} are both trained on and in test.")
 
     def work(
         self,

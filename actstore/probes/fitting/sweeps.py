@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from actstore.compute.arrays import ArrayBackend, array_backend
-from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.data.pieces import Piece
 from actstore.probes.fitting.moments import Accumulator
 from actstore.probes.fitting.passes import MomentPass
+from actstore.query.features import LayerFeatures, Subset
 from actstore.query.outliers import OUTLIER_FACTOR, NormCounts
 
 _SUSPECT_FACTOR = 4  # of a piece's own median, since that of all rows is known only at the end

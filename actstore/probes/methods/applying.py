@@ -1,29 +1,27 @@
 """Scores a fitted probe with the same function that later runs it from its saved arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from actstore.compute.arrays import array_backend
 from actstore.groups import blocks
-from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.fitting.problem import Outcome, Prediction, Work, decide
+from actstore.query.features import LayerFeatures, Subset
 
+T = TypeVar("T")
 Apply = Callable[[Mapping[str, np.ndarray], Sequence[LayerFeatures], Subset, int], np.ndarray]
 _ROWS_AT_ONCE = 512
 
 
-def scores_in_blocks(score: Callable[[Subset], np.ndarray], subset: Subset) -> Iterator[np.ndarray]:
+def scores_in_blocks(score: Callable[[Subset], T], subset: Subset) -> Iterator[T]:
     return (score(subset.take(rows)) for rows in blocks(len(subset), _ROWS_AT_ONCE))
 
 
 def predict(
     score: Callable[[Subset], np.ndarray], subset: Subset, kind: str, positive: int | None, cutoff: float = 0.0
 ) -> Prediction:
-    with array_backend(None) as host:
-        return Prediction.joined(
-            [decide(host, scores, kind, positive, cutoff) for scores in scores_in_blocks(score, subset)]
-        )
+    return Prediction.joined([decide(scores, kind, positive, cutoff) for scores in scores_in_blocks(score, subset)])
 
 
 def outcome_of(

@@ -14,12 +14,12 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 
 from actstore.compute.jobs import Job
-from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.fitting.problem import TRAIN, Outcome, Work
 from actstore.probes.methods import mix
 from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_subwords
 from actstore.probes.methods.mlp import perceptron_weights
 from actstore.probes.methods.training import Schedule, Weights, train_all
+from actstore.query.features import LayerFeatures, Subset
 
 USUAL = Schedule(
     hidden=256, batch_size=32, learning_rate=1e-3, weight_decay=0.01, patience=3, epochs=100, standardise=True

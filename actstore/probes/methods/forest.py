@@ -11,9 +11,10 @@ import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
 from actstore.compute.jobs import Job
-from actstore.probes.data.features import LayerFeatures, Subset
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work
+from actstore.probes.fitting.choosing import best_of, merit
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Prediction, Target, Work, decide
 from actstore.probes.methods.applying import outcome_of, scores_in_blocks
+from actstore.query.features import LayerFeatures, Subset
 
 TREES, DEPTHS = (50, 100, 200), (5, 10, 20, np.inf)
 _Forest = dict[str, np.ndarray]
@@ -75,16 +76,13 @@ def _grow(values: np.ndarray, target: Target, trees: int, depth: float) -> _Fore
 def _best_size(
     forest: _Forest, features: LayerFeatures, subset: Subset, view: int, target: Target
 ) -> tuple[int, float]:
-    def guesses(block: Subset) -> np.ndarray:
+    def predictions(block: Subset) -> list[Prediction]:
         by_depth = _votes(forest, features.read(block)[:, features.columns(block, view)], DEPTHS)
-        return np.stack(
-            [_class_scores(votes[..., :n].mean(axis=2)).argmax(axis=1) for votes, n in product(by_depth, TREES)], axis=1
-        )
+        scores = (_class_scores(votes[..., :n].mean(axis=2)) for votes, n in product(by_depth, TREES))
+        return [decide(of_size, target.kind, target.positive) for of_size in scores]
 
-    guessed = np.concatenate(list(scores_in_blocks(guesses, subset)))
-    depth, trees = list(product(DEPTHS, TREES))[
-        (guessed == np.asarray(target.validation)[:, None]).sum(axis=0).argmax()
-    ]
+    by_size = zip(*scores_in_blocks(predictions, subset), strict=True)
+    depth, trees = list(product(DEPTHS, TREES))[best_of([merit(target, Prediction.joined(some)) for some in by_size])]
     return trees, depth
 
 

@@ -12,8 +12,8 @@ import torch
 from actstore.compute.arrays import KEPT_SHARE
 from actstore.compute.jobs import prefetched
 from actstore.groups import Groups, blocks
-from actstore.probes.data.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset, combine
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
+from actstore.query.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset, combine
 
 HOLDING_BYTES = 256 << 20  # of one layer
 CPU = torch.device("cpu")

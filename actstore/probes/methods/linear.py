@@ -1,16 +1,17 @@
 """Fitted linear maps, and running them over the rows that they are scored on."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
-from actstore.probes.data.features import Block, LayerFeatures, Subset
 from actstore.probes.fitting.moments import Moments
 from actstore.probes.fitting.problem import TRAIN, Outcome, Prediction, Target, Work, decide
+from actstore.query.features import Block, LayerFeatures, Subset
+from actstore.query.outliers import find_outliers
 
 K = TypeVar("K", bound=Hashable)
 
@@ -39,7 +40,7 @@ class LinearMap:
         if id(self.origin) not in shared:
             shared[id(self.origin)] = values[:, self.columns] - self.origin
         scores = shared[id(self.origin)] @ self.weight + self.bias
-        return decide(self.backend, scores, self.target.kind, self.target.positive, self.cutoff)
+        return decide(scores, self.target.kind, self.target.positive, self.cutoff, self.backend)
 
     def weights(self) -> dict[str, np.ndarray]:
         weight, origin, bias = map(self.backend.to_host, (self.weight, self.origin, self.bias))
@@ -80,12 +81,22 @@ def outcomes_of(
         for (view, target), predictor in predictors.items()
         for keep in [work.targets[target].keep_weights]
     }
+    norms = []
+
+    def read(subset: Subset) -> Iterator[Block]:
+        for block in features.blocks(subset, backend):
+            norms.append(backend.to_host(block.norms))
+            yield block
+
     for role, subset in work.subsets.items():
         if wanted := {
             key: predictor for key, predictor in predictors.items() if work.targets[key[1]].is_scored_on(role)
         }:
-            for key, prediction in predict_all(wanted, features.blocks(subset, backend)).items():
+            for key, prediction in predict_all(wanted, read(subset)).items():
                 outcomes[key].predictions[role] = prediction
+    massive = len(find_outliers(np.concatenate(norms))) if norms else 0
+    for outcome in outcomes.values():
+        outcome.details["outlier_test_rows"] = massive
     return outcomes
 
 

@@ -12,11 +12,12 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend, array_backend
 from actstore.compute.jobs import Job
-from actstore.probes.data.features import Block
+from actstore.probes.fitting.choosing import Merit, best_of, merit
 from actstore.probes.fitting.moments import Moments
 from actstore.probes.fitting.passes import MomentPass
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work, merit
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work
 from actstore.probes.methods.linear import LinearMap, keep_class_means, outcomes_of, predict_all
+from actstore.query.features import Block
 from actstore.query.outliers import find_outliers
 
 ALPHAS = (1e4, 1e3, 1e2, 1e1, 1e0, 1e-1)  # each fit starts from the last
@@ -58,7 +59,7 @@ def _fit(work: Work, statistics: MomentPass) -> list[Outcome]:
         outcomes = outcomes_of(backend, work, statistics.features, predictors)
         keep_class_means(backend, work, moments, outcomes.values())
     for key, outcome in outcomes.items():
-        outcome.details = details[key]
+        outcome.details |= details[key]
     return list(outcomes.values())
 
 
@@ -83,7 +84,8 @@ class _Standardised:
         features, subset = self._work.layers[0], self._work.subsets[VALIDATION]
         fits = self._backend.can_keep(4 * len(subset) * features.views * features.width(subset), _KEPT_BYTES)
         kept: list[Block] | None = list(features.blocks(subset, self._backend)) if fits else None
-        merits: list[float] = []
+        merits: list[Merit] = []
+        fitted = []
         weights = None
         for alpha in ALPHAS:
             weights, converged = self.solve(target, alpha, weights)
@@ -91,11 +93,11 @@ class _Standardised:
                 {0: self.linear_map(target, weights)}, kept or features.blocks(subset, self._backend)
             )
             merits.append(merit(target, predictions[0]))
-            if np.argmax(merits) == len(merits) - 1:
-                best = alpha, (weights, converged)
-            elif max(merits[-2:]) < max(merits):
+            fitted.append((alpha, (weights, converged)))
+            values = [tried.value for tried in merits]
+            if max(values[-2:]) < max(values) - merits[0].tolerance:
                 break
-        return best
+        return fitted[best_of(merits)]
 
     def linear_map(self, target: Target, weights: Array) -> LinearMap:
         if target.kind == "class" and len(weights) == 1:

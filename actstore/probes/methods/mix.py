@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from actstore.compute.jobs import Job
-from actstore.probes.data.features import LayerFeatures, Subset, combine
 from actstore.probes.fitting.problem import TRAIN, Outcome, Work
 from actstore.probes.methods import mlp
 from actstore.probes.methods.applying import Apply, outcome_of
 from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_parts
 from actstore.probes.methods.training import Trained, Weights, train_all
+from actstore.query.features import LayerFeatures, Subset, combine
 
 LAYERS_PER_HOLDING = 4  # a holding of all the layers may be as large as this many holdings of one
 
@@ -58,7 +58,7 @@ def mixed_outcome(
     arrays |= {"layer_weights": shares, "gamma": arrays.pop("mixing_scale")}
     arrays |= {"mean": train.mean[: len(layers)].cpu().numpy(), "scale": train.scale[: len(layers)].cpu().numpy()}
     outcome = outcome_of(work, layers, 0, trained.target, arrays, apply)
-    outcome.details["n_steps"] = trained.steps
+    outcome.details |= trained.details
     outcome.mixing = (
         {features.layer: float(share) for features, share in zip(layers, shares, strict=True)} if work.below else {}
     )

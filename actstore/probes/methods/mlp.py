@@ -10,13 +10,13 @@ import torch
 from actstore.compute.jobs import Job
 from actstore.compute.onednn import weighted_sums
 from actstore.groups import blocks
-from actstore.probes.data.features import LayerFeatures, Subset
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work
 from actstore.probes.methods.applying import outcome_of
 from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_features
 from actstore.probes.methods.linear import raw_weights
 from actstore.probes.methods.training import Schedule, Weights, linear_weights, train_all
 from actstore.probes.settings import ProbeSettings
+from actstore.query.features import LayerFeatures, Subset
 
 USUAL = Schedule(
     hidden=64, batch_size=None, learning_rate=1e-3, weight_decay=0.01, patience=5, epochs=100, standardise=True
@@ -50,7 +50,7 @@ def fit(work: Work) -> list[Outcome]:
         arrays = trained.weights | {f"hidden_{name}": values for name, values in raw.items()}
         layer, view = divmod(trained.member, views)
         outcomes.append(outcome_of(work, [work.layers[layer]], view, trained.target, arrays, apply))
-        outcomes[-1].details["n_steps"] = trained.steps
+        outcomes[-1].details |= trained.details
     return outcomes
 
 

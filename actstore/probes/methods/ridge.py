@@ -3,6 +3,7 @@
 Minimises `|X W + b - Y|^2 + alpha |W|^2`. Every target of a layer shares one Gram matrix and its factorisations.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,10 +15,11 @@ from actstore.compute.arrays import WIDEST_SYMMETRIC, Array, ArrayBackend, array
 from actstore.compute.jobs import Job
 from actstore.groups import blocks
 from actstore.messages import ActstoreError
+from actstore.probes.fitting.choosing import Merit, best_of, merit
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.moments import Moments, add_outer
 from actstore.probes.fitting.passes import MomentPass, Tally
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work, merit, real_targets
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work, real_targets
 from actstore.probes.methods.linear import LinearMap, Predictor, keep_class_means, outcomes_of, predict_all
 from actstore.probes.methods.many_classes import WhitenedClasses, Whitener
 from actstore.query.outliers import find_outliers
@@ -53,7 +55,7 @@ def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
         outcomes = outcomes_of(backend, work, statistics.features, predictors)
         keep_class_means(backend, work, moments, outcomes.values())
     for key, outcome in outcomes.items():
-        outcome.details = {"alpha": alphas[key], "outlier_rows": outlier_rows}
+        outcome.details |= {"alpha": alphas[key], "outlier_rows": outlier_rows}
     return list(outcomes.values())
 
 
@@ -77,7 +79,7 @@ class _System:
         validation = work.subsets[VALIDATION]
         fits = self._backend.can_keep(4 * len(validation) * self._columns[-1].stop, _KEPT_VALIDATION_BYTES)
         kept = list(self._features.blocks(validation, self._backend)) if fits else None
-        best: dict[_Key, tuple[float, float]] = {}
+        tried: dict[_Key, dict[float, Merit]] = defaultdict(dict)
         for step in ALPHA_STEPS:
             alphas = [float(f"1e{round(np.log10(scale if scale > 0 else 1)) + step}") for scale in self._scales]
             predictors: dict[_Key, Predictor] = {}
@@ -86,15 +88,14 @@ class _System:
                     predictors |= self.solve(view, alphas[view], list(real_targets(work.targets)))
             rows = kept or self._features.blocks(validation, self._backend)
             for key, prediction in predict_all(predictors, rows).items():
-                value = merit(work.targets[key[1]], prediction)
-                if key not in best or value > best[key][0]:
-                    best[key] = value, alphas[key[0]]
+                tried[key][alphas[key[0]]] = merit(work.targets[key[1]], prediction)
+        best = {key: list(merits)[best_of(list(merits.values()))] for key, merits in tried.items()}
         if len(best) < len(views) * len(list(real_targets(work.targets))):
             raise _singular(self._features.layer, "auto")
         owners = [
             index if target.control_of is None else target.control_of for index, target in enumerate(work.targets)
         ]
-        return {(view, target): best[view, owner][1] for view in views for target, owner in enumerate(owners)}
+        return {(view, target): best[view, owner] for view in views for target, owner in enumerate(owners)}
 
     def solve(self, view: int, alpha: float, targets: Collection[int], last_use: bool = False) -> dict[_Key, Predictor]:
         backend, moments, columns = self._backend, self.moments, self._columns[view]

@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from actstore.compute.jobs import Job
 from actstore.groups import Groups, blocks
-from actstore.probes.data.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work
 from actstore.probes.methods import inputs
 from actstore.probes.methods.applying import outcome_of
 from actstore.probes.methods.inputs import Holding, Inputs, read_parts, standardisation, training_device
 from actstore.probes.methods.linear import raw_weights
 from actstore.probes.methods.training import Schedule, Weights, train_all
+from actstore.query.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
 
 USUAL = Schedule(
     hidden=0, batch_size=16, learning_rate=1e-2, weight_decay=0.01, patience=5, epochs=100, standardise=True
@@ -71,7 +71,7 @@ class Pooler:
             *query, weight = np.split(learnt.numpy() / spread, [1] if self.has_query else [])
             arrays = raw_weights(weight, origin, trained.weights["bias"]) | dict(zip(["query"], query, strict=False))
             outcomes.append(outcome_of(work, [layer], 0, index, arrays, self.apply))
-            outcomes[-1].details["n_steps"] = trained.steps
+            outcomes[-1].details |= trained.details
         return outcomes
 
 

@@ -7,7 +7,8 @@ and all see the same batches from the same start, so a result does not depend on
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from itertools import count
@@ -18,12 +19,14 @@ import torch
 from torch.nn import functional
 
 from actstore.messages import ActstoreError
-from actstore.probes.fitting.problem import Target, Work, real_targets
+from actstore.probes.fitting.choosing import NEGLIGIBLE, merit
+from actstore.probes.fitting.problem import Prediction, Target, Work, decide, real_targets
 from actstore.probes.methods.inputs import Inputs
 from actstore.probes.settings import ProbeSettings
 
 Weights = dict[str, torch.Tensor]
 _VALIDATION_ROWS = 512
+_SETTLED = 0.01  # a smaller gain in mean loss or in the measure at the last check is convergence
 _one_at_a_time = threading.Lock()  # dropout draws from the process's one random stream
 
 
@@ -64,6 +67,11 @@ class Trained:
     target: int
     weights: dict[str, np.ndarray]  # with `weight` and `bias` as its last layer, giving the target's own outputs
     steps: int
+    converged: bool  # false if it ran out of steps while it was still gaining
+
+    @property
+    def details(self) -> dict[str, float]:
+        return {"n_steps": self.steps, "converged": self.converged}
 
 
 def linear_weights(inputs: int, outputs: int, prefix: str = "") -> Weights:
@@ -76,14 +84,17 @@ def train_all(
     """A batched model for each task with its control."""
     for real in real_targets(work.targets):
         indices = [real, *(index for index, target in enumerate(work.targets) if target.control_of == real)]
-        labels = _Loss([work.targets[index] for index in indices], train.device)
+        by_measure = bool(work.settings.choose_by) or work.targets[real].measure not in ("accuracy", "r2")
+        labels = _Loss([work.targets[index] for index in indices], train.device, by_measure)
         with _seeded(work.targets[real].seed, train.device):
-            best, steps = _Training(network, members, labels, train, validation, schedule).run(work.targets[real].seed)
+            training = _Training(network, members, labels, train, validation, schedule)
+            best, steps = training.run(work.targets[real].seed)
         for member, position in np.ndindex(members, len(indices)):
             weights = labels.in_own_units(
                 position, {name: values[member, position].cpu().numpy() for name, values in best.items()}
             )
-            yield Trained(member, indices[position], weights, int(steps[member, position]))
+            converged = bool(training.last_gain[member, position] < _SETTLED)
+            yield Trained(member, indices[position], weights, int(steps[member, position]), converged)
 
 
 @contextmanager
@@ -94,8 +105,9 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 class _Loss:
-    def __init__(self, targets: Sequence[Target], device: torch.device) -> None:
+    def __init__(self, targets: Sequence[Target], device: torch.device, by_measure: bool) -> None:
         self._targets, self._kind = targets, targets[0].kind
+        self._by_measure = by_measure and self._kind != "number"  # whose loss is its measure
         self.count, self.outputs = len(targets), max(target.n_outputs for target in targets)
         self._mean, self._scale = 0.0, 1.0
         if self._kind == "number":
@@ -128,6 +140,20 @@ class _Loss:
         )
         return loss(scores, labels, reduction="none").mean(3).sum(2)
 
+    def on_validation(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> np.ndarray:
+        """`(members, targets)`, from each batch's scores and rows, in order. Training stops where it is lowest."""
+        loss, parts = torch.zeros((), device=self.train.device), defaultdict(list)
+        for scores, examples in batches:
+            loss = loss + self.summed_loss(scores, self.validation[:, examples])
+            for place in np.ndindex(*scores.shape[:2]) if self._by_measure else ():
+                target = self._targets[place[1]]
+                own = scores[place][:, : target.n_outputs].cpu().numpy()
+                parts[place].append(decide(own, target.kind, target.positive))
+        losses = loss.cpu().numpy().astype(np.float64) / self.validation.shape[1]
+        for place, some in parts.items():  # the loss then only settles ties
+            losses[place] = NEGLIGIBLE * losses[place] - merit(self._targets[place[1]], Prediction.joined(some)).value
+        return losses
+
     def in_own_units(self, target: int, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         outputs = self._targets[target].n_outputs
         weight, bias = (
@@ -155,6 +181,7 @@ class _Training:
         }
         self._best_loss = np.full((members, labels.count), np.inf)
         self._best_step, self._waited = np.zeros_like(self._best_loss, int), np.zeros_like(self._best_loss, int)
+        self.last_gain = np.zeros_like(self._best_loss)
         self._members = torch.arange(members, device=train.device)
         self._start({name: weight.clone() for name, weight in self._best.items()})
 
@@ -199,15 +226,14 @@ class _Training:
     @torch.no_grad()
     def _check(self, step: int) -> bool:
         """Keep what has improved, drop members that have stopped, and tell whether any are left."""
-        loss = sum(
-            self._labels.summed_loss(
-                self._network(self._weights, holding, batch, self._members, False), self._labels.validation[:, examples]
-            )
+        losses = self._labels.on_validation(
+            (self._network(self._weights, holding, batch, self._members, False), examples)
             for holding, batch, examples in self._validation.batches(_VALIDATION_ROWS)
         )
-        members, losses = self._members.cpu().numpy(), torch.as_tensor(loss).cpu().numpy()
+        members = self._members.cpu().numpy()
         going = self._waited[members] < self._schedule.patience
         running, targets = np.nonzero(going & (losses < self._best_loss[members]))
+        self.last_gain[members] = np.where(going, self._best_loss[members] - losses, 0)
         self._waited[members] += going
         improved = members[running], targets
         self._waited[improved], self._best_loss[improved], self._best_step[improved] = 0, losses[running, targets], step

@@ -18,12 +18,12 @@ from actstore.corpus.tables import (
     repeated,
 )
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.probes.data.features import Subset
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.text_parts import TextParts
 from actstore.probes.fitting.aggregating import of_texts
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.settings import AGGREGATES
+from actstore.query.features import Subset
 from actstore.query.source import Tables
 from actstore.query.units import UNITS, Columns, token_strings
 from actstore.query.where import parse_where

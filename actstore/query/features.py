@@ -20,6 +20,7 @@ from actstore.query.source import Layer
 
 BLOCK_ROWS = 2048
 _GPU_BLOCK_ROWS, _GPU_READERS = 4096, 6
+_MOST_BLOCK_BYTES = 128 << 20  # which only rows as wide as an autoencoder's features reach
 Empty = Callable[[tuple[int, int], np.dtype], np.ndarray]
 _buffers = Buffers()
 
@@ -102,16 +103,19 @@ class LayerFeatures:
     def read(self, subset: Subset) -> np.ndarray:
         return combine(np, self.vectors(subset), self.views)
 
-    def blocks(self, subset: Subset, backend: ArrayBackend) -> Iterator[Block]:
-        return self._gpu_blocks(subset, backend) if backend.on_gpu else self._cpu_blocks(subset)
+    def blocks(self, subset: Subset, backend: ArrayBackend, *, with_norms: bool = True) -> Iterator[Block]:
+        return self._gpu_blocks(subset, backend) if backend.on_gpu else self._cpu_blocks(subset, with_norms)
 
-    def _cpu_blocks(self, subset: Subset) -> Iterator[Block]:
+    def _at_most(self, rows: int) -> int:
+        return max(1, min(rows, _MOST_BLOCK_BYTES // (4 * self.readers[0].width)))
+
+    def _cpu_blocks(self, subset: Subset, with_norms: bool) -> Iterator[Block]:
         def read(rows: slice) -> Block:
             vectors = self.vectors(subset.take(rows), _buffers.empty)
-            norms = np.sqrt(np.max([np.vecdot(values, values) for values in vectors], axis=0))
+            norms = np.sqrt(np.max([np.vecdot(values, values) for values in vectors], axis=0)) if with_norms else None
             return Block(rows, combine(np, vectors, self.views), norms)
 
-        return prefetched(read, blocks(len(subset), BLOCK_ROWS))
+        return prefetched(read, blocks(len(subset), self._at_most(BLOCK_ROWS)))
 
     def _gpu_blocks(self, subset: Subset, backend: ArrayBackend) -> Iterator[Block]:
         xp = backend.xp
@@ -119,7 +123,7 @@ class LayerFeatures:
         def read(rows: slice) -> tuple[slice, list[np.ndarray]]:
             return rows, self.as_stored(subset.take(rows), backend.host_buffer)
 
-        for rows, stored in prefetched(read, blocks(len(subset), _GPU_BLOCK_ROWS), _GPU_READERS):
+        for rows, stored in prefetched(read, blocks(len(subset), self._at_most(_GPU_BLOCK_ROWS)), _GPU_READERS):
             vectors = [self.of_heads(xp.asarray(part).astype(np.float32, copy=False)) for part in stored]
             norms = xp.sqrt(xp.stack([(values * values).sum(axis=1) for values in vectors]).max(axis=0))
             yield Block(rows, combine(xp, vectors, self.views), norms)

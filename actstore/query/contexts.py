@@ -1,0 +1,57 @@
+"""Stored subwords, words and texts as people read them."""
+
+import numpy as np
+import pandas as pd
+
+from actstore.groups import grouped_by_range
+from actstore.query.segments import look_up, table_of
+from actstore.query.source import Source
+from actstore.store.manifest import Needed
+from actstore.store.plan import ModelPlan
+
+_CONTEXT_CHARACTERS = 60
+
+
+def in_context(source: Source, plan: ModelPlan, unit: str, items: np.ndarray) -> pd.DataFrame:
+    """Each one's `token`, `text`, `start`, `end`, `form` and `context`. Reads only the segments that hold them."""
+
+    def column(name: str) -> np.ndarray:
+        if source.manifest().is_segmented:
+            return look_up(source, plan, unit, name, True, np.dtype(np.int64), items)
+        return table_of(source, plan, unit)[name].to_numpy(np.int64)[items]
+
+    strings = text_strings(source, texts := column("text"))
+    if unit == "text":
+        start, end = 0 * texts, np.array([len(text) for text in strings], np.int64)
+        contexts = [marked(text, np.zeros(0)) for text in strings]
+    else:
+        start, end = column("start"), column("end")
+        contexts = list(map(marked, strings, np.stack([start, end], axis=1)))
+    forms = [text[first:stop] for text, first, stop in zip(strings, start, end, strict=True)]
+    return pd.DataFrame({"token": items, "text": texts, "start": start, "end": end, "form": forms, "context": contexts})
+
+
+def text_strings(source: Source, texts: np.ndarray) -> np.ndarray:
+    manifest, strings = source.manifest(), np.empty(len(texts), object)
+    for index, places in grouped_by_range(texts, manifest.first_texts):
+        corpus = (
+            manifest.read_segment(index, source.read_table, Needed(["text"]))
+            if manifest.is_segmented
+            else source.corpus()
+        )
+        strings[places] = corpus.texts["text"].iloc[texts[places] - corpus.first_text].to_numpy(object)
+    return strings
+
+
+def marked(text: str, offsets: np.ndarray) -> str:
+    """The example's ranges in brackets, with a little of the text around them."""
+    marks = sorted((int(offset), "⟦⟧"[index % 2]) for index, offset in enumerate(offsets) if np.isfinite(offset))
+    if not marks:
+        return text[: 4 * _CONTEXT_CHARACTERS] + "…" * (len(text) > 4 * _CONTEXT_CHARACTERS)
+    pieces, place = [], max(marks[0][0] - _CONTEXT_CHARACTERS, 0)
+    for offset, mark in marks:
+        pieces += [text[place:offset], mark]
+        place = offset
+    opening = "…" if marks[0][0] > _CONTEXT_CHARACTERS else ""
+    closing = "…" if place + _CONTEXT_CHARACTERS < len(text) else ""
+    return opening + "".join(pieces) + text[place : place + _CONTEXT_CHARACTERS] + closing

@@ -1,0 +1,36 @@
+"""The report's figures, for a notebook."""
+
+import base64
+import io
+from html import escape
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from actstore.figures.drawing import STYLE, Plot, fix_layout
+from actstore.probes.analyses import analysis_named
+from actstore.results import Results
+
+
+class _Figures(list[Figure]):
+    """A list that a notebook draws."""
+
+    def _repr_html_(self) -> str:
+        images = []
+        for figure in self:
+            figure.savefig(stream := io.BytesIO(), format="png", dpi=100)
+            source = base64.b64encode(stream.getvalue()).decode()
+            images.append(f'<p><img alt="{escape(str(figure.get_label()))}" src="data:image/png;base64,{source}"></p>')
+        return "".join(images)
+
+
+def figures_of(results: Results) -> list[Figure]:
+    figures = _Figures()
+    with matplotlib.rc_context(STYLE):
+        for run, entry in results.runs.items():
+            for item in analysis_named(entry["analysis"]).figures(results, run, False):
+                if isinstance(item, Plot):
+                    fix_layout(item.figure)
+                    item.figure.set_label(item.name)
+                    figures.append(item.figure)
+    return figures
