@@ -13,6 +13,8 @@ ON_REQUEST = [
     "trained",
     "service",
     "search",
+    "commits",
+    "sweep",
     "scale",
     "pairs",
     "words",
@@ -43,6 +45,8 @@ def main() -> None:
         "--batches", type=int, default=20, help="Of 32 sentences for extraction, and of 4 for headline."
     )
     parser.add_argument("--no-peers", action="store_true", help="Leave out TransformerLens, nnsight and himalaya.")
+    parser.add_argument("--against", type=Path, help="A checkout of another commit, for commits and sweep.")
+    parser.add_argument("--layers", type=int, help="How many of its 33 layers sweep takes.")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {*USUAL, *ON_REQUEST}:
         parser.error(f"unknown benchmark {unknown.pop()}")
@@ -55,6 +59,8 @@ def main() -> None:
         arguments.models.split(","),
         not arguments.no_peers,
         arguments.batches,
+        against=arguments.against and arguments.against.absolute(),
+        layers=arguments.layers,
     )
     bench.work.mkdir(parents=True, exist_ok=True)
     print(describe_machine(bench))

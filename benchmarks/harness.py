@@ -19,7 +19,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+import xarray as xr
 
+from actstore import open_store
 from actstore.extract import extract_activations
 from actstore.models.kernels import use_fast_kernels
 from actstore.store.durable import sync_folder
@@ -37,6 +39,8 @@ class Bench:
     peers: bool
     batches: int = 20
     disk_test_bytes: int = 1 << 30
+    against: Path | None = None  # a checkout of another commit
+    layers: int | None = None
 
     @property
     def gum(self) -> list[str]:
@@ -47,6 +51,9 @@ class Bench:
     def gum_store(self) -> Path:
         extract_activations(self.models[0], self.gum, self.work / "gum.zarr", spacing="words", final_norm=True)
         return self.work / "gum.zarr"
+
+    def gum_words(self) -> xr.DataArray:
+        return open_store(self.gum_store()).select(self.models[0])
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -64,6 +71,24 @@ class Bench:
             for name, contender in contenders.items():
                 seconds[name].append(contender())
         return {name: statistics.median(times) for name, times in seconds.items()}
+
+    def compare_commits(self, title: str, operations: float, *command: object, repeats: int | None = None) -> None:
+        """A whole command into an empty results folder, here and in any other checkout."""
+        peaks: dict[Path | None, int] = {}
+
+        def run(checkout: Path | None) -> float:
+            with self.scratch() as out:
+                usage = run_command(*command, "--out", out, watch_memory=True, checkout=checkout)
+            peaks[checkout] = max(peaks.get(checkout, 0), usage.resident)
+            return usage.seconds
+
+        checkouts = {"actstore": None} | ({str(self.against): self.against} if self.against else {})
+        seconds = self.medians({name: partial(run, checkout) for name, checkout in checkouts.items()}, repeats)
+        print_comparison(title, seconds, self.share_of_matmul(operations))
+        print(f"  peak memory: {' and '.join(f'{peak / 1e9:.2f} GB' for peak in peaks.values())}")
+
+    def share_of_matmul(self, operations: float) -> Callable[[float], str]:
+        return lambda seconds: f"{operations / seconds / self.matmul_rate:.0%} of matrix multiply"
 
     @cached_property
     def matmul_rate(self) -> float:
@@ -120,11 +145,13 @@ class Usage:
     anonymous: int  # the same without file mappings, which the system can drop at any time
 
 
-def run_command(*arguments: object, watch_memory: bool = False) -> Usage:
+def run_command(*arguments: object, watch_memory: bool = False, checkout: Path | None = None) -> Usage:
     """Run `actstore` as a user would, as a whole process. Watching its memory takes a little of its time."""
     start, resident, anonymous = time.perf_counter(), 0, 0
     with tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen([sys.executable, "-m", "actstore", *map(str, arguments)], stdout=log, stderr=log)
+        process = psutil.Popen(
+            [sys.executable, "-m", "actstore", *map(str, arguments)], stdout=log, stderr=log, cwd=checkout
+        )
         while watch_memory and process.poll() is None:
             with suppress(psutil.Error):
                 uses = [member.memory_info() for member in (process, *process.children(recursive=True))]

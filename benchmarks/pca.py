@@ -20,13 +20,11 @@ def run(bench: Bench) -> None:
         return sum(timed(partial(estimator.fit, layer.astype(dtype))) for layer in values)
 
     contenders = {
-        "actstore, float64": lambda: timed(lambda: fit_pca(store, model=model, layers=LAYERS, gpus="none")),
+        "actstore": lambda: timed(lambda: fit_pca(store, model=model, layers=LAYERS, gpus="none")),
         "scikit-learn PCA, float64": partial(sweep, PCA(), np.float64),
         "scikit-learn PCA, float32": partial(sweep, PCA(), np.float32),
         "scikit-learn IncrementalPCA, float32": partial(sweep, IncrementalPCA(), np.float32),
     }
-    operations = 2 * values.size * values.shape[2]  # half a product, in float64 at half the rate
+    operations = values.size * values.shape[2]  # half a product, since it is symmetric
     title = f"PCA: {model}, {len(LAYERS)} layers of {values.shape[1]:,} words"
-    print_comparison(
-        title, bench.medians(contenders), lambda time: f"{operations / time / bench.matmul_rate:.0%} of matrix multiply"
-    )
+    print_comparison(title, bench.medians(contenders), bench.share_of_matmul(operations))

@@ -11,10 +11,11 @@ import pandas as pd
 from sklearn.linear_model import RidgeClassifier
 
 from actstore import open_store
-from actstore.probes import open_results
+from actstore.probes import fit_probes, open_results
 from benchmarks.harness import Bench, print_comparison, run_command, timed
 
 ALPHA, TASKS = 0.01, ("inflection", "lemma")
+TEXTS = 1450  # of which train has about 21,000 words
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class InMemory:
     @classmethod
     def of(cls, store: Path, model: str, examples: pd.DataFrame) -> "InMemory":
         words = open_store(store).select(model)[0]
+        in_every_task = examples.groupby(["text", "start"])["task"].transform("nunique") == examples["task"].nunique()
+        examples = examples[in_every_task]
         first = examples[examples["task"] == examples["task"].iloc[0]]
         places = pd.MultiIndex.from_arrays([words["text"].values, words["start"].values])
         words = words.isel(token=places.get_indexer(pd.MultiIndex.from_frame(first[["text", "start"]])))
@@ -59,12 +62,32 @@ def run(bench: Bench) -> None:
         with bench.scratch() as out:
             return run_command(*command, "--out", out).seconds
 
+    _compare(bench, "the whole command", ours, rows, with_himalaya=bench.peers)
+    del rows
+    settings = {
+        "model": bench.models[0],
+        "alpha": ALPHA,
+        "gpus": "none",
+        "split_by": "text",
+        "where": f"text < {TEXTS}",
+    }
+    in_process = partial(fit_probes, bench.gum_store(), "lemma,upos", **settings)
+    rows = InMemory.of(bench.gum_store(), bench.models[0], in_process(layers=0).examples)
+    _compare(bench, "lemma and upos in one process", partial(timed, in_process), rows, with_himalaya=False)
+
+
+def _compare(bench: Bench, what: str, ours: Callable[[], float], rows: InMemory, with_himalaya: bool) -> None:
     contenders = {"actstore": ours, "scikit-learn RidgeClassifier, float32": partial(_sweep, rows, scikit_learn)}
-    if bench.peers:
+    if with_himalaya:
         contenders["himalaya Ridge, float32"] = partial(_sweep, rows, _himalaya)
-    n_train, n_test = (np.count_nonzero(rows.split == name) for name in ("train", "test"))
-    title = f"Ridge: {bench.models[0]}, {len(rows.values)} layers, {n_train:,} train and {n_test:,} test words"
-    print_comparison(title, bench.medians(contenders))
+    (layers, _, width), (n_train, n_test) = (
+        rows.values.shape,
+        (np.sum(rows.split == name) for name in ("train", "test")),
+    )
+    classes = sum(len(set(labels[rows.split == "train"])) for labels in rows.labels.values())
+    operations = layers * width * (n_train * width + 2 * n_test * classes)  # a Gram matrix, and every class's score
+    title = f"Ridge, {what}: {bench.models[0]}, {layers} layers, {n_train:,} train and {n_test:,} test words"
+    print_comparison(title, bench.medians(contenders), bench.share_of_matmul(operations))
 
 
 def _sweep(rows: InMemory, fit: Callable[[np.ndarray, list[np.ndarray], np.ndarray], list[np.ndarray]]) -> float:

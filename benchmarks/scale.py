@@ -10,14 +10,8 @@ from benchmarks.synthetic import ROWS, planted_store
 def run(bench: Bench) -> None:
     store = planted_store(bench.work / "8b.zarr")
     print("\nA store of 33 layers x 54,816 rows x 4,096, float16")
-    _probe(bench, "ridge, 8 classes, every layer", store, "few")
     _probe(bench, "ridge, 7,848 classes, 3 layers", store, "many", "--layers", "0,16,32")
     _probe(bench, "the same with --workers 2", store, "many", "--layers", "0,16,32", "--workers", 2)
-    with bench.scratch() as out:
-        usage = run_command("pca", store, "--out", out, watch_memory=True)
-        print_usage(
-            "PCA, every layer", usage, f"ID50 {open_results(out).dimensionality['id50'].iloc[[0, -1]].tolist()}"
-        )
     one = _probe(bench, "ridge, 8 classes, 1 layer", store, "few", "--layers", 32)
     longer = _probe(
         bench, "the same on ten times the rows", planted_store(bench.work / "long.zarr", 1, 10 * ROWS), "few"

@@ -1,5 +1,6 @@
 """NumPy or CuPy behind one interface, so that numerical code is written once."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+
+from actstore.compute import lapack
 
 Array = Any  # lives where its backend computes
 # Wider products and factorisations go in panels: at 16,384 columns OpenBLAS's threaded AVX-512 code crashes.
@@ -24,6 +27,10 @@ class ArrayBackend:
     solve_triangular: Callable[..., Array]
     eigen: Callable[[Array, int], tuple[np.ndarray, np.ndarray]]
     """A symmetric matrix's eigenvalues and, as rows, so many of its eigenvectors: on the host, largest first."""
+    cholesky: Callable[[Array], Array]
+    """The lower factor, with anything above its diagonal."""
+    times_upper: Callable[[Array, Array], Array]
+    """Float32 rows, which it may write over, times a triangular matrix."""
     on_gpu: bool
     host_buffer: Callable[[tuple[int, int], np.dtype], np.ndarray] = np.empty
     """For rows on their way to the device. Any thread may ask."""
@@ -41,7 +48,14 @@ def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
         import scipy.sparse
 
         yield ArrayBackend(
-            np, scipy.sparse, np.asarray, _solve_triangular, partial(_eigen, np, np.asarray), on_gpu=False
+            np,
+            scipy.sparse,
+            np.asarray,
+            _solve_triangular,
+            lapack.eigen,
+            lapack.cholesky,
+            lapack.times_upper,
+            on_gpu=False,
         )
         return
     import cupy
@@ -64,6 +78,8 @@ def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
             cupy.asnumpy,
             cupyx.scipy.linalg.solve_triangular,
             partial(_eigen, cupy, cupy.asnumpy),
+            cupy.linalg.cholesky,
+            operator.matmul,
             on_gpu=True,
             host_buffer=pinned,
             free_bytes=lambda: cupy.cuda.Device(gpu).mem_info[0],

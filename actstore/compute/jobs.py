@@ -48,6 +48,11 @@ def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T
             _run_here(tasks, _jobs_at_once(cluster, jobs), receive)
 
 
+def cores_for_job() -> int:
+    """Those that a running job may use: as many as this process or worker lets BLAS have."""
+    return min((pool["num_threads"] for pool in ThreadpoolController().select(user_api="blas").info()), default=1)
+
+
 def prefetched(read: Callable[[Any], T], items: Iterable[Any], ahead: int = 1) -> Iterator[T]:
     """`map(read, items)`, with the next results being read in other threads while one is used."""
     with ThreadPoolExecutor(ahead, "actstore-reader") as readers:

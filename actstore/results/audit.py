@@ -126,6 +126,8 @@ class _Task:
             title, remedy = _RIVALS[rival]
             if p < SIGNIFICANCE:
                 yield Verdict(rival)
+            elif rival == "layer 0" and best["layer"] == 0:
+                yield Verdict(rival, f"{ours} is the best, so the model does no better than layer 0.", remedy)
             elif not at_chance or (rival in rivals and rival != "control" and score > best[name]):
                 words = f" such as {checks['words']}" if rival == "word" and checks["words"] else ""
                 yield Verdict(rival, f"{ours} is no better than {title}{words} ({score:.3f}).", remedy)

@@ -1,8 +1,9 @@
 """What every route shares: the store, the results, and a bounded number of threads to read them with."""
 
+import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
 import anyio
@@ -11,6 +12,7 @@ from dask.system import CPU_COUNT
 from fastapi import Depends, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
+from starlette.types import Receive, Scope, Send
 
 from actstore.messages import ActstoreError
 from actstore.query.source import FileSource
@@ -82,18 +84,38 @@ class Served:
     ) -> StreamingResponse:
         """A piece is made only when the last has been sent. The first is made now, so that most errors get a status."""
 
-        async def sending(piece: Any) -> AsyncIterator[Any]:
-            while piece is not None:
-                yield piece
-                try:
-                    piece = await self.compute(next, pieces, None)
-                except ActstoreError as error:
-                    logging.getLogger("actstore").error(error)
-                    raise ConnectionAbortedError("The reply is cut off, so that nobody takes it for whole.") from None
-
-        response = StreamingResponse(sending(await self.compute(next, pieces, None)), media_type=media_type, **options)
+        response = _Streamed(self, pieces, await self.compute(next, pieces, None), media_type=media_type, **options)
         response.headers.update({} if size is None else {"Content-Length": str(size)})
         return response
+
+
+class _Streamed(StreamingResponse):
+    """Ends without an exception when its client leaves: a traceback would keep the piece that was being sent."""
+
+    def __init__(self, served: Served, pieces: Iterator[Any], first: Any, **options: Any) -> None:
+        super().__init__((), **options)
+        self._served, self._pieces, self._piece, self._has_left = served, pieces, first, False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watching = asyncio.create_task(self._watch(receive))
+        try:
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+            while self._piece is not None and not self._has_left:
+                await send({"type": "http.response.body", "body": self._piece, "more_body": True})
+                self._piece = None
+                self._piece = await self._served.compute(next, self._pieces, None)
+            await send({"type": "http.response.body"})
+        except ActstoreError as error:
+            logging.getLogger("actstore").error(error)
+            raise ConnectionAbortedError("The reply is cut off, so that nobody takes it for whole.") from None
+        finally:
+            watching.cancel()
+            self._pieces, self._piece = iter(()), None
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._has_left = True
 
 
 async def _served(request: Request) -> Served:

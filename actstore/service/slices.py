@@ -87,8 +87,8 @@ async def slice_(served: TheStore, asked: Annotated[SliceAsked, Query()]) -> Str
         streaming.npy_header(selection.shape),
         streaming.value_bytes(selection, served.block_bytes, ahead=0),
     )
-    first = await served.compute(next, values)
-    return await served.stream(chain([header, first], values), len(header) + selection.nbytes)
+    first = [header, await served.compute(next, values)]
+    return await served.stream(chain(iter(first), values), len(header) + selection.nbytes)
 
 
 @router.get("/projection")

@@ -1,11 +1,12 @@
 """The store's own files, with range requests, for plain Zarr and xarray."""
 
+import json
 import re
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Request
-from fastapi.responses import Response
+from fastapi.responses import JSONResponse, Response
 
 from actstore.groups import blocks
 from actstore.service.guard import Refusal
@@ -30,6 +31,8 @@ async def file(
     served: TheStore, request: Request, path: str, range: Annotated[str | None, Header()] = None
 ) -> Response:
     """A file of the Zarr tree. Open `/v1/zarr` with `xarray.open_zarr` and a group such as `models/gpt2/resid`."""
+    if path == "zarr.json":
+        return JSONResponse(await served.compute(_consolidated_root, served))
     size = await served.compute(_size, served, path)
     start, stop, headers = 0, size, {"Accept-Ranges": "bytes"}
     if (asked := _RANGE.fullmatch(range or "")) and any(asked.groups()):
@@ -42,6 +45,26 @@ async def file(
     return await served.stream(
         pieces, stop - start, status_code=206 if "Content-Range" in headers else 200, headers=headers
     )
+
+
+def _consolidated_root(served: Served) -> dict[str, Any]:
+    """With every model's metadata, since HTTP cannot list a folder."""
+    files, nodes = served.source.files, {}
+
+    def node(path: str) -> Any:
+        try:
+            return json.loads(files.read(path))
+        except ValueError as error:
+            raise files.damaged(path, "cannot be parsed") from error
+
+    for group in ("models", *(f"models/{label}" for label in served.source.labels())):
+        if files.exists(f"{group}/zarr.json"):
+            nodes[group] = node(f"{group}/zarr.json")
+            below = (nodes[group].pop("consolidated_metadata", None) or {}).get("metadata", {})
+            nodes |= {f"{group}/{name}": metadata for name, metadata in below.items()}
+    return node("zarr.json") | {
+        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes}
+    }
 
 
 def _size(served: Served, path: str) -> int:

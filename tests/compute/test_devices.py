@@ -69,6 +69,7 @@ def test_rows_travel_as_they_are_stored_from_pinned_memory(halves, monkeypatch):
 @pytest.mark.parametrize("probe", ["ridge", "logistic"])
 def test_rows_stay_on_a_device_that_has_room(probe, halves, monkeypatch):
     monkeypatch.setattr(ridge, "_KEPT_VALIDATION_BYTES", 0)
+    monkeypatch.setattr(ridge, "_MOST_WEIGHTS_TOGETHER", 0)
     monkeypatch.setattr(logistic, "_KEPT_BYTES", 0)
     rows_read, read = [], LayerReader.read
     monkeypatch.setattr(LayerReader, "read", lambda *a: (rows_read.append(len(a[1])), read(*a))[1])

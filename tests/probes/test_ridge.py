@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge, RidgeClassifier
 from actstore import ActstoreError, open_store
 from actstore.probes import fit_probes
 from actstore.probes.fitting import moments
-from actstore.probes.methods import ridge
+from actstore.probes.methods import ridge_systems
 from actstore.results.saved import load_arrays, probe_path
 from tests.support.data import given_splits, planted_classes, text_store
 
@@ -23,7 +23,7 @@ def predicted(results, **equal):
 @pytest.mark.parametrize("alpha", [0.01, 300])
 def test_predictions_and_scores_are_those_of_scikit_learn(classes, intercept, alpha, store, monkeypatch):
     monkeypatch.setattr(moments, "_PANEL", 16)
-    monkeypatch.setattr(ridge, "WIDEST_SYMMETRIC", 16)
+    monkeypatch.setattr(ridge_systems, "WIDEST_SYMMETRIC", 16)
     values, labels = planted_classes(5000, 40, classes, noise=2.5, offset=30)
     values *= np.geomspace(0.1, 100, 40, dtype=np.float32)
     split, x = given_splits(5000), values[0].astype(np.float64)

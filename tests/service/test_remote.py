@@ -7,9 +7,11 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, urlsplit
+from urllib.request import urlopen
 
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow as pa
 import pytest
 import xarray as xr
@@ -78,9 +80,9 @@ def test_slices_tokens_and_results_over_plain_http(url, stores):
     assert json.loads(fetch(f"{url}/v1/results/scores?task=upos&model=bert")[1])["total"] == 4
 
 
-@pytest.mark.filterwarnings("ignore:Failed to open Zarr store with consolidated")
-def test_plain_xarray_reads_the_served_tree(url, stores):
-    plain = xr.open_zarr(f"{url}/v1/zarr", group="models/gpt2/resid")["activations"]
+@pytest.mark.parametrize("options", [{}, {"consolidated": True}])
+def test_plain_xarray_reads_the_served_tree(url, stores, options):
+    plain = xr.open_zarr(f"{url}/v1/zarr", group="models/gpt2/resid", **options)["activations"]
     expected = stores[1].select("gpt2", unit="subword")[0]
     np.testing.assert_array_equal(plain, expected)
     np.testing.assert_array_equal(plain[2, 2100:2105], expected[2, 2100:2105])
@@ -226,3 +228,20 @@ def test_a_running_service_follows_an_append_and_earlier_selections_go_on(tiny, 
         np.testing.assert_array_equal(before, expected)
         xr.testing.assert_identical(open_store(url).select(pool="mean"), open_store(store).select(pool="mean"))
         np.testing.assert_array_equal(copy_store(url, tmp_path / "copy").select(), open_store(store).select())
+
+
+def test_clients_that_come_and_go_leave_no_memory_behind(store):
+    planted = text_store(store, np.ones((3, 5000, 512)))
+
+    def drop(url):
+        with urlopen(f"{url}/v1/slice", timeout=60) as reply:
+            return len(reply.read(100_000))
+
+    before = set(psutil.Process().children())
+    with actstore_serving(store) as url, ThreadPoolExecutor(32) as clients:
+        (server,), sizes = set(psutil.Process().children()) - before, []
+        for _ in range(6):
+            assert list(clients.map(drop, [url] * 48)) == [100_000] * 48
+            sizes.append(server.memory_info().rss >> 20)
+        np.testing.assert_array_equal(open_store(url).select(), planted.select())
+    assert max(sizes[3:]) - max(sizes[:3]) < 100, sizes

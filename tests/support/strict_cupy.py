@@ -19,6 +19,7 @@ import scipy.sparse
 # Each of these is in CuPy's reference. Anything else fails here, so that it is looked up before it is used.
 _FUNCTIONS = (
     "arange concatenate einsum empty exp eye full log logaddexp maximum minimum ones sqrt stack where zeros zeros_like"
+    " subtract"
 )
 _METHODS = "any argmax astype copy diagonal max mean reshape sum ravel"
 _OPERATORS = "add sub mul truediv matmul pow and or"

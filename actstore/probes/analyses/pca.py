@@ -1,7 +1,6 @@
 """Principal components and intrinsic dimensionality, with and without massive rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.compute.arrays import ArrayBackend, array_backend
 from actstore.compute.jobs import Job
 from actstore.figures.curves import is_per_head, main_curves, series_names
 from actstore.figures.drawing import ROW_SERIES, Plot, heatmap, lines_by_layer, panels
@@ -17,45 +15,19 @@ from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
 from actstore.probes.analyses import analyse
-from actstore.probes.data.pieces import Piece
 from actstore.probes.data.sites import describe_model
 from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
 from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
-from actstore.probes.fitting.moments import Moments
 from actstore.probes.fitting.passes import origin_of
-from actstore.probes.fitting.sweeps import Sweep, Swept
+from actstore.probes.fitting.spectra import PERCENTS, Decomposition, Spectrum, decompose, decompose_few
+from actstore.probes.fitting.sweeps import Sweep
 from actstore.query.outliers import OUTLIER_FACTOR
 from actstore.query.store import Store
 from actstore.results.saved import components_path
 from actstore.results.view import Results
 from actstore.store.files import Location
 
-SAVED_COMPONENTS = 50
-_PERCENTS = (50, 70, 90)
 _OUTLIERS_NAMED, _CURVE_POINTS = 5, 120
-
-
-@dataclass(frozen=True)
-class Spectrum:
-    mean: np.ndarray
-    variance: np.ndarray  # of every component, largest first
-    components: np.ndarray
-
-    @property
-    def cumulative(self) -> np.ndarray:
-        total = self.variance.sum()
-        return np.cumsum(self.variance) / total if total > 0 else np.full(len(self.variance), np.nan)
-
-    def dimensionality(self, percent: int) -> int:
-        """The fewest components that reach this share of the variance: none where rows do not vary."""
-        return int(np.searchsorted(self.cumulative, percent / 100 - 1e-12)) + 1 if self.variance.any() else 0
-
-
-@dataclass(frozen=True)
-class _Decomposition:
-    n_rows: int
-    outliers: np.ndarray  # as the population numbers them
-    views: list[tuple[Spectrum, Spectrum]]  # with and without the outliers
 
 
 def fit_pca(
@@ -76,17 +48,20 @@ class Pca(LayerAnalysis):
     name, title = "pca", "Dimensionality"
     table, detail_tables = "dimensionality", ("variance",)
 
-    def job(self, rows: LayerRows, gpu: int | None, spread: int) -> Job[_Decomposition]:
+    def job(self, rows: LayerRows, gpu: int | None, spread: int) -> Job[Decomposition]:
         (pieces,) = rows.population.shared_out(1)
-        first = next((subset for subset, _ in (piece.load() for piece in pieces) if len(subset)), None)
-        if first is None:
-            raise _too_few_rows(rows.site.plan.label, 0)
-        sweep, shares = Sweep(rows.features, origin_of(rows.features, first)), rows.population.shared_out(spread)
-        finish = partial(_decompose, sweep, rows.site.plan.label, [] if len(shares) > 1 else pieces, gpu)
+        subsets = (subset for subset, _ in (piece.load() for piece in pieces) if len(subset))
+        first = next(subsets, None)
+        if first is None or (len(first) < 2 and next(subsets, None) is None):
+            raise ActstoreError(f"PCA needs at least 2 rows, and {rows.site.plan.label} has {len(first or ())} here.")
+        sweep = Sweep(rows.features, origin_of(rows.features, first))
+        memory, shares = 2 * sweep.moment_pass(first).memory, rows.population.shared_out(spread)
+        if len(pieces) == 1 and len(first) < rows.features.width(first):
+            return Job(partial(decompose_few, sweep, pieces[0], gpu), memory=memory // 2)
         on_workers = [partial(sweep.on_host, gpu, share) for share in shares if len(shares) > 1]
-        return Job(finish, on_workers, 2 * sweep.moment_pass(first).memory)
+        return Job(partial(decompose, sweep, pieces, gpu), on_workers, memory)
 
-    def output(self, wanted: Wanted[LayerRows], result: _Decomposition) -> Output:
+    def output(self, wanted: Wanted[LayerRows], result: Decomposition) -> Output:
         rows = wanted.subject
         outliers, forms = (
             rows.population.places(result.outliers),
@@ -130,7 +105,7 @@ class Pca(LayerAnalysis):
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
         table = results.table(cls.table, run=run)
         if len(whole := table[~is_per_head(table)]):
-            figure = lines_by_layer(whole, {f"id{percent}": f"ID{percent}" for percent in _PERCENTS}, "components")
+            figure = lines_by_layer(whole, {f"id{percent}": f"ID{percent}" for percent in PERCENTS}, "components")
             caption = "Components for 50%, 70% and 90% of the variance. Outliers have over ten times the median norm."
             yield Plot("dimensionality", "Intrinsic dimensionality by layer", caption, figure)
             yield _variance_plot(main_curves(table), results.table("variance", run=run))
@@ -152,7 +127,7 @@ class Pca(LayerAnalysis):
             columns |= {"id50": "ID50", "id70": "ID70", "id90": "ID90", "outlier_rows": "outlier rows"}
             cells = {title: of_site[name].astype(str) for name, title in columns.items()}
             if of_site["outlier_rows"].any():
-                without = of_site[[f"id{percent}_without_outliers" for percent in _PERCENTS]]
+                without = of_site[[f"id{percent}_without_outliers" for percent in PERCENTS]]
                 cells["without them"] = without.astype(str).agg(" / ".join, axis=1)
             first = of_site.iloc[0]
             caption = f"{first['n_rows']:,} rows of width {first['width']:,}"
@@ -162,47 +137,15 @@ class Pca(LayerAnalysis):
             yield Listing(f"{title}, {task} examples" if task else title, caption, pd.DataFrame(cells))
 
 
-def _decompose(sweep: Sweep, label: str, pieces: Sequence[Piece], gpu: int | None, *shares: Swept) -> _Decomposition:
-    with array_backend(gpu) as backend:
-        swept = sweep.gathered(backend, shares) if shares else sweep.over(backend, pieces)
-        accumulator, rest, outliers = swept.accumulator, None, [np.zeros(0, np.int64)]
-        if accumulator.count < 2:
-            raise _too_few_rows(label, accumulator.count)
-        for subset, numbers in sweep.outliers(backend, swept):
-            rest = rest or accumulator.copied(backend.xp.array)
-            rest.remove(sweep.moment_pass(subset).over(backend, slice(None)).accumulator)
-            outliers.append(numbers)
-        without = _spectra(backend, rest.finish(backend), n_components=0) if rest else None
-        spectra = _spectra(backend, accumulator.finish(backend), SAVED_COMPONENTS)
-    views = list(zip(spectra, without or spectra, strict=True))
-    return _Decomposition(accumulator.count, np.sort(np.concatenate(outliers)), views)
-
-
-def _too_few_rows(label: str, count: int) -> ActstoreError:
-    return ActstoreError(f"PCA needs at least 2 rows, and {label} has {count} here.")
-
-
-def _spectra(backend: ArrayBackend, moments: Moments, n_components: int) -> list[Spectrum]:
-    spectra = []
-    for scatter, mean in zip(
-        moments.scatters, np.split(backend.to_host(moments.mean), len(moments.scatters)), strict=True
-    ):
-        values, components = backend.eigen(scatter, min(n_components, len(scatter)))
-        # An eigenvector's sign is arbitrary: make its largest entry positive, as scikit-learn does.
-        components *= np.sign(np.take_along_axis(components, np.abs(components).argmax(axis=1)[:, None], axis=1))
-        spectra.append(Spectrum(mean, values.clip(0) / max(moments.count - 1, 1), components))
-    return spectra
-
-
 def _numbers(
     spectrum: Spectrum, without: Spectrum, outliers: pd.DataFrame, forms: Sequence[str], n_rows: int
 ) -> dict[str, Any]:
     """`forms` are of the first few outliers."""
     first_in_text = outliers["start"] == 0 if "start" in outliers else np.zeros(0)
     return {
-        **{f"id{percent}": spectrum.dimensionality(percent) for percent in _PERCENTS},
+        **{f"id{percent}": spectrum.dimensionality(percent) for percent in PERCENTS},
         "outlier_rows": len(outliers),
-        **{f"id{percent}_without_outliers": without.dimensionality(percent) for percent in _PERCENTS},
+        **{f"id{percent}_without_outliers": without.dimensionality(percent) for percent in PERCENTS},
         "outliers_first_in_text": first_in_text.mean() if len(first_in_text) else np.nan,
         "outlier_examples": "; ".join(
             f"text {text}: {form[:40]}" for text, form in zip(outliers["text"], forms, strict=False)

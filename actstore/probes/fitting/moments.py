@@ -13,7 +13,8 @@ from actstore.compute.arrays import Array, ArrayBackend
 from actstore.groups import blocks
 
 _PANEL = 1024  # wide matrices are updated in pieces, so that no temporary is as large as they are
-_FEW_CLASSES = 32
+_FEW_CLASSES, _CACHED_VALUES = 32, 1 << 14
+_ROUNDING = 1e-7  # of a float32 product of a block, as a share of its columns' lengths
 
 
 class Outputs(NamedTuple):
@@ -32,6 +33,7 @@ class Moments:
     scatters: list[Array]  # per view
     sums: list[Array]  # per target, (outputs, columns): the centred rows, weighted
     weights: list[Array]  # per target, (outputs,): the sums of those weights
+    rounding: Array  # per column: a scatter's entry is off by about the root of its two columns' product
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Accumulator:
     grams: list[Array]  # per view; only the lower triangle is filled
     sums: list[Array]
     weights: list[np.ndarray]
+    rounding: Array
 
     @classmethod
     def empty(
@@ -60,28 +63,37 @@ class Accumulator:
             grams=[xp.zeros((width // views, width // views)) for _ in range(views)],
             sums=[xp.zeros((target.size, width)) for target in outputs],
             weights=[np.zeros(target.size) for target in outputs],
+            rounding=xp.zeros(width),
         )
 
     def update(
         self, backend: ArrayBackend, rows: Array, labels: Sequence[np.ndarray] = (), scratch: Array = None
     ) -> None:
-        """Add rows, with each target's labels for them. `scratch` is float64 room for them, to spare allocating it."""
+        """Add rows, with each target's labels for them.
+
+        `scratch` is room for them. Its type is that of the products, and float32 is twice as fast on a CPU.
+        """
         values = backend.xp.empty(rows.shape) if scratch is None else scratch[: len(rows)]
-        values[:] = rows
-        values -= self.origin
+        backend.xp.subtract(rows, self.origin.astype(values.dtype), out=values)
         self.count += len(rows)
         for view, gram in enumerate(self.grams):
-            _add_gram(gram, values[:, view * len(gram) : (view + 1) * len(gram)])
+            columns, before = slice(view * len(gram), (view + 1) * len(gram)), gram.diagonal().copy()
+            _add_gram(gram, values[:, columns])
+            if values.dtype == np.float32:
+                self.rounding[columns] += _ROUNDING * (gram.diagonal() - before)
         dense = {}
         for index, target in enumerate(self.outputs):
             if target.kind == "class" and target.size > _FEW_CLASSES:
                 _add_class_sums(backend, self.sums[index], values, labels[index])
                 self.weights[index] += np.bincount(labels[index], minlength=target.size)
             else:
-                dense[index] = _dense_weights(target, labels[index])
+                dense[index] = dense_weights(target, labels[index])
                 self.weights[index] += dense[index].sum(axis=1)
         # One product for the total and every target with few outputs, since each would read the whole block.
-        products = backend.xp.asarray(np.concatenate([np.ones((1, len(values))), *dense.values()])) @ values
+        products = (
+            backend.xp.asarray(np.concatenate([np.ones((1, len(values))), *dense.values()], dtype=values.dtype))
+            @ values
+        )
         self.total += products[0]
         bounds = pairwise(np.cumsum([1, *map(len, dense.values())]).tolist())
         for index, (first, stop) in zip(dense, bounds, strict=True):
@@ -90,11 +102,13 @@ class Accumulator:
     def merge(self, other: Accumulator) -> None:
         """Add the rows of another with the same origin."""
         self.count += other.count
+        self.rounding += other.rounding
         for ours, theirs in zip(self._sums(), other._sums(), strict=True):
             ours += theirs
 
     def remove(self, other: Accumulator) -> None:
         self.count -= other.count
+        self.rounding += other.rounding
         for ours, theirs in zip(self._sums(), other._sums(), strict=True):
             ours -= theirs
 
@@ -104,6 +118,7 @@ class Accumulator:
             self,
             origin=copy(self.origin),
             total=copy(self.total),
+            rounding=copy(self.rounding),
             grams=[copy(gram) for gram in self.grams],
             sums=[copy(sums) for sums in self.sums],
             weights=[weights.copy() for weights in self.weights],
@@ -114,14 +129,13 @@ class Accumulator:
         offset, grams, sums = self.total / self.count, self.grams, self.sums
         del self.grams, self.sums
         for view, gram in enumerate(grams):
-            for panel in blocks(len(gram), _PANEL):
-                gram[: panel.start, panel] = gram[panel, : panel.start].T
+            _mirror(gram)
             of_view = offset[view * len(gram) : (view + 1) * len(gram)]
             add_outer(gram, -self.count * of_view, of_view)
         weights = [backend.xp.asarray(weights) for weights in self.weights]
         for target_sums, target_weights in zip(sums, weights, strict=True):
             add_outer(target_sums, -target_weights, offset)
-        return Moments(self.count, self.origin + offset, grams, sums, weights)
+        return Moments(self.count, self.origin + offset, grams, sums, weights, self.rounding)
 
     def _sums(self) -> list[Array]:
         return [self.total, *self.grams, *self.sums, *self.weights]
@@ -132,13 +146,26 @@ def add_outer(matrix: Array, left: Array, right: Array) -> None:
         matrix[panel] += left[panel, None] * right[None, :]
 
 
+def row_products(backend: ArrayBackend, rows: Array) -> Array:
+    """`rows @ rows.T`."""
+    products = backend.xp.zeros((len(rows), len(rows)))
+    _add_gram(products, rows.T)
+    _mirror(products)
+    return products
+
+
+def _mirror(lower: Array) -> None:
+    for panel in blocks(len(lower), _PANEL):
+        lower[: panel.start, panel] = lower[panel, : panel.start].T
+
+
 def _add_gram(gram: Array, values: Array) -> None:
     for rows in blocks(len(gram), _PANEL):
         for columns in blocks(rows.stop, _PANEL):
             gram[rows, columns] += values[:, rows].T @ values[:, columns]
 
 
-def _dense_weights(target: Outputs, labels: np.ndarray) -> np.ndarray:
+def dense_weights(target: Outputs, labels: np.ndarray) -> np.ndarray:
     """`(outputs, rows)`."""
     if target.kind == "class":
         return (labels == np.arange(target.size)[:, None]).astype(np.float64)
@@ -150,6 +177,8 @@ def _add_class_sums(backend: ArrayBackend, sums: Array, values: Array, labels: n
     xp = backend.xp
     order = np.argsort(labels, kind="stable").astype(np.int32)
     present, starts = np.unique(labels[order], return_index=True)
-    arrays = np.ones(len(order)), order, np.append(starts, len(order)).astype(np.int32)
+    arrays = np.ones(len(order), values.dtype), order, np.append(starts, len(order)).astype(np.int32)
     one_hot = backend.sparse.csr_matrix(tuple(map(xp.asarray, arrays)), shape=(len(present), len(order)))
-    sums[xp.asarray(present)] += one_hot @ values
+    of_block, places = one_hot @ values, xp.asarray(present)
+    for some in blocks(len(present), len(present) if backend.on_gpu else _CACHED_VALUES // values.shape[1]):
+        sums[places[some]] += of_block[some]

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actstore.compute.arrays import ArrayBackend, array_backend
+from actstore.compute.arrays import Array, ArrayBackend, array_backend
 from actstore.groups import blocks
 from actstore.probes.fitting.moments import Accumulator, Moments, Outputs
 from actstore.probes.fitting.problem import Target
 from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset, block_rows
 
 _ORIGIN_ROWS = 64
+FEWEST_ROUNDED = 2 * 10**9  # multiplications in a Gram matrix. Fewer take no time in float64
+_LARGE = 4  # times a block's median norm. Such rows would swamp the others' digits, so they stay in float64
 
 
 class Tally(NamedTuple):
@@ -28,6 +30,7 @@ class MomentPass:
     targets: Sequence[Target] = ()
     gram: bool = True
     origin: np.ndarray | None = None  # for passes over other rows whose sums are to be merged
+    may_round: bool = False  # products may be float32, for a caller that looks at `Moments.rounding`
 
     @property
     def memory(self) -> int:
@@ -61,11 +64,31 @@ class MomentPass:
         origin = origin_of(self.features, self.subset) if self.origin is None else self.origin
         outputs = [Outputs(target.kind, target.n_outputs) for target in self.targets]
         accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, outputs)
-        scratch, norms = backend.xp.empty((min(len(subset), block_rows(backend)), len(origin))), []
+        size = len(self.subset) * len(origin) * self.features.width(subset)
+        rounds = self.may_round and self.gram and size >= FEWEST_ROUNDED and not backend.on_gpu
+        shape, norms = (min(len(subset), block_rows(backend)), len(origin)), []
+        scratch = backend.xp.empty(shape, np.float32 if rounds else np.float64)
         for block in self.features.blocks(subset, backend):
-            accumulator.update(backend, block.values, [values[block.rows] for values in labels], scratch)
+            of_block, values = [of_target[block.rows] for of_target in labels], block.values
+            if rounds and (is_large := block.norms > _LARGE * np.median(block.norms)).any():
+                accumulator.update(backend, values[is_large], [of_target[is_large] for of_target in of_block])
+                usual = np.flatnonzero(~is_large)
+                values = np.take(values, usual, axis=0, out=scratch[: len(usual)], mode="clip")
+                of_block = [of_target[usual] for of_target in of_block]
+            accumulator.update(backend, values, of_block, scratch)
             norms.append(block.norms)
         return Tally(accumulator, backend.to_host(backend.xp.concatenate(norms)))
+
+    def held(self, backend: ArrayBackend) -> tuple[Array, Moments, np.ndarray]:
+        """The centred rows in float64, their moments without a scatter, and their norms. For few rows."""
+        read = [(block.values.astype(np.float64), block.norms) for block in self.features.blocks(self.subset, backend)]
+        rows, norms = (
+            backend.xp.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*read, strict=True)
+        )
+        outputs = [Outputs(target.kind, target.n_outputs) for target in self.targets]
+        accumulator = Accumulator.empty(backend, backend.to_host(rows.sum(axis=0)) / len(rows), 0, outputs)
+        accumulator.update(backend, rows, [target.train for target in self.targets], rows)
+        return rows, accumulator.finish(backend), backend.to_host(norms)
 
     def _on_host(self, gpu: int | None, rows: slice) -> Tally:
         with array_backend(gpu) as backend:

@@ -39,6 +39,7 @@ class Swept:
 class Sweep:
     features: LayerFeatures
     origin: np.ndarray
+    may_round: bool = True
 
     def over(self, backend: ArrayBackend, pieces: Sequence[Piece]) -> Swept:
         total = None
@@ -77,7 +78,7 @@ class Sweep:
                 yield subset.take(massive), numbers[massive]
 
     def moment_pass(self, subset: Subset) -> MomentPass:
-        return MomentPass(self.features, subset, origin=self.origin)
+        return MomentPass(self.features, subset, origin=self.origin, may_round=self.may_round)
 
 
 def _joined(total: Swept | None, further: Swept) -> Swept:

@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
-from actstore.compute.jobs import Job
+from actstore.compute.jobs import Job, cores_for_job
 from actstore.probes.fitting.choosing import best_of, merit
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Prediction, Target, Work, decide
 from actstore.probes.methods.applying import outcome_of, scores_in_blocks
@@ -23,7 +23,8 @@ _Forest = dict[str, np.ndarray]
 def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
     for features in work.layers:
         train = work.subsets[TRAIN]
-        yield Job(partial(_fit, work.at([features])), (), 8 * len(train) * features.views * features.width(train))
+        memory = 8 * len(train) * features.views * features.width(train)
+        yield Job(partial(_fit, work.at([features])), memory=memory, uses_every_core=True)
 
 
 def apply(
@@ -54,9 +55,11 @@ def _fit(work: Work) -> list[Outcome]:
 
 def _grow(values: np.ndarray, target: Target, trees: int, depth: float) -> _Forest:
     """All trees as arrays over their nodes. `roots` is `(classes, trees)`, and a leaf is its own child."""
-    grown = []
+    grown, cores = [], cores_for_job()
     for label in range(target.n_outputs) if target.n_outputs > 2 else [target.n_outputs - 1]:
-        forest = RandomForestClassifier(trees, max_depth=None if np.isinf(depth) else depth, random_state=target.seed)
+        forest = RandomForestClassifier(
+            trees, max_depth=None if np.isinf(depth) else depth, random_state=target.seed, n_jobs=cores
+        )
         grown += [estimator.tree_ for estimator in forest.fit(values, target.train == label).estimators_]
     roots = np.cumsum([0, *(tree.node_count for tree in grown[:-1])])
     children = [np.stack([tree.children_left, tree.children_right], axis=1) for tree in grown]

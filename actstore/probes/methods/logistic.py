@@ -28,7 +28,7 @@ _KEPT_BYTES = 1 << 30
 
 def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
     for features in work.layers:
-        statistics = MomentPass(features, work.subsets[TRAIN], work.targets)
+        statistics = MomentPass(features, work.subsets[TRAIN], work.targets, may_round=True)  # it only preconditions
         kept = 4 * features.width(statistics.subset) * sum(map(len, work.subsets.values()))
         yield Job(
             partial(_fit, work.at([features]), statistics), (), 2 * statistics.memory + min(kept, 2 * _KEPT_BYTES)

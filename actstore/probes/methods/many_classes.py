@@ -12,31 +12,24 @@ from actstore.groups import blocks
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.methods.linear import raw_weights
 
-_CLASSES_AT_ONCE, _NARROWEST_PANEL = 256, 192
+_CLASSES_AT_ONCE = 256
 _ROUNDING_MARGIN = 1.001
 
 
 class Whitener:
     def __init__(self, backend: ArrayBackend, factor: Array, columns: slice, mean: Array, intercept: bool) -> None:
-        self._xp = xp = backend.xp
+        self._backend, xp = backend, backend.xp
         inverse = backend.solve_triangular(factor, xp.eye(len(factor)), lower=True, overwrite_b=True)
-        self.columns, self.matrix = columns, inverse.T.astype(np.float32)
+        self.columns, self.matrix = columns, inverse.T.astype(np.float32).copy()
         # Rows are always centred before the float32 product. Without an intercept, the mean is put back after it.
         self.origin = mean.astype(np.float32)
         self.whitened_mean = (xp.zeros(len(mean)) if intercept else inverse @ mean).astype(np.float32)
         self.offset = (inverse @ (self.origin - mean)).astype(np.float32) + self.whitened_mean
 
     def __call__(self, values: Array) -> Array:
-        whitened = self.times_matrix(values[:, self.columns] - self.origin)
+        whitened = self._backend.times_upper(values[:, self.columns] - self.origin, self.matrix)
         whitened += self.offset
         return whitened
-
-    def times_matrix(self, rows: Array) -> Array:
-        """In panels of columns, which skips most of the triangular matrix's zeros."""
-        product = self._xp.empty(rows.shape, np.float32)
-        for panel in blocks(len(self.matrix), max(_NARROWEST_PANEL, len(self.matrix) // 8)):
-            product[:, panel] = rows[:, : panel.stop] @ self.matrix[: panel.stop, panel]
-        return product
 
 
 class WhitenedClasses:
@@ -45,7 +38,7 @@ class WhitenedClasses:
         xp = backend.xp
         classes = xp.empty(sums.shape, np.float32)
         for block in blocks(len(sums), 4 * _CLASSES_AT_ONCE):
-            classes[block] = whiten.times_matrix(sums[block].astype(np.float32))
+            classes[block] = backend.times_upper(sums[block].astype(np.float32), whiten.matrix)
             classes[block] += counts[block, None].astype(np.float32) * whiten.whitened_mean
         norms = backend.to_host(xp.sqrt(xp.einsum("ij,ij->i", classes, classes)))
         self._order = np.argsort(-norms, kind="stable").astype(np.int32)
