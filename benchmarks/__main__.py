@@ -44,7 +44,8 @@ def main() -> None:
     parser.add_argument(
         "--batches", type=int, default=20, help="Of 32 sentences for extraction, and of 4 for headline."
     )
-    parser.add_argument("--no-peers", action="store_true", help="Leave out TransformerLens, nnsight and himalaya.")
+    parser.add_argument("--no-peers", action="store_true", help="Leave out TransformerLens and nnsight.")
+    parser.add_argument("--slow-peers", action="store_true", help="Add himalaya and IncrementalPCA.")
     parser.add_argument("--against", type=Path, help="A checkout of another commit, for commits and sweep.")
     parser.add_argument("--layers", type=int, help="How many of its 33 layers sweep takes.")
     arguments = parser.parse_args()
@@ -61,6 +62,7 @@ def main() -> None:
         arguments.batches,
         against=arguments.against and arguments.against.absolute(),
         layers=arguments.layers,
+        slow_peers=arguments.slow_peers,
     )
     bench.work.mkdir(parents=True, exist_ok=True)
     print(describe_machine(bench))

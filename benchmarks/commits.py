@@ -19,7 +19,7 @@ def run(bench: Bench) -> None:
         add_activations(values, store, name="planted", unit="text", data=table)
         products = LAYERS * TEXTS**2 * WIDTH  # of the rows with each other, once
         bench.compare_commits(
-            f"Ridge, {FOLDS} folds: {shape}", products, "probe", store, "--tasks", "label", "--folds", FOLDS
+            f"Ridge, {FOLDS} folds: {shape}", products, "probe", store, "--tasks", "label", "--folds", FOLDS, repeats=1
         )
         bench.compare_commits(f"PCA: {shape}", products, "pca", store)
     command = "probe", bench.gum_store(), "--model", bench.models[0], "--tasks", "upos"

@@ -83,9 +83,9 @@ def _compare(bench: Bench, name: str, corpus: Corpus) -> None:
         "bare forward pass": partial(bare_forward, model, ids),
         "bare forward pass with actstore's kernels": partial(bare_forward, _with_kernels(name), ids),
         "output_hidden_states, padded batches of 32": partial(_hidden_states, model, in_order),
+        "output_hidden_states, sorted by length": partial(_hidden_states, model, by_length),
     }
     if bench.peers:
-        others["output_hidden_states, sorted by length"] = partial(_hidden_states, model, by_length)
         others["TransformerLens, padded batches of 32"] = _lens(name, model.config.num_hidden_layers, in_order)
         others["nnsight, padded batches of 32"] = _nnsight(name, in_order)
     bare_forward(model, ids[:1024])

@@ -41,6 +41,7 @@ class Bench:
     disk_test_bytes: int = 1 << 30
     against: Path | None = None  # a checkout of another commit
     layers: int | None = None
+    slow_peers: bool = False
 
     @property
     def gum(self) -> list[str]:

@@ -23,8 +23,9 @@ def run(bench: Bench) -> None:
         "actstore": lambda: timed(lambda: fit_pca(store, model=model, layers=LAYERS, gpus="none")),
         "scikit-learn PCA, float64": partial(sweep, PCA(), np.float64),
         "scikit-learn PCA, float32": partial(sweep, PCA(), np.float32),
-        "scikit-learn IncrementalPCA, float32": partial(sweep, IncrementalPCA(), np.float32),
     }
+    if bench.slow_peers:
+        contenders["scikit-learn IncrementalPCA, float32"] = partial(sweep, IncrementalPCA(), np.float32)
     operations = values.size * values.shape[2]  # half a product, since it is symmetric
     title = f"PCA: {model}, {len(LAYERS)} layers of {values.shape[1]:,} words"
     print_comparison(title, bench.medians(contenders), bench.share_of_matmul(operations))

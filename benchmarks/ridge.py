@@ -62,7 +62,7 @@ def run(bench: Bench) -> None:
         with bench.scratch() as out:
             return run_command(*command, "--out", out).seconds
 
-    _compare(bench, "the whole command", ours, rows, with_himalaya=bench.peers)
+    _compare(bench, "the whole command", ours, rows, with_himalaya=bench.slow_peers)
     del rows
     settings = {
         "model": bench.models[0],

@@ -139,10 +139,10 @@ class _Standardised:
     def _evaluate(self, labels: Array, multinomial: bool, alpha: float, weights: Array) -> tuple[float, Array, Array]:
         """The loss, its gradient, and each output's mean second derivative."""
         xp, rounded = self._backend.xp, weights.astype(np.float32)
-        slopes = rounded[:, :-1].copy()
+        slopes = rounded[:, :-1].T.copy()
         loss, gradient, curvature = 0.0, xp.zeros_like(weights), xp.zeros(len(weights))
         for rows, values in self._kept or self._read():
-            scores = slopes @ values.T + rounded[:, -1:]
+            scores = (values @ slopes).T.copy() + rounded[:, -1:]  # BLAS is faster with the rows first
             if multinomial:
                 truth = labels[rows], xp.arange(len(values))
                 scores -= scores.max(axis=0)
