@@ -15,7 +15,7 @@ from actstore.probes import fit_probes, open_results
 from benchmarks.harness import Bench, print_comparison, run_command, timed
 
 ALPHA, TASKS = 0.01, ("inflection", "lemma")
-TEXTS = 1450  # of which train has about 21,000 words
+CONTENT_WORDS = "upos in ('NOUN', 'VERB', 'ADJ')"  # those that have a lemma task
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def run(bench: Bench) -> None:
         "alpha": ALPHA,
         "gpus": "none",
         "split_by": "text",
-        "where": f"text < {TEXTS}",
+        "where": CONTENT_WORDS,
     }
     in_process = partial(fit_probes, bench.gum_store(), "lemma,upos", **settings)
     rows = InMemory.of(bench.gum_store(), bench.models[0], in_process(layers=0).examples)

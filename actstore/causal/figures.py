@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from actstore.figures.curves import series_names
-from actstore.figures.drawing import MOST_PANELS, Plot, by_layer, colours, heatmap, legend_below, panels
+from actstore.figures.drawing import Plot, by_layer, heatmap, legend_below, panels
 from actstore.figures.listing import Listing, number
+from actstore.figures.styles import line_styles
 from actstore.results.view import without_superseded
 
 _LARGEST_LISTED = 10
@@ -94,10 +95,11 @@ def _draw(axes: Any, rows: pd.DataFrame, across: str, measure: str, plain: float
         axes.fill_between(
             random[across], random[low], random[high], color="#bbbbbb", linewidth=2, label="random controls"
         )
-    axes.vlines(real[across], real[low], real[high], color=colours(1)[0], linewidth=0.8)
-    axes.plot(real[across], real[measure], marker="o", color=colours(1)[0], label="edit")
+    colour = line_styles(rows.assign(series=""))[""]["color"]
+    axes.vlines(real[across], real[low], real[high], color=colour, linewidth=0.8, label="95% interval")
+    axes.plot(real[across], real[measure], marker="o", color=colour, label="edit")
     if len(broken := real[real["broken"].astype(bool)]):
-        axes.plot(broken[across], broken[measure], "x", color=colours(2)[1], markersize=7, label="model broken")
+        axes.plot(broken[across], broken[measure], "x", color="black", markersize=7, label="model broken")
 
 
 def _by_layer(model: str, edited: pd.DataFrame, measure: str, plain: float, scores: pd.DataFrame) -> Plot:
@@ -106,7 +108,7 @@ def _by_layer(model: str, edited: pd.DataFrame, measure: str, plain: float, scor
     probed = probed[
         (probed["model"] == model) & (probed["task"] == first["task"]) & (probed["component"] == first["component"])
     ]
-    figure, axes_list = panels(min(len(groups), MOST_PANELS - 1) + (1 if len(probed) else 0))
+    figure, axes_list = panels(len(groups) + (1 if len(probed) else 0))
     if len(probed):
         axes = axes_list.pop(0)
         by_layer(axes, f"probes of {first['task']}", "accuracy")
@@ -115,8 +117,9 @@ def _by_layer(model: str, edited: pd.DataFrame, measure: str, plain: float, scor
             .mean()
             .unstack(0)
         )
-        for colour, (name, curve) in zip(colours(len(curves.columns) + 2)[2:], curves.items(), strict=True):
-            axes.plot(curve.dropna(), marker="s", color=colour, label=name)
+        styles = line_styles(pd.DataFrame({"series": ["edit", *curves.columns], "model": model}))
+        for name, curve in curves.items():
+            axes.plot(curve.dropna(), label=name, **styles[name])
     for axes, ((series, strength), rows) in zip(axes_list, groups, strict=False):
         by_layer(axes, f"{series}, strength {strength:g}" if edited["strength"].ne(1).any() else series, measure)
         _draw(axes, rows, "layer", measure, plain)
@@ -134,5 +137,4 @@ def _by_strength(model: str, swept: pd.DataFrame, measure: str, plain: float) ->
         origin = rows.drop_duplicates("control").assign(**at_zero)
         _draw(axes, rows if rows["strength"].eq(0).any() else pd.concat([rows, origin]), "strength", measure, plain)
     legend_below(figure)
-    left_out = f" Only the first {MOST_PANELS} are drawn." if len(groups) > MOST_PANELS else ""
-    return Plot(f"effect-by-strength-{model}", f"Effect by strength in {model}", _BAND + left_out, figure)
+    return Plot(f"effect-by-strength-{model}", f"Effect by strength in {model}", _BAND, figure)

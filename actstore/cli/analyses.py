@@ -1,5 +1,9 @@
 """Commands that write to a results folder, or read one."""
 
+import shlex
+import shutil
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -141,6 +145,10 @@ def demo(out: Annotated[str, typer.Option(help="The folder to write to.", metava
     from actstore.workflows import run_demo
 
     _show(run_demo(out), full=True)
+    folder = Path(out)
+    program = sys.argv[0] if Path(sys.argv[0]).name == "actstore" and not shutil.which("actstore") else "actstore"
+    command = shlex.join([program, "serve", str(folder / "activations.zarr"), "--results", str(folder / "results")])
+    print(f"To open the explorer, run this and go to http://localhost:8000:\n  {command}")
 
 
 def _show(results: "Results", full: bool | None = None) -> None:

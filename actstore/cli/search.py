@@ -40,11 +40,14 @@ def search() -> Command:
         from actstore.query.store import source_of
         from actstore.query.texts import TEXT_ENDINGS, write_table
         from actstore.report.terminal import print_found
+        from actstore.results.folder import require_no_result_at
 
         if sum(given is not None for given in (results, like, dim)) != 1:
             raise ActstoreError("Say what to search for, with one of --results, --like and --dim.")
         if results is None and any(given is not None for given in (task, label, probe, run, seed)):
             raise ActstoreError("--task, --label, --probe, --run and --seed choose a probe, so they need --results.")
+        if out:
+            require_no_result_at(out)
         require_choice("file ending", Path(out or "a.csv").suffix.lower(), (*TEXT_ENDINGS, ".parquet"))
         source, by, pool, where = (
             source_of(store),

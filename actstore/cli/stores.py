@@ -143,6 +143,7 @@ def query() -> Command:
     from actstore.query import export, open_store
     from actstore.query.store import source_of
     from actstore.query.texts import TEXT_ENDINGS, export_texts
+    from actstore.results.folder import require_no_result_at
 
     def command(
         store: StoreArgument,
@@ -159,6 +160,7 @@ def query() -> Command:
         join: Annotated[str, typer.Option(help="outer pads unequal models with NaN.", metavar="exact|outer")] = "exact",
         **settings: Any,
     ) -> None:
+        require_no_result_at(out)
         if Path(out).suffix.lower() in TEXT_ENDINGS:
             print(f"Wrote {export_texts(source_of(store), Path(out), settings.get('where')):,} texts to {out}.")
             return

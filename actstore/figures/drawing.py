@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from actstore.figures.curves import series_names
+from actstore.figures.layout import inches, tick_labels, wrapped
+from actstore.figures.styles import faint, line_styles
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,16 +26,16 @@ STYLE: Any = {
     "grid.color": "#e4e4e4",
     "legend.frameon": False,
     "lines.linewidth": 1.5,
-    "lines.markersize": 3,
+    "lines.markersize": 3.5,
     "text.parse_math": False,  # labels are users' text
+    "font.family": ["DejaVu Sans", "sans-serif"],
     "svg.fonttype": "none",
     "svg.hashsalt": "actstore",
     "pdf.fonttype": 42,  # journals refuse Type 3 fonts
 }
 MOST_PANELS = 48
 ROW_SERIES = ("model", "component", "head", "task")
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31"]  # colour-blind safe
-_MOST_TICK_LABELS, _MOST_WRITTEN_CELLS = 40, 280
+_MOST_TICK_LABELS, _MOST_WRITTEN_CELLS = 80, 280
 
 
 @dataclass(frozen=True)
@@ -42,27 +44,19 @@ class Plot:
     title: str
     caption: str
     figure: Figure
+    numbers: pd.DataFrame | None = None  # where they are not in its run's table
 
 
 def panels(count: int, *, columns: int = 3, width: float = 3.5, height: float = 2.7) -> tuple[Figure, list[Axes]]:
     from matplotlib.figure import Figure
 
-    count = min(count, MOST_PANELS)
+    wanted, count = count, min(count, MOST_PANELS)
     columns = 2 if count == 4 and columns == 3 else min(columns, count)
     rows = -(-count // columns)
     figure = Figure(figsize=(max(width * columns, 4.8), height * rows + 0.3), layout="constrained")
+    if wanted > count:
+        figure.suptitle(f"The first {count} of {wanted:,} panels. The table has them all.", size=9)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-
-
-def fix_layout(figure: Figure) -> None:
-    """Lay a finished figure out once. Each save would otherwise do it again, and draw the figure twice."""
-    if engine := figure.get_layout_engine():
-        engine.execute(figure)
-        figure.set_layout_engine(None)
-
-
-def colours(count: int) -> list[Any]:
-    return _COLOURS[:count] if count <= len(_COLOURS) else list(shade("turbo", np.linspace(0.05, 0.95, count)))
 
 
 def shade(colour_map: str, share: Any) -> Any:
@@ -74,18 +68,25 @@ def shade(colour_map: str, share: Any) -> Any:
 
 def lines_by_layer(table: pd.DataFrame, titles: Mapping[str, str], quantity: str) -> Figure:
     """A panel for each column that has a title, with a line per model and whatever else tells rows apart."""
-    curves = table.sort_values("layer", kind="stable").groupby(series_names(table, ROW_SERIES), sort=False)
+    table = table.assign(series=series_names(table, ROW_SERIES))
+    curves, styles = table.sort_values("layer", kind="stable").groupby("series", sort=False), line_styles(table)
     figure, axes_list = panels(len(titles))
     for axes, (column, title) in zip(axes_list, titles.items(), strict=True):
         by_layer(axes, title, quantity)
-        for colour, (series, curve) in zip(colours(len(curves)), curves, strict=True):
-            axes.plot(curve["layer"], curve[column], marker="o", color=colour, label=series)
+        for series, curve in curves:
+            axes.plot(curve["layer"], curve[column], label=series, **styles[series])
             if not (rest := curve.get(f"{column}_without_outliers", curve[column])).equals(curve[column]):
-                axes.plot(curve["layer"], rest, linestyle="--", color=colour, label=f"{series} without outliers")
+                axes.plot(curve["layer"], rest, **faint(styles[series]))
+                explain(axes, "without outliers", **faint({"color": "grey", "marker": "o"}))
         if table[column].min() >= 0:
             axes.set_ylim(bottom=0)
     legend_below(figure)
     return figure
+
+
+def explain(axes: Axes, label: str, **style: Any) -> None:
+    """A legend entry for a kind of line that every series has."""
+    axes.plot([], [], label=label, **style)
 
 
 def by_layer(axes: Axes, title: str, quantity: str) -> None:
@@ -101,24 +102,35 @@ def legend_below(figure: Figure) -> None:
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     if entries:
-        columns = max(1, int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, entries)))))
-        figure.set_figheight(figure.get_figheight() + 0.2 * (len(entries) // columns))
-        figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=min(columns, len(entries)))
+        labels = [wrapped(label, figure.get_figwidth() - 0.9) for label in entries]
+        lines = [line for label in labels for line in label.splitlines()]
+        columns = min(len(labels), max(1, int(figure.get_figwidth() / (0.75 + max(map(inches, lines))))))
+        figure.set_figheight(figure.get_figheight() + 0.2 * (len(lines) // columns))
+        figure.legend(entries.values(), labels, loc="outside lower center", ncols=columns, handlelength=2.6)
 
 
 def heatmap(
-    axes: Axes, table: pd.DataFrame, title: str, quantity: str, *, digits: int = 2, write: bool = True, **image: Any
+    axes: Axes,
+    table: pd.DataFrame,
+    title: str,
+    quantity: str,
+    *,
+    digits: int = 2,
+    write: bool = True,
+    notes: pd.DataFrame | None = None,
+    **image: Any,
 ) -> None:
-    """The table's index runs down and its columns across, each labelled with its name."""
+    """The table's index runs down and its columns across, each labelled with its name. `notes` go under the values."""
     values = table.to_numpy(float)
     drawn = axes.imshow(values, **{"cmap": "viridis", **image}, aspect="auto", interpolation="none")
     axes.figure.colorbar(drawn, ax=axes, label=quantity, aspect=30, pad=0.02)
     axes.set(title=title, xlabel=table.columns.name or "", ylabel=table.index.name or "")
     for axis, labels in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
-        spelt = [shortened(str(label)) for label in labels]
+        spelt = tick_labels(labels)
         across = axis is axes.xaxis
         upright = across and max(map(len, spelt)) > 3
-        every = -(-len(spelt) // (_MOST_TICK_LABELS if upright or not across else 17))
+        are_numbers = all(label.isdecimal() for label in spelt)
+        every = -(-len(spelt) // (17 if are_numbers else _MOST_TICK_LABELS))
         axis.set_ticks(range(0, len(spelt), every), spelt[::every], rotation=90 if upright else 0, fontsize=8)
     axes.spines[:].set_visible(False)
     if write and values.size <= _MOST_WRITTEN_CELLS and values.shape[1] <= 17:
@@ -126,6 +138,7 @@ def heatmap(
             if np.isfinite(value):
                 is_dark = np.dot(drawn.to_rgba(value)[:3], (0.3, 0.59, 0.11)) < 0.5
                 text = f"{value:.{digits}f}".removeprefix("0" if digits and values.shape[1] > 8 else "")
+                text += "" if notes is None else f"\n{notes.iloc[row, column]}"
                 axes.text(
                     column,
                     row,
@@ -136,7 +149,3 @@ def heatmap(
                     color="white" if is_dark else "black",
                     in_layout=False,
                 )
-
-
-def shortened(text: str, most: int = 28) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"

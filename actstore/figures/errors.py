@@ -1,28 +1,42 @@
 """Figures and examples of the error analysis."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import pandas as pd
 
-from actstore.figures.curves import main_curves
-from actstore.figures.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shortened
+from actstore.figures.curves import is_earlier_checkpoint
+from actstore.figures.drawing import Plot, by_layer, heatmap, legend_below, panels
+from actstore.figures.layout import shortened, tick_labels
 from actstore.figures.listing import Listing
+from actstore.figures.styles import colours, marker
 from actstore.results import Results
 from actstore.results.errors import FATES, ONE_OF_EACH, Errors
 
 _MOST_MODELS, _MOST_CLASSES, _MOST_CONFUSIONS, _EXAMPLES_PER_FATE = 4, 20, 8, 3
+_MOST_ANALYSES, _MOST_SHARED = 24, 30
 
 
 def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listing]:
-    """For each task with classes, of its first probe, seed and test set."""
-    scores = main_curves(scores)
-    for task, rows in scores[scores["accuracy"].notna() & scores["micro_f1"].isna()].groupby("task", sort=False):
-        first = rows.sort_values("probe", key=lambda probes: probes != "ridge", kind="stable").iloc[0]
-        errors = results.errors(**{name: first[name] for name in ONE_OF_EACH})
+    """For each task with classes, at each site, for each probe and test set, with its first seed."""
+    has_classes = scores["accuracy"].notna() & scores["micro_f1"].isna() & ~is_earlier_checkpoint(scores)
+    if results.runs[scores["run"].iloc[0]]["settings"].get("heads") == "each":
+        return
+    analyses = scores[has_classes].groupby(["task", "component", "head", "probe", "test"], sort=False)
+    if len(analyses) > _MOST_ANALYSES:
+        caption = f"Of {len(analyses):,}, the first {_MOST_ANALYSES} are drawn. results.errors gives any other."
+        yield Listing("Error analyses", caption, pd.DataFrame())
+    for (task, component, head, probe, test), rows in islice(analyses, _MOST_ANALYSES):
+        errors = results.errors(**{name: rows[name].iloc[0] for name in ONE_OF_EACH})
         fates = errors.fates()
-        models = [model for model in fates["model"].unique() if model in set(rows["model"])][:_MOST_MODELS]
-        name, title = f"errors-{task.replace(':', '-')}", f"{task} with {first['probe']}"
+        every_model = [model for model in fates["model"].unique() if model in set(rows["model"])]
+        models, site = every_model[:_MOST_MODELS], component + (f" head {head}" if head else "")
+        title = f"{task} with {probe} on {site}" + ("" if test == "test" else f", tested on {test}")
+        name = f"errors {task} {probe} {site}" + ("" if test == "test" else f" on {test}")
+        if len(every_model) > len(models) or rows["seed"].nunique() > 1:
+            caption = f"Drawn for seed {rows['seed'].iloc[0]}, and for {len(models)} of {len(every_model)} models."
+            yield Listing(f"{title}: errors", caption, pd.DataFrame())
         yield _by_class(errors, models, name, title)
         yield _by_group(errors, models, name, title)
         yield _mistakes(errors, fates, models, name, title)
@@ -31,11 +45,13 @@ def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listi
         shown["path"] = shown["path"].str.replace("-", "−")  # as wide as a plus
         yield Listing(
             f"{title}: examples in {models[0]}",
-            "A + for each layer that is right.",
+            f"Up to {_EXAMPLES_PER_FATE} of each fate, with a + for each layer that is right.",
             shown[["fate", "path", "label", "context"]],
         )
         shared = errors.shared().round(1).rename(columns=lambda column: column.replace("_", " "))
-        yield Listing(f"{title}: errors that models share", "Each model at its best layer.", shared.head(30))
+        if len(shared):
+            caption = f"Each model at its best layer: {min(len(shared), _MOST_SHARED)} of {len(shared):,} pairs."
+            yield Listing(f"{title}: errors that models share", caption, shared.head(_MOST_SHARED))
 
 
 def _by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
@@ -44,8 +60,18 @@ def _by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
     figure, axes_list = panels(len(models), columns=2, width=5.4, height=1.1 + 0.2 * len(frequent))
     for axes, model in zip(axes_list, models, strict=True):
         grid = f1[f1["model"] == model].pivot(index="label", columns="layer", values="f1").loc[frequent]
-        heatmap(axes, grid.rename_axis(index=None), model, "F1", vmax=1)
-    return Plot(f"{name}-classes", f"{title}: F1 by class", "The most frequent classes first.", figure)
+        heatmap(axes, grid.rename_axis(index=None), model, "F1", vmin=0, vmax=1)
+    count = f1["label"].nunique()
+    caption = (
+        f"The {len(frequent)} most frequent of {count:,} classes." if count > len(frequent) else "Most frequent first."
+    )
+    return Plot(
+        f"{name}-classes",
+        f"{title}: F1 by class",
+        caption,
+        figure,
+        f1,
+    )
 
 
 def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
@@ -65,11 +91,19 @@ def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
     ):
         by_layer(axes, f"{model}: {heading}", "F1" if "F1" in heading else "accuracy")
         curves = tables[heading][tables[heading]["model"] == model].groupby("group", observed=True)
-        for colour, (group, curve) in zip(colours(len(curves)), curves, strict=True):
-            axes.plot(curve["layer"], curve["accuracy"], marker="o", color=colour, label=str(group))
+        for index, (colour, (group, curve)) in enumerate(zip(colours(len(curves)), curves, strict=True)):
+            axes.plot(
+                curve["layer"], curve["accuracy"], marker=marker(index), color=colour, label=shortened(str(group), 24)
+            )
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
     caption = f"Hard examples are the {len(errors.hard_examples()):,} that some layer gets wrong."
-    return Plot(f"{name}-groups", f"{title}: by kind of example", caption, figure)
+    return Plot(
+        f"{name}-groups",
+        f"{title}: by kind of example",
+        caption,
+        figure,
+        pd.concat(tables, names=["panel"]).reset_index(0),
+    )
 
 
 def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str, title: str) -> Plot:
@@ -83,14 +117,18 @@ def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str,
                 frequent[side],
                 0.4,
                 color=colour,
+                hatch="///" * (side == "after"),
                 label="earlier layers" if side == "before" else "later layers",
             )
         left.set_yticks(
             range(len(frequent)),
-            [
-                f"{shortened(a, 14)} as {shortened(b, 14)}"
-                for a, b in zip(frequent["label"], frequent["predicted"], strict=True)
-            ],
+            tick_labels(
+                (
+                    f"{shortened(a, 36)} as {shortened(b, 36)}"
+                    for a, b in zip(frequent["label"], frequent["predicted"], strict=True)
+                ),
+                80,
+            ),
         )
         left.set(
             title=f"{model}: confusions"
@@ -106,6 +144,8 @@ def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str,
     return Plot(
         f"{name}-mistakes",
         f"{title}: mistakes",
+        f"Up to {_MOST_CONFUSIONS} confusions are drawn. "
         "Lost: right somewhere, but wrong at the end. Relearned: right, wrong, then right.",
         figure,
+        confusions,
     )

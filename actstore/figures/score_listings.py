@@ -53,6 +53,8 @@ def score_listings(scores: pd.DataFrame) -> Iterator[Listing]:
             notes += [f"majority {first['majority_accuracy']:.3f}"]
             if first["type_accuracy"] != first["majority_accuracy"]:
                 notes.append(f"most frequent label of each form {first['type_accuracy']:.3f}")
+        if (seeds := scores["seed"].nunique()) > 1:
+            notes.append(f"means over up to {seeds} seeds")
         if where := scores.loc[scores["model"] == model, "extraction_where"].iloc[0]:
             notes.append(f"extracted where {where}")
         site = f"{model} {component}" + {"": "", "each": ", best heads"}.get(heads, f", heads {heads}")
@@ -68,12 +70,15 @@ def summary_listing(summary: pd.DataFrame) -> Listing:
         "model": series_names(rows, ("model", "component", "head", "probe", "test", "seed")),
         "best layer": rows["best_layer"].astype(str) + rows["best_by"].map({"validation": "", "test": "*"}),
         "tied layers": rows["tied_layers"],
-        **_chosen_cells(rows),
+        **chosen_cells(rows),
+        "majority": rows["majority_accuracy"].map(number),
         "selectivity": rows["selectivity"].map(number),
         "expected layer": rows["expected_layer"].map(lambda value: number(value, ".1f")),
         "centre of gravity": rows["center_of_gravity"].map(lambda value: number(value, ".1f")),
     }
     caption = "The best layer is chosen on validation examples, and scored on test examples."
+    if len(rows) < len(summary):
+        caption += " Of single heads, only the best is listed."
     if (rows["best_by"] == "test").any():
         caption += " * Chosen on test, as there are no validation rows, so its score is too high."
     return Listing("Summary", caption, pd.DataFrame(cells))
@@ -83,17 +88,17 @@ def further_listings(results: Results, run: str) -> Iterator[Listing]:
     """Of baselines, and of `sparse` at its best layer."""
     if len(rows := results.table("baselines", run=run)):
         cells = {"task": rows["task"], "baseline": series_names(rows, ("baseline", "test", "seed"))}
-        yield Listing("Baselines", "They see the text, and no activations.", pd.DataFrame(cells | _chosen_cells(rows)))
+        yield Listing("Baselines", "They see the text, and no activations.", pd.DataFrame(cells | chosen_cells(rows)))
     if len(rows := results.table("sparsity", run=run)):
         best = with_best_heads(results.table("summary", run=run)).rename(columns={"best_layer": "layer"})
         rows = rows.merge(best[[*KEY, "layer"]])
         cells = {"task": rows["task"], "model": series_names(rows, ("model", "component", "head", "test", "seed"))}
-        cells |= {"layer": rows["layer"], "k": rows["k"], **_chosen_cells(rows)}
+        cells |= {"layer": rows["layer"], "k": rows["k"], **chosen_cells(rows)}
         cells["dimensions"] = rows["dimensions"].str.replace(r"^((?:\d+,){4}).+", r"\1…", regex=True)
         yield Listing("Sparse probes", "On the k best dimensions of the best layer.", pd.DataFrame(cells))
 
 
-def _chosen_cells(rows: pd.DataFrame) -> dict[str, pd.Series]:
+def chosen_cells(rows: pd.DataFrame) -> dict[str, pd.Series]:
     def of_measure(suffix: str) -> pd.Series:
         return pd.Series([number(row[row["chosen_by"] + suffix]) for _, row in rows.iterrows()], rows.index, str)
 

@@ -9,14 +9,29 @@ import numpy as np
 import pandas as pd
 
 from actstore.figures.curves import base_model, is_per_head, main_curves, over_seeds, quantity, series_names
-from actstore.figures.drawing import Plot, by_layer, colours, heatmap, legend_below, panels, shade, shortened
+from actstore.figures.drawing import Plot, by_layer, explain, heatmap, legend_below, panels, shade
+from actstore.figures.layout import tick_labels
+from actstore.figures.styles import colours, faint, line_styles
+from actstore.results.measures import TITLES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_CURVES_WITH_CONTROLS = 4
+_MOST_CURVES_WITH_CONTROLS, _MOST_CURVES_WITH_BANDS = 4, 8
 _MOST_CHECKPOINTS_NAMED = 12
+_ONLY_IF_CHOSEN = {
+    "balanced_accuracy": ("Balanced accuracy", "The mean recall of the classes."),
+    "macro_f1": ("Macro-F1", "The mean F1 of the classes."),
+    "average_precision": ("Average precision", "Of the positive class."),
+}
+_FURTHER = {
+    **_ONLY_IF_CHOSEN,
+    "selectivity": ("Selectivity", "The task's score less its control task's: what memorising cannot explain."),
+    "auroc": ("AUROC", "How well the probe's score ranks the positive class."),
+    "compression": ("Compression", "The uniform code's length over the online code's."),
+    "separability_gap": ("Linear separability gap", "The nonlinear probe's score less ridge's."),
+}
 
 
 def probe_figures(scores: pd.DataFrame, summary: pd.DataFrame) -> Iterator[Plot]:
@@ -24,19 +39,15 @@ def probe_figures(scores: pd.DataFrame, summary: pd.DataFrame) -> Iterator[Plot]
     main = main_curves(table)
     if len(main):
         main = main.assign(series=series_names(main))
-        caption = "Bands: 95% bootstrap intervals. Dashed: the control task. Dotted: the majority class."
-        yield Plot("accuracy", f"{quantity(main).capitalize()} by layer", caption, _lines(main, "score", None))
-        for column, title, caption in (
-            ("selectivity", "Selectivity", "The task's score less its control task's: what memorising cannot explain."),
-            ("auroc", "AUROC", "How well the probe's score ranks the positive class."),
-            ("separability_gap", "Linear separability gap", "The nonlinear probe's score less ridge's."),
-        ):
-            if len(measured := main[main[column].notna()]):
+        yield Plot(
+            "accuracy", f"{quantity(main).capitalize()} by layer", "On test examples.", _lines(main, "score", None)
+        )
+        chosen = set(scores.get("chosen_by", ()))
+        for column, (title, caption) in _FURTHER.items():
+            is_shown = column in main and (column in chosen or column not in _ONLY_IF_CHOSEN)
+            if is_shown and len(measured := main[main[column].notna()]):
                 yield Plot(
-                    column,
-                    f"{title} by layer",
-                    caption,
-                    _lines(measured, column, title if column == "auroc" else title.lower()),
+                    column, f"{title} by layer", caption, _lines(measured, column, TITLES.get(column, title.lower()))
                 )
     yield from _head_maps(table[is_per_head(table)])
     yield from _training(table[table["step"].notna() & ~is_per_head(table)])
@@ -46,18 +57,28 @@ def probe_figures(scores: pd.DataFrame, summary: pd.DataFrame) -> Iterator[Plot]
 
 
 def _lines(table: pd.DataFrame, column: str, label: str | None) -> Figure:
-    colour_of = dict(zip(table["series"].unique(), colours(table["series"].nunique()), strict=True))
-    tasks = table.groupby("task", sort=False)
+    styles, tasks = line_styles(table), table.groupby("task", sort=False)
+    low, high = ("low", "high") if column == "score" else (f"{column}_low", f"{column}_high")
     figure, axes_list = panels(len(tasks))
     for axes, (task, rows) in zip(axes_list, tasks, strict=False):
-        by_layer(axes, shortened(task), label or quantity(rows))
+        by_layer(axes, task, label or quantity(rows))
+        has_bands = low in rows and rows[low].notna().any() and len(styles) <= _MOST_CURVES_WITH_BANDS
+        has_controls = column == "score" and rows["control"].notna().any() and len(styles) <= _MOST_CURVES_WITH_CONTROLS
         for series, curve in rows.sort_values("layer", kind="stable").groupby("series", sort=False):
-            colour = colour_of[series]
-            axes.plot(curve["layer"], curve[column], marker="o", color=colour, label=series)
-            if column == "score":
-                axes.fill_between(curve["layer"], curve["low"], curve["high"], color=colour, alpha=0.18, linewidth=0)
-                if len(colour_of) <= _MOST_CURVES_WITH_CONTROLS:
-                    axes.plot(curve["layer"], curve["control"], linestyle="--", linewidth=1, color=colour)
+            style = styles[series]
+            axes.plot(curve["layer"], curve[column], label=series, **style)
+            if has_bands and len(curve) == 1:
+                axes.vlines(curve["layer"], curve[low], curve[high], color=style["color"], alpha=0.18, linewidth=7)
+            elif has_bands:
+                axes.fill_between(
+                    curve["layer"], curve[low], curve[high], color=style["color"], alpha=0.18, linewidth=0
+                )
+            if has_controls:
+                axes.plot(curve["layer"], curve["control"], **faint(style))
+        if has_bands:
+            explain(axes, "95% interval", color="grey", alpha=0.25, linewidth=7, solid_capstyle="butt")
+        if has_controls:
+            explain(axes, "control task", **faint({"color": "grey", "marker": "o"}))
         if column == "score" and np.ptp(rows["majority_accuracy"].to_numpy(float)) < 0.005:
             _mark_majority(axes, rows["majority_accuracy"].mean())
     legend_below(figure)
@@ -68,7 +89,7 @@ def _mark_majority(axes: Axes, accuracy: float) -> None:
     """A line far below the curves would flatten them, so there it is given in words."""
     low, high = axes.get_ylim()
     if accuracy > low - (high - low):
-        axes.axhline(accuracy, linestyle=":", linewidth=1, color="grey")
+        axes.axhline(accuracy, linestyle=":", linewidth=1, color="grey", label="majority class")
     else:
         axes.text(0.5, 0.02, f"majority class: {accuracy:.2f}", transform=axes.transAxes, ha="center", color="grey")
 
@@ -105,11 +126,11 @@ def _training(table: pd.DataFrame) -> Iterator[Plot]:
         named = set(np.linspace(0, len(checkpoints) - 1, _MOST_CHECKPOINTS_NAMED).round())
         for index, ((step, _), curve) in enumerate(checkpoints):
             colour = shade("viridis_r", 0.1 + 0.9 * index / max(len(checkpoints) - 1, 1))
-            axes.plot(
-                curve["layer"], curve["score"], marker="o", color=colour, label=f"{step:,}" if index in named else ""
-            )
-        axes.legend(title="step", loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
-    yield Plot("training", "Over training", "A curve per checkpoint, from light to dark.", figure)
+            axes.plot(curve["layer"], curve["score"], color=colour, label=f"{step:,}" if index in named else "")
+        axes.legend(title="step", loc="center left", bbox_to_anchor=(1, 0.5), fontsize=7, labelspacing=0.3)
+    yield Plot(
+        "training", "Over training", "A curve per checkpoint, from light to dark. Other figures show the last.", figure
+    )
 
 
 def _task_maps(table: pd.DataFrame) -> Plot:
@@ -130,9 +151,9 @@ def _depths(summary: pd.DataFrame) -> Plot:
         for shift, column, label, colour in zip(
             (-0.2, 0.2), depths, ("expected layer", "centre of gravity"), colours(2), strict=True
         ):
-            axes.barh(places + shift, depths[column], 0.4, label=label, color=colour)
+            axes.barh(places + shift, depths[column], 0.4, label=label, color=colour, hatch="///" * (shift > 0))
         axes.set(title=series, xlabel="layer", ylim=(len(depths) - 0.4, -0.6))
-        axes.set_yticks(places, map(shortened, depths.index))
+        axes.set_yticks(places, tick_labels(depths.index))
     legend_below(figure)
-    caption = "Where a task's gains arise, and where its score is consolidated. A curve that never rises has neither."
+    caption = "Where a task's gains arise, and where its score is consolidated. A curve at chance has neither."
     return Plot("depths", "Expected layer and centre of gravity", caption, figure)

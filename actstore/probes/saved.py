@@ -27,7 +27,7 @@ from actstore.query.selection import HeadChoice, choose_heads, choose_layers
 from actstore.query.source import PoolingLayer, Source
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.summary import best_row
-from actstore.results.view import open_results, without_superseded
+from actstore.results.view import Results, open_results, without_superseded
 from actstore.store.files import Location
 from actstore.store.plan import ModelPlan, Recipe
 from actstore.tasks.catalogue import plain_task_name
@@ -145,14 +145,21 @@ def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> Sa
         **equal: Where the folder has several, any of `task`, `probe`, `model`, `component`, `head`, `run` and `seed`.
     """
     path = Path(results)
-    if path.suffix not in (".json", ".safetensors"):
-        scores = open_results(path).scores
-        path = path / probe_path(_choose(scores if equal.get("run") else without_superseded(scores), layer, equal))
-        if not path.with_suffix(".json").exists():
-            raise ActstoreError(
-                "This probe's weights were not saved. Fit it again with --save-probes all, without --folds, and for "
-                "single heads with --head-predictions. A scikit-learn estimator is never saved."
-            )
+    return _read_probe(path) if path.suffix in (".json", ".safetensors") else probe_in(open_results(path), layer, equal)
+
+
+def probe_in(results: Results, layer: int | str, equal: dict[str, Any]) -> SavedProbe:
+    scores = results.scores
+    path = results.path / probe_path(_choose(scores if equal.get("run") else without_superseded(scores), layer, equal))
+    if not path.with_suffix(".json").exists():
+        raise ActstoreError(
+            "This probe's weights were not saved. Fit it again with --save-probes all, without --folds, and for "
+            "single heads with --head-predictions. A scikit-learn estimator is never saved."
+        )
+    return _read_probe(path)
+
+
+def _read_probe(path: Path) -> SavedProbe:
     arrays, description = load_arrays(path)
     if description.get("probe") not in PROBES:
         raise ActstoreError(f"{path} is not a saved probe.")

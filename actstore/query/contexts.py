@@ -1,5 +1,7 @@
 """Stored subwords, words and texts as people read them."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 
@@ -44,14 +46,22 @@ def text_strings(source: Source, texts: np.ndarray) -> np.ndarray:
 
 
 def marked(text: str, offsets: np.ndarray) -> str:
-    """The example's ranges in brackets, with a little of the text around them."""
-    marks = sorted((int(offset), "⟦⟧"[index % 2]) for index, offset in enumerate(offsets) if np.isfinite(offset))
-    if not marks:
-        return text[: 4 * _CONTEXT_CHARACTERS] + "…" * (len(text) > 4 * _CONTEXT_CHARACTERS)
-    pieces, place = [], max(marks[0][0] - _CONTEXT_CHARACTERS, 0)
-    for offset, mark in marks:
-        pieces += [text[place:offset], mark]
-        place = offset
-    opening = "…" if marks[0][0] > _CONTEXT_CHARACTERS else ""
-    closing = "…" if place + _CONTEXT_CHARACTERS < len(text) else ""
-    return opening + "".join(pieces) + text[place : place + _CONTEXT_CHARACTERS] + closing
+    """Ranges in brackets, with a little of the text around them. `offsets` are starts and ends, or NaN."""
+    spelt, before = [], 0
+    for piece, inside in pieces(text, offsets):
+        spelt += ["⟧" * (before & ~inside).bit_count(), "⟦" * (inside & ~before).bit_count(), piece]
+        before = inside
+    return "".join(spelt) + "⟧" * before.bit_count()
+
+
+def pieces(text: str, offsets: np.ndarray) -> list[tuple[str, int]]:
+    """The same as runs of characters, each with a bit for every range that it is in. An ellipsis shows any cut."""
+    ranges = [(int(start), int(end)) for start, end in np.reshape(offsets, (-1, 2)) if np.isfinite(start)]
+    bounds = [offset for both in ranges for offset in both]
+    first = max(min(bounds) - _CONTEXT_CHARACTERS, 0) if bounds else 0
+    stop = min(max(bounds) + _CONTEXT_CHARACTERS if bounds else 4 * _CONTEXT_CHARACTERS, len(text))
+    runs = [
+        (text[begin:until], sum(1 << bit for bit, (start, end) in enumerate(ranges) if start <= begin < end))
+        for begin, until in pairwise(sorted({first, *bounds, stop}))
+    ]
+    return [("…", 0)] * (first > 0) + runs + [("…", 0)] * (stop < len(text))

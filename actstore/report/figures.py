@@ -7,7 +7,9 @@ from html import escape
 import matplotlib
 from matplotlib.figure import Figure
 
-from actstore.figures.drawing import STYLE, Plot, fix_layout
+from actstore.figures.drawing import STYLE, Plot
+from actstore.figures.layout import fix_layout
+from actstore.figures.styles import with_models
 from actstore.probes.analyses import analysis_named
 from actstore.results import Results
 
@@ -24,9 +26,20 @@ class _Figures(list[Figure]):
         return "".join(images)
 
 
+def models_in_order(results: Results) -> list[str]:
+    """As the whole folder first saw them, so that each keeps its colour. Earlier checkpoints come last."""
+    labels = list(
+        dict.fromkeys(label for entry in Results(results._folder).runs.values() for label in entry.get("models", ()))
+    )
+    last = {label.partition("@")[0]: label for label in labels if "@" in label and not label.endswith("@random")}
+    return sorted(
+        labels, key=lambda label: "@" in label and not label.endswith("@random") and label not in last.values()
+    )
+
+
 def figures_of(results: Results) -> list[Figure]:
     figures = _Figures()
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(STYLE), with_models(models_in_order(results)):
         for run, entry in results.runs.items():
             for item in analysis_named(entry["analysis"]).figures(results, run, False):
                 if isinstance(item, Plot):

@@ -1,42 +1,37 @@
 """The report: one self-contained HTML page for a results folder."""
 
-import io
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+import pandas as pd
 from filelock import FileLock
-from markupsafe import Markup
 
+from actstore.corpus.tables import digest_of
 from actstore.figures.comparisons import transfer_figures
-from actstore.figures.drawing import STYLE, Plot, fix_layout
+from actstore.figures.drawing import STYLE
 from actstore.figures.listing import Listing
+from actstore.figures.styles import with_models
+from actstore.options import format_numbers
 from actstore.probes.analyses import ANALYSES, analysis_named
+from actstore.report.answers import answers_of
+from actstore.report.figures import models_in_order
 from actstore.report.html import template
+from actstore.report.naming import run_subject, run_title, spelt, unusual_settings
+from actstore.report.sections import FIGURES, Content, Section, Sections
 from actstore.results import Results, open_results
-from actstore.results.audit import audit_lines
 from actstore.results.folder import REPORT
+from actstore.results.ledger import digest
 from actstore.results.tables import SUPERSEDED, file_of
-from actstore.results.view import current_results
+from actstore.results.view import current_results, of_run, without_superseded
 from actstore.store.durable import write_durably
 from actstore.store.files import Location
+from actstore.version import VERSION
 
-FIGURES = "figures"
-_NOT_SHOWN = ("save_probes", "head_predictions")
 _MOST_LISTINGS = 200
-
-
-@dataclass(frozen=True)
-class _Section:
-    run: str
-    title: str
-    facts: dict[str, str]
-    items: list[Plot | Listing]
-    details: list[Listing]
 
 
 def write_report(results: Results | Location, *, full: bool | None = None) -> Path:
@@ -54,71 +49,76 @@ def write_report(results: Results | Location, *, full: bool | None = None) -> Pa
 
 def _write(everything: Results, full: bool | None) -> Path:
     in_full = (everything.path / FIGURES).is_dir() if full is None else full
-
-    def svg(plot: Plot, run: str) -> Markup:
-        fix_layout(plot.figure)
-        for suffix in ("pdf", "png") if in_full else ():
-            write_durably(everything.path / FIGURES / f"{run or 'all'}-{plot.name}.{suffix}", [_rendered(plot, suffix)])
-        drawing = _rendered(plot, "svg").decode()
-        return Markup(drawing[drawing.index("<svg") :])  # matplotlib has escaped the text in it
-
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser has fonts that matplotlib lacks
-        sections, superseded = list(_sections(current_results(everything), in_full)), _superseded(everything)
-        audit = list(audit_lines(current_results(everything).audit))
-        page = template("report.html").render(
-            sections=sections, superseded=superseded, audit=audit, svg=svg, in_full=in_full
-        )
+    runs = {run: entry for run, entry in everything.runs.items() if entry["analysis"] in ANALYSES}
+    names = {analysis_named(entry["analysis"]).table for entry in runs.values()}
+    tables = {name: everything.table(name) for name in sorted({*names, "scores", "baselines"})}
+    drawn, models = Sections(everything.path, in_full), models_in_order(everything)
+    with matplotlib.rc_context(STYLE), with_models(models):
+        sections = list(_sections(current_results(everything), runs, tables, drawn, models, in_full))
+    superseded = {file_of(name): count for name, table in tables.items() if (count := int(table[SUPERSEDED].sum()))}
+    page = template("report.html").render(sections=sections, superseded=superseded, in_full=in_full)
     write_durably(everything.path / REPORT, [page.encode()])
+    drawn.remove_outdated(sections)
     return everything.path / REPORT
 
 
-def _rendered(plot: Plot, kind: str) -> bytes:
-    stream = io.BytesIO()
-    undated = {"svg": dict.fromkeys(("Date", "Creator", "Format", "Type")), "pdf": {"CreationDate": None}, "png": {}}
-    plot.figure.savefig(stream, format=kind, dpi=200, metadata=undated[kind])
-    return stream.getvalue()
-
-
-def _sections(results: Results, in_full: bool) -> Iterator[_Section]:
-    for run, entry in results.runs.items():
-        if entry["analysis"] not in ANALYSES:
-            continue
-        analysis = analysis_named(entry["analysis"])
-        if len(rows := results.table(analysis.table, run=run)):
-            items, details = (
-                list(analysis.figures(results, run, in_full)),
-                list(islice(analysis.listings(rows), _MOST_LISTINGS)),
+def _sections(
+    results: Results,
+    runs: dict[str, Any],
+    tables: dict[str, pd.DataFrame],
+    drawn: Sections,
+    models: list[str],
+    in_full: bool,
+) -> Iterator[Section]:
+    current = {name: without_superseded(table) for name, table in tables.items()}
+    titles: dict[str, str] = {}
+    for run, entry in runs.items():
+        table = current[analysis_named(entry["analysis"]).table]
+        if len(rows := table[table["run"] == run]):
+            title = run_title(entry, rows)
+            titles[run] = f"{title}, run {run}" if title in titles.values() else title
+            beside = (
+                current["scores"] if entry["analysis"] == "intervene" else current["baselines"].query("run == @run")
             )
-            yield _Section(run, f"{analysis.title}: {entry['corpus']['name']}", _facts(entry), items, details)
-    if transfer := list(transfer_figures(results.summary)):
-        yield _Section("", "Transfer between corpora", {}, [*transfer], [])
+            colours = [models.index(model) for model in entry["models"]]
+            key = digest([VERSION, in_full, titles[run], entry, colours, _digest_of(rows), _digest_of(beside)])
+            content = partial(_content, of_run(results, run), run, entry, rows, in_full)
+            yield drawn.get(run, titles[run], run_subject(entry, rows), key, content)
+    scores = current["scores"]
+    if len(tested := scores[scores.groupby("run")["test"].transform("nunique") > 1]):
+        settings = {run: f"({unusual_settings(runs[run])})" for run in tested["run"].unique()}
+        settings = {
+            run: f"{words} {run}" if [*settings.values()].count(words) > 1 else words for run, words in settings.items()
+        }
+        key = digest([VERSION, in_full, _digest_of(tested)])
+        yield drawn.get(
+            "all",
+            "Transfer between corpora",
+            "",
+            key,
+            lambda: Content({}, transfer_figures(results.summary, settings), tested),
+        )
 
 
-def _superseded(results: Results) -> dict[str, int]:
-    """How many rows of each table the report leaves out."""
-    tables = {analysis_named(name).table for name in ANALYSES.keys() & {e["analysis"] for e in results.runs.values()}}
-    counts = {file_of(table): int(results.table(table)[SUPERSEDED].sum()) for table in sorted(tables)}
-    return {file: count for file, count in counts.items() if count}
-
-
-def _facts(entry: dict[str, Any]) -> dict[str, str]:
-    return {
-        **({"Texts in the store": f"{entry['corpus_state']['texts']:,}"} if "corpus_state" in entry else {}),
-        "Models": ", ".join(entry["models"]),
-        "Extraction": _spelt(entry["extraction"]),
-        "Settings": _spelt(entry["settings"]),
+def _content(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFrame, in_full: bool) -> Content:
+    analysis = analysis_named(entry["analysis"])
+    details = list(islice(analysis.listings(rows), _MOST_LISTINGS + 1))
+    if len(details) > _MOST_LISTINGS:
+        details[-1] = Listing("Further tables", f"{file_of(analysis.table)} has the rest.", pd.DataFrame())
+    seeds = set(rows["seed"]) if "seed" in rows else set()
+    facts = {
+        "Run": run,
+        "Texts in the store": f"{entry['corpus_state']['texts']:,}" if "corpus_state" in entry else "",
+        "Models": ", ".join(rows["model"].unique()),
+        "Extraction": spelt(entry["extraction"]),
+        "Settings": spelt(entry["settings"]),
+        "Seeds": f"{format_numbers(seeds)}. Curves and their tables are means over these." if len(seeds) > 1 else "",
     }
+    answers = answers_of(results, run) if analysis.table == "scores" else []
+    return Content(facts, analysis.figures(results, run, in_full), rows, details, answers)
 
 
-def _spelt(settings: dict[str, Any]) -> str:
-    words = []
-    for name, value in settings.items():
-        flag = name.replace("_", "-")
-        if value is None or name in _NOT_SHOWN or (value is False and name != "intercept"):
-            continue
-        if isinstance(value, bool):
-            words.append(flag if value else f"no {flag}")
-        else:
-            words.append(f"{flag} {value}")
-    return ", ".join(words)
+def _digest_of(rows: pd.DataFrame) -> str:
+    """The same whatever columns other runs have added."""
+    filled = rows.dropna(axis=1, how="all")
+    return digest_of(pd.util.hash_pandas_object(filled, index=False).to_numpy().view("i8")) if len(rows) else ""

@@ -199,7 +199,7 @@ def _massive_rows(curve: pd.DataFrame, has_bos: bool) -> Iterator[Verdict]:
             "massive rows",
             f"At layers {format_numbers(set(affected['layer']))}, up to {train:,.0f} training rows and {test:,.0f} "
             f"held-out rows have over {OUTLIER_FACTOR} times the median norm. Such massive rows can decide a fit.",
-            "`actstore pca` names them. Leave them out with --where and compare"
+            "The command pca names them. Leave them out with --where and compare"
             + ("." if has_bos else ": they are usually a text's first token, which extracting with --bos avoids."),
         )
     elif counts.notna().any(axis=None):

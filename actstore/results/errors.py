@@ -1,6 +1,7 @@
 """Error analysis from saved predictions, with no refitting."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
 from actstore.notebooks import as_html
-from actstore.query.contexts import marked
+from actstore.query.contexts import marked, pieces
 from actstore.results.summary import best_row
 
 ONE_OF_EACH = ("run", "task", "probe", "component", "head", "seed", "test")
@@ -29,7 +30,7 @@ class Errors:
         if not len(predictions):
             raise ActstoreError("These predictions were not kept. For single heads, probe with --head-predictions.")
         self._best_layer = {model: best_row(curve)["layer"] for model, curve in scores.groupby("model")}
-        self._texts = texts
+        self._texts = cache(texts)
         self._names = pd.Index(sorted({*examples["label"].unique(), *predictions["predicted"].cat.categories}))
         codes = predictions.assign(code=predictions["predicted"].cat.set_categories(self._names).cat.codes)
         table = (
@@ -159,8 +160,13 @@ class Errors:
 
     def _in_context(self, rows: np.ndarray) -> pd.DataFrame:
         examples = self._examples[rows]
+        return examples[["text", "label"]].assign(context=[marked(*place) for place in self._places(examples)])
+
+    def _places(self, examples: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
         strings = examples[["corpus_identity", "text"]].merge(self._texts(), how="left")["string"]
-        offsets = examples.reindex(columns=["start", "end", "start2", "end2"]).to_numpy(float)
-        return examples[["text", "label"]].assign(
-            context=[marked(*pair) for pair in zip(strings, offsets, strict=True)]
-        )
+        return zip(strings, examples.reindex(columns=["start", "end", "start2", "end2"]).to_numpy(float), strict=True)
+
+
+def pieces_of(errors: Errors, examples: pd.Series) -> list[list[tuple[str, int]]]:
+    """These examples' contexts for a page to mark, whatever brackets their texts have."""
+    return [pieces(*place) for place in errors._places(errors._examples.loc[examples])]

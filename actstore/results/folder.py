@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 from filelock import FileLock
 
-from actstore.messages import ActstoreError
+from actstore.messages import ActstoreError, first_line
 from actstore.options import format_numbers
 from actstore.results.differences import SavedPredictions
 from actstore.results.parquet import append_parquet, columns_of, encode_parquet, merge_parquet, read_parquet
@@ -38,6 +38,7 @@ from actstore.store.durable import PARTIAL_SUFFIX, write_durably
 from actstore.store.files import Location
 
 REPORT = "report.html"
+_OF_ALL_SCORES = (*KEY, "layer", "accuracy", "r2", "validation_score", "n_test", "extraction_where")
 
 
 class ResultsFolder:
@@ -106,8 +107,13 @@ class ResultsFolder:
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return pd.DataFrame(columns=[*IDENTIFYING, SUPERSEDED])
         if name in PARQUET:
-            return read_parquet(path, only, categorical=categorical)
+            try:
+                return read_parquet(path, only, categorical=categorical)
+            except (ValueError, OSError) as error:
+                raise ActstoreError(f"Cannot read {path}, which is damaged: {first_line(error)}") from error
         table = read_csv(path)
+        if name == "scores" and (lacking := [column for column in _OF_ALL_SCORES if column not in table]):
+            raise ActstoreError(f"{path} has no column {lacking[0]}. It may have been saved over by another program.")
         return rows_with(table if SUPERSEDED in table else table.assign(**{SUPERSEDED: False}), only or {})
 
     def summarise(self, scores: pd.DataFrame) -> pd.DataFrame:
@@ -156,6 +162,15 @@ class ResultsFolder:
             table = with_comparisons(table)
             write_csv(self.path / file_of("summary"), self.summarise(table))
         write_csv(self.path / file_of(name), table[[*table.columns.drop(SUPERSEDED), SUPERSEDED]])
+
+
+def require_no_result_at(out: Location) -> None:
+    """For a file that is about to be written."""
+    path = Path(out).expanduser().resolve()
+    if (path.parent / RUNS).is_file():
+        own = REPORT, RUNS, *map(file_of, ResultsFolder(path.parent).table_names())
+        if path.name.lower() in own:
+            raise ActstoreError(f"{out} belongs to a results folder. Choose another --out.")
 
 
 def rows_with(table: pd.DataFrame, only: dict[str, list]) -> pd.DataFrame:

@@ -224,6 +224,10 @@ def current_results(results: Results) -> Results:
     return Results(folder, {run: places for run, places in only.items() if places is None or len(places)})
 
 
+def of_run(results: Results, run: str) -> Results:
+    return Results(results._folder, {run: None if results._only is None else results._only[run]}, results._baselines)
+
+
 def without_superseded(table: pd.DataFrame) -> pd.DataFrame:
     return table[~table[SUPERSEDED].astype(bool)]
 

@@ -6,8 +6,11 @@ import pandas as pd
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 
+from actstore.probes.analyses import ANALYSES, analysis_named
+from actstore.report.naming import run_title
+from actstore.results.errors import Errors, pieces_of
 from actstore.results.tables import PARQUET
-from actstore.results.view import current_results
+from actstore.results.view import current_results, without_superseded
 from actstore.service.guard import Refusal
 from actstore.service.served import Page, Paging, TheStore, records
 
@@ -34,12 +37,15 @@ class Filters(BaseModel):
 
 
 class RowsAsked(Filters, Paging):
-    pass
+    current: bool = Field(False, description="Leave out superseded rows even of a run that is named.")
 
 
 class MistakesAsked(Filters):
     label: str | None = Field(None, description="Only examples of this class.")
     predicted: str | None = Field(None, description="Only examples taken for this class.")
+    offset: int = Field(0, ge=0, le=2**48, description="The first example.")
+    limit: int = Field(_MOST_EXAMPLES, ge=0, le=_MOST_EXAMPLES, description="The most examples.")
+    confusions_offset: int = Field(0, ge=0, le=2**48, description=f"The first of {_MOST_CONFUSIONS} confusions.")
 
 
 @router.get("")
@@ -48,17 +54,44 @@ async def runs(served: TheStore) -> dict[str, Any]:
     return await served.compute(lambda: served.results.runs)
 
 
-@router.get("/mistakes")
-async def mistakes(served: TheStore, asked: Annotated[MistakesAsked, Query()]) -> dict[str, Any]:
-    """The most frequent confusions of one probe at one layer, and wrong examples in context."""
+@router.get("/overview")
+async def overview(served: TheStore) -> dict[str, Any]:
+    """The results folder's path, and each current run's table and its name in words."""
 
     def find() -> dict[str, Any]:
-        wrong = served.results.errors(**asked.equal).mistakes()
-        confusions = wrong.value_counts(["label", "predicted"]).head(_MOST_CONFUSIONS).reset_index()
-        total = len(wrong)
+        results, runs, tables = served.results, {}, dict[str, pd.DataFrame]()
+        for run, entry in results.runs.items():
+            if entry["analysis"] in ANALYSES:
+                name = analysis_named(entry["analysis"]).table
+                tables[name] = tables[name] if name in tables else without_superseded(results.table(name))
+                if len(rows := tables[name][tables[name]["run"] == run]):
+                    runs[run] = {"table": name, "title": run_title(entry, rows)}
+        return {"folder": str(results.path.resolve()), "runs": runs}
+
+    return await served.compute(find)
+
+
+@router.get("/mistakes")
+async def mistakes(served: TheStore, asked: Annotated[MistakesAsked, Query()]) -> dict[str, Any]:
+    """A page of the confusions of one probe at one layer, most frequent first, and one of wrong examples in context."""
+
+    def analyse() -> tuple[Errors, pd.DataFrame]:
+        errors = served.results.errors(**asked.equal)
+        return errors, errors.mistakes()
+
+    def find() -> dict[str, Any]:
+        errors, wrong = served.remembered(["mistakes", asked.equal], analyse)
+        confusions, total = wrong.value_counts(["label", "predicted"]).reset_index(), len(wrong)
         for name in ("label", "predicted"):
             wrong = wrong if getattr(asked, name) is None else wrong[wrong[name] == getattr(asked, name)]
-        return {"total": total, "confusions": records(confusions), "examples": records(wrong.head(_MOST_EXAMPLES))}
+        shown = wrong.iloc[asked.offset :].head(asked.limit)
+        return {
+            "total": total,
+            "confusions_total": len(confusions),
+            "examples_total": len(wrong),
+            "confusions": records(confusions.iloc[asked.confusions_offset :].head(_MOST_CONFUSIONS)),
+            "examples": records(shown.assign(pieces=pieces_of(errors, shown["example"]))),
+        }
 
     return await served.compute(find)
 
@@ -70,7 +103,7 @@ async def rows(served: TheStore, table: str, asked: Annotated[RowsAsked, Query()
     def find() -> pd.DataFrame:
         if table in PARQUET:
             raise Refusal(422, "request", f"{table} is too large to be served. Read it from the results folder.")
-        results = served.results if asked.run else current_results(served.results)
+        results = served.results if asked.run and not asked.current else current_results(served.results)
         return results.table(table, **asked.equal)
 
     found = await served.compute(find)

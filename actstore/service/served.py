@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
@@ -14,16 +15,18 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
-from actstore.messages import ActstoreError
+from actstore.messages import ActstoreError, DamagedStoreError
 from actstore.query.source import FileSource
 from actstore.query.store import Store
 from actstore.results.folder import ResultsFolder
+from actstore.results.ledger import digest
 from actstore.results.view import Results
 from actstore.service.guard import Limits, Load, Refusal
 from actstore.store.files import Location
 
 T = TypeVar("T")
 MAX_PAGE_ROWS, MAX_WHERE_CHARACTERS = 10_000, 10_000
+_MOST_REMEMBERED = 8
 _SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_TOGETHER = 2 << 20, 12 << 20, 64 << 20
 
 
@@ -55,7 +58,8 @@ class Served:
     def __init__(self, store: Location, results: Location | None, limits: Limits) -> None:
         self.source, self.limits = FileSource(store), limits
         self.store, self.load = Store(self.source), Load()
-        self.info: tuple[Any, dict[str, Any]] | None = None  # what it was worked out from, and `store.info()`
+        self._answers: dict[str, Any] = {}
+        self._lock = threading.Lock()
         self._folder = None if results is None else ResultsFolder(results)
         self._threads: anyio.CapacityLimiter | None = None
         if self._folder and not self._folder.exists:
@@ -73,6 +77,31 @@ class Served:
     def block_bytes(self) -> int:
         """For a reply that starts now. Large blocks are faster, but every reply under way holds one."""
         return max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, _BLOCKS_TOGETHER // max(1, self.load.requests)))
+
+    def state(self) -> dict[str, Any]:
+        source, models = self.source.now(), dict[str, Any]()
+        for label in source.labels():
+            try:
+                plan = source.plan(label)
+                models[label] = {
+                    "plan": plan.as_json(),
+                    "progress": source.progress(plan).as_json(),
+                    "value_digests": source.value_digests(plan),
+                }
+            except DamagedStoreError as error:
+                models[label] = {"damage": str(error)}
+        return {"format_version": source.format_version(), "manifest": source.manifest().as_json(), "models": models}
+
+    def remembered(self, question: Any, answer: Callable[[], T]) -> T:
+        """One of the latest answers, if neither the store nor the results have changed since."""
+        files = [*self._folder.path.glob("*.csv"), *self._folder.path.glob("*.parquet")] if self._folder else []
+        key = digest([question, self.state(), sorted((file.name, file.stat().st_mtime_ns) for file in files)])
+        found = self._answers.get(key)
+        found = answer() if found is None else found
+        with self._lock:
+            self._answers.pop(key, None)
+            self._answers = dict([*self._answers.items(), (key, found)][-_MOST_REMEMBERED:])
+        return found
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """More threads than cores would only take more memory."""

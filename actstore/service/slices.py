@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from actstore.groups import Groups, blocks
 from actstore.messages import ActstoreError, format_bytes
 from actstore.query import streaming
+from actstore.query.contexts import text_strings
 from actstore.query.projection import project
 from actstore.query.remote import MAX_ROWS_PER_REQUEST
 from actstore.query.selection import choose_layers
@@ -21,7 +22,7 @@ from actstore.service.guard import Refusal
 from actstore.service.served import MAX_WHERE_CHARACTERS, Page, Paging, Served, TheStore, body_of, records
 
 router = APIRouter()
-MAX_POINTS = 5000
+MAX_POINTS, _CLASSES = 5000, 13
 _Pool = Literal["last", "first", "mean", "max", "sum"]
 _ARROW = "application/vnd.apache.arrow.stream"
 _BYTES: dict[str, Any] = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
@@ -98,15 +99,23 @@ async def projection(served: TheStore, asked: Annotated[ProjectionAsked, Query()
     def points() -> dict[str, Any]:
         selection = asked.select(served)
         found = project(selection, asked.points, asked.colour, asked.outliers)
-        texts = served.source.corpus().texts["text"]
+        strings = text_strings(served.source.now(), found.points["text"].to_numpy())
         around = [
-            _around(texts[row.text], getattr(row, "start", 0), getattr(row, "end", 0))
-            for row in found.points.itertuples()
+            _around(text, getattr(row, "start", 0), getattr(row, "end", 0))
+            for text, row in zip(strings, found.points.itertuples(), strict=True)
         ]
         shown = {"total": selection.sizes["token"], "variance": found.variance, "outliers": found.outliers}
-        return {**shown, "points": records(found.points.assign(context=around))}
+        return {**shown, "classes": classes(), "points": records(found.points.assign(context=around))}
 
-    return await served.compute(points)
+    def classes() -> list[Any]:
+        """The commonest colours without the filter, so that each can keep its hue."""
+        if not asked.colour:
+            return []
+        column = asked.model_copy(update={"where": None}).select(served)[asked.colour]
+        sample = column[:: max(1, len(column) // MAX_POINTS)].to_series()
+        return [row["colour"] for row in records(sample.value_counts().index[:_CLASSES].to_frame(False, "colour"))]
+
+    return await served.compute(served.remembered, ["projection", asked.model_dump()], points)
 
 
 @router.post(
@@ -157,4 +166,6 @@ def _check_size(served: Served, size: int) -> int:
 
 
 def _around(text: str, start: int, end: int) -> list[str]:
-    return [text[max(start - 100, 0) : start], text[start:end], text[end : end + (100 if end else 300)]]
+    """What comes before, the token itself, and what follows, with an ellipsis at any cut."""
+    first, stop = max(start - 100, 0), end + (100 if end else 300)
+    return ["…" * (first > 0) + text[first:start], text[start:end], text[end:stop] + "…" * (stop < len(text))]

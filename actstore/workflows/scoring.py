@@ -21,6 +21,7 @@ from actstore.query.source import Source
 from actstore.query.store import Store, source_of
 from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
+from actstore.results.folder import require_no_result_at
 from actstore.store.files import Location
 
 _TREEBANK_TASKS = ("upos", "xpos", "lemma", "inflection", "feats", "pos", "chunk", "ner_tag")
@@ -61,6 +62,7 @@ def score(
     """
     if out is not None:
         require_choice("file ending", Path(out).suffix.lower(), ENDINGS)
+        require_no_result_at(out)
         data = list(data) if isinstance(data, Iterator) else data  # it is looked at twice
         sources = [] if isinstance(data, Corpus) or _store_in(data) else find_sources(data, settings.get("text_column"))
         if Path(out).resolve() in [file.resolve() for _, file in sources if isinstance(file, Path)]:

@@ -11,8 +11,9 @@ import pandas as pd
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.compute.placement import Placement
-from actstore.figures.drawing import Plot, colours, legend_below, panels
+from actstore.figures.drawing import Plot, legend_below, panels
 from actstore.figures.listing import Listing, number
+from actstore.figures.styles import line_styles
 from actstore.probes.fitting.analysis import Analysis, Grounds, Output, Recorded, Wanted
 from actstore.results.ledger import named_inputs
 from actstore.results.runs import RunSettings
@@ -62,10 +63,12 @@ class Analogies(Analysis[Vocabulary]):
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
-        models = results.table(cls.table, run=run).dropna(subset=list(_RANKS)).groupby("model", sort=False)
+        table = results.table(cls.table, run=run).dropna(subset=list(_RANKS))
+        styles = line_styles(table.assign(series=table["model"]))
         figure, (axes,) = panels(1, width=5, height=4)
-        for colour, (model, rows) in zip(colours(len(models)), models, strict=True):
-            axes.scatter(rows["rank_whole_words"], rows["rank_subwords"], 22, [colour], alpha=0.7, label=model)
+        for model, rows in table.groupby("model", sort=False):
+            points: dict[str, Any] = styles[model] | {"linestyle": "", "markersize": 5, "alpha": 0.7}
+            axes.plot(rows["rank_whole_words"], rows["rank_subwords"], label=model, **points)
         axes.axline((1, 1), (10, 10), color="grey", linewidth=1)
         axes.set(xscale="log", yscale="log", xlabel="rank with whole-word tokens", ylabel="rank with averaged subwords")
         for axis in (axes.xaxis, axes.yaxis):

@@ -14,8 +14,9 @@ from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.gpus import gpu_problem
 from actstore.compute.jobs import Job, run_jobs
 from actstore.figures.curves import series_names
-from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, colours, legend_below, panels
+from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, legend_below, panels
 from actstore.figures.listing import Listing, number
+from actstore.figures.styles import colours
 from actstore.messages import ActstoreError, notify
 from actstore.probes.analyses.steering import Steering
 from actstore.probes.data.sites import describe_model
@@ -122,9 +123,9 @@ class Erasure(SupervisedAnalysis):
             by_layer(axes, f"{series}: {rows['task'].iloc[0]}", "accuracy")
             means = rows.groupby("layer")[list(_CURVES)].mean()
             for (column, label), colour, style in zip(
-                _CURVES.items(), colours(4), ("o-", "s-", "^-", "k:"), strict=True
+                _CURVES.items(), colours(4), ("o-", "s-", "^-", ":"), strict=True
             ):
-                axes.plot(means[column], style, label=label, **({} if "k" in style else {"color": colour}))
+                axes.plot(means[column], style, label=label, color="black" if style == ":" else colour)
         legend_below(figure)
         yield Plot("erasure", "What is left after erasure", "Probes fitted anew on erased rows, and tested.", figure)
 

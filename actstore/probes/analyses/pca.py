@@ -158,7 +158,7 @@ def _numbers(
 def _variance_plot(shown: pd.DataFrame, variance: pd.DataFrame) -> Plot:
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import Normalize
-    from matplotlib.ticker import MaxNLocator, ScalarFormatter
+    from matplotlib.ticker import MaxNLocator
 
     shown = shown.assign(series=series_names(shown, ROW_SERIES))[[*ROW_SERIES, "series"]].drop_duplicates()
     groups = variance.merge(shown).groupby("series", sort=False)
@@ -169,7 +169,7 @@ def _variance_plot(shown: pd.DataFrame, variance: pd.DataFrame) -> Plot:
         for layer, curve in drawn.groupby("layer"):
             axes.plot(curve["n_components"], curve["cumulative"], color=scale.to_rgba(layer), linewidth=1)
         axes.set(title=series, xscale="log", xlabel="components", ylabel="share of variance", ylim=(0, 1.02))
-        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.minorticks_off()
         figure.colorbar(scale, ax=axes, label="layer", ticks=MaxNLocator(integer=True), aspect=30)
     return Plot("variance", "Variance explained", "Cumulative, with all rows.", figure)

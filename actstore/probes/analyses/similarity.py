@@ -142,7 +142,11 @@ class Similarity(Analysis[_Pair]):
                 if task
                 else ("similarity", "Linear CKA")
             )
-            yield Plot(name, title, _caption(table), figure)
+            sides = len(table.drop_duplicates(["model", "component", "head"]))
+            left_out = (
+                f" The first {_MOST_SIDES_DRAWN} of {sides} sites are drawn." if sides > _MOST_SIDES_DRAWN else ""
+            )
+            yield Plot(name, title, _caption(table) + left_out, figure, table)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:

@@ -16,6 +16,7 @@ from actstore.compute.jobs import Job
 from actstore.figures.curves import is_per_head, series_names
 from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, legend_below, panels, shade
 from actstore.figures.listing import Listing, number
+from actstore.figures.styles import marker
 from actstore.messages import ActstoreError, notify
 from actstore.probes.analyses import analyse
 from actstore.probes.data.splits import random_for
@@ -109,7 +110,7 @@ class Steering(SupervisedAnalysis):
                 curves = rows.pivot_table(column, "layer", "strength")
                 for index, (strength, curve) in enumerate(curves.items()):
                     colour = shade("plasma_r", 0.15 + 0.2 * index)
-                    axes.plot(curve, marker="o", color=colour, label=f"strength {strength}")
+                    axes.plot(curve, marker=marker(index), color=colour, label=f"strength {strength}")
                 axes.set_ylim(min(0, curves.min().min()) - 0.03, 1.03)
         legend_below(figure)
         caption = "Of the class steered toward, as judged by a perceptron on the same layer. " + _NO_MODEL

@@ -13,10 +13,13 @@ export async function apiView({ models }) {
       const listed = rows.length ? table(["Parameter", "Type", "Meaning"], rows) : null;
       return card(element("code", {}, `${method.toUpperCase()} ${path}`), element("p", {}, description.replaceAll("`", "")), listed);
     }));
-  const slice = new URL(`v1/slice?${new URLSearchParams({ model: Object.keys(models)[0] ?? "", limit: 100 })}`, location).href;
+  const [model, own] = Object.entries(models).find(([, { complete }]) => complete) ?? [];
+  const route = model ? `v1/slice?${new URLSearchParams({ model, component: Object.keys(own.components)[0], limit: 100 })}` : "v1/catalogue";
+  const headers = sessionStorage.getItem("token") ? ', headers={"Authorization": "Bearer " + os.environ["ACTSTORE_TOKEN"]}' : "";
+  const reply = `reply = urlopen(Request(${quoted(new URL(route, location).href)}${headers})).read()`;
   return [
     card("Routes", element("p", {}, specification.info.summary.replaceAll("`", "")), note(element("a", { href: "openapi.json" }, "The OpenAPI specification"))),
     ...routes,
-    python(`import io, urllib.request\nimport numpy as np\n\nx = np.load(io.BytesIO(urllib.request.urlopen(${quoted(slice)}).read()))`),
+    python(`import io, os\nfrom urllib.request import Request, urlopen\nimport numpy as np\n\n${reply}${model ? "\nx = np.load(io.BytesIO(reply))" : ""}`),
   ];
 }

@@ -1,108 +1,90 @@
-import { card, count, distinct, element, get, keywords, menu, note, openStore, python, refresher, shade } from "./parts.js";
+// A sample of one layer on its first two principal components.
+import { address, change } from "./address.js";
+import { PALETTE, hueOf, legend, range, scale, shade } from "./charts.js";
+import { brief, card, count, distinct, element, get, keywords, link, menu, note, openStore, orProblem, pick, python } from "./parts.js";
+import { chooseSite } from "./site.js";
 
-const PALETTE = ["#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#6a3d9a", "#8c6d31", "#b2c232", "#e7298a", "#17becf", "#333333"];
-const [WIDTH, HEIGHT, MARGIN, POINTS] = [960, 500, 34, 2000];
+const [WIDTH, HEIGHT, MARGIN, POINTS, MOST_NAMED] = [960, 500, 34, 2000, 20];
+const GREY = "#c5ccd5";
+const STEPS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1, PageDown: 100, PageUp: -100 };
 
-function colouring(points) {
+// `classes` are the commonest values in the whole store, so a colour depends on neither the layer nor the filter.
+function colouring({ points, classes }) {
   const values = points.map((point) => point.colour);
-  const numbers = values.filter((value) => typeof value === "number");
-  if (distinct(numbers).length > PALETTE.length) {
-    const [low, high] = [Math.min(...numbers), Math.max(...numbers)];
-    const colourOf = (value) => (value == null ? "#c5ccd5" : shade((value - low) / (high - low)));
-    return { colourOf, legend: [high, (low + high) / 2, low].map((value) => [count(value), colourOf(value)]) };
+  if (classes.length > PALETTE.length && classes.every((value) => typeof value === "number")) {
+    const [low, high] = range(values.filter((value) => value != null));
+    const colourOf = (value) => (value == null ? GREY : shade((value - low) / (high - low)));
+    return { colourOf, entries: distinct([high, (low + high) / 2, low]).map((value) => [brief(value), colourOf(value)]) };
   }
-  const tally = new Map();
+  const [named, tally] = [classes.filter((value) => value !== ""), new Map()];
+  const colourOf = (value) => (value === "" || value == null ? GREY : (PALETTE[named.indexOf(value)] ?? hueOf(value)));
   for (const value of values) tally.set(value, (tally.get(value) ?? 0) + 1);
-  const named = [...tally.keys()].filter((value) => value !== "" && value != null);
-  const shown = named.sort((a, b) => tally.get(b) - tally.get(a)).slice(0, PALETTE.length);
-  const colourOf = (value) => PALETTE[shown.indexOf(value)] ?? "#c5ccd5";
-  const rest = tally.size > shown.length ? [[named.length > shown.length ? "other" : "no value", "#c5ccd5"]] : [];
-  return { colourOf, legend: [...shown.map((value) => [String(value), colourOf(value)]), ...rest] };
+  const shown = [...tally.keys()].sort((a, b) => tally.get(b) - tally.get(a)).slice(0, MOST_NAMED);
+  const rest = tally.size > shown.length ? [[`and ${count(tally.size - shown.length)} more`, "transparent"]] : [];
+  return { colourOf, entries: [...shown.map((value) => [String(value ?? "") || "no value", colourOf(value)]), ...rest] };
 }
 
-function scatter({ points, variance }) {
-  const scale = (axis, from, to) => {
-    const values = points.map((point) => point[axis]);
-    const [low, high] = [Math.min(...values), Math.max(...values)];
-    return (value) => from + ((value - low) / (high - low || 1)) * (to - from);
+function scatter(found, site) {
+  const points = found.points.toSorted((a, b) => a.x - b.x);
+  const [x, y] = [scale(points.map((point) => point.x), MARGIN + 10, WIDTH - 10), scale(points.map((point) => point.y), HEIGHT - MARGIN - 10, 10)];
+  const { colourOf, entries } = colouring(found);
+  const pointed = element("div", { class: "pointed", role: "status" }, note("Point at a token, or focus the plot and use the arrow keys. A click or Enter gives its neighbours."));
+  const neighbours = (point) => address("search", { ...site, like: point.token });
+  const dots = new Map();
+  let index = -1;
+  const show = (point) => {
+    dots.get(points[index])?.classList.remove("chosen");
+    index = points.indexOf(point);
+    dots.get(point).classList.add("chosen");
+    const [before, own, after] = point.context;
+    pointed.replaceChildren(
+      element("p", { dir: "auto" }, before, own && element("mark", {}, own), after),
+      element("p", { class: "pager" }, element("bdi", {}, String(point.colour ?? "")), link(neighbours(point), "Neighbours"), link(address("text", { text: point.text }), `Text ${point.text}`)));
   };
-  const [x, y] = [scale("x", MARGIN + 10, WIDTH - 10), scale("y", HEIGHT - MARGIN - 10, 10)];
-  const { colourOf, legend } = colouring(points);
-  const tooltip = element("div", { class: "tooltip", role: "tooltip", hidden: true });
-  const dot = (point) => element("circle", {
-    cx: x(point.x), cy: y(point.y), r: 3.4, fill: colourOf(point.colour), "fill-opacity": 0.75,
-    onmouseenter: ({ clientX, clientY }) => {
-      const [before, own, after] = point.context;
-      tooltip.replaceChildren(before, own && element("mark", {}, own), after, note(`text ${point.text}`, point.colour === "" ? "" : ` · ${point.colour}`));
-      tooltip.hidden = false;
-      Object.assign(tooltip.style, { left: `${Math.max(0, Math.min(clientX + 14, innerWidth - 400))}px`, top: `${Math.min(clientY + 14, innerHeight - 110)}px` });
-    },
-    onmouseleave: () => (tooltip.hidden = true),
-  });
-  const title = (axis) => `component ${axis + 1} (${(100 * variance[axis]).toFixed(1)}% of variance)`;
-  const drawing = element("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": "Principal components" },
-    element("line", { x1: MARGIN, x2: WIDTH, y1: HEIGHT - MARGIN, y2: HEIGHT - MARGIN, stroke: "#c5ccd5" }),
-    element("line", { x1: MARGIN, x2: MARGIN, y1: 0, y2: HEIGHT - MARGIN, stroke: "#c5ccd5" }),
+  for (const point of found.points) {
+    const actions = { onmouseenter: () => show(point), onclick: () => (location.hash = neighbours(point)) };
+    dots.set(point, element("circle", { cx: x(point.x), cy: y(point.y), r: 3.4, fill: colourOf(point.colour), "fill-opacity": 0.75, ...actions }));
+  }
+  const onkeydown = (event) => {
+    if (event.key === "Enter" && index >= 0) location.hash = neighbours(points[index]);
+    if (!Object.hasOwn(STEPS, event.key)) return;
+    event.preventDefault();
+    show(points[Math.min(Math.max(index + STEPS[event.key], 0), points.length - 1)]);
+  };
+  const title = (axis) => `component ${axis + 1} (${(100 * found.variance[axis]).toFixed(1)}% of variance)`;
+  const drawing = element("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, class: "points", role: "application", tabindex: 0, "aria-label": "Principal components", onkeydown },
+    element("line", { x1: MARGIN, x2: WIDTH, y1: HEIGHT - MARGIN, y2: HEIGHT - MARGIN, stroke: GREY }),
+    element("line", { x1: MARGIN, x2: MARGIN, y1: 0, y2: HEIGHT - MARGIN, stroke: GREY }),
     element("text", { x: WIDTH / 2, y: HEIGHT - 10, "text-anchor": "middle" }, title(0)),
     element("text", { transform: `translate(20 ${HEIGHT / 2}) rotate(-90)`, "text-anchor": "middle" }, title(1)),
-    points.map(dot));
-  const entries = legend.map(([name, colour]) => element("li", {}, element("i", { style: { background: colour } }), name));
-  return element("div", { class: "plot" }, drawing, element("ul", { class: "legend" }, entries), tooltip);
+    [...dots.values()]);
+  return [pointed, element("div", { class: "plot" }, drawing, legend(entries))];
 }
 
-function code({ model, component, layers, unit, where, outliers }) {
+function code(selection, outliers) {
   return [
     `import numpy as np\nfrom sklearn.decomposition import PCA\n${openStore()}`,
-    `x = store.select(${keywords({ model, component, layers, unit, where })})[0, 0]`,
+    `x = store.select(${keywords(selection)})[0, 0]`,
     `x = x[np.sort(np.random.default_rng(0).choice(len(x), min(len(x), ${POINTS}), replace=False))].load().dropna("token")`,
     !outliers && "norms = np.linalg.norm(x, axis=1)\nx = x[norms <= 10 * np.median(norms)]",
     'points = PCA(2, svd_solver="randomized", random_state=0).fit_transform(x.values)',
   ].filter(Boolean).join("\n");
 }
 
-export async function projectionView({ corpus, models }) {
-  const labels = Object.keys(models);
-  if (!labels.length) return [card("No model yet", note("Run actstore extract with this store."))];
-  const [controls, plot] = [element("div", { class: "card controls" }), element("div", { class: "stack" })];
-  const refresh = refresher(plot);
-  const asked = { model: labels.find((label) => models[label].complete) ?? labels[0], outliers: false };
-
-  const load = () => refresh(async () => {
-    const own = { ...asked };
-    const found = await get("v1/projection", { ...own, points: POINTS });
-    const outliers = found.outliers ? ` ${count(found.outliers)} with over ten times the median norm are ${own.outliers ? "among them" : "left out"}.` : "";
-    const shown = `${count(found.points.length)} of ${count(found.total)} ${own.unit}s at layer ${own.layers}, on their own principal components.`;
-    return [card(null, scatter(found), note(shown + outliers)), python(code(own))];
+export async function projectionView({ corpus, models }, asked) {
+  if (!Object.keys(models).length) return [card("No model yet", note("Run actstore extract with this store."))];
+  const { site, menus } = chooseSite(models, asked);
+  const own = { word: [...corpus.word_columns, "lower", "start"], subword: models[site.model].token_columns, text: [] }[site.unit];
+  const columns = distinct([...own, ...corpus.text_columns]);
+  const colour = pick(columns, asked.colour, ["upos", "label", "role"].find((name) => columns.includes(name)));
+  const outliers = asked.outliers === "true";
+  const keep = element("input", { type: "checkbox", name: "outliers", checked: outliers, onchange: ({ target }) => change({ outliers: target.checked || null }) });
+  const { layer, ...rest } = site;
+  const plot = await orProblem(async () => {
+    const found = await get("v1/projection", { ...rest, layers: layer, colour, outliers, points: POINTS });
+    const massive = found.outliers ? ` ${count(found.outliers)} with over ten times the median norm are ${outliers ? "among them" : "left out"}.` : "";
+    const shown = `${count(found.points.length)} of ${count(found.total)} ${site.unit}s at layer ${layer}, on their own principal components.`;
+    return [card(null, ...scatter(found, site), note(shown + massive)), python(code({ ...rest, layers: layer }, outliers))];
   });
-
-  function draw() {
-    const model = models[asked.model];
-    const choice = (name, values, usual = values[0]) => {
-      if (!values.includes(asked[name])) asked[name] = usual;
-      return menu(name, values, asked[name], (value) => draw((asked[name] = value)));
-    };
-    const menus = [choice("model", labels), choice("component", Object.keys(model.components))];
-    menus.push(choice("unit", model.recipe.unit === "subword" ? ["word", "text", "subword"] : [model.recipe.unit]));
-    const own = { word: [...corpus.word_columns, "lower", "start"], subword: model.token_columns, text: [] }[asked.unit];
-    const columns = distinct([...own, ...corpus.text_columns]);
-    menus.push(choice("colour", columns, ["upos", "label", "role"].find((name) => columns.includes(name)) ?? columns[0]));
-    const { layers } = model.components[asked.component];
-    if (!layers.includes(asked.layers)) asked.layers = layers[layers.length >> 1];
-    const layerName = element("span", {}, `layer ${asked.layers}`);
-    const slider = element("input", {
-      type: "range", name: "layer", min: 0, max: layers.length - 1, value: layers.indexOf(asked.layers),
-      oninput: ({ target }) => (layerName.textContent = `layer ${layers[target.value]}`),
-      onchange: ({ target }) => load((asked.layers = layers[target.value])),
-    });
-    const filter = element("input", {
-      type: "text", name: "where", value: asked.where, placeholder: "upos in ('NOUN', 'VERB')", spellcheck: "false",
-      onchange: ({ target }) => load((asked.where = target.value.trim() || null)),
-    });
-    const outliers = element("input", { type: "checkbox", name: "outliers", checked: asked.outliers, onchange: ({ target }) => load((asked.outliers = target.checked)) });
-    controls.replaceChildren(...menus, element("label", {}, layerName, slider), element("label", { class: "wide" }, "where", filter), element("label", {}, "outliers", outliers));
-    load();
-  }
-
-  draw();
-  return [controls, plot];
+  return [element("div", { class: "card controls" }, menus, menu("colour", columns, colour), element("label", {}, "outliers", keep)), ...plot];
 }

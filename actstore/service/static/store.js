@@ -1,5 +1,8 @@
-import { card, count, element, get, openStore, python, table } from "./parts.js";
+import { address } from "./address.js";
+import { card, count, element, get, link, openStore, pager, python, table } from "./parts.js";
 
+const [TEXTS, CHARACTERS] = [10, 300];
+const opening = (text) => ([...text].length > CHARACTERS ? `${[...text].slice(0, CHARACTERS).join("")}…` : text);
 const counts = (values, most) => Object.entries(values).sort((a, b) => b[1] - a[1]).slice(0, most).map(([name, n]) => `${name} (${count(n)})`).join(" · ");
 const size = (bytes) => (bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(1)} GB`);
 
@@ -20,8 +23,10 @@ function modelRow([label, model]) {
   ];
 }
 
-export async function storeView({ corpus, models, tasks }) {
-  const texts = await get("v1/texts", { limit: 5 });
+export async function storeView({ corpus, models, tasks }, asked) {
+  const offset = Number(asked.offset ?? 0);
+  const texts = await get("v1/texts", { offset, limit: TEXTS });
+  const textRows = texts.rows.map((row, index) => [link(address("text", { text: offset + index }), count(offset + index)), row.split, opening(row.text)]);
   const figures = {
     texts: count(corpus.texts),
     words: count(corpus.words),
@@ -35,7 +40,7 @@ export async function storeView({ corpus, models, tasks }) {
     element("div", { class: "figures" }, Object.entries(figures).map(([name, value]) => element("div", { class: "card" }, element("b", {}, value), name))),
     card("Models", table(["Model", "Components", "Settings", "Rows", "Size", "State"], Object.entries(models).map(modelRow))),
     card("Tasks", table(["Task", "Shape", "Examples", "Splits", "Labels", "Most frequent"], taskRows)),
-    card("First texts", table(["Split", "Text"], texts.rows.map((row) => [row.split, row.text.slice(0, 300)]))),
-    python(`${openStore()}\nstore.info()\nstore.texts.head()`),
+    card("Texts", pager("offset", offset, TEXTS, texts.total, "texts"), table(["Number", "Split", "Text"], textRows)),
+    python(`${openStore()}\nstore.info()\nstore.texts[${offset}:${offset + TEXTS}]`),
   ];
 }

@@ -1,0 +1,71 @@
+// Every other kind of result: a chart where one suits it, and always its rows.
+import { heatmap, lines } from "./charts.js";
+import { brief, card, distinct, element, keywords, menu, narrow, note, pager, pick, python, quoted, table } from "./parts.js";
+
+const ROWS = 50;
+const SITE = ["model", "component", "head", "task"];
+const OF_THE_RUN = ["run", "corpus", "step", "superseded"];
+
+function byLayer(rows, titles, up) {
+  const sorted = rows.toSorted((a, b) => a.layer - b.layer);
+  return lines(Object.entries(titles).map(([column, name]) => ({ name, points: sorted.map((row) => [row.layer, row[column]]) })), "layer", up);
+}
+
+function dimensionality(rows) {
+  const suffixes = rows.some((row) => row.outlier_rows) ? ["", "_without_outliers"] : [""];
+  const columns = suffixes.flatMap((suffix) => [50, 70, 90].map((percent) => [`id${percent}${suffix}`, `ID${percent}${suffix.replaceAll("_", " ")}`]));
+  return [byLayer(rows, Object.fromEntries(columns), "components"), note("The principal components that hold 50%, 70% and 90% of the variance.")];
+}
+
+function interventions(rows, asked, everyRow) {
+  const plain = everyRow.find((row) => row.edit === "none" && row.model === rows[0].model);
+  const measures = ["logit_diff", "kl", "loss"].filter((name) => rows[0][name] != null);
+  const measure = pick(measures, asked.measure, rows[0].p_by);
+  const points = (control) => rows.filter((row) => row.control === control).sort((a, b) => a.layer - b.layer)
+    .map((row) => [row.layer, row[measure], row[`${measure}_low`], row[`${measure}_high`]]);
+  const series = [
+    { name: "edit, with its 95% interval", points: points("") },
+    { name: "the middle 95% of random controls", points: points("random") },
+    { name: "plain model", points: plain ? points("").map(([layer]) => [layer, plain[measure]]) : [] },
+  ];
+  return [element("div", { class: "controls" }, menu("measure", measures, measure)), lines(series.filter((one) => one.points.length), "layer", measure)];
+}
+
+function patching(rows) {
+  const across = rows[0].position == null ? "head" : "position";
+  const spell = (place) => (across === "head" ? place : `${rows.find((row) => row.position === place).token} (${place})`);
+  return [...heatmap(rows, { down: "layer", across, value: (row) => row.effect, title: "effect", diverging: true, spell }), note("0 is the corrupted run, and 1 the clean one.")];
+}
+
+const KINDS = {
+  dimensionality: { by: SITE, draw: dimensionality },
+  similarity: {
+    by: [...SITE, "other_model", "other_component", "other_head"],
+    draw: (rows) => heatmap(rows, { down: "layer", across: "other_layer", value: (row) => row.cka, title: "CKA" }),
+  },
+  interventions: { by: ["model", "edit", "component", "task", "strength"], among: (row) => row.edit !== "none", draw: interventions },
+  patching: { by: ["model", "component"], draw: patching },
+  erasure: {
+    by: [...SITE, "seed"],
+    draw: (rows) => [byLayer(rows, { accuracy_before: "before", accuracy_after: "after", mlp_accuracy_after: "MLP after", majority_accuracy: "majority" }, "accuracy")],
+  },
+  steering: {
+    by: [...SITE, "seed", "method", "strength"],
+    draw: (rows) => [byLayer(rows, { flip_rate: "flip rate", probability_change: "probability change" }, "share")],
+  },
+};
+
+export function analysisCards({ run, runMenu, name, rows: everyRow, opening }, asked) {
+  const { by = ["model"], among = () => true, draw = () => [] } = KINDS[name] ?? {};
+  const { rows, chosen, menus } = narrow(everyRow.filter(among), by, asked, { offset: null });
+  const columns = distinct(rows.flatMap(Object.keys)).filter((column) =>
+    !OF_THE_RUN.includes(column) && !by.includes(column) && rows.some((row) => row[column] != null && row[column] !== ""));
+  const offset = Number(asked.offset ?? 0);
+  const spell = (value) => (typeof value === "number" && !Number.isInteger(value) ? brief(value) : String(value ?? "–"));
+  const filters = Object.entries(chosen).map(([column, value]) => `(rows[${quoted(column)}] == ${quoted(value)})`).join(" & ");
+  return [
+    card(null, element("div", { class: "controls" }, runMenu, menus), ...(rows.length ? draw(rows, asked, everyRow) : [])),
+    card("Numbers", pager("offset", offset, ROWS, rows.length, "rows"), table(columns, rows.slice(offset, offset + ROWS).map((row) => columns.map((column) => spell(row[column]))))),
+    python(`${opening}\nrows = results.table(${quoted(name)}, ${keywords({ run })})${rows.length ? `\nrows = rows[${filters}]` : ""}`),
+  ];
+}
