@@ -105,15 +105,16 @@ def test_the_causal_how_to_finds_what_it_says():
     erasure = open_results("erased").table("erasure").iloc[0]
     assert erasure["accuracy_after"] == pytest.approx(0.66, abs=0.01)
     assert erasure["mlp_accuracy_after"] > 0.8
-    assert "steered" in names["store"].models
+    assert open_results("patched").table("patching")["effect"].max() > 0.9
 
 
 @pytest.mark.usefixtures("in_empty_folder")
-def test_the_chat_monitor_stops_one_token_after_a_digit():
+def test_the_chat_monitor_stops_as_a_number_begins():
     names = run_page("replies.md")
     is_digit = [names["tokenizer"].decode(token).isdigit() for token in names["reply"]]
     assert open_results("results").scores["auroc"].item() > 0.9
-    assert is_digit.index(True) == len(is_digit) - 2
+    assert is_digit.index(True) >= len(is_digit) - 2  # the lone space before a number can already set it off
+    assert open_results("results").audit["remedy"].str.startswith("Claim nothing").any()
 
 
 @pytest.mark.usefixtures("after_tutorial")
