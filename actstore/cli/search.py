@@ -18,7 +18,7 @@ def search() -> Command:
         task: Choice = None,
         like: Annotated[str | None, option("Find the neighbours of this token number, or word.", "TOKEN")] = None,
         dim: Annotated[int | None, option("Search along this one dimension.", "N")] = None,
-        top: Annotated[int, option("How many rows at each end. Default: 20.", "N", min=1)] = 20,
+        top: Annotated[int, option("How many rows at each end.", "N", min=1)] = 20,
         by: Annotated[str | None, option("Default: cosine for --like, and otherwise dot.", "dot|cosine")] = None,
         label: Annotated[str | None, option("Default: the positive class, or else each.", "LABEL")] = None,
         model: Choice = None,

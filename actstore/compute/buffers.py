@@ -6,7 +6,7 @@ from collections import deque
 
 import numpy as np
 
-_MOST_KEPT = 3  # a block in use, one being read, and one in between
+_MOST_KEPT = 4  # a block in use, two being read, and one in between
 
 
 class Buffers:

@@ -103,19 +103,24 @@ class LayerFeatures:
     def read(self, subset: Subset) -> np.ndarray:
         return combine(np, self.vectors(subset), self.views)
 
-    def blocks(self, subset: Subset, backend: ArrayBackend, *, with_norms: bool = True) -> Iterator[Block]:
-        return self._gpu_blocks(subset, backend) if backend.on_gpu else self._cpu_blocks(subset, with_norms)
+    def blocks(
+        self, subset: Subset, backend: ArrayBackend, *, with_norms: bool = True, is_light: bool = False
+    ) -> Iterator[Block]:
+        """Work that `is_light` waits for its reading, so it gets larger blocks from two threads."""
+        return self._gpu_blocks(subset, backend) if backend.on_gpu else self._cpu_blocks(subset, with_norms, is_light)
 
     def _at_most(self, rows: int) -> int:
         return max(1, min(rows, _MOST_BLOCK_BYTES // (4 * self.readers[0].width)))
 
-    def _cpu_blocks(self, subset: Subset, with_norms: bool) -> Iterator[Block]:
+    def _cpu_blocks(self, subset: Subset, with_norms: bool, is_light: bool) -> Iterator[Block]:
         def read(rows: slice) -> Block:
             vectors = self.vectors(subset.take(rows), _buffers.empty)
             norms = np.sqrt(np.max([np.vecdot(values, values) for values in vectors], axis=0)) if with_norms else None
             return Block(rows, combine(np, vectors, self.views), norms)
 
-        return prefetched(read, blocks(len(subset), self._at_most(BLOCK_ROWS)))
+        return prefetched(
+            read, blocks(len(subset), self._at_most(BLOCK_ROWS * (3 if is_light else 1))), 2 if is_light else 1
+        )
 
     def _gpu_blocks(self, subset: Subset, backend: ArrayBackend) -> Iterator[Block]:
         xp = backend.xp

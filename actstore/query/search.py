@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from dask.system import CPU_COUNT
 
 from actstore.compute.arrays import array_backend
 from actstore.compute.cluster import Cluster, open_cluster
-from actstore.compute.jobs import Job, prefetched, run_jobs
+from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.placement import Placement
 from actstore.groups import blocks
 from actstore.messages import ActstoreError, notify, require_choice
@@ -33,7 +32,6 @@ from actstore.query.source import Source
 from actstore.query.units import UNITS
 
 MOST_HITS = 1_000_000  # k times the queries
-_MOST_THREADS = 4
 _LARGEST = 1e20  # so that no float32 score overflows
 MEASURES, SIDES = ("dot", "cosine"), ("top", "bottom", "both")
 
@@ -113,12 +111,12 @@ class Search:
             wide = queries.astype(np.float64)
             queries = (wide / np.linalg.norm(wide, axis=1, keepdims=True)).astype(np.float32)
         signs = np.array([1 if side == "top" else -1 for side in sides], np.float32)
-        ways = cluster.n_workers if cluster.client or cluster.gpu is not None else min(CPU_COUNT, _MOST_THREADS)
+        ways = cluster.n_workers
         scan, found = partial(self._scan, queries, signs, cluster.gpu, ways), list[_Hits]()
         if cluster.client:
             cluster.require_on_workers(self.source.presence_check(), self.source.location)
             run_jobs(cluster, [Job(partial(scan, share)) for share in range(ways)], lambda _, hits: found.append(hits))
-        hits = _best(found or list(prefetched(scan, range(ways), ways)), self.question.k)
+        hits = _best(found or [scan(0)], self.question.k)
         query, side = np.divmod(hits.queries, len(sides))
         table = in_context(self.source, self.plan, self.unit, hits.items)
         return table.assign(score=hits.scores * signs[side], query=query, side=np.array(sides)[side])
@@ -148,7 +146,7 @@ class Search:
         with array_backend(gpu) as backend:
             xp, directions = backend.xp, backend.xp.asarray(queries)
             for subset, items in self._share(share, ways):
-                for block in self.features.blocks(subset, backend, with_norms=by_cosine):
+                for block in self.features.blocks(subset, backend, with_norms=by_cosine, is_light=True):
                     if len(queries) == 1 and not backend.on_gpu:  # BLAS's own threads would only hold up the readers
                         scores = np.vecdot(block.values, directions)[None]
                     else:

@@ -177,6 +177,8 @@ class Results:
         return rows if len(rows) == 1 else rows.loc[[best_row(rows).name]]
 
     def _read(self, name: str, only: dict[str, list]) -> pd.DataFrame:
+        if not self._folder.exists:
+            raise ActstoreError(f"There are no longer results in {self.path.absolute()}. Open them where they are now.")
         if self._only is None:
             return self._folder.read(name, only)
         if name in ("baselines", "baseline_predictions") and self._baselines is not None:

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from actstore.compute.buffers import Buffers
 from actstore.groups import Groups, blocks
 from actstore.messages import ActstoreError, format_bytes
 from actstore.query import streaming
@@ -22,6 +23,7 @@ from actstore.service.guard import Refusal
 from actstore.service.served import MAX_WHERE_CHARACTERS, Page, Paging, Served, TheStore, body_of, records
 
 router = APIRouter()
+_buffers = Buffers()
 MAX_POINTS, _CLASSES = 5000, 13
 _Pool = Literal["last", "first", "mean", "max", "sum"]
 _ARROW = "application/vnd.apache.arrow.stream"
@@ -138,7 +140,10 @@ async def rows(
             raise ActstoreError(f"{component} has no layer {layer}.")
         reader, groups = served.source.readers(plan, component, [layer])[layer], _groups_in(body, plan.n_rows)
         parts = blocks(len(groups), served.block_bytes // (4 * reader.width))
-        pieces = (reader.read(groups.take(np.arange(part.start, part.stop)), pool).data.cast("B") for part in parts)
+        some = (groups.take(np.arange(part.start, part.stop)) for part in parts)
+        pieces = (
+            reader.read(own, pool, _buffers.empty((len(own), reader.width), np.float32)).data.cast("B") for own in some
+        )
         return pieces, _check_size(served, 4 * reader.width * len(groups))
 
     return await served.stream(*await served.compute(prepare))

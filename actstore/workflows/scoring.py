@@ -62,11 +62,11 @@ def score(
     """
     if out is not None:
         require_choice("file ending", Path(out).suffix.lower(), ENDINGS)
-        require_no_result_at(out)
         data = list(data) if isinstance(data, Iterator) else data  # it is looked at twice
         sources = [] if isinstance(data, Corpus) or _store_in(data) else find_sources(data, settings.get("text_column"))
         if Path(out).resolve() in [file.resolve() for _, file in sources if isinstance(file, Path)]:
             raise ActstoreError(f"{out} is the data. Choose another --out.")
+        require_no_result_at(out)
     if not isinstance(results, SavedProbe):
         labels = open_results(results).scores["model"].tolist() if Path(results).is_dir() else []
         label, model = (model, None) if isinstance(model, str) and model in labels else (None, model)

@@ -4,7 +4,7 @@ import pytest
 
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import compare, fit_pca, fit_probes, steer
-from actstore.probes.methods import inputs, ridge
+from actstore.probes.methods import inputs, ridge_systems
 from tests.support.data import given_splits, planted_classes
 
 pytestmark = pytest.mark.gpu
@@ -43,7 +43,7 @@ ANALYSES = {
 
 @pytest.mark.parametrize("analysis", ANALYSES)
 def test_cupy_gives_the_results_of_numpy(analysis, planted, cupy_gpus, monkeypatch, notices):
-    monkeypatch.setattr(ridge, "WIDEST_SYMMETRIC", 10)
+    monkeypatch.setattr(ridge_systems, "WIDEST_SYMMETRIC", 10)
     on_gpu = ANALYSES[analysis](planted, cupy_gpus)
     assert "Computing on GPU 0" in notices.text
     pd.testing.assert_frame_equal(on_gpu, ANALYSES[analysis](planted, "none"), atol=2e-3)

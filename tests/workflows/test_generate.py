@@ -26,11 +26,11 @@ TEMPLATE += "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 
 @pytest.fixture(scope="module")
 def chatty(tmp_path_factory):
-    """One token in eight ends a reply."""
+    """Many tokens end a reply."""
     folder = save_tiny(tmp_path_factory.mktemp("models") / "chatty", "llama")
     byte_level_tokenizer(chat_template=TEMPLATE).save_pretrained(folder)
     (folder / "generation_config.json").write_text(
-        json.dumps({"eos_token_id": [1, *range(20, 700, 8)], "repetition_penalty": 1.3})
+        json.dumps({"eos_token_id": [1, *range(20, 700, 13)], "repetition_penalty": 1.3})
     )
     return folder
 
