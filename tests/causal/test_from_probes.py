@@ -155,6 +155,7 @@ layers = "1-2"
 """
 
 
+@pytest.mark.slow
 def test_a_study_asks_for_all_of_it(headed, write, tmp_path):
     file, header = (
         write("study.toml", STUDY.format(model=headed("gpt2"), sample=SAMPLE)),

@@ -53,6 +53,7 @@ def numbers(results):
     return results.scores.select_dtypes("number")
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_store_and_scores_of_one_process_even_if_one_is_killed(scheduler, tiny, store, tmp_path):
     settings = {"components": "resid,attn", "partition_rows": 256, "batch_tokens": 128}
     alone = extract_activations(tiny("gpt2"), SAMPLE, tmp_path / "alone.zarr", **settings)

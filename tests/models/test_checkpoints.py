@@ -224,6 +224,7 @@ with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as closed
 """
 
 
+@pytest.mark.slow
 def test_a_cached_model_loads_after_one_short_try_at_the_hub(hub, lora, store, tmp_path):
     asked = []
     environment = {**os.environ, "HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}

@@ -47,7 +47,9 @@ def outcome(function, *arguments, **options):
         return None
 
 
-@pytest.mark.parametrize("seed", range(len(RECIPES)))
+@pytest.mark.parametrize(
+    "seed", [0, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, *range(3, len(RECIPES))))]
+)
 def test_every_selection_is_that_of_a_store_made_at_once(seed, sample, tmp_path, monkeypatch):
     random, model, count = np.random.default_rng(seed), tiny_model("gpt2"), 40
     corpus = sample.texts_between(0, count)
