@@ -1,7 +1,6 @@
 """A store as queries and probes read it, on disk or over HTTP: its catalogue, its tables, and rows of its layers."""
 
 import copy
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 import pandas as pd
 
+from actstore.compute.recent import Recent
 from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus, shifted, stack_tables
 from actstore.groups import Groups
@@ -115,8 +115,8 @@ class Source(Tables):
         return self._read_plan(label).within(manifest)
 
     def read_table(self, path: str, checksum: int, columns: Collection[str] | None = None) -> pd.DataFrame:
-        key = path, checksum, columns and frozenset(columns)
-        return self._kept.recent(key, lambda: decode_table(self._read_checked(path, checksum), columns))
+        key = path, checksum, None if columns is None else frozenset(columns)
+        return self._kept.recent.get(key, lambda: decode_table(self._read_checked(path, checksum), columns))
 
     def corpus(self) -> Corpus:
         """All of it, in memory."""
@@ -143,19 +143,10 @@ class _Kept:
     def __init__(self) -> None:
         self.corpus: tuple[Manifest, Corpus] | None = None
         self.tables: dict[tuple[Any, ...], pd.DataFrame] = {}
-        self._recent: dict[Any, pd.DataFrame] = {}
-        self._lock = threading.Lock()
+        self.recent = Recent(_MOST_RECENT_TABLES)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Kept, ()
-
-    def recent(self, key: Any, read: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-        table = self._recent.get(key)
-        table = read() if table is None else table
-        with self._lock:
-            self._recent.pop(key, None)
-            self._recent = dict([*self._recent.items(), (key, table)][-_MOST_RECENT_TABLES:])
-        return table
 
 
 class FileSource(Source):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +14,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
+from actstore.compute.recent import Recent
 from actstore.messages import ActstoreError, DamagedStoreError
 from actstore.query.source import FileSource
 from actstore.query.store import Store
@@ -58,8 +58,7 @@ class Served:
     def __init__(self, store: Location, results: Location | None, limits: Limits) -> None:
         self.source, self.limits = FileSource(store), limits
         self.store, self.load = Store(self.source), Load()
-        self._answers: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._answers = Recent(_MOST_REMEMBERED)
         self._folder = None if results is None else ResultsFolder(results)
         self._threads: anyio.CapacityLimiter | None = None
         if self._folder and not self._folder.exists:
@@ -96,12 +95,7 @@ class Served:
         """One of the latest answers, if neither the store nor the results have changed since."""
         files = [*self._folder.path.glob("*.csv"), *self._folder.path.glob("*.parquet")] if self._folder else []
         key = digest([question, self.state(), sorted((file.name, file.stat().st_mtime_ns) for file in files)])
-        found = self._answers.get(key)
-        found = answer() if found is None else found
-        with self._lock:
-            self._answers.pop(key, None)
-            self._answers = dict([*self._answers.items(), (key, found)][-_MOST_REMEMBERED:])
-        return found
+        return self._answers.get(key, answer)
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """More threads than cores would only take more memory."""
