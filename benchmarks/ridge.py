@@ -15,7 +15,7 @@ from actstore.probes import fit_probes, open_results
 from benchmarks.harness import Bench, print_comparison, run_command, timed
 
 ALPHA, TASKS = 0.01, ("inflection", "lemma")
-CONTENT_WORDS = "upos in ('NOUN', 'VERB', 'ADJ')"  # those that have a lemma task
+CONTENT = ["NOUN", "VERB", "ADJ"]
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,7 @@ class InMemory:
     @classmethod
     def of(cls, store: Path, model: str, examples: pd.DataFrame) -> "InMemory":
         words = open_store(store).select(model)[0]
-        in_every_task = examples.groupby(["text", "start"])["task"].transform("nunique") == examples["task"].nunique()
-        examples = examples[in_every_task]
+        assert examples["task"].value_counts().nunique() == 1, "The tasks must have the same rows."
         first = examples[examples["task"] == examples["task"].iloc[0]]
         places = pd.MultiIndex.from_arrays([words["text"].values, words["start"].values])
         words = words.isel(token=places.get_indexer(pd.MultiIndex.from_frame(first[["text", "start"]])))
@@ -64,16 +63,17 @@ def run(bench: Bench) -> None:
 
     _compare(bench, "the whole command", ours, rows, with_himalaya=bench.slow_peers)
     del rows
-    settings = {
-        "model": bench.models[0],
-        "alpha": ALPHA,
-        "gpus": "none",
-        "split_by": "text",
-        "where": CONTENT_WORDS,
-    }
+    settings = {"model": bench.models[0], "alpha": ALPHA, "gpus": "none", "where": _words_with_lemma_task(bench)}
     in_process = partial(fit_probes, bench.gum_store(), "lemma,upos", **settings)
     rows = InMemory.of(bench.gum_store(), bench.models[0], in_process(layers=0).examples)
     _compare(bench, "lemma and upos in one process", partial(timed, in_process), rows, with_himalaya=False)
+
+
+def _words_with_lemma_task(bench: Bench) -> str:
+    """A filter that gives `upos` the same rows as `lemma`, which leaves out words that are not spelt in letters."""
+    words = open_store(bench.gum_store()).select(bench.models[0], where=f"upos in {CONTENT}")
+    odd = {name: sorted({word for word in words[name].values if not word.isalpha()}) for name in ("form", "lemma")}
+    return f"upos in {CONTENT} and form not in {odd['form']} and lemma not in {odd['lemma']}"
 
 
 def _compare(bench: Bench, what: str, ours: Callable[[], float], rows: InMemory, with_himalaya: bool) -> None:

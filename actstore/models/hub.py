@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub import constants as hub_constants
 from huggingface_hub import errors as hub_errors
 
 from actstore.messages import ActstoreError, first_line, notify, unknown_choice
@@ -23,7 +24,7 @@ def cached_snapshot(name: str, revision: str | None) -> Path | None:
 
 
 def cached_revisions(name: str) -> list[str]:
-    refs = Path(hub.constants.HF_HUB_CACHE, "models--" + hub_id(name).replace("/", "--"), "refs")
+    refs = Path(hub_constants.HF_HUB_CACHE, "models--" + hub_id(name).replace("/", "--"), "refs")
     revisions = [ref.relative_to(refs).as_posix() for ref in refs.rglob("*") if ref.is_file()]
     return [revision for revision in revisions if cached_snapshot(name, revision)]
 

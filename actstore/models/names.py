@@ -35,6 +35,7 @@ SHORT_NAMES = {
     "llama-3.1-8b-instruct": "meta-llama/Llama-3.1-8B-Instruct",
     "mt5-base": "google/mt5-base",
 }
+_UNTRAINED = "@random"
 _OTHER_SPELLINGS = {"gpt2-small": "gpt2", "gpt-2-small": "gpt2", "gpt-2-large": "gpt2-large", "gpt-2-xl": "gpt2-xl"}
 
 
@@ -52,8 +53,17 @@ def stored_label(
 ) -> str:
     parts = [model, adapter] if adapter else [model]
     typed = "+".join(default_label(part) or default_label(str(Path(part).resolve())) for part in parts)
-    label = name or (f"{typed}@random" if random_init else typed)
+    label = name or (typed + _UNTRAINED if random_init else typed)
     return f"{label}@{_label_part(revision)}" if revision else label
+
+
+def untrained_label(label: str) -> str:
+    """What `--random-init` calls the model of this label or of this checkpoint."""
+    return f"{label.partition('@')[0]}{_UNTRAINED}"
+
+
+def is_untrained(label: str) -> bool:
+    return label.endswith(_UNTRAINED)
 
 
 def check_label(label: str) -> str:

@@ -135,7 +135,7 @@ class StoredVariable(xr.Variable):
     def values(self) -> np.ndarray:
         # Straight into one array: Dask would hold every block and then a joined copy.
         slab = slab_behind(self.data)
-        return super().values if slab is None else slab.read(min(CPU_COUNT + 1, _MOST_READERS))
+        return super().values if slab is None else slab.read(min(max(CPU_COUNT, 2), _MOST_READERS))
 
     @values.setter
     def values(self, values: Any) -> None:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from actstore.figures.drawing import STYLE, Plot
 from actstore.figures.layout import fix_layout
 from actstore.figures.styles import with_models
+from actstore.models.names import is_untrained
 from actstore.probes.analyses import analysis_named
 from actstore.results import Results
 
@@ -31,10 +32,8 @@ def models_in_order(results: Results) -> list[str]:
     labels = list(
         dict.fromkeys(label for entry in Results(results._folder).runs.values() for label in entry.get("models", ()))
     )
-    last = {label.partition("@")[0]: label for label in labels if "@" in label and not label.endswith("@random")}
-    return sorted(
-        labels, key=lambda label: "@" in label and not label.endswith("@random") and label not in last.values()
-    )
+    last = {label.partition("@")[0]: label for label in labels if "@" in label and not is_untrained(label)}
+    return sorted(labels, key=lambda label: "@" in label and not is_untrained(label) and label not in last.values())
 
 
 def figures_of(results: Results) -> list[Figure]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from actstore.models.names import is_untrained, untrained_label
 from actstore.options import format_numbers
 from actstore.query.outliers import OUTLIER_FACTOR
 from actstore.results.differences import Read, SavedPredictions, Tested, difference
@@ -93,8 +94,8 @@ class _Task:
         self._checks = read("checks", {"run": [run], "task": [task]}).set_index(self._which).sort_index()
 
     def is_baseline(self, model: str) -> bool:
-        return model.endswith("@random") and any(
-            other != model and _untrained(other) == model for other in self._scores["model"].unique()
+        return is_untrained(model) and any(
+            other != model and untrained_label(other) == model for other in self._scores["model"].unique()
         )
 
     def verdicts(self, curve: pd.DataFrame, best: pd.Series) -> Iterator[Verdict]:
@@ -144,7 +145,7 @@ class _Task:
         first = alike[(alike["model"] == model) & (alike["layer"] == 0)]
         if len(first) and self._entry["models"][model]["backend"] != "array" and (alike["layer"] > 0).any():
             rows["layer 0"] = first.iloc[0]
-        if not model.endswith("@random") and len(untrained := alike[alike["model"] == _untrained(model)]):
+        if not is_untrained(model) and len(untrained := alike[alike["model"] == untrained_label(model)]):
             rows["untrained"] = best_row(untrained)
         baselines = self._baselines[(self._baselines[["seed", "test"]] == best[["seed", "test"]]).all(axis=1)]
         if not rows and not len(baselines):
@@ -218,10 +219,6 @@ def _convergence(curve: pd.DataFrame) -> Iterator[Verdict]:
         )
     elif converged.notna().any():
         yield Verdict("convergence")
-
-
-def _untrained(model: str) -> str:
-    return f"{model.partition('@')[0]}@random"
 
 
 def _listed(names: list[str], joint: str) -> str:

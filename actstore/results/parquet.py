@@ -18,7 +18,7 @@ _KEYS = b"actstore_keys"  # in a file's footer: the hash of every key that it ha
 
 def encode_parquet(table: pd.DataFrame) -> bytes:
     stream = io.BytesIO()
-    pq.write_table(pa.Table.from_pandas(table, preserve_index=False), stream)
+    pq.write_table(pa.Table.from_pandas(table, preserve_index=False, nthreads=1), stream)
     return stream.getvalue()
 
 
@@ -36,14 +36,14 @@ def read_parquet(path: Path, only: dict[str, list] | None = None, *, categorical
 
 def merge_parquet(sources: Sequence[Path], key: list[str], out: Path, leave_out: Collection[int] = ()) -> None:
     """Write the rows of several files as one, a piece at a time. Of rows with one key, the latest file's stay."""
-    latest = {hashed: index for index, source in enumerate(sources) for hashed in _keys_in(source, key)}
-    latest = {hashed: index for hashed, index in latest.items() if hashed not in leave_out}
+    keys = [_keys_in(source, key) for source in sources]
+    latest = {hashed: index for index, own in enumerate(keys) for hashed in own if hashed not in leave_out}
     schema = pa.unify_schemas([_plain(pq.read_schema(source)) for source in sources], promote_options="permissive")
     with durable_stream(out) as stream, pq.ParquetWriter(stream, schema, compression="zstd") as writer:
         for index, source in enumerate(sources):
-            kept_keys = np.array([hashed for hashed, owner in latest.items() if owner == index], np.uint64)
+            lost = np.array([hashed for hashed in keys[index] if latest.get(hashed) != index], np.uint64)
             for batch in _batches(source):
-                kept = batch.filter(np.isin(_hashes(batch, key), kept_keys))
+                kept = batch.filter(~np.isin(_hashes(batch, key), lost)) if len(lost) else batch
                 columns = [
                     kept[field.name].cast(field.type)
                     if field.name in kept.column_names
@@ -99,7 +99,8 @@ def _hashes(batch: pa.RecordBatch, key: list[str]) -> np.ndarray:
     for name in key:
         column = batch[name]
         if pa.types.is_dictionary(column.type):
-            of_column = pd.util.hash_array(column.dictionary.to_numpy(zero_copy_only=False))[column.indices.to_numpy()]
+            distinct = column.dictionary.to_numpy(zero_copy_only=False)
+            of_column = pd.util.hash_array(distinct, categorize=False)[column.indices.to_numpy()]
         else:
             of_column = pd.util.hash_array(column.cast(pa.int64()).fill_null(-1).to_numpy())
         hashes = hashes * np.uint64(1_000_003) + of_column

@@ -26,6 +26,8 @@ _TEXT = {
     *("other_model", "other_component", "other_head", "a", "b", "c", "d"),
     *("edit", "control", "where", "token", "preferred", "p_by", "chosen_by", "baseline", "dimensions"),
 }
+# From 3.1 on, pandas reads every float exactly, and is dropping the argument.
+_EXACTLY = {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}
 _WHOLE_NUMBERS = re.compile(
     r"k|step|seed|position|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_(test_)?rows|width"
 )
@@ -44,19 +46,17 @@ def key_of(table: str, columns: Iterable[str]) -> list[str]:
 def typed(table: pd.DataFrame) -> pd.DataFrame:
     """With text as text, and counts as whole numbers even where some are missing."""
     table = table.copy()
-    for name in table:
-        if name in _TEXT:
+    for name, dtype in table.dtypes.items():
+        if name in _TEXT and (dtype != "str" or table[name].hasnans):
             table[name] = table[name].astype(object).fillna("").astype("str")
-        elif _WHOLE_NUMBERS.fullmatch(name):
-            table[name] = table[name].astype("Int64" if name == "step" or table[name].isna().any() else np.int64)
+        elif _WHOLE_NUMBERS.fullmatch(name) and dtype != ("Int64" if name == "step" else np.int64):
+            table[name] = table[name].astype("Int64" if name == "step" or table[name].hasnans else np.int64)
     return table
 
 
 def read_csv(path: Path) -> pd.DataFrame:
     try:
-        table = pd.read_csv(
-            path, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""], float_precision="round_trip"
-        )
+        table = pd.read_csv(path, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""], **_EXACTLY)
         if "run" not in table:
             raise ValueError("it has no run column")
         table = typed(table)

@@ -25,14 +25,15 @@ def encode_chunk(rows: Any, component: Component) -> np.ndarray:
     return rows.reshape(-1).view(np.uint8)
 
 
-def decode_chunk(data: np.ndarray, component: Component) -> np.ndarray:
+def decode_chunks(data: np.ndarray, component: Component) -> np.ndarray:
+    """One chunk, or several that are plain."""
     if component.sparse:
         return decode_sparse(data, component.chunk_rows, component.width)
     if component.compressed:
         from numcodecs import Blosc
 
         data = np.frombuffer(Blosc().decode(data), np.uint8)
-    return data.view(component.dtype).reshape(component.chunk_rows, -1)
+    return data.reshape(-1, component.row_bytes).view(component.dtype)
 
 
 def encode_sparse(rows: Any, chunk_rows: int) -> np.ndarray:

@@ -54,6 +54,11 @@ class Component:
     scalings: dict[str, str] = field(default_factory=dict)  # for int8, each layer's, keyed as in JSON
 
     @property
+    def is_plain(self) -> bool:
+        """Whether a chunk's bytes are its rows as they lie in memory."""
+        return not (self.compressed or self.sparse)
+
+    @property
     def is_packed(self) -> bool:
         return self.dtype == "int8"
 

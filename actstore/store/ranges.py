@@ -1,79 +1,86 @@
-"""Reads byte ranges of one file: from disk without a copy, and from object storage in few requests."""
+"""Reads stretches of one file: from disk without a copy, and from object storage in few requests."""
 
 import os
 from collections.abc import Iterator, Sequence
 from io import FileIO
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-_BYTES_PER_CALL, _BYTES_PER_REQUEST, _BYTES_IN_FLIGHT = 3 << 20, 8 << 20, 64 << 20
-_MOST_RANGES_AT_ONCE = 256  # the system takes 1,024 buffers
-ByteRange = tuple[int, int, np.ndarray | None]  # offset, size, and where to put it if the caller has a place
+GAP = 4  # the checksum after each chunk
+_BYTES_PER_REQUEST, _BYTES_IN_FLIGHT = 8 << 20, 64 << 20
+
+
+class Stretch(NamedTuple):
+    """So many `pieces` of one size, with a gap between each two. They are read as one array, without the gaps."""
+
+    offset: int
+    size: int
+    pieces: int = 1
+    into: np.ndarray | None = None  # where the caller has a place for them
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.pieces * (self.size + GAP) - GAP
 
 
 class Ranges(Protocol):
     size: int
 
-    def read(self, ranges: Sequence[ByteRange]) -> Iterator[np.ndarray]:
-        """Rising ranges as uint8 arrays, each valid until the next is asked for."""
+    def read(self, stretches: Sequence[Stretch]) -> Iterator[np.ndarray]:
+        """Rising stretches as uint8 arrays, each valid until the next is asked for. Empty if the file ends first."""
 
 
 class LocalRanges:
     def __init__(self, file: FileIO) -> None:
         self._file, self.size = file, file.seek(0, 2)
 
-    def read(self, ranges: Sequence[ByteRange]) -> Iterator[np.ndarray]:
-        # Several to a call, since threads that take turns at every chunk spend their time waking each other.
-        calls = _adjacent(ranges, _BYTES_PER_CALL)
-        scratch = np.empty(
-            max((sum(size for _, size, into in call if into is None) for call in calls), default=0), np.uint8
-        )
-        for call in calls:
-            buffers: list[Any] = []
-            used, end = 0, call[0][0]
-            for offset, size, into in call:
-                buffers += [bytearray(offset - end), scratch[used : used + size] if into is None else into]
-                end = offset + size
-                if into is None:
-                    used += size
-            if os.preadv(self._file.fileno(), buffers, call[0][0]) != end - call[0][0]:
-                buffers = [np.zeros(0, np.uint8)] * len(buffers)  # cut short just now: no checksum will match
-            yield from buffers[1::2]
+    def read(self, stretches: Sequence[Stretch]) -> Iterator[np.ndarray]:
+        scratch = np.empty(max((one.pieces * one.size for one in stretches if one.into is None), default=0), np.uint8)
+        for stretch in stretches:
+            data = scratch[: stretch.pieces * stretch.size] if stretch.into is None else stretch.into
+            buffers: list[Any] = [bytearray(GAP)] * (2 * stretch.pieces - 1)
+            buffers[::2] = data.reshape(stretch.pieces, stretch.size)
+            is_whole = os.preadv(self._file.fileno(), buffers, stretch.offset) == stretch.end - stretch.offset
+            yield data if is_whole else data[:0]
 
 
 class RemoteRanges:
     def __init__(self, filesystem: Any, path: str) -> None:
         self._filesystem, self._path, self.size = filesystem, path, int(filesystem.size(path))
 
-    def read(self, ranges: Sequence[ByteRange]) -> Iterator[np.ndarray]:
-        requests = _adjacent(ranges, _BYTES_PER_REQUEST)
-        sizes = np.cumsum([sum(size for _, size, _ in request) for request in requests]) // _BYTES_IN_FLIGHT
-        for wave in np.unique(sizes):
-            yield from self._fetch([requests[index] for index in np.flatnonzero(sizes == wave)])
+    def read(self, stretches: Sequence[Stretch]) -> Iterator[np.ndarray]:
+        requests = _adjacent(stretches)
+        waves = np.cumsum([request[-1].end - request[0].offset for request in requests]) // _BYTES_IN_FLIGHT
+        for wave in np.unique(waves):
+            yield from self._fetch([requests[index] for index in np.flatnonzero(waves == wave)])
 
-    def _fetch(self, requests: list[list[ByteRange]]) -> Iterator[np.ndarray]:
-        starts, ends = [request[0][0] for request in requests], [sum(request[-1][:2]) for request in requests]
+    def _fetch(self, requests: list[list[Stretch]]) -> Iterator[np.ndarray]:
+        starts, ends = [request[0].offset for request in requests], [request[-1].end for request in requests]
         replies = self._filesystem.cat_ranges([self._path] * len(requests), starts, ends, on_error="raise")
         for request, start, reply in zip(requests, starts, replies, strict=True):
             if isinstance(reply, Exception):
                 raise reply
-            for offset, size, into in request:
-                data = np.frombuffer(reply, np.uint8)[offset - start : offset - start + size]
-                if into is not None:
-                    into[: len(data)] = data
-                yield data
+            yield from (_cut_from(reply, start, stretch) for stretch in request)
 
 
-def _adjacent(ranges: Sequence[ByteRange], most_bytes: int) -> list[list[ByteRange]]:
-    """Runs of ranges that have no more than a checksum between them."""
-    runs: list[list[ByteRange]] = []
-    start = end = 0
-    for wanted in ranges:
-        follows = runs and 0 <= wanted[0] - end <= 4 and len(runs[-1]) < _MOST_RANGES_AT_ONCE
-        if not follows or wanted[0] - start > most_bytes:
+def _cut_from(reply: bytes, start: int, stretch: Stretch) -> np.ndarray:
+    if start + len(reply) < stretch.end:
+        return np.zeros(0, np.uint8)
+    shape, strides = (stretch.pieces, stretch.size), (stretch.size + GAP, 1)
+    pieces = np.ndarray(shape, np.uint8, reply, stretch.offset - start, strides)
+    if stretch.into is None:
+        return pieces.ravel()
+    stretch.into.reshape(shape)[:] = pieces
+    return stretch.into
+
+
+def _adjacent(stretches: Sequence[Stretch]) -> list[list[Stretch]]:
+    """Runs of stretches that have no more than a gap between them."""
+    runs: list[list[Stretch]] = []
+    for stretch in stretches:
+        follows = runs and 0 <= stretch.offset - runs[-1][-1].end <= GAP
+        if not follows or stretch.offset - runs[-1][0].offset > _BYTES_PER_REQUEST:
             runs.append([])
-            start = wanted[0]
-        runs[-1].append(wanted)
-        end = wanted[0] + wanted[1]
+        runs[-1].append(stretch)
     return runs

@@ -1,7 +1,7 @@
 """Reads any rows of one layer, and only the chunks that hold them."""
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -37,34 +37,41 @@ class LayerReader:
         return out
 
     def _read_partition(self, partition: int, rows: np.ndarray, targets: np.ndarray, out: np.ndarray) -> None:
-        stored = self._plan.components[self._component]
-        chunks, rows_in_chunk = np.divmod(rows, stored.chunk_rows)
-        runs = _runs(chunks)
-        places: list[np.ndarray | None] = [None] * len(runs)
-        consecutive = bool(np.all(np.diff(rows) == 1) and np.all(np.diff(targets) == 1))
-        stretch = out[targets[0] : targets[0] + len(rows)]
-        is_as_stored = out.dtype == stored.dtype and not (stored.compressed or stored.sparse)
-        if consecutive and stretch.flags.c_contiguous and is_as_stored:
-            whole = stretch[-rows[0] % stored.chunk_rows :]
-            whole = whole[: len(whole) - len(whole) % stored.chunk_rows].view(np.uint8)
-            first, count = int(rows_in_chunk[0] > 0), len(whole) // stored.chunk_rows
-            places[first : first + count] = whole.reshape(count, stored.chunk_rows * whole.shape[1])
-        shard = Shard(self._files, self._plan, self._component, self._layer, partition)
-        numbers = chunks[[run.start for run in runs]].tolist()
-        values = shard.read_chunks(self._records[partition], numbers, places)
-        # With a gap after each chunk, so that no run crosses from one into the next.
-        unplaced = np.repeat([place is None for place in places], [run.stop - run.start for run in runs])
-        copies = runs_worth_copying((rows + chunks)[unplaced], targets[unplaced], self.width)
-        by_chunk = groupby(copies or (), lambda copy: copy[0].start // (stored.chunk_rows + 1))
-        copies_in = {number: list(of_chunk) for number, of_chunk in by_chunk}
-        for position, chunk in values:
-            run, number = runs[position], numbers[position]
-            if copies is None:
-                out[targets[run]] = converted(chunk[rows_in_chunk[run]], out.dtype)
-                continue
-            first = number * (stored.chunk_rows + 1)
-            for source, target in copies_in[number]:
-                copy_rows(chunk[source.start - first : source.stop - first], out[target])
+        stored, record = self._plan.components[self._component], self._records[partition]
+        shard, chunk_rows = Shard(self._files, self._plan, self._component, self._layer, partition), stored.chunk_rows
+        filled = range(-(-int(rows[0]) // chunk_rows), (int(rows[-1]) + 1) // chunk_rows)
+        is_as_stored = stored.is_plain and out.dtype == stored.dtype and out.flags.c_contiguous
+        if filled and is_as_stored and _is_run(rows) and _is_run(targets):
+            placed = slice(filled.start * chunk_rows - rows[0], filled.stop * chunk_rows - rows[0])
+            shard.read_into(record, filled, out[targets[0] :][placed])
+            rows, targets = np.delete(rows, placed), np.delete(targets, placed)
+        chunks = rows // chunk_rows
+        wanted = chunks[np.diff(chunks, prepend=-1) > 0].tolist()
+        for first, values in shard.read_chunks(record, wanted) if wanted else ():
+            start = first * chunk_rows
+            some = slice(*rows.searchsorted((start, start + len(values))))
+            _copy(values, rows[some] - start, out, targets[some])
+
+
+def _copy(values: np.ndarray, rows: np.ndarray, out: np.ndarray, targets: np.ndarray) -> None:
+    """`out[targets] = values[rows]`, which as it stands would copy each row twice."""
+    if _is_run(targets):
+        place = out[targets[0] : targets[-1] + 1]
+        if _is_run(rows):
+            copy_rows(values[rows[0] : rows[-1] + 1], place)
+        elif values.dtype == out.dtype:
+            values.take(rows, axis=0, out=place, mode="clip")  # any other mode makes a buffer
+        else:
+            copy_rows(values[rows], place)
+    elif (runs := runs_worth_copying(rows, targets, values.shape[1])) is None:
+        out[targets] = converted(values[rows], out.dtype)
+    else:
+        for source, target in runs:
+            copy_rows(values[source], out[target])
+
+
+def _is_run(numbers: np.ndarray) -> bool:
+    return bool(numbers[-1] - numbers[0] == len(numbers) - 1 and (numbers[1:] > numbers[:-1]).all())
 
 
 def _runs(ascending: np.ndarray) -> list[slice]:

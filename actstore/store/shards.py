@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from actstore.compute.checksums import checksum
+from actstore.compute.checksums import checksum, joined_checksum
 from actstore.groups import blocks
 from actstore.messages import DamagedStoreError
-from actstore.store.chunks import decode_chunk, encode_chunk
+from actstore.store.chunks import decode_chunks, encode_chunk
 from actstore.store.files import Files
 from actstore.store.packing import Scaling, mean_error
 from actstore.store.plan import ModelPlan
-from actstore.store.ranges import Ranges
+from actstore.store.ranges import GAP, Ranges, Stretch
 
 _ABSENT = np.iinfo(np.uint64).max
-_COPIED_BYTES = 8 << 20
+_COPIED_BYTES, _BYTES_AT_ONCE = 8 << 20, 3 << 20
+_MOST_CHUNKS_AT_ONCE = 256  # the system takes 1,024 buffers
 
 
 class ShardRecord(NamedTuple):
@@ -80,45 +81,63 @@ class Shard:
         self._files.write_unsettled(self.path, pieces(), bypass_cache=bypass_cache)
         return ShardRecord(size + len(footer()), _footer_checksum(footer()), n_rows, sum(error_sums) / n_rows)
 
-    def read_chunks(
-        self, record: ShardRecord, chunks: Sequence[int], places: Sequence[np.ndarray | None]
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each chunk's position in `chunks` and its `(chunk_rows, dim)` values, checked against the completion record.
+    def read_chunks(self, record: ShardRecord, chunks: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Rising chunks, several neighbours at a time: the first one's number, and their `(rows, dim)` values."""
+        for first, data in self._read_checked(record, chunks):
+            rows = decode_chunks(data, self._component)
+            yield first, self._scaling.unpack(rows) if self._scaling else rows
 
-        A chunk that has a place for its stored bytes is read straight into it instead, and checked there.
-        """
-        for position, rows in self._read_stored(record, chunks, places):
-            yield position, self._scaling.unpack(rows) if self._scaling else rows
-
-    def _read_stored(
-        self, record: ShardRecord, chunks: Sequence[int], places: Sequence[np.ndarray | None]
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        with self._files.open(self.path) as file:
-            checksums, index = self._read_footer(file, record)
-            ranges = [
-                (index[chunk][0], index[chunk][1] - 4, place) for chunk, place in zip(chunks, places, strict=True)
-            ]
-            for position, ((_, size, place), data) in enumerate(zip(ranges, file.read(ranges), strict=True)):
-                if len(data) != size or checksum(data) != checksums[chunks[position]]:
-                    raise self._bad_chunk(chunks[position])
-                if place is None:
-                    yield position, decode_chunk(data, self._component)
+    def read_into(self, record: ShardRecord, chunks: range, place: np.ndarray) -> None:
+        """Chunks that are stored as plain rows, straight into a contiguous array of their type."""
+        for _ in self._read_checked(record, chunks, place.view(np.uint8).reshape(len(chunks), -1)):
+            pass
 
     def read_rows(self, record: ShardRecord, rows: np.ndarray) -> np.ndarray:
         """A few rows, in rising order, also of a layer that is unfinished."""
-        chunk_of_row, places = np.divmod(rows, self._component.chunk_rows)
-        chunks = np.unique(chunk_of_row).tolist()
-        read = self.read_chunks(record, chunks, [None] * len(chunks))
-        return np.concatenate([values[places[chunk_of_row == chunks[position]]] for position, values in read])
+        chunk_rows, parts = self._component.chunk_rows, []
+        for first, values in self.read_chunks(record, np.unique(rows // chunk_rows).tolist()):
+            places = rows - first * chunk_rows
+            parts.append(values[places[(places >= 0) & (places < len(values))]])
+        return np.concatenate(parts)
 
     def check(self, record: ShardRecord, *, may_have_grown: bool) -> None:
         """Raise unless the size, the footer, and all the values and their checksums are as recorded."""
         with self._files.open(self.path) as file:
             checksums, index = self._read_footer(file, record, may_have_grown)
-            ranges = [(offset, size, None) for offset, size in index if offset != _ABSENT]
-            for chunk, data in enumerate(file.read(ranges)):
-                if not checksum(data[:-4]) == int.from_bytes(data[-4:].tobytes(), "little") == checksums[chunk]:
+            stretches = [Stretch(offset, size) for offset, size in index if offset != _ABSENT]
+            for chunk, data in enumerate(file.read(stretches)):
+                is_sound = checksum(data[:-4]) == int.from_bytes(data[-4:].tobytes(), "little") == checksums[chunk]
+                if not len(data) or not is_sound:
                     raise self._bad_chunk(chunk)
+
+    def _read_checked(
+        self, record: ShardRecord, chunks: Sequence[int], places: np.ndarray | None = None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Stored bytes, checked against the completion record."""
+        with self._files.open(self.path) as file:
+            checksums, index = self._read_footer(file, record)
+            stretches = self._stretches(chunks, index)
+            if places is not None:
+                for first, stretch in stretches.items():
+                    stretches[first] = stretch._replace(into=places[first - chunks[0] :][: stretch.pieces].ravel())
+            for (first, stretch), data in zip(stretches.items(), file.read(list(stretches.values())), strict=True):
+                expected = checksums[first : first + stretch.pieces]
+                if not len(data) or checksum(data) != joined_checksum(expected, stretch.size):
+                    found = map(checksum, data.reshape(stretch.pieces, -1))
+                    raise self._bad_chunk(first + int(np.argmax(np.not_equal(list(found), expected))))
+                yield first, data
+
+    def _stretches(self, chunks: Sequence[int], index: list[list[int]]) -> dict[int, Stretch]:
+        """By first chunk. Neighbours go together, since threads that take turns at every chunk hold each other up."""
+        counts: dict[int, int] = {}
+        first = end = -1
+        for chunk in chunks:
+            offset, size = index[chunk]
+            follows = self._component.is_plain and offset == end and chunk == first + counts[first]
+            if not follows or counts[first] >= min(_BYTES_AT_ONCE // size, _MOST_CHUNKS_AT_ONCE):
+                first = chunk
+            counts[first], end = chunk - first + 1, offset + size
+        return {first: Stretch(index[first][0], index[first][1] - GAP, count) for first, count in counts.items()}
 
     def _kept_parts(self, kept: ShardRecord) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The checksums and index of the chunks that the kept rows fill, and the rows that are left over."""
@@ -127,16 +146,16 @@ class Shard:
         if n_full:
             with self._files.open(self.path) as file:
                 checksums[:n_full], index[:n_full] = (part[:n_full] for part in self._read_footer(file, kept))
-        unfilled = (
-            [rows[:left_over].copy() for _, rows in self._read_stored(kept, [n_full], [None])] if left_over else []
-        )
-        return checksums, index, unfilled[0] if unfilled else np.zeros(0)
+        unfilled = np.zeros(0)
+        for _, data in self._read_checked(kept, [n_full]) if left_over else ():
+            unfilled = decode_chunks(data, self._component)[:left_over].copy()
+        return checksums, index, unfilled
 
     def _earlier_bytes(self, kept: ShardRecord) -> Iterator[bytes]:
         if kept.size:
             with self._files.open(self.path) as file:
                 for part in blocks(kept.size, _COPIED_BYTES):
-                    yield next(file.read([(part.start, part.stop - part.start, None)])).tobytes()
+                    yield next(file.read([Stretch(part.start, part.stop - part.start)])).tobytes()
 
     def _bad_chunk(self, chunk: int) -> DamagedStoreError:
         return self._files.damaged(self.path, f"{self._name} fails the checksum of chunk {chunk}")
@@ -149,7 +168,7 @@ class Shard:
                 self.path, f"{self._name} has {file.size:,} bytes, not the {record.size:,} written"
             )
         size = 20 * self._n_slots + 4
-        footer = next(file.read([(record.size - size, size, None)])).tobytes()
+        footer = next(file.read([Stretch(record.size - size, size)])).tobytes()
         index = footer[4 * self._n_slots : -4]
         if _footer_checksum(footer) != record.checksum or checksum(index).to_bytes(4, "little") != footer[-4:]:
             raise self._files.damaged(self.path, f"{self._name} is not the shard that was written")

@@ -201,6 +201,15 @@ def test_hub_revisions_and_hub_errors(hub, tiny, store, tmp_path):
     assert [part in message for part, message in zip(expected, messages, strict=True)] == [True] * 4, messages
 
 
+def test_a_hub_model_is_found_by_a_process_that_has_imported_nothing_else(hub, tmp_path):
+    program = (
+        "from actstore.models.checkpoints import find_checkpoints as find; print(find('lab/tiny', None)[0].location)"
+    )
+    environment = {**os.environ, "HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120)
+    assert done.stdout.strip() == "lab/tiny", done.stderr
+
+
 _ON_A_CUT_OFF_NODE = """
 import json, socket, sys
 import huggingface_hub.constants as hub

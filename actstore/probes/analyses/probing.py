@@ -18,6 +18,7 @@ from actstore.figures.listing import Listing
 from actstore.figures.score_listings import further_listings, score_listings, summary_listing
 from actstore.figures.scores import probe_figures
 from actstore.messages import ActstoreError, notify
+from actstore.models.names import untrained_label
 from actstore.options import Names, parse_names
 from actstore.probes.analyses import analyse
 from actstore.probes.analyses.baselines import baseline_tables, check_applies
@@ -124,7 +125,7 @@ class Probing(SupervisedAnalysis):
     def _mention_further_baselines(self, sites: Sequence[Site]) -> None:
         labels, stored = {site.plan.label for site in sites}, self.stores.probed.labels()
         for site in sites:
-            plan, untrained = site.plan, f"{site.plan.label.partition('@')[0]}@random"
+            plan, untrained = site.plan, untrained_label(site.plan.label)
             if untrained in stored and untrained not in labels:
                 notify(f"The store has {untrained}. Add it to --model, and it serves as a baseline too.")
             if 0 in plan.components[site.component].layers and 0 not in site.layers and plan.recipe.backend != "array":

@@ -55,7 +55,7 @@ class Round:
 
     def classes(self, values: np.ndarray) -> np.ndarray:
         """The label of each of a probe's class numbers."""
-        return np.unique(values[self.positions[TRAIN]])
+        return np.flatnonzero(np.bincount(values[self.positions[TRAIN]])).astype(values.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.groups import blocks
 
-_PANEL = 1024  # wide matrices are updated in pieces, so that no temporary is as large as they are
+_PANEL = 2048  # wide matrices are updated in pieces, so that no temporary is as large as they are
 _FEW_CLASSES, _CACHED_VALUES = 32, 1 << 14
 _ROUNDING = 1e-7  # of a float32 product of a block, as a share of its columns' lengths
 
@@ -142,7 +142,7 @@ class Accumulator:
 
 
 def add_outer(matrix: Array, left: Array, right: Array) -> None:
-    for panel in blocks(len(matrix), _PANEL // 4):
+    for panel in blocks(len(matrix), _PANEL // 8):
         matrix[panel] += left[panel, None] * right[None, :]
 
 

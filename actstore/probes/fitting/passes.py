@@ -68,14 +68,22 @@ class MomentPass:
         rounds = self.may_round and self.gram and size >= FEWEST_ROUNDED and not backend.on_gpu
         shape, norms = (min(len(subset), block_rows(backend)), len(origin)), []
         scratch = backend.xp.empty(shape, np.float32 if rounds else np.float64)
+        large: list[tuple[np.ndarray, np.ndarray]] = []  # rows and their values, until there is a block of them
+
+        def add(rows: slice | np.ndarray, values: Array, room: Array = None) -> None:
+            accumulator.update(backend, values, [of_target[rows] for of_target in labels], room)
+
         for block in self.features.blocks(subset, backend):
-            of_block, values = [of_target[block.rows] for of_target in labels], block.values
             if rounds and (is_large := block.norms > _LARGE * np.median(block.norms)).any():
-                accumulator.update(backend, values[is_large], [of_target[is_large] for of_target in of_block])
+                large.append((block.rows.start + np.flatnonzero(is_large), block.values[is_large]))
                 usual = np.flatnonzero(~is_large)
-                values = np.take(values, usual, axis=0, out=scratch[: len(usual)], mode="clip")
-                of_block = [of_target[usual] for of_target in of_block]
-            accumulator.update(backend, values, of_block, scratch)
+                values = np.take(block.values, usual, axis=0, out=scratch[: len(usual)], mode="clip")
+                add(block.rows.start + usual, values, scratch)
+            else:
+                add(block.rows, block.values, scratch)
+            if large and (block.rows.stop == len(subset) or sum(len(rows) for rows, _ in large) > BLOCK_ROWS // 2):
+                add(*map(np.concatenate, zip(*large, strict=True)))
+                large.clear()
             norms.append(block.norms)
         return Tally(accumulator, backend.to_host(backend.xp.concatenate(norms)))
 

@@ -73,7 +73,8 @@ def _vectors(layer: LayerFeatures, subset: Subset, device: torch.device) -> Iter
     """Block by block. Rows travel to a GPU as they are stored, and are widened there."""
     every = list(blocks(len(subset), BLOCK_ROWS))
     if device == CPU:
-        yield from ((rows, list(map(torch.from_numpy, layer.vectors(subset.take(rows))))) for rows in every)
+        read = prefetched(lambda rows: layer.vectors(subset.take(rows)), every, 2)
+        yield from ((rows, list(map(torch.from_numpy, parts))) for rows, parts in zip(every, read, strict=True))
         return
     for rows, stored in zip(every, prefetched(lambda rows: layer.as_stored(subset.take(rows)), every, 4), strict=True):
         yield rows, [layer.of_heads(torch.from_numpy(part).to(device).float()) for part in stored]
@@ -154,6 +155,9 @@ def standardisation(values: torch.Tensor, standardise: bool) -> tuple[torch.Tens
     mean = values.mean(1, keepdim=True)
     if not standardise:
         return torch.zeros_like(mean), torch.ones_like(mean)
-    variances = [(rows - centre).square_().mean(0, keepdim=True) for rows, centre in zip(values, mean, strict=True)]
-    scale = torch.stack(variances).sqrt()
+    squares = [
+        sum((some - centre).square_().sum(0, keepdim=True) for some in rows.split(BLOCK_ROWS))
+        for rows, centre in zip(values, mean, strict=True)
+    ]
+    scale = (torch.stack(squares) / values.shape[1]).sqrt()
     return mean, torch.where(scale > 1e-6 * mean.abs(), scale, 1)
