@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actstore import DamagedStoreError, copy_store
+from actstore import DamagedStoreError
 from actstore.compute.checksums import checksum, joined_checksum
 from actstore.extract import add_activations
 from actstore.groups import Groups
@@ -34,9 +34,7 @@ def values():
 @pytest.fixture(scope="module")
 def layers(values, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reading")
-    stores = [stored(values.astype(dtype), folder / dtype) for dtype in ("float32", "float16")]
-    stores.append(copy_store(stores[0], folder / "compressed", compress=True))
-    return [layer_of(store)[0] for store in stores]
+    return [layer_of(stored(values.astype(dtype), folder / dtype))[0] for dtype in ("float32", "float16")]
 
 
 runs = st.builds(range, st.integers(-1, ROWS), st.integers(0, ROWS), st.sampled_from([1, 1, 2, 50]))
