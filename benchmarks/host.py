@@ -16,8 +16,8 @@ from actstore.compute.arrays import array_backend
 from actstore.compute.buffers import Buffers
 from actstore.corpus import load_corpus
 from actstore.extract import estimate_extraction, writing
-from actstore.groups import Groups, blocks
-from actstore.query.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
+from actstore.groups import blocks
+from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset
 from actstore.query.store import source_of
 from benchmarks.extraction import Cost, extraction_cost
 from benchmarks.harness import Bench
@@ -105,7 +105,7 @@ def _feeding(bench: Bench) -> None:
     in_train = np.flatnonzero(np.random.default_rng(0).random(ROWS // 8).repeat(8) < 0.7)
     print("Feeding float16 rows to a probe, checksums included, in CPU-seconds per GB")
     for name, rows in (("every row", np.arange(ROWS)), ("70% of the texts", in_train)):
-        subset, buffers = Subset((Pooling(Groups.of_singles(rows), "last"),)), Buffers()
+        subset, buffers = Subset.of_rows(rows), Buffers()
         pieces = [subset.take(block) for block in blocks(len(subset), BLOCK_ROWS)]
         with array_backend(None) as backend:
             feeds = {

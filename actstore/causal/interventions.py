@@ -30,6 +30,7 @@ from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
 from actstore.probes.fitting.driver import run_analysis
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.ledger import digest
+from actstore.results.measures import SIGNIFICANCE
 from actstore.results.view import Results
 from actstore.store.files import Location
 
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from actstore.models.sources import ModelSource
 
 MEASURES = ("logit_diff", "kl", "loss")
-BROKEN_LOSS, SIGNIFICANT = 1.0, 0.05
+BROKEN_LOSS = 1.0
 _EDITS_PER_JOB = 60  # each job runs the plain model too, and is recorded on its own
 
 
@@ -141,8 +142,8 @@ class Interventions(Analysis[list[BoundEdit]]):
                 f"Warning: {len(broken)} edits raise the loss by over {BROKEN_LOSS:g}, most of all {worst['edit']} at "
                 f"layer {worst['layer']}. They have broken the model, so their effect says little of the concept."
             )
-        if 0 < self.settings.controls < 1 / SIGNIFICANT:
-            notify(f"With {self.settings.controls} controls, p cannot fall below {SIGNIFICANT}. That takes 20.")
+        if 0 < self.settings.controls < 1 / SIGNIFICANCE:
+            notify(f"With {self.settings.controls} controls, p cannot fall below {SIGNIFICANCE}. That takes 20.")
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
@@ -197,7 +198,7 @@ class Interventions(Analysis[list[BoundEdit]]):
             verdicts = {
                 "p": np.nan if control else p,
                 "p_by": MEASURES[by],
-                "beats_controls": not control and p < SIGNIFICANT,
+                "beats_controls": not control and p < SIGNIFICANCE,
             }
             is_broken = not values[2] - before[2] <= BROKEN_LOSS and bool(self._counts[2].any())
             return {**key, "control": control, **numbers, **verdicts, "broken": is_broken, "n_texts": sums.shape[-1]}

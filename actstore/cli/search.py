@@ -36,7 +36,7 @@ def search() -> Command:
     ) -> None:
         from actstore.probes import load_probe
         from actstore.probes.searching import Sought
-        from actstore.query.search import Question, search
+        from actstore.query.search import Question
         from actstore.query.store import source_of
         from actstore.query.texts import TEXT_ENDINGS, write_table
         from actstore.report.terminal import print_found
@@ -48,28 +48,22 @@ def search() -> Command:
             raise ActstoreError("--task, --label, --probe, --run and --seed choose a probe, so they need --results.")
         if out:
             require_no_result_at(out)
-        require_choice("file ending", Path(out or "a.csv").suffix.lower(), (*TEXT_ENDINGS, ".parquet"))
-        source, by, pool, where = (
-            source_of(store),
-            by or ("dot" if like is None else "cosine"),
-            settings.pop("pool", None),
-            settings.pop("where", None),
-        )
+            require_choice("file ending", Path(out).suffix.lower(), (*TEXT_ENDINGS, ".parquet"))
+        source, by = source_of(store), by or ("dot" if like is None else "cosine")
+        pool, where = settings.pop("pool", None), settings.pop("where", None)
         question = Question(model, component or "resid", layers, heads, unit, pool, where, top, by, "both")
         if results is not None:
             which = {"task": task, "probe": probe, "model": model, "component": component, "head": heads}
             sought = Sought.probe(
                 source, question, load_probe(results, layers or "best", **which, run=run, seed=seed), label
             )
+        elif like is not None:
+            sought = Sought.neighbours(source, question, like)
         else:
-            sought = (
-                Sought.dimension(source, question, dim or 0)
-                if like is None
-                else Sought.neighbours(source, question, like)
-            )
+            sought = Sought.dimension(source, question, dim or 0)
         if len(sought.names) > _MOST_QUERIES_PRINTED and not out:
             raise ActstoreError(f"This probe has {len(sought.names):,} labels. Name one with --label, or give --out.")
-        found = sought.finished(search(source, sought.search.question, sought.directions, **settings))
+        found = sought.finished(sought.search.along(sought.directions, **settings))
         if len(sought.names) <= _MOST_QUERIES_PRINTED:
             print_found(sought, found)
         if out:

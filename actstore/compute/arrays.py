@@ -41,6 +41,11 @@ class ArrayBackend:
         return size <= (KEPT_SHARE * self.free_bytes() if self.free_bytes else most_on_host)
 
 
+def on_host(values: Any) -> np.ndarray:
+    """A user's array, which may be a PyTorch tensor on any device."""
+    return np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
+
+
 @contextmanager
 def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
     """CuPy on a GPU, or NumPy for None. Device arrays must not outlive the block."""

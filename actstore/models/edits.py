@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from actstore.compute.arrays import on_host
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Numbers, format_numbers, parse_numbers
 from actstore.points import COMPONENTS, Point
@@ -199,7 +200,7 @@ def require_edits(edits: Any) -> list[Edit]:
 
 
 def _rows(values: Any) -> np.ndarray:
-    array = np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
+    array = on_host(values)
     if array.dtype.kind not in "fiu" or not array.ndim or not array.size or not np.isfinite(array).all():
         raise ActstoreError("An edit's vectors must be arrays of finite numbers.")
     return array.reshape(-1, array.shape[-1]).astype(np.float32)

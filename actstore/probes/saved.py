@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import Corpus
-from actstore.groups import Groups
 from actstore.messages import ActstoreError, require_choice
 from actstore.notebooks import as_html
 from actstore.probes.data.sites import Site
@@ -21,7 +20,7 @@ from actstore.probes.fitting.problem import Prediction
 from actstore.probes.methods.applying import predict, scores_in_blocks
 from actstore.probes.using.arrays import apply_to_array, has_one_score
 from actstore.probes.using.tables import Scoring
-from actstore.query.features import HeldRows, LayerFeatures, Pooling, Subset
+from actstore.query.features import HeldRows, LayerFeatures, Subset
 from actstore.query.matching import same_model_in
 from actstore.query.selection import HeadChoice, choose_heads, choose_layers
 from actstore.query.source import PoolingLayer, Source
@@ -110,7 +109,7 @@ def scores_of_rows(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.n
     """As `apply`, from `(rows, dim)` values at each layer that the description lists."""
     about, rows = probe.description, np.arange(len(of_layers[0]))
     layers = [LayerFeatures(0, [PoolingLayer(HeldRows(rows, values))], heads) for values in of_layers]
-    subset = Subset((Pooling(Groups.of_singles(rows), "last"),))
+    subset = Subset.of_rows(rows)
     if has_one_score(about):
         return probe.predict(layers, subset).score
     return np.concatenate(list(scores_in_blocks(partial(PROBES[about["probe"]].apply, probe.arrays, layers), subset)))
@@ -127,7 +126,7 @@ def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Calla
 def stored_model(source: Source, about: dict[str, Any]) -> ModelPlan:
     """The one that a saved probe was fitted on, read in the same way."""
     probed = ModelPlan(about["model"], None, None, Recipe(**about["recipe"]), about["origin"], 1)
-    plan = same_model_in(source, probed, ("spacing", "bos", "final_norm", "max_length"))
+    plan = same_model_in(source, probed, _REPLAYED)
     if plan.recipe.where not in (None, *about["example_filters"], *about["token_filters"]):
         raise ActstoreError(f"{plan.label} was extracted where {plan.recipe.where}, and the probe's own rows were not.")
     templates = {plan.provenance.get("chat_template"), about["origin"]["chat_template"]}

@@ -39,6 +39,11 @@ class Subset:
     parts: tuple[Pooling, ...]  # two for pairs
     store: int = 0
 
+    @classmethod
+    def of_rows(cls, rows: np.ndarray, store: int = 0) -> Subset:
+        """An example for each of these stored rows."""
+        return cls((Pooling(Groups.of_singles(rows), "last"),), store)
+
     def __len__(self) -> int:
         return len(self.parts[0].rows)
 

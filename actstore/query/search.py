@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from actstore.compute.arrays import array_backend
+from actstore.compute.arrays import array_backend, on_host
 from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.placement import Placement
@@ -82,14 +82,13 @@ class Search:
     def checked(self, directions: Any) -> np.ndarray:
         """As `(queries, dim)` float32."""
         width, k = self.features.vector_width, self.question.k
-        directions = directions.detach().float().cpu() if hasattr(directions, "detach") else directions
         try:
-            queries = np.atleast_2d(np.asarray(directions, np.float32))
+            queries = np.atleast_2d(on_host(directions).astype(np.float32))
         except (TypeError, ValueError) as error:
             raise ActstoreError(f"A direction is an array of {width:,} numbers, such as probe.direction.") from error
         if queries.ndim > 2 or queries.shape[1] != width or not len(queries):
             raise ActstoreError(
-                f"These rows have a width of {width:,}, and the direction has the shape {np.shape(directions)}."
+                f"These rows have a width of {width:,}, and the direction has the shape {on_host(directions).shape}."
             )
         if not (np.abs(queries) < _LARGEST).all() or not queries.any(axis=1).all():
             raise ActstoreError(f"A direction needs numbers below {_LARGEST:g}, and not all zeros.")
@@ -103,6 +102,18 @@ class Search:
             if len(places := np.flatnonzero(units.items == item)):
                 return self.features.read(Subset((Pooling(units.rows.take(places), units.pool),)))[0]
         raise ActstoreError(f"{self.plan.label} has no vector for the {self.unit} {item:,}.")
+
+    def along(self, directions: Any, **placement: Any) -> pd.DataFrame:
+        """On the server of a served store, and otherwise where `placement` says."""
+        queries, checked = self.checked(directions), Placement(**placement)
+        if (found := self.source.searched_elsewhere(self.as_json(), queries)) is None:
+            with open_cluster(checked, "cupy", announces=bool(placement)) as cluster:
+                found = self.run(queries, cluster)
+        if not len(found):
+            notify(f"No {self.unit} passes where={self.question.where!r}.")
+        elif self.question.side == "both" and (found.groupby("query")["score"].nunique() == 1).any():
+            notify(f"Every {self.unit} has the same score along a direction, so its top and bottom are arbitrary.")
+        return found
 
     def run(self, queries: np.ndarray, cluster: Cluster) -> pd.DataFrame:
         """With the columns `query` and `side`."""
@@ -163,18 +174,6 @@ class Search:
                         sizes = np.bincount(best.queries, minlength=count)
                         to_beat[sizes == k] = best.scores[np.cumsum(sizes)[sizes == k] - 1]
         return best
-
-
-def search(source: Source, question: Question, directions: Any, **placement: Any) -> pd.DataFrame:
-    """On the server of a served store, and otherwise where `placement` says."""
-    prepared, checked = Search(source, question), Placement(**placement)
-    queries = prepared.checked(directions)
-    if (found := source.searched_elsewhere(prepared.as_json(), queries)) is None:
-        with open_cluster(checked, "cupy", announces=bool(placement)) as cluster:
-            found = prepared.run(queries, cluster)
-    if not len(found):
-        notify(f"No {prepared.unit} passes where={question.where!r}.")
-    return found
 
 
 def _best(parts: list[_Hits], k: int) -> _Hits:

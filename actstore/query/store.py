@@ -162,10 +162,10 @@ class Store:
             side: `top`, `bottom`, or `both` with the column `side`.
             **placement: `workers`, `gpus` or `scheduler`. A served store is searched by its server instead.
         """
-        from actstore.query.search import Question, search
+        from actstore.query.search import Question, Search
 
         question = Question(model, component, layer, heads, unit, pool, where, k, by, side)
-        found = search(self._source.now(), question, direction, **placement)
+        found = Search(self._source.now(), question).along(direction, **placement)
         return found.drop(columns=["query"] * (len(np.shape(direction)) == 1) + ["side"] * (side != "both"))
 
 

@@ -82,13 +82,10 @@ class Columns:
 def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where | None, pool: str = "mean") -> Units:
     """The units that pass `where`, with their passing tokens.
 
-    Pooled units lose special tokens, and a chat template's own, unless `where` names `special`.
-    Tokens that `pool` does not look at may be left out.
+    Pooled units have only `poolable_tokens`, and of those may lack any that `pool` does not look at.
     """
     columns = Columns(corpus, alignment.tokens, unit)
-    special = alignment.tokens["special"].to_numpy()
-    special = special | (alignment.tokens["turn"].to_numpy() < 0) if "turn" in alignment.tokens else special
-    poolable = np.ones_like(special) if where and "special" in where.names else ~special
+    poolable = poolable_tokens(alignment.tokens, where)
     if unit == "word":
         return _select_words(corpus, alignment, columns, where, poolable, pool)
     passing = _passing_tokens(corpus, alignment, columns, where)
@@ -100,6 +97,14 @@ def select_units(corpus: Corpus, alignment: Alignment, unit: str, where: Where |
     whole_texts = columns.levels(where) <= {"text"}
     items = np.flatnonzero(columns.passing(where, text=np.arange(len(groups))) if whole_texts else groups.sizes)
     return Units(items, groups.take(items))
+
+
+def poolable_tokens(tokens: pd.DataFrame, where: Where | None) -> np.ndarray:
+    """No special token and none of a chat template's own, unless `where` names `special`."""
+    if where and "special" in where.names:
+        return np.ones(len(tokens), bool)
+    ordinary = ~tokens["special"].to_numpy()
+    return ordinary & (tokens["turn"].to_numpy() >= 0) if "turn" in tokens else ordinary
 
 
 def token_strings(corpus: Corpus, tokens: pd.DataFrame, rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Writes what a saved probe made of new text: as a table, or as a page of coloured words."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,9 @@ def _page(table: pd.DataFrame, texts: pd.Series, about: dict[str, Any]) -> str:
     shown = [(text, list(_lines(texts[text], rows))) for text, rows in table.groupby("text", sort=False)]
     counts = {"left_out": len(numbers) - len(shown), "unscored": unscored}
     has = {"is_whole": "start" not in table, "has_labels": "label" in table, "has_flags": "flagged" in table}
-    return template("scored.html").render(about=about, legend=legend, texts=shown, **counts, **has)
+    return template("scored.html").render(
+        about=about, legend=legend, texts=shown, direction_of=_direction, **counts, **has
+    )
 
 
 def _colours(table: pd.DataFrame, about: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
@@ -61,6 +64,12 @@ def _colours(table: pd.DataFrame, about: dict[str, Any]) -> tuple[list[str], dic
     }
     others = {f"{len(frequent) - len(legend):,} rarer labels": _GREY} if len(frequent) > len(legend) else {}
     return table["predicted"].map(legend).fillna(_GREY).tolist(), legend | others
+
+
+def _direction(piece: str) -> str:
+    """Of its first letter. A browser takes an annotated word for one without a direction, and would reverse phrases."""
+    kinds = (kind for kind in map(unicodedata.bidirectional, piece) if kind in ("L", "R", "AL"))
+    return {"": "", "L": "ltr"}.get(next(kinds, ""), "rtl")
 
 
 def _shade(is_high: bool, depth: float) -> str:

@@ -98,12 +98,9 @@ class Errors:
 
     def mistakes(self) -> pd.DataFrame:
         """Every wrong prediction, in context."""
-        described, tables = self._in_context(self._is_hard()), {}
-        for model, predicted in self._predicted.items():
-            for layer, guessed in predicted.items():
-                wrong = guessed[guessed != self._truth]
-                tables[model, layer] = described.loc[wrong.index].assign(predicted=self._names[wrong])
-        return pd.concat(tables, names=["model", "layer"]).reset_index()
+        wrong, contexts = bare_mistakes(self), self._in_context(self._is_hard())["context"]
+        wrong.insert(wrong.columns.get_loc("predicted"), "context", contexts.loc[wrong["example"]].array)
+        return wrong
 
     def confusions(self, layer: int | None = None) -> pd.DataFrame:
         """Each mistake's count summed over the layers `before` this one, and over those `after` it.
@@ -167,6 +164,17 @@ class Errors:
         return zip(strings, examples.reindex(columns=["start", "end", "start2", "end2"]).to_numpy(float), strict=True)
 
 
-def pieces_of(errors: Errors, examples: pd.Series) -> list[list[tuple[str, int]]]:
-    """These examples' contexts for a page to mark, whatever brackets their texts have."""
-    return [pieces(*place) for place in errors._places(errors._examples.loc[examples])]
+def bare_mistakes(errors: Errors) -> pd.DataFrame:
+    """Without their contexts, which take most of the time."""
+    described, tables = errors._examples[["text", "label"]], {}
+    for model, predicted in errors._predicted.items():
+        for layer, guessed in predicted.items():
+            wrong = guessed[guessed != errors._truth]
+            tables[model, layer] = described.loc[wrong.index].assign(predicted=errors._names[wrong])
+    return pd.concat(tables, names=["model", "layer"]).reset_index()
+
+
+def with_contexts(errors: Errors, mistakes: pd.DataFrame) -> pd.DataFrame:
+    """Also as `pieces` for a page to mark, whatever brackets their texts have."""
+    places = list(errors._places(errors._examples.loc[mistakes["example"]]))
+    return mistakes.assign(context=[marked(*place) for place in places], pieces=[pieces(*place) for place in places])

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from actstore.probes.analyses import ANALYSES, analysis_named
 from actstore.report.naming import run_title
-from actstore.results.errors import Errors, pieces_of
+from actstore.results.errors import Errors, bare_mistakes, with_contexts
 from actstore.results.tables import PARQUET
 from actstore.results.view import current_results, without_superseded
 from actstore.service.guard import Refusal
@@ -77,7 +77,7 @@ async def mistakes(served: TheStore, asked: Annotated[MistakesAsked, Query()]) -
 
     def analyse() -> tuple[Errors, pd.DataFrame]:
         errors = served.results.errors(**asked.equal)
-        return errors, errors.mistakes()
+        return errors, bare_mistakes(errors)
 
     def find() -> dict[str, Any]:
         errors, wrong = served.remembered(["mistakes", asked.equal], analyse)
@@ -90,7 +90,7 @@ async def mistakes(served: TheStore, asked: Annotated[MistakesAsked, Query()]) -
             "confusions_total": len(confusions),
             "examples_total": len(wrong),
             "confusions": records(confusions.iloc[asked.confusions_offset :].head(_MOST_CONFUSIONS)),
-            "examples": records(shown.assign(pieces=pieces_of(errors, shown["example"]))),
+            "examples": records(with_contexts(errors, shown)),
         }
 
     return await served.compute(find)

@@ -70,6 +70,15 @@ class Examples:
     def is_labelled(self) -> np.ndarray:
         return np.asarray(self.labels != "" if isinstance(self.labels, pd.Categorical) else ~pd.isna(self.labels))
 
+    @property
+    def offsets(self) -> dict[str, np.ndarray]:
+        """As the columns `start` and `end`, and for pairs `start2` and `end2`."""
+        return {
+            name + suffix: getattr(part, name)
+            for suffix, part in zip(("", "2"), self.parts, strict=False)
+            for name in ("start", "end")
+        }
+
     def take(self, rows: np.ndarray) -> Examples:
         return replace(
             self,

@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from actstore.extract import extract_activations
 from actstore.probes import fit_probes, open_results
+from actstore.workflows import score
 from tests.support.servers import actstore_serving, fetch
 
 _NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -194,6 +195,25 @@ def test_a_token_is_asked_for_until_it_is_right(page, served, monkeypatch):
         monkeypatch.setenv("ACTSTORE_TOKEN", "secret")
         page.get_by_role("link", name="API").click()
         assert run_shown_python(page)["x"].shape[2] == 100
+
+
+def test_a_phrase_keeps_its_own_direction_in_a_scored_text(page, tiny, store, tmp_path):
+    texts = [f"שלום עולם New York {n}" for n in range(20)] + [f"Hello there שלום עולם {n}" for n in range(20)]
+    extract_activations(tiny("gpt2"), pd.DataFrame({"text": texts, "label": ["a", "b"] * 20}), store, layers=0)
+    out = fit_probes(store, "label", unit="word", out=tmp_path / "results").path
+    score(out, store, tmp_path / "scored.html", unit="word")
+
+    def from_left_to_right(marks):
+        placed = sorted((mark.bounding_box()["x"], mark.text_content()) for mark in marks.all())
+        return [word for _, word in placed if not word.isdecimal()]
+
+    expected = {0: ["New", "York", "עולם", "שלום"], 20: ["Hello", "there", "עולם", "שלום"]}
+    page.set_content((tmp_path / "scored.html").read_text())
+    assert {text: from_left_to_right(page.locator(f"#text-{text} mark")) for text in expected} == expected
+    with actstore_serving(store, "--results", out) as url:
+        for text, words in expected.items():
+            page.goto(f"{url}/#text?text={text}")
+            assert from_left_to_right(settled(page).locator(".reading mark")) == words
 
 
 def test_paired_right_to_left_examples_and_damaged_tables(page, tiny, store, tmp_path):

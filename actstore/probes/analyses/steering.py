@@ -149,7 +149,7 @@ def _steer(work: Work, truth: np.ndarray) -> list[tuple[int, int, dict[str, Any]
         columns = features.columns(subset, outcome.view)
         with array_backend(None) as host:
             moments, _ = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False).moments(host)
-        means = (moments.mean + moments.sums[0] / moments.weights[0][:, None])[:, columns]
+        means = moments.class_means(0)[:, columns]
         # The first layer is linear, so a vector can be added after it instead of before.
         hidden = mlp.to_hidden(arrays, features.read(subset)[:, columns])
         shared = {"accuracy": np.mean(outcome.predictions[_STEERED].predicted == truth), "n_examples": len(truth)}

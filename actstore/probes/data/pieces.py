@@ -73,10 +73,7 @@ class HeldPopulation:
 
     def places(self, numbers: np.ndarray) -> pd.DataFrame:
         examples = self._examples.take(numbers)
-        columns = {"text": examples.text}
-        for suffix, part in zip(("", "2"), examples.parts, strict=False):
-            columns |= {f"start{suffix}": part.start, f"end{suffix}": part.end}
-        return pd.DataFrame(columns)
+        return pd.DataFrame({"text": examples.text, **examples.offsets})
 
     def forms(self, numbers: np.ndarray) -> Sequence[str]:
         return list(self._examples.take(numbers).forms())

@@ -12,6 +12,7 @@ from actstore.query.features import Pooling, Subset
 from actstore.query.segments import table_of
 from actstore.query.selection import choose_units
 from actstore.query.source import Tables
+from actstore.query.units import poolable_tokens
 from actstore.query.where import parse_where
 from actstore.store.plan import ModelPlan
 
@@ -25,12 +26,10 @@ class TextParts:
     def of(
         cls, sample: Sample, source: Tables, plan: ModelPlan, unit: str, pool: str | None, store: int = 0
     ) -> TextParts:
-        """The tokens are those that pooling would take: no special one, unless a filter names `special`."""
+        """The tokens are those that pooling would take."""
         table, where = table_of(source, plan, unit), parse_where(plan.recipe.where, sample.token_filter)
         units = choose_units(source, plan, unit, pool, sample.token_filter).with_rows()
-        keep = np.ones(len(units), bool)
-        if unit == "subword" and not (where and "special" in where.names):
-            keep = (~table["special"] & (table["turn"] >= 0 if "turn" in table else True)).to_numpy()[units.items]
+        keep = poolable_tokens(table, where)[units.items] if unit == "subword" else np.ones(len(units), bool)
         sizes = np.bincount(table["text"].to_numpy()[units.items[keep]], minlength=len(source.corpus().texts))
         places = Groups.of_sizes(sizes, np.flatnonzero(keep)).take(sample.examples.text)
         rows = Pooling(units.rows.take(places.members), units.pool)

@@ -35,6 +35,9 @@ class Moments:
     weights: list[Array]  # per target, (outputs,): the sums of those weights
     rounding: Array  # per column: a scatter's entry is off by about the root of its two columns' product
 
+    def class_means(self, target: int) -> Array:
+        return self.mean + self.sums[target] / self.weights[target][:, None]
+
 
 @dataclass
 class Accumulator:

@@ -157,8 +157,7 @@ def record_design(folder: ResultsFolder, run: str, design: Design, validates: np
 def _places(sample: Sample) -> pd.DataFrame:
     examples, corpus = sample.examples, sample.examples.corpus
     columns = {"text": examples.text, "corpus_identity": repeated(corpus.identity, len(examples))}
-    for suffix, part in zip(("", "2"), examples.parts, strict=False):
-        columns |= {f"start{suffix}": part.start, f"end{suffix}": part.end}
+    columns |= examples.offsets
     if examples.parts:
         columns["form"] = examples.forms()
     if examples.anchor is not None and "upos" in corpus.words:

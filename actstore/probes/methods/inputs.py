@@ -13,7 +13,7 @@ from actstore.compute.arrays import KEPT_SHARE
 from actstore.compute.jobs import prefetched
 from actstore.groups import Groups, blocks
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
-from actstore.query.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset, combine
+from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset, combine
 
 HOLDING_BYTES = 256 << 20  # of one layer
 CPU = torch.device("cpu")
@@ -54,8 +54,7 @@ def read_parts(layers: Sequence[LayerFeatures], subset: Subset, device: torch.de
 def read_subwords(layers: Sequence[LayerFeatures], subset: Subset, device: torch.device = CPU) -> Holding:
     stored = np.unique(np.concatenate([part.rows.members for part in subset.parts]))
     parts = tuple(Groups(part.rows.offsets, np.searchsorted(stored, part.rows.members)) for part in subset.parts)
-    subwords = Subset((Pooling(Groups.of_singles(stored), "last"),), subset.store)
-    return replace(read_parts(layers, subwords, device), parts=parts)
+    return replace(read_parts(layers, Subset.of_rows(stored, subset.store), device), parts=parts)
 
 
 def free_device_memory(device: torch.device) -> int:

@@ -58,7 +58,7 @@ def keep_class_means(backend: ArrayBackend, work: Work, moments: Moments, outcom
     for outcome in outcomes:
         target = work.targets[outcome.target]
         if outcome.weights and (target.kind, target.n_outputs) == ("class", 2):
-            means = moments.mean + moments.sums[outcome.target] / moments.weights[outcome.target][:, None]
+            means = moments.class_means(outcome.target)
             columns = work.layers[0].columns(work.subsets[TRAIN], outcome.view)
             outcome.weights["class_means"] = backend.to_host(means[:, columns]).astype(np.float32)
 

@@ -19,7 +19,7 @@ from actstore.probes.methods.applying import outcome_of
 from actstore.probes.methods.inputs import Holding, Inputs, read_parts, standardisation, training_device
 from actstore.probes.methods.linear import raw_weights
 from actstore.probes.methods.training import Schedule, Weights, train_all
-from actstore.query.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
+from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset
 
 USUAL = Schedule(
     hidden=0, batch_size=16, learning_rate=1e-2, weight_decay=0.01, patience=5, epochs=100, standardise=True
@@ -158,7 +158,7 @@ class _Sequences(Inputs):
 
 
 def _tokens_of(subset: Subset) -> Subset:
-    return Subset((Pooling(Groups.of_singles(subset.parts[0].rows.members), "last"),), subset.store)
+    return Subset.of_rows(subset.parts[0].rows.members, subset.store)
 
 
 def highest_of_each(values: torch.Tensor, owners: torch.Tensor, count: int) -> torch.Tensor:

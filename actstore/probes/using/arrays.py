@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from actstore.compute.arrays import on_host
 from actstore.messages import ActstoreError, notify
 from actstore.probes.fitting.kinds import PROBES
 
@@ -36,7 +37,7 @@ def apply_to_array(
         dims = [*values.dims[:-1], *(["class"] if labels else [])]
         return xr.DataArray(apply_to_array(about, width, score, values.data), coordinates, dims, name="score")
     if not isinstance(values, da.Array):
-        values = np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
+        values = on_host(values)
     if not values.ndim or width not in (None, values.shape[-1]):
         heads = f" Select heads={about['head']!r}." if about["head"] else ""
         raise ActstoreError(

@@ -178,9 +178,7 @@ class Scoring:
 
 
 def _of_examples(examples: Examples, tables: Tables, plan: ModelPlan) -> pd.DataFrame:
-    columns: dict[str, Any] = {"text": examples.text}
-    for suffix, part in zip(("", "2"), examples.parts, strict=False):
-        columns |= {f"start{suffix}": part.start, f"end{suffix}": part.end}
+    columns: dict[str, Any] = {"text": examples.text, **examples.offsets}
     columns["form"] = np.asarray(examples.forms(), object)
     if examples.shape == "word":
         tokens, words = tables.table(plan, "tokens"), tables.table(plan, "words").iloc[examples.parts[0].words]

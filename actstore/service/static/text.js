@@ -4,7 +4,14 @@ import { brief, card, count, distinct, element, field, get, keywords, note, open
 import { chooseProbe } from "./site.js";
 
 const TOKENS = 1000;
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufeff\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
 const tone = (isHigh, depth) => `hsl(${isHigh ? 20 : 205} 90% ${Math.round(93 - 25 * Math.min(depth, 1))}%)`;
+
+// Of its first letter. A browser takes an annotated word for one without a direction, and would reverse phrases.
+function direction(piece) {
+  const letter = piece.match(/\p{L}/u)?.[0];
+  return letter && (RIGHT_TO_LEFT.test(letter) ? "rtl" : "ltr");
+}
 
 function colouring({ rows, positive }) {
   if (rows.some((row) => row.label != null)) {
@@ -24,7 +31,8 @@ function scored(found) {
     const [between, own] = [letters.slice(place, row.start), letters.slice(Math.max(place, row.start), row.end)].map((some) => some.join(""));
     place = Math.max(place, row.end);
     const said = [row.label, brief(row.score)].filter((part) => part != null).join(" ");
-    return [between, element("ruby", {}, element("mark", { style: { background: colourOf(row) } }, own), element("rt", {}, said))];
+    const annotated = element("ruby", {}, element("mark", { style: { background: colourOf(row) } }, own), element("rt", {}, said));
+    return [between, element("span", { class: direction(own) }, annotated)];
   });
   return element("div", { class: "plot" }, element("p", { class: "reading", dir: "auto" }, pieces, letters.slice(place).join("")), legend(entries));
 }
