@@ -26,7 +26,7 @@ from actstore.extract import extract_activations
 from actstore.models.kernels import use_fast_kernels
 from actstore.store.durable import sync_folder
 
-_SIDE = 3000
+_SIDE, _COPIED_BYTES = 3000, 1 << 29
 _FILE_BYTES, _WRITERS = 32 << 20, 16
 GUM_FILES = [f"ud/en_gum-2.5/en_gum-ud-{split}.conllu.gz" for split in ("train", "dev", "test")]
 
@@ -90,6 +90,15 @@ class Bench:
 
     def share_of_matmul(self, operations: float) -> Callable[[float], str]:
         return lambda seconds: f"{operations / seconds / self.matmul_rate:.0%} of matrix multiply"
+
+    def share_of_copying(self, size: int) -> Callable[[float], str]:
+        return lambda seconds: f"{size / seconds / 1e9:.2f} GB/s, {size / seconds / self.copy_rate:.0%} of copying"
+
+    @cached_property
+    def copy_rate(self) -> float:
+        """Bytes a second from one array into another that exists already, on every core."""
+        source, copy = torch.ones(_COPIED_BYTES, dtype=torch.uint8), torch.ones(_COPIED_BYTES, dtype=torch.uint8)
+        return _COPIED_BYTES / min(timed(partial(copy.copy_, source)) for _ in range(5))
 
     @cached_property
     def matmul_rate(self) -> float:
@@ -178,8 +187,8 @@ def describe_machine(bench: Bench) -> str:
     return (
         f"{platform.machine()}, {psutil.cpu_count()} cores, {psutil.virtual_memory().total / 1e9:.0f} GB; "
         f"matrix multiply {bench.matmul_rate / 1e9:.0f} GFLOP/s in NumPy, "
-        f"{bench.torch_matmul_rate / 1e9:.0f} in PyTorch; durable writes {bench.disk_rate / 1e6:.0f} MB/s; "
-        f"medians of {bench.repeats}"
+        f"{bench.torch_matmul_rate / 1e9:.0f} in PyTorch; copying {bench.copy_rate / 1e9:.1f} GB/s; "
+        f"durable writes {bench.disk_rate / 1e6:.0f} MB/s; medians of {bench.repeats}"
     )
 
 

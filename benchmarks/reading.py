@@ -25,7 +25,7 @@ def run(bench: Bench) -> None:
         }
         seconds = bench.medians(contenders, REPEATS)
     title = f"Reading: one layer of {model}'s subwords, {values.nbytes / 1e6:.0f} MB"
-    print_comparison(title, seconds, lambda time: f"{values.nbytes / time / 1e9:.1f} GB/s")
+    print_comparison(title, seconds, bench.share_of_copying(values.nbytes))
 
     random, n_words = np.random.default_rng(0), store.select(model).sizes["token"]
 

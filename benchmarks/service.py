@@ -74,7 +74,7 @@ def _measure(bench: Bench, server: psutil.Process, url: str) -> None:
     print_comparison(
         f"Service: a slice of {size / 1e9:.2f} GB",
         seconds,
-        lambda time: f"{size / time / 1e9:.2f} GB/s, {local / time:.2f} of local",
+        lambda time: f"{bench.share_of_copying(size)(time)}, {local / time:.2f} of local",
     )
     print(f"  the server grew by {(peak - idle) / 1e6:.0f} MB")
     random, n_words = np.random.default_rng(0), here.select(model).sizes["token"]

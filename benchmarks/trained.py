@@ -18,7 +18,7 @@ from actstore.results import Results
 from benchmarks.harness import Bench, print_comparison, timed
 from benchmarks.ridge import InMemory
 
-EPOCHS, BATCH, LAYER, ALPHA = 20, 256, 6, 1.0
+EPOCHS, BATCH, HIDDEN, LAYER, ALPHA = 20, 256, 64, 6, 1.0
 
 
 def run(bench: Bench) -> None:
@@ -35,16 +35,16 @@ def _compare_perceptrons(
     bench: Bench, probe: Callable[..., Results], train: np.ndarray, labels: np.ndarray, n_probes: int
 ) -> None:
     def theirs() -> None:
-        network = MLPClassifier(64, batch_size=BATCH, max_iter=EPOCHS, n_iter_no_change=EPOCHS, random_state=0)
+        network = MLPClassifier(HIDDEN, batch_size=BATCH, max_iter=EPOCHS, n_iter_no_change=EPOCHS, random_state=0)
         network.fit(StandardScaler().fit_transform(train), labels)
 
-    sweep = partial(probe, "mlp", epochs=EPOCHS, patience=EPOCHS, batch_size=BATCH)
+    sweep = partial(probe, "mlp", hidden=HIDDEN, epochs=EPOCHS, patience=EPOCHS, batch_size=BATCH)
     seconds = bench.medians(
         {"actstore": lambda: timed(sweep) / n_probes, "scikit-learn MLPClassifier": partial(timed, theirs)}
     )
-    print_comparison(
-        f"Perceptron: seconds per probe, {n_probes} probes, {EPOCHS} epochs in batches of {BATCH}", seconds
-    )
+    title = f"Perceptron: seconds per probe, {n_probes} probes, {EPOCHS} epochs in batches of {BATCH}"
+    operations = EPOCHS * 4 * train.size * HIDDEN  # the first layer's sums, and their gradient
+    print_comparison(title, seconds, bench.share_of_matmul(operations))
 
 
 def _compare_logistic(bench: Bench, probe: Callable[..., Results], train: np.ndarray, labels: np.ndarray) -> None:
@@ -74,4 +74,6 @@ def _compare_logistic(bench: Bench, probe: Callable[..., Results], train: np.nda
         f"scikit-learn, to its end at {their_loss:.1f}": theirs,
     }
     seconds = bench.medians({name: partial(timed, fit) for name, fit in contenders.items()})
-    print_comparison(f"Logistic regression: layer {LAYER}, alpha {ALPHA}", seconds)
+    operations = train.size * (train.shape[1] + enough * 4 * len(reference.coef_))  # a Gram matrix, and two per step
+    title = f"Logistic regression: layer {LAYER}, alpha {ALPHA}, {enough} steps to equal loss"
+    print_comparison(title, seconds, bench.share_of_matmul(operations))
