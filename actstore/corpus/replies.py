@@ -33,12 +33,16 @@ class Vocabulary(Protocol):
 GetVocabulary = Callable[[], Vocabulary]  # called only for data with token ids
 
 
+def require_whole_prompts(prompts: Corpus) -> None:
+    if others := sorted(set(prompts.spans) - {TURNS}):
+        raise ActstoreError(f"Prompts must be whole texts or chats, without {others[0].replace('_', ' ')}.")
+
+
 def with_replies(
     prompts: Corpus, prompt_ids: Sequence[Ids], reply_ids: Sequence[Ids], vocabulary: Vocabulary
 ) -> Corpus:
     """A reply continues a text, or is a chat's further message. A prompt without ids is tokenised as usual."""
-    if others := sorted(set(prompts.spans) - {TURNS}):
-        raise ActstoreError(f"Prompts must be whole texts or chats, without {others[0].replace('_', ' ')}.")
+    require_whole_prompts(prompts)
     are_chats, builder = TURNS in prompts.spans, CorpusBuilder()
     for text, of_prompt, of_reply in zip(prompts.texts["text"], prompt_ids, reply_ids, strict=True):
         opening = text + BETWEEN_MESSAGES if are_chats else text

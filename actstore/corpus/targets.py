@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import RANGE_COLUMNS, TARGET_SPANS, TARGET_WORDS, TURNS, Corpus, stack_tables, with_columns
+from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify
 
 TARGET_TABLES = (TARGET_WORDS, TARGET_SPANS)
@@ -33,9 +34,8 @@ def with_targets_on_words(corpus: Corpus) -> Corpus:
     """So that `where` and `select` can use a target's columns."""
     columns = {}
     for table in (corpus.spans[name] for name in TARGET_TABLES if name in corpus.spans):
-        first, stop = corpus.words_in(table["text"], table["start"], table["end"])
-        rows = np.repeat(np.arange(len(table)), stop - first)
-        words = first[rows] + np.arange(len(rows)) - np.searchsorted(rows, rows)
+        covered = Groups.of_ranges(*corpus.words_in(table["text"], table["start"], table["end"]))
+        rows, words = covered.owners, covered.members
         disputed = {}
         for name in table.columns.drop([*RANGE_COLUMNS, "split"], errors="ignore"):
             columns[name], disputed[name] = _where_agreed(table[name].array[rows], words, len(corpus.words))

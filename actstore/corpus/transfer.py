@@ -23,6 +23,7 @@ from actstore.corpus.tables import (
     with_columns,
 )
 from actstore.corpus.targets import TARGET_TABLES, with_targets_on_words
+from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify
 
 _KEYS = (["document", "forms"], ["split", "forms"], ["forms"], ["string"])  # a repeated sentence finds its own first
@@ -48,12 +49,10 @@ def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_s
     if not with_splits:
         given = _without_splits(base, given)
     same_words = pairs[pairs["forms"] == pairs["forms_given"]]
-    sizes = (same_words["stop"] - same_words["first"]).to_numpy()
-    within = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    first, stop, first_given = (same_words[name].to_numpy() for name in ("first", "stop", "first_given"))
+    stored = Groups.of_ranges(first, stop)
     word_of = np.full(len(given.words), -1)
-    word_of[np.repeat(same_words["first_given"].to_numpy(), sizes) + within] = (
-        np.repeat(same_words["first"].to_numpy(), sizes) + within
-    )
+    word_of[stored.members + (first_given - first)[stored.owners]] = stored.members
     carried = np.flatnonzero(word_of >= 0)
     result = replace(base, words=_filled(base.words, given.words.iloc[carried], word_of[carried], overwrite))
     if "sentence" not in base.words:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.alignment import Alignment
-from actstore.corpus.replies import parse_ids, stable_id, with_replies
+from actstore.corpus.replies import parse_ids, require_whole_prompts, stable_id, with_replies
 from actstore.corpus.tables import (
     GENERATED,
     PROMPT_ID,
@@ -94,8 +94,7 @@ def replies_in(corpus: Corpus) -> dict[str, Reply]:
 
 
 def _require_awaiting_replies(prompts: Corpus) -> None:
-    if others := sorted(set(prompts.spans) - {TURNS}):
-        raise ActstoreError(f"Prompts must be whole texts or chats, without {others[0].replace('_', ' ')}.")
+    require_whole_prompts(prompts)
     if TURNS in prompts.spans:
         last = prompts.spans[TURNS].drop_duplicates("text", keep="last")
         if len(answered := last["text"][last["role"] == "assistant"]):
