@@ -7,7 +7,7 @@ import pandas as pd
 
 from actstore.figures.curves import series_names
 from actstore.figures.drawing import Plot, by_layer, heatmap, legend_below, panels
-from actstore.figures.listing import Listing, number
+from actstore.figures.listing import Listing, intervals, number
 from actstore.figures.styles import line_styles
 from actstore.results.view import without_superseded
 
@@ -83,8 +83,7 @@ def patching_listings(table: pd.DataFrame) -> Iterator[Listing]:
 
 
 def _range(rows: pd.DataFrame, name: str) -> pd.Series:
-    spelt = rows[f"{name}_low"].map(number) + " to " + rows[f"{name}_high"].map(number)
-    return spelt.where(rows[f"{name}_low"].notna(), "–")
+    return intervals(rows[f"{name}_low"], rows[f"{name}_high"])
 
 
 def _draw(axes: Any, rows: pd.DataFrame, across: str, measure: str, plain: float) -> None:

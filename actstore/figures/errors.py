@@ -15,7 +15,7 @@ from actstore.results import Results
 from actstore.results.errors import FATES, ONE_OF_EACH, Errors
 
 _MOST_MODELS, _MOST_CLASSES, _MOST_CONFUSIONS, _EXAMPLES_PER_FATE = 4, 20, 8, 3
-_MOST_ANALYSES, _MOST_SHARED = 24, 30
+_MOST_ANALYSES, _MOST_SHARED, _MOST_TAGS = 24, 30, 6
 
 
 def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listing]:
@@ -41,11 +41,12 @@ def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listi
         yield _by_group(errors, models, name, title)
         yield _mistakes(errors, fates, models, name, title)
         changing = fates[(fates["model"] == models[0]) & fates["fate"].isin(FATES[1:4])]
-        shown = changing.groupby("fate").head(_EXAMPLES_PER_FATE).sort_values("fate", kind="stable")
+        shown = changing.sample(frac=1, random_state=0).groupby("fate").head(_EXAMPLES_PER_FATE)
+        shown = shown.sort_values("fate", kind="stable")
         shown["path"] = shown["path"].str.replace("-", "−")  # as wide as a plus
         yield Listing(
             f"{title}: examples in {models[0]}",
-            f"Up to {_EXAMPLES_PER_FATE} of each fate, with a + for each layer that is right.",
+            f"Up to {_EXAMPLES_PER_FATE} of each fate, drawn at random, with a + for each layer that is right.",
             shown[["fate", "path", "label", "context"]],
         )
         shared = errors.shared().round(1).rename(columns=lambda column: column.replace("_", " "))
@@ -75,16 +76,22 @@ def _by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
 
 
 def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
-    tables = {"frequency of the form": errors.accuracy_by("frequency").rename(columns={"frequency": "group"})}
+    def accuracy_by(grouping: str) -> pd.DataFrame:
+        return errors.accuracy_by(grouping).rename(columns={grouping: "group", "accuracy": "score"})
+
+    tables = {"frequency of the form": accuracy_by("frequency")}
     tags = errors.f1(hard_only=True).query("tag_class != ''")
+    caption = "A form's frequency is counted in the corpus."
     if tags["tag_class"].nunique() == 2:
         by_class = tags.groupby(["model", "layer", "tag_class"], as_index=False)["f1"].mean()
-        tables["mean F1 on hard words"] = by_class.rename(columns={"tag_class": "group", "f1": "accuracy"})
+        tables["mean F1 on hard words"] = by_class.rename(columns={"tag_class": "group", "f1": "score"})
+        caption += f" Hard words are the {len(errors.hard_examples()):,} that some layer of some model gets wrong."
     elif "upos" in errors.groupings:
-        by_tag = errors.accuracy_by("upos").rename(columns={"upos": "group"})
-        tables["part of speech"] = by_tag[
-            by_tag["group"].isin(by_tag.groupby("group")["examples"].max().nlargest(6).index)
-        ]
+        by_tag = accuracy_by("upos")
+        sizes = by_tag.groupby("group")["examples"].max()
+        tables["part of speech"] = by_tag[by_tag["group"].isin(sizes.nlargest(_MOST_TAGS).index)]
+        if len(sizes) > _MOST_TAGS:
+            caption += f" The {_MOST_TAGS} most frequent of {len(sizes)} parts of speech are drawn."
     figure, axes_list = panels(len(models) * len(tables), columns=2, width=5.0, height=2.4)
     for axes, (model, heading) in zip(
         axes_list, ((model, heading) for model in models for heading in tables), strict=True
@@ -93,10 +100,9 @@ def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
         curves = tables[heading][tables[heading]["model"] == model].groupby("group", observed=True)
         for index, (colour, (group, curve)) in enumerate(zip(colours(len(curves)), curves, strict=True)):
             axes.plot(
-                curve["layer"], curve["accuracy"], marker=marker(index), color=colour, label=shortened(str(group), 24)
+                curve["layer"], curve["score"], marker=marker(index), color=colour, label=shortened(str(group), 24)
             )
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
-    caption = f"Hard examples are the {len(errors.hard_examples()):,} that some layer gets wrong."
     return Plot(
         f"{name}-groups",
         f"{title}: by kind of example",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from actstore.figures.curves import is_per_head, over_seeds, series_names, with_best_heads
-from actstore.figures.listing import Listing, number
+from actstore.figures.listing import Listing, intervals, number
 from actstore.results import Results
 from actstore.results.measures import TITLES
 from actstore.results.tables import KEY
@@ -39,7 +39,7 @@ def score_listings(scores: pd.DataFrame) -> Iterator[Listing]:
         rows = rows.nlargest(_BEST_HEADS_SHOWN, "score") if heads == "each" else rows.sort_values("layer")
         cells = {name: rows[name].astype(str) for name in places}
         cells["R2" if rows["accuracy"].isna().all() else "accuracy"] = rows["score"].map(number)
-        cells["95% interval"] = rows["low"].map(number) + " " + rows["high"].map(number)
+        cells["95% interval"] = intervals(rows["low"], rows["high"])
         cells |= {
             title: rows[name].map(number)
             for name, title in _SCORE_HEADINGS.items()
@@ -100,7 +100,10 @@ def further_listings(results: Results, run: str) -> Iterator[Listing]:
 
 def chosen_cells(rows: pd.DataFrame) -> dict[str, pd.Series]:
     def of_measure(suffix: str) -> pd.Series:
-        return pd.Series([number(row[row["chosen_by"] + suffix]) for _, row in rows.iterrows()], rows.index, str)
+        return pd.Series([row[row["chosen_by"] + suffix] for _, row in rows.iterrows()], rows.index, "Float64")
 
-    interval = of_measure("_low") + " " + of_measure("_high")
-    return {"measure": rows["chosen_by"].map(TITLES), "score": of_measure(""), "95% interval": interval}
+    return {
+        "measure": rows["chosen_by"].map(TITLES),
+        "score": of_measure("").map(number),
+        "95% interval": intervals(of_measure("_low"), of_measure("_high")),
+    }

@@ -46,7 +46,7 @@ def _row(row: pd.Series, baselines: pd.DataFrame) -> dict[str, str]:
         "layer": f"{row['best_layer']}{'*' * (row['best_by'] == 'test')}",
         "tied": row["tied_layers"],
         "score": f"{row['measure']} {row['score']}",
-        "interval": row["95% interval"].replace(" ", " to "),
+        "interval": row["95% interval"],
         "selectivity": number(row["selectivity"]),
         "against": ", ".join(f"{rival} {number(score)}" for rival, score in against.items()),
         "examples": f"{row['n_test']:,}",

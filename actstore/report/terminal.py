@@ -35,7 +35,7 @@ def print_listings(listings: Iterable[Listing]) -> None:
             continue
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for name, cells in listing.table.items():
-            is_number = cells.astype(str).str.fullmatch(r"[-–0-9.,/*% ]*").all()
+            is_number = cells.astype(str).str.fullmatch(r"[-–0-9.,/*% ]*( to [-0-9.]+)?").all()
             table.add_column(Text(str(name)), justify="right" if is_number else "left", overflow="fold")
         for row in listing.table.itertuples(index=False):
             table.add_row(*(Text(str(cell)) for cell in row))

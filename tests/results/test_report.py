@@ -68,6 +68,16 @@ def test_a_later_probe_keeps_the_earlier_figures_and_each_links_to_its_numbers(t
     np.testing.assert_allclose(numbers["accuracy"], scores["accuracy"])
 
 
+def test_the_error_figures_say_what_they_leave_out(tiny_store, tmp_path):
+    results = fit_probes(tiny_store, "upos,Number", model="gpt2", layers="1-2", out=tmp_path)
+    page = text_of(write_report(results, full=True).read_text())
+    of_upos, of_number = (results.errors(task=task) for task in ("upos", "Number"))
+    assert re.findall(r"Hard words are the (\d+)", page) == [str(len(of_upos.hard_examples()))]
+    tags = of_number.accuracy_by("upos")["upos"].nunique()
+    assert re.findall(r"6 most frequent of (\d+) parts of speech", page) == [str(tags)] * (tags > 6)
+    assert page.count(f"{results.scores['accuracy_low'][0]:.3f} to {results.scores['accuracy_high'][0]:.3f}")
+
+
 def test_only_what_has_changed_is_drawn_again(planted, tmp_path, monkeypatch):
     out, drawn, rendered = tmp_path / "out", [], sections._rendered
     monkeypatch.setattr(sections, "_rendered", lambda plot, kind: (drawn.append(plot.name), rendered(plot, kind))[1])

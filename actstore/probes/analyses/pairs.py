@@ -11,7 +11,7 @@ import pandas as pd
 from actstore.compute.jobs import Job
 from actstore.corpus.tables import SOURCE_COLUMN, SOURCE_ROW
 from actstore.figures.drawing import Plot
-from actstore.figures.listing import Listing, number
+from actstore.figures.listing import Listing, intervals, number
 from actstore.messages import ActstoreError
 from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
 from actstore.probes.settings import RowSelection
@@ -54,12 +54,11 @@ class Pairs(LayerAnalysis):
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
-        interval = rows["accuracy_low"].map(number) + " to " + rows["accuracy_high"].map(number)
         cells = {
             "model": rows["model"],
             "pairs": rows["n_pairs"],
             "accuracy": rows["accuracy"].map(number),
-            "95% interval": interval,
+            "95% interval": intervals(rows["accuracy_low"], rows["accuracy_high"]),
         }
         caption = f"How often {rows['preferred'].iloc[0]} has the highest summed log-probability. A tie is a miss."
         yield Listing("Minimal pairs", caption, pd.DataFrame(cells))
