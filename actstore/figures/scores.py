@@ -91,7 +91,7 @@ def _mark_majority(axes: Axes, accuracy: float) -> None:
     if accuracy > low - (high - low):
         axes.axhline(accuracy, linestyle=":", linewidth=1, color="grey", label="majority class")
     else:
-        axes.text(0.5, 0.02, f"majority class: {accuracy:.2f}", transform=axes.transAxes, ha="center", color="grey")
+        axes.text(0.5, 0.04, f"majority class: {accuracy:.2f}", transform=axes.transAxes, ha="center", color="grey")
 
 
 def _head_maps(table: pd.DataFrame) -> Iterator[Plot]:

@@ -14,20 +14,21 @@ from actstore.results.measures import SIGNIFICANCE, TITLES
 from actstore.results.summary import best_row, is_at_chance, measure_of
 from actstore.results.tables import KEY
 
-FEWEST_IN_TRAIN, FEWEST_IN_TEST = 10, 5
+FEWEST_IN_TRAIN, FEWEST_IN_TEST, FEWEST_TO_VALIDATE = 10, 5, 20
 _COLUMNS = [*KEY, "layer", "check", "passed", "finding", "remedy"]
 _CURVE = ["run", "task", "test", "model", "component", "heads", "probe"]
 _RIVALS = {
-    "control": ("its control task", "Memorising explains it. Use a simpler probe, or more varied examples."),
-    "word": ("one word", "One word gives the label away. Balance such words across the labels, or test without them."),
-    "length": ("length", "Length gives the label away. Match the lengths across the labels."),
-    "ngrams": ("n-grams", "The wording gives the label away. Test on examples that are worded otherwise."),
-    "layer 0": ("layer 0", "The tokens alone give the label. Use examples whose label depends on their context."),
+    "control": ("its control task", "Memorising may explain it. Use a simpler probe, or more varied examples."),
+    "word": ("one word", "One word may give the label away. Balance it across the labels, or test without it."),
+    "length": ("length", "Length may give the label away. Match the lengths across the labels."),
+    "ngrams": ("n-grams", "The wording may give the label away. Test on examples that are worded otherwise."),
+    "layer 0": ("layer 0", "The tokens alone may give the label. Use examples whose label depends on their context."),
     "untrained": ("the untrained model", "Training has not been shown to matter. Use examples that it fails on."),
 }
 _CLEAN = {
     "leak": "leak",
     "small classes": "small class",
+    "small validation": "small validation set",
     "massive rows": "massive row",
     "convergence": "unconverged fit",
 }
@@ -105,6 +106,7 @@ class _Task:
         if len(checks):
             yield from _leaks(checks, best["test"], self._entry["settings"])
             yield from _small_classes(checks) if pd.notna(best["accuracy"]) else ()
+            yield from _small_validation(checks) if len(curve) > 1 and pd.notna(best["validation_score"]) else ()
         yield from _massive_rows(curve, self._entry["extraction"]["bos"])
         yield from _convergence(curve)
 
@@ -115,7 +117,7 @@ class _Task:
         check = "the majority class" if name == "accuracy" else "chance"
         if at_chance := is_at_chance(best, among):
             remedy = "Claim nothing from this probe. Try more examples, another --pool or another --component."
-            yield Verdict(check, f"{ours} is no better than {check} ({chance:.3f}).", remedy)
+            yield Verdict(check, f"{ours} {_shortfall(best[name], chance)} {check} ({chance:.3f}).", remedy)
         elif pd.isna(best.get(f"{name}_low")):
             yield Verdict(check, f"{ours} cannot be tested on so few texts or groups.", "Add more, or use --folds.")
         else:
@@ -131,7 +133,7 @@ class _Task:
                 yield Verdict(rival, f"{ours} is the best, so the model does no better than layer 0.", remedy)
             elif not at_chance or (rival in rivals and rival != "control" and score > best[name]):
                 words = f" such as {checks['words']}" if rival == "word" and checks["words"] else ""
-                yield Verdict(rival, f"{ours} is no better than {title}{words} ({score:.3f}).", remedy)
+                yield Verdict(rival, f"{ours} {_shortfall(best[name], score)} {title}{words} ({score:.3f}).", remedy)
 
     def _compared(self, best: pd.Series) -> Iterator[tuple[str, tuple[float, float]]]:
         """With layer 0, the untrained model and any baselines, from saved predictions."""
@@ -159,6 +161,11 @@ class _Task:
         for rival, row, theirs in rivals:
             if best.name in tested and theirs and np.isin(theirs.examples, tested[best.name].examples).any():
                 yield rival, (row[name], difference(tested[best.name], theirs, name, quietly=True).p_ahead)
+
+
+def _shortfall(ours: float, theirs: float) -> str:
+    """A lead that the test cannot confirm may still be real."""
+    return "is not significantly better than" if ours > theirs else "is no better than"
 
 
 def _leaks(checks: pd.Series, test: str, settings: dict[str, Any]) -> Iterator[Verdict]:
@@ -190,6 +197,19 @@ def _small_classes(checks: pd.Series) -> Iterator[Verdict]:
         )
     else:
         yield Verdict("small classes")
+
+
+def _small_validation(checks: pd.Series) -> Iterator[Verdict]:
+    if pd.isna(count := checks.get("n_validation")):  # which earlier releases did not record
+        return
+    if count < FEWEST_TO_VALIDATE:
+        yield Verdict(
+            "small validation",
+            f"The best layer was chosen on only {count:.0f} validation examples, which is close to chance.",
+            "Add examples, or use --folds.",
+        )
+    else:
+        yield Verdict("small validation")
 
 
 def _massive_rows(curve: pd.DataFrame, has_bos: bool) -> Iterator[Verdict]:

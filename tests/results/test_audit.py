@@ -5,6 +5,7 @@ import pytest
 from actstore.cli import main
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import fit_probes
+from actstore.results import open_results
 from actstore.results.audit import audit_lines
 from tests.support.data import given_splits
 
@@ -37,7 +38,7 @@ def test_clean_data_gets_one_line(store, seed, notices):
     assert [line for _, line, _ in audit_lines(results.audit)] == [notices.messages[-1]]
     assert notices.messages[-1] == (
         "label: the best layer beats the majority class, its control task, length and n-grams; "
-        "no leak, small class, massive row or unconverged fit was found."
+        "no leak, small class, small validation set, massive row or unconverged fit was found."
     )
 
 
@@ -97,6 +98,26 @@ def test_a_small_class_and_a_fit_that_was_cut_short(store):
     assert "('odd')" in found["small classes"]
 
 
+@pytest.mark.parametrize(("n_dev", "layers", "is_found"), [(19, "0,1", True), (20, "0,1", False), (19, "1", False)])
+def test_a_layer_that_was_chosen_on_few_examples(store, n_dev, layers, is_found):
+    table, values = clean()
+    table["split"] = ["dev"] * n_dev + ["test"] * 120 + ["train"] * (ROWS - 120 - n_dev)
+    found = findings(fit_probes(stored(store, table, values), "label", layers=layers))
+    said = "The best layer was chosen on only 19 validation examples, which is close to chance."
+    assert found == ({"small validation": said} if is_found else {})
+
+
+def test_a_lead_that_is_not_significant_is_not_called_a_tie(store):
+    table, values = clean()
+    told = table["label"] == "yes"
+    told.iloc[np.flatnonzero(told & (table["split"] == "test"))[0]] = False  # the word's one mistake
+    table["text"] = table["text"].mask(told, table["text"].str.replace(r"^w\d+", "Not", regex=True))
+    found = findings(
+        fit_probes(stored(store, table, values + 9 * (table["label"] == "yes").to_numpy()[:, None]), "label")
+    )
+    assert "(accuracy 1.000) is not significantly better than one word such as 'not' (0.992)" in found["word"]
+
+
 def test_a_probe_at_chance_has_no_depths(store):
     table, _ = clean()
     results = fit_probes(stored(store, table, np.random.default_rng(3).normal(size=(6, ROWS, 8))), "label")
@@ -110,6 +131,16 @@ def test_layer_0_and_the_untrained_model_are_baselines(tiny, store, tmp_path, ca
     with pytest.raises(SystemExit):
         main(["probe", str(store), "--tasks", "upos", "--out", str(tmp_path / "results")])
     for shown in (capsys.readouterr().out, (tmp_path / "results/report.html").read_text()):
-        assert "no better than layer 0" in shown
-        assert "no better than the untrained model" in shown
+        assert "better than layer 0" in shown
+        assert "better than the untrained model" in shown
         assert "upos (gpt2@random)" not in shown
+
+
+def test_checks_without_the_size_of_validation_open_beside_new_ones(store, tmp_path):
+    probed, out = stored(store, *clean()), tmp_path / "results"
+    fit_probes(probed, "label", out=out)
+    pd.read_parquet(out / "checks.parquet").drop(columns="n_validation").to_parquet(out / "checks.parquet")
+    fit_probes(probed, "label", "logistic", out=out)
+    audit = open_results(out).audit
+    assert audit["passed"].all()
+    assert audit.query("check == 'small validation'")["probe"].tolist() == ["logistic"]

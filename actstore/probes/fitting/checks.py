@@ -8,7 +8,7 @@ import numpy as np
 
 from actstore.probes.data.leaks import find_leaks
 from actstore.probes.fitting.cues import cells_by_length, cells_by_word
-from actstore.probes.fitting.problem import TRAIN, Outcome
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome
 from actstore.probes.fitting.scoring import TestSet
 from actstore.results.audit import FEWEST_IN_TEST, FEWEST_IN_TRAIN
 from actstore.results.measures import Measured
@@ -53,6 +53,7 @@ class Checks:
         row: dict[str, Any] = {"chance": self._test.chance.value, "group_by": self._data.group_by or ""}
         for what, leak in find_leaks(self._test.experiment.design, self._name).items():
             row |= {f"shared_{what}": leak.distinct, f"share_in_shared_{what}": leak.share}
+        row["n_validation"] = sum(len(fit.positions.get(VALIDATION, ())) for fit in self._test.experiment.rounds)
         small = self._small_classes()
         row |= {"small_classes": len(small), "smallest_classes": _quoted(small)}
         return row | {"words": _quoted(self._by_word[0][1])}

@@ -23,10 +23,10 @@ from actstore.probes.settings import ProbeSettings
 from actstore.query.features import Subset
 from actstore.query.selection import choose_pool
 from actstore.query.source import Source
+from actstore.results.audit import FEWEST_TO_VALIDATE
 from actstore.store.plan import ModelPlan
 
 _TEST = "test:"
-_FEW_TO_VALIDATE = 20
 Rows = Subset | TextParts
 
 
@@ -201,7 +201,7 @@ def _round(design: Design, fold: Fold, rows: Sequence[Rows], probe: Probe, needs
                 advice += " With a fixed --alpha, ridge and logistic need none."
             lack = f"has no {role.removeprefix(_TEST)} examples among its {usable.sum():,}"
             raise ActstoreError(f"{design.data.task.name} {lack}. {advice}")
-    if 0 < (count := len(positions.get(VALIDATION, ()))) < _FEW_TO_VALIDATE:
+    if 0 < (count := len(positions.get(VALIDATION, ()))) < FEWEST_TO_VALIDATE:
         notify(
             f"Warning: {design.data.task.name} is validated on only {count} examples, so what is chosen on them "
             "(the best layer, a penalty, when to stop) is close to chance."
