@@ -86,9 +86,10 @@ def transfer_figures(summaries: pd.DataFrame, settings: Mapping[str, str]) -> It
 
 def correlation_figures(scores: pd.DataFrame) -> Iterator[Plot]:
     table = model_correlations(main_curves(scores)).dropna(subset="pearson")
-    if table["model"].nunique() < 2 or scores["task"].nunique() < 2:
+    alike = table.groupby(series_names(table, ("probe", "component", "head", "test")), sort=False)
+    maps = [(series, rows) for series, rows in alike if rows["model"].nunique() > 1]
+    if not maps or scores["task"].nunique() < 2:
         return
-    maps = table.groupby(series_names(table, ("probe", "component", "head", "test")), sort=False)
     side = 2.4 + 0.2 * table["model"].nunique()
     figure, axes_list = panels(len(maps), columns=2, width=side + 1.5, height=side)
     for axes, (series, rows) in zip(axes_list, maps, strict=False):

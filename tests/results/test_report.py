@@ -136,6 +136,15 @@ def test_nothing_is_clipped_or_overprinted(planted, models, layers, tasks):
             assert not any("…" in text.get_text() for axes in panels for text in axes.title.findobj(Text))
 
 
+def test_a_model_that_has_no_peer_gets_no_map_of_correlations(planted):
+    scores, _ = synthetic(fit_probes(planted, "label", layers=0), ["one", "other"], 6, ["upos", "lemma"])
+    alone = scores.query("model == 'one'").assign(component="mlp_out")
+    (plot,) = correlation_figures(pd.concat([scores, alone], ignore_index=True))
+    assert [axes.get_title() for axes in plot.figure.axes if axes.get_title()] == ["ridge, resid"]
+    assert not list(correlation_figures(alone))
+    assert not list(correlation_figures(scores.query("layer == 0")))
+
+
 def test_labels_stay_apart_and_a_missing_font_is_named(store, monkeypatch, notices):
     values, labels = planted_classes(300, 6, 3)
     names = {"c0000": "card_payment_fee_charged", "c0001": "card_payment_not_recognised", "c0002": "银行卡"}
