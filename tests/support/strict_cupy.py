@@ -200,6 +200,7 @@ def install(monkeypatch, memory=1 << 40, devices=1):
     monkeypatch.setattr(sys.modules[__name__], "_gpu", gpu)
     cupy = _module(
         "cupy",
+        ndarray=DeviceArray,
         **{name: _on_device(getattr(np, name)) for name in _FUNCTIONS.split()},
         asarray=_upload,
         array=lambda values: _upload(values, copy=True),
