@@ -131,8 +131,8 @@ def test_layer_0_and_the_untrained_model_are_baselines(tiny, store, tmp_path, ca
     with pytest.raises(SystemExit):
         main(["probe", str(store), "--tasks", "upos", "--out", str(tmp_path / "results")])
     for shown in (capsys.readouterr().out, (tmp_path / "results/report.html").read_text()):
-        assert "better than layer 0" in shown
-        assert "better than the untrained model" in shown
+        assert "no better than layer 0" in shown
+        assert "no better than the untrained model" in shown
         assert "upos (gpt2@random)" not in shown
 
 
