@@ -1,3 +1,3 @@
 """The version, also where actstore runs from a checkout without being installed."""
 
-VERSION = "0.1.0"
+VERSION = "0.3.0"

@@ -1,4 +1,4 @@
-"""Programs written against a release keep working. `released.json` is what the first release had: never rewrite it."""
+"""Programs written against a release keep working. `released.json` is what releases had: only add to it."""
 
 import json
 from pathlib import Path

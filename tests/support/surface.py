@@ -8,7 +8,9 @@ from pathlib import Path
 import typer
 
 PACKAGES = ["", ".corpus", ".extract", ".query", ".store", ".probes", ".results", ".report", ".workflows", ".service"]
+PACKAGES += [".causal"]
 _NOT_MADE_BY_USERS = ("Store", "Results", "Errors", "Batches")
+_MADE_BY_USERS = ("Ablate", "Add", "Erase", "Remove", "Monitor")
 
 
 def names():
@@ -17,7 +19,7 @@ def names():
     for package in (import_module(f"actstore{name}") for name in PACKAGES):
         for name in package.__all__:
             member, path = getattr(package, name), f"{package.__name__}.{name}"
-            is_called = inspect.isfunction(member) or dataclasses.is_dataclass(member)
+            is_called = inspect.isfunction(member) or dataclasses.is_dataclass(member) or name in _MADE_BY_USERS
             found[path] = _parameters(member) if is_called and name not in _NOT_MADE_BY_USERS else []
             for attribute in dir(member) if inspect.isclass(member) and not issubclass(member, Exception) else ():
                 if not attribute.startswith("_"):
