@@ -8,7 +8,6 @@ from typing import Any
 
 import matplotlib
 import pandas as pd
-from filelock import FileLock
 
 from actstore.corpus.tables import digest_of
 from actstore.figures.comparisons import transfer_figures
@@ -29,6 +28,7 @@ from actstore.results.tables import SUPERSEDED, file_of
 from actstore.results.view import current_results, of_run, without_superseded
 from actstore.store.durable import write_durably
 from actstore.store.files import Location
+from actstore.store.locks import FolderLock
 from actstore.version import VERSION
 
 _MOST_LISTINGS = 200
@@ -43,7 +43,7 @@ def write_report(results: Results | Location, *, full: bool | None = None) -> Pa
             so by default it is done only where it has been done before.
     """
     path = open_results(results.path if isinstance(results, Results) else results).path
-    with FileLock(path / ".report.lock"):  # the last command to get it reads every other's results too
+    with FolderLock(path, ".report.lock"):  # the last command to get it reads every other's results too
         return _write(open_results(path), full)
 
 

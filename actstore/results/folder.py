@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock
 
 from actstore.messages import ActstoreError, first_line
 from actstore.options import format_numbers
@@ -36,6 +35,7 @@ from actstore.results.tables import (
 )
 from actstore.store.durable import PARTIAL_SUFFIX, write_durably
 from actstore.store.files import Location
+from actstore.store.locks import FolderLock
 
 REPORT = "report.html"
 _OF_ALL_SCORES = (*KEY, "layer", "accuracy", "r2", "validation_score", "n_test", "extraction_where")
@@ -52,7 +52,7 @@ class ResultsFolder:
         if "://" in os.fspath(location):
             raise ActstoreError(f"Results go to a local folder, not to {location}.")
         self.path = Path(location).expanduser()
-        self.runs, self.lock = RunBook(self.path), FileLock(self.path / ".lock")
+        self.runs, self.lock = RunBook(self.path), FolderLock(self.path, ".lock")
         self._pending, self._merging = self.path / ".pending", self.path / ".merging"
         # Looked for first, since another process may be starting the folder.
         has_tables = any((self.path / name).exists() for name in ("zarr.json", REPORT, *map(file_of, FIRST_TABLES)))

@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError, DamagedStoreError
-from actstore.store.durable import PARTIAL_SUFFIX, sync_folder, write_durably, write_unsettled
+from actstore.store.durable import PARTIAL_SUFFIX, create_whole, sync_folder, write_durably, write_unsettled
 from actstore.store.ranges import LocalRanges, Ranges, RemoteRanges
 
 Location = str | os.PathLike[str]
@@ -91,6 +91,7 @@ class Files:
 
     def write(self, path: str, *pieces: Any) -> None:
         if self.local_path:
+            self._check_lock()
             write_durably(Path(self._full(path)), pieces)
         else:
             self._upload(path, pieces)
@@ -98,6 +99,7 @@ class Files:
     def write_unsettled(self, path: str, pieces: Iterable[Any], *, bypass_cache: bool) -> None:
         """For one of many files. None of them is sure to survive a power cut before `settle`."""
         if self.local_path:
+            self._check_lock()
             write_unsettled(Path(self._full(path)), pieces, bypass_cache=bypass_cache)
         else:
             self._upload(path, pieces)
@@ -110,6 +112,8 @@ class Files:
 
     def create(self, path: str, data: bytes) -> bool:
         """Write a file unless it exists, and tell whether it was written."""
+        if self.local_path:
+            return create_whole(Path(self._full(path)), data)
         with self._reaching():
             try:
                 self._fs.pipe_file(self._full(path), data, mode="create")
@@ -134,8 +138,7 @@ class Files:
 
     def delete(self, path: str) -> None:
         """Delete a file or a whole folder, if it is there."""
-        if self._require_lock:
-            self._require_lock()
+        self._check_lock()
         if self.exists(path):
             self._fs.rm(self._full(path), recursive=True)
 
@@ -168,10 +171,13 @@ class Files:
             f"Run `actstore verify {self.location} --repair`, then the extract command again."
         )
 
-    def _upload(self, path: str, pieces: Iterable[Any]) -> None:
-        data = b"".join(pieces)
+    def _check_lock(self) -> None:
         if self._require_lock:
             self._require_lock()
+
+    def _upload(self, path: str, pieces: Iterable[Any]) -> None:
+        data = b"".join(pieces)
+        self._check_lock()
         with self._reaching():
             self._fs.pipe_file(self._full(path), data)
 
