@@ -63,9 +63,16 @@ def extract_main(arguments: Sequence[str] | None = None) -> None:
     _run(build, "extract", arguments)
 
 
+def _skip_last_collection() -> None:
+    """Spare the garbage collection at exit, which takes half a second with these libraries loaded."""
+    # Triton, which CUDA builds of PyTorch bring, would report each of its objects that is left as a leak.
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def _run(build: Callable[[], typer.Typer], name: str, arguments: Sequence[str] | None) -> None:
     gc.set_threshold(100_000)  # by default, collections take a quarter of the time of imports and of reading tables
-    atexit.register(gc.freeze)  # spares the last collection, which takes half a second with these libraries loaded
+    atexit.register(_skip_last_collection)
     try:
         build()(arguments, prog_name=name)
     except ActstoreError as error:

@@ -1,14 +1,14 @@
 """Where work runs: in this process, in local worker processes, or on a Dask cluster that is already up."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dask.system import CPU_COUNT
-
 from actstore.compute import gpus, nvidia
+from actstore.compute.cores import usable_cores
 from actstore.compute.placement import Placement
 from actstore.compute.workers import local_workers
 from actstore.messages import ActstoreError, notify
@@ -22,6 +22,7 @@ class Cluster:
     gpu: int | None  # as the process that does the work numbers it
     n_workers: int = 1
     cores_per_worker: int | None = None  # None where workers were started by someone else
+    workers_per_gpu: int = 1
 
     def require_on_workers(self, holds: Callable[[], bool], store: str) -> None:
         """Refuse a store that a worker does not see as this process does."""
@@ -57,13 +58,14 @@ def open_cluster(
     if announces or chosen:
         notify(f"Computing on {describe_devices(library, chosen if n_workers else chosen[:1], n_workers)}.")
     if not n_workers:
-        yield Cluster(None, chosen[0] if chosen else None, 1, CPU_COUNT)
+        yield Cluster(None, chosen[0] if chosen else None, 1, usable_cores())
         return
-    cores = max(1, CPU_COUNT // n_workers)
+    cores = max(1, usable_cores() // n_workers)
     with local_workers(gpus.visible_devices(chosen, n_workers), cores, 2 if chosen else threads_per_worker) as client:
         if library and chosen and (problem := _first_gpu_problem(client, library)):
             raise gpus.unusable_gpus(placement.gpus, problem)
-        yield Cluster(client, 0 if chosen else None, n_workers, cores)
+        workers_per_gpu = math.ceil(n_workers / len(chosen)) if chosen else 1
+        yield Cluster(client, 0 if chosen else None, n_workers, cores, workers_per_gpu)
 
 
 @contextmanager
@@ -89,7 +91,7 @@ def joined_cluster(placement: Placement, library: str | None) -> Iterator[Cluste
 def this_process(chosen_gpus: Sequence[int] = ()) -> AbstractContextManager[Cluster]:
     """For work that cannot be sent anywhere, on PyTorch's GPUs if it has any."""
     notify(f"Computing on {describe_devices('torch', list(chosen_gpus), 0)}.")
-    return nullcontext(Cluster(None, min(chosen_gpus, default=None), 1, CPU_COUNT))
+    return nullcontext(Cluster(None, min(chosen_gpus, default=None), 1, usable_cores()))
 
 
 def local_gpus(placement: Placement, library: str | None) -> list[int]:
@@ -119,7 +121,7 @@ def describe_devices(library: str | None, chosen_gpus: list[int], n_workers: int
     if library and chosen_gpus:
         devices = ", ".join(f"GPU {gpu} ({gpus.gpu_name(library, gpu)})" for gpu in chosen_gpus)
     else:
-        devices = f"the CPU ({CPU_COUNT} cores)"
+        devices = f"the CPU ({usable_cores()} cores)"
     return f"{devices}, in {n_workers} workers" if n_workers else devices
 
 

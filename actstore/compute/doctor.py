@@ -6,9 +6,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import psutil
-from dask.system import CPU_COUNT
 
 from actstore.compute import gpus, nvidia
+from actstore.compute.cores import usable_cores
 from actstore.compute.memory import free_memory
 from actstore.messages import format_bytes
 from actstore.version import VERSION
@@ -26,7 +26,7 @@ def examine(wanted: gpus.Gpus = None) -> dict[str, Any]:
     expects_gpus = wanted != "none" and (wanted is not None or bool(cards))
     return {
         "versions": _versions(),
-        "cores": CPU_COUNT,
+        "cores": usable_cores(),
         "memory": {"total": psutil.virtual_memory().total, "free": free_memory()},
         "onednn": onednn.is_used(),
         "gpus": [vars(card) for card in cards],

@@ -1,24 +1,29 @@
 """Runs independent jobs as one Dask graph, and hands over each result as it is ready."""
 
+import os
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import dask
 from dask.callbacks import Callback
-from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
+from actstore.compute.arrays import JOBS_PER_GPU, gpu_job
 from actstore.compute.cluster import Cluster
+from actstore.compute.cores import limited_torch_threads, usable_cores
 from actstore.compute.memory import explaining_lack_of_memory, free_memory
 from actstore.messages import ActstoreError
 
 T = TypeVar("T")
 _MOST_JOBS_AT_ONCE = 8
 _BYTES_PER_CORE = 1 << 30
+_slots_by_process: dict[int, threading.Semaphore] = {}
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,18 @@ def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T
     run = uuid.uuid4().hex
     tasks = []
     for index, job in enumerate(jobs):
-        shares = [_task(share, ("share-" + run, index, number)) for number, share in enumerate(job.shares)]
+        shares = [
+            _task(_sharing_gpu(cluster, share), ("share-" + run, index, number))
+            for number, share in enumerate(job.shares)
+        ]
         with dask.annotate(workers=[job.worker], allow_other_workers=True) if job.worker else nullcontext():
-            tasks.append(_task(job.finish, ("job-" + run, index), *shares))
+            tasks.append(_task(_sharing_gpu(cluster, job.finish), ("job-" + run, index), *shares))
     advice = "What finished is kept. Use fewer workers or, if it was a GPU that ran out, --gpus none."
     with explaining_lack_of_memory("computing", advice):
         if cluster.client:
             _run_on_workers(cluster.client, tasks, receive)
         elif jobs:
-            _run_here(tasks, _jobs_at_once(cluster, jobs), receive)
+            _run_here(cluster, jobs, tasks, receive)
 
 
 def cores_for_job() -> int:
@@ -79,31 +87,59 @@ def _task(function: Callable[..., Any], key: tuple[Any, ...], *inputs: Any) -> A
     return dask.delayed(_Boxed(function), name=str(key), traverse=False)(*inputs, dask_key_name=key)
 
 
-def _jobs_at_once(cluster: Cluster, jobs: Sequence[Job[T]]) -> int:
+def _sharing_gpu(cluster: Cluster, function: Callable[..., T]) -> Callable[..., T]:
+    """Wrap a job's function so that it takes no more than its share of a GPU."""
+    if cluster.gpu is not None:
+        return partial(_run_on_gpu, JOBS_PER_GPU * cluster.workers_per_gpu, function)
+    return function
+
+
+def _run_on_gpu(n_jobs_on_gpu: int, function: Callable[..., T], *inputs: Any) -> T:
+    # A cluster's worker often has a thread for each core, and would start that many jobs on its one GPU.
+    with _gpu_slots(os.getpid()), gpu_job(n_jobs_on_gpu):
+        return function(*inputs)
+
+
+def _gpu_slots(process: int) -> threading.Semaphore:
+    """Return this process's semaphore. A forked child must not inherit one that its parent's threads hold."""
+    return _slots_by_process.setdefault(process, threading.Semaphore(JOBS_PER_GPU))
+
+
+def _jobs_at_once(cluster: Cluster, jobs: Sequence[Job[T]], cores: int) -> int:
     """Small jobs run side by side, so that reading overlaps arithmetic. Large ones keep every core busy alone."""
     if any(job.uses_every_core for job in jobs):
         return 1
-    budget = min(CPU_COUNT * _BYTES_PER_CORE, free_memory() // 2)
+    budget = min(cores * _BYTES_PER_CORE, free_memory() // 2)
     fitting = budget // max(1, *(job.memory for job in jobs))
-    return max(1, min(len(jobs), CPU_COUNT if cluster.gpu is None else 2, _MOST_JOBS_AT_ONCE, fitting))
+    most = _MOST_JOBS_AT_ONCE if cluster.gpu is None else JOBS_PER_GPU
+    return max(1, min(len(jobs), cores, most, fitting))
 
 
-def _run_here(tasks: list[Any], at_once: int, receive: Callable[[int, Any], object]) -> None:
+def _run_here(
+    cluster: Cluster, jobs: Sequence[Job[T]], tasks: list[Any], receive: Callable[[int, Any], object]
+) -> None:
     import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
 
     wanted, blas = {task.key for task in tasks}, ThreadpoolController().select(user_api="blas")
+    cores = min([usable_cores(), *(pool["num_threads"] for pool in blas.info())])
+    at_once = _jobs_at_once(cluster, jobs, cores)
 
     def deliver(key: Any, result: _Boxed, *_: Any) -> None:
         if key in wanted:
             content, result.content = result.content, None
             wanted.remove(key)
             if 0 < len(wanted) < at_once:  # the last jobs get the cores that are now free
-                blas.limit(limits=CPU_COUNT // len(wanted))
+                blas.limit(limits=cores // len(wanted))
             receive(key[1], content)
 
-    with blas.limit(limits=max(1, CPU_COUNT // at_once)):
+    with ExitStack() as running:
+        running.enter_context(limited_torch_threads())
+        running.enter_context(blas.limit(limits=cores // at_once))
+        # Dask keeps its own pools for later calls, and in a forked process their threads no longer exist.
+        pool = ThreadPoolExecutor(at_once, "actstore-job")
+        running.callback(pool.shutdown, wait=False)
         callbacks = [Callback(posttask=deliver)._callback]
-        dask.compute(*tasks, scheduler="threads", num_workers=at_once, optimize_graph=False, callbacks=callbacks)
+        dask.compute(*tasks, scheduler="threads", pool=pool, optimize_graph=False, callbacks=callbacks)
 
 
 def _run_on_workers(client: Any, tasks: list[Any], receive: Callable[[int, Any], object]) -> None:

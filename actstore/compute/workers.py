@@ -8,7 +8,9 @@ from typing import Any
 
 import dask
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+from actstore.compute.cores import limit_in
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
 @contextmanager
@@ -22,7 +24,8 @@ def local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any]
     }
     scheduler = {"cls": Scheduler, "options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}}
     # BLAS reads its thread count when it loads, which is before a worker's own `env` applies.
-    early = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **dict.fromkeys(_THREAD_VARIABLES, cores)}
+    thread_counts = {name: min(cores, limit_in(name) or cores) for name in _THREAD_VARIABLES}
+    early = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **thread_counts}
     with (
         _restoring_environment([*early, "PYTHONHASHSEED", "__DASK_PARENT_PID"]),
         dask.config.set({"distributed.nanny.pre-spawn-environ": early}),

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from actstore.compute.cluster import Cluster, open_cluster, this_process
+from actstore.compute.cores import allowed_cores, limited_torch_threads
 from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.memory import explaining_lack_of_memory
 from actstore.messages import ActstoreError
@@ -46,7 +47,7 @@ def open_engine(source: ModelSource, memory: MemoryPlan, cluster: Cluster) -> It
     advice = "Offload weights with --max-memory, or use fewer workers. What was finished is kept."
     with explaining_lack_of_memory(f"running {source.label}", advice):
         if cluster.client is None:
-            with ExitStack() as loading:
+            with limited_torch_threads(), ExitStack() as loading:
                 here = _ThisProcess(loading.enter_context(source.loaded(memory)))
                 loading.callback(delattr, here, "model")  # the next checkpoint need not fit beside it
                 yield here
@@ -98,7 +99,8 @@ class _Resident:
     def _model(self) -> LoadedModel:
         from distributed import get_worker
 
-        torch.set_num_threads(self.cores or get_worker().state.nthreads)
+        # Dask sets OMP_NUM_THREADS=1 on its workers. Their number of threads is the limit that their owner gave.
+        torch.set_num_threads(self.cores or min(get_worker().state.nthreads, allowed_cores()))
         with _loading:
             if self.token not in _kept:
                 _kept.clear()  # a client that was killed left its model behind, and two need not fit

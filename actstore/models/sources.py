@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from accelerate.utils import align_module_device
 
+from actstore.compute.cores import limit_tokenizer_threads
 from actstore.compute.hardware import Hardware, survey
 from actstore.compute.memory import free_memory
 from actstore.corpus.alignment import Alignment
@@ -79,6 +80,7 @@ class ModelSource(ABC):
 
     @cached_property
     def tokenizer(self) -> Any:
+        limit_tokenizer_threads()
         return self.load_tokenizer()
 
     def forget_tokenizer(self) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.compute.buffers import Buffers
+from actstore.compute.cores import usable_cores
 from actstore.compute.jobs import prefetched
 from actstore.compute.widening import converted
 from actstore.groups import Groups, blocks
@@ -123,9 +124,10 @@ class LayerFeatures:
             norms = np.sqrt(np.max([np.vecdot(values, values) for values in vectors], axis=0)) if with_norms else None
             return Block(rows, combine(np, vectors, self.views), norms)
 
-        return prefetched(
-            read, blocks(len(subset), self._at_most(BLOCK_ROWS * (3 if is_light else 1))), 2 if is_light else 1
-        )
+        row_blocks = blocks(len(subset), self._at_most(BLOCK_ROWS * (3 if is_light else 1)))
+        if usable_cores() == 1:  # checksums and widening in a thread of their own would take a second core
+            return map(read, row_blocks)
+        return prefetched(read, row_blocks, 2 if is_light else 1)
 
     def _gpu_blocks(self, subset: Subset, backend: ArrayBackend) -> Iterator[Block]:
         xp = backend.xp

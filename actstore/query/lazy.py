@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.system import CPU_COUNT
 
+from actstore.compute.cores import usable_cores
 from actstore.groups import Groups, blocks
 from actstore.query.selection import HeadChoice
 from actstore.query.source import Layer
@@ -135,7 +135,7 @@ class StoredVariable(xr.Variable):
     def values(self) -> np.ndarray:
         # Straight into one array: Dask would hold every block and then a joined copy.
         slab = slab_behind(self.data)
-        return super().values if slab is None else slab.read(min(max(CPU_COUNT, 2), _MOST_READERS))
+        return super().values if slab is None else slab.read(min(usable_cores(), _MOST_READERS))
 
     @values.setter
     def values(self, values: Any) -> None:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, TypeVar
 
 import anyio
 import pandas as pd
-from dask.system import CPU_COUNT
 from fastapi import Depends, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
+from actstore.compute.cores import usable_cores
 from actstore.compute.recent import Recent
 from actstore.messages import ActstoreError, DamagedStoreError
 from actstore.query.source import FileSource
@@ -99,7 +99,7 @@ class Served:
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """More threads than cores would only take more memory."""
-        self._threads = self._threads or anyio.CapacityLimiter(CPU_COUNT + 1)
+        self._threads = self._threads or anyio.CapacityLimiter(usable_cores() + 1)
         return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)
 
     async def stream(

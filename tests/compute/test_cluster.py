@@ -107,7 +107,8 @@ def test_local_workers_get_a_gpu_each_and_their_share_of_cores(monkeypatch):
     monkeypatch.setattr(gpus, "count_gpus", lambda library: 3)
     monkeypatch.setattr(gpus, "gpu_problem", lambda library, gpu=0: None)
     monkeypatch.setattr(gpus, "gpu_name", lambda library, gpu: "a stand-in")
-    monkeypatch.setattr(cluster_module, "CPU_COUNT", 4)
+    monkeypatch.setattr(cluster_module, "usable_cores", lambda: 4)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,6")
     before = dict(os.environ)
     with open_cluster(Placement(gpus="1,2"), "cupy") as cluster:
@@ -134,6 +135,25 @@ def test_jobs_get_their_parts_and_an_error_reaches_the_caller():
         assert results == {0: 2, 1: 2, 2: 2, 3: 3}
         with pytest.raises(ValueError, match="invalid literal"):
             run_jobs(cluster, [Job(partial(int, "x"))], results.__setitem__)
+
+
+def test_a_worker_with_many_threads_runs_two_jobs_on_its_gpu():
+    def job():
+        start = time.monotonic()
+        time.sleep(0.1)
+        return start, time.monotonic()
+
+    spans = []
+    options = {
+        "processes": False,
+        "protocol": "tcp",
+        "n_workers": 1,
+        "threads_per_worker": 8,
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with distributed.Client(set_as_default=False, host="127.0.0.1", **options) as client:
+        run_jobs(cluster_module.Cluster(client, 0), [Job(job)] * 8, lambda _, span: spans.append(span))
+    assert max(sum(start <= moment < stop for start, stop in spans) for moment, _ in spans) == 2
 
 
 def test_workers_tokenise_extract_copy_and_decompose_a_corpus_of_many_segments(

@@ -82,6 +82,14 @@ def test_rows_stay_on_a_device_that_has_room(probe, halves, monkeypatch):
     assert sum(rows_read) > 2 * ROWS
 
 
+@pytest.mark.parametrize("probe", ["ridge", "logistic", "mean-diff", "sparse"])
+def test_a_job_holds_nothing_when_its_memory_goes_back_to_the_driver(probe, halves, monkeypatch):
+    gpu = strict_cupy.install(monkeypatch)
+    fit_probes(halves, "label", probe, control="none", gpus="0")
+    assert gpu.used_at_release
+    assert max(gpu.used_at_release) < 1000
+
+
 def test_a_full_gpu_and_a_failed_factorisation_are_short_messages(halves, store, monkeypatch):
     strict_cupy.install(monkeypatch, memory=100_000)
     with pytest.raises(ActstoreError, match=r"Out of memory.*--gpus none"):

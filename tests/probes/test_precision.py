@@ -6,9 +6,12 @@ from safetensors.numpy import load_file
 from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 
+from actstore.compute.arrays import array_backend
 from actstore.probes import fit_pca, fit_probes
 from actstore.probes.fitting import passes, spectra
 from actstore.probes.methods import ridge_systems
+from actstore.query.features import block_rows
+from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes, text_store
 
 
@@ -88,3 +91,40 @@ def test_pca_of_fewer_rows_than_dimensions(store, count):
     np.testing.assert_allclose(found["components"] @ found["components"].T, np.eye(50), atol=1e-5)
     rest = np.cumsum(PCA().fit(np.delete(values, 3, axis=0)).explained_variance_ratio_)
     assert results.dimensionality["id90_without_outliers"].item() == np.searchsorted(rest, 0.9) + 1
+
+
+@pytest.mark.parametrize(
+    ("float64_slowdown", "tf32", "uses_float32"), [(2, "0", False), (64, "0", True), (64, "1", False)]
+)
+def test_a_gpu_with_slow_float64_multiplies_in_float32(
+    float64_slowdown, tf32, uses_float32, store, rounded_passes, monkeypatch
+):
+    monkeypatch.setenv("CUPY_TF32", tf32)
+    values = planted_classes(6000, 48, 5, offset=50)[0][0]
+    values[::500, :3] *= 300
+    wanted = values[:, 5] - values[:, 9] + np.random.default_rng(0).normal(size=6000)
+    probed = text_store(store, values, y=wanted, split=given_splits(6000))
+    gpu = strict_cupy.install(monkeypatch, float64_slowdown=float64_slowdown)
+    assert ridge_error(probed, values, wanted, 0.01) < 1e-4
+    expected = PCA(svd_solver="full").fit(values.astype(np.float64)).explained_variance_
+    np.testing.assert_allclose(components_of(fit_pca(probed))["explained_variance"], expected, rtol=1e-4)
+    assert gpu.uploads
+    assert rounded_passes[:2] == [uses_float32] * 2
+
+
+def test_float64_takes_over_on_such_a_gpu_too(store, rounded_passes, monkeypatch):
+    random = np.random.default_rng(0)
+    sources, turn = random.normal(size=(6000, 32)), np.linalg.qr(random.normal(size=(32, 32)))[0]
+    values = ((sources * np.repeat([1, 1e-3], [24, 8])) @ turn).astype(np.float32)
+    probed = text_store(store, values, y=sources[:, -1], split=given_splits(6000))
+    strict_cupy.install(monkeypatch, float64_slowdown=64)
+    assert ridge_error(probed, values, sources[:, -1], 1e-8) < 1e-4
+    assert rounded_passes == [True, False]
+
+
+def test_the_rounding_allowed_for_on_a_gpu_covers_a_block_summed_term_by_term(monkeypatch):
+    strict_cupy.install(monkeypatch)
+    with array_backend(0) as backend:
+        squares = np.random.default_rng(0).normal(size=(block_rows(backend), 500)).astype(np.float32) ** 2
+        errors = np.cumsum(squares, axis=0)[-1] / squares.sum(axis=0, dtype=np.float64) - 1
+        assert 0.3 < errors.std() / backend.float32_rounding < 1

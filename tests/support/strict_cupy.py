@@ -36,8 +36,9 @@ class _Current(threading.local):
 class Gpu:
     """What a test can see of the device."""
 
-    def __init__(self, memory):
-        self.memory, self.used = memory, 0
+    def __init__(self, memory, float64_slowdown=2):
+        self.memory, self.used, self.float64_slowdown = memory, 0, float64_slowdown
+        self.used_at_release = []  # whenever a stream's blocks went back to the driver
         self.uploads = []  # the dtype, size and whether it was pinned, of each
         self.streams_with_blocks = set()
         self.pinned = weakref.WeakValueDictionary()
@@ -50,6 +51,10 @@ class Gpu:
             self.used += values.nbytes
             self.streams_with_blocks.add(_current.stream)
         weakref.finalize(values, self._free, values.nbytes)
+
+    def release(self, stream):
+        self.streams_with_blocks.discard(stream)
+        self.used_at_release.append(self.used)
 
     def _free(self, size):
         with self._lock:
@@ -176,6 +181,7 @@ class _Device:
     def __init__(self, number):
         self._entered = _setting("device", number)
         self.mem_info = _gpu.memory - _gpu.used, _gpu.memory
+        self.attributes = {"SingleToDoublePrecisionPerfRatio": _gpu.float64_slowdown}
 
     def __enter__(self):
         return self._entered.__enter__()
@@ -195,8 +201,8 @@ class _CsrMatrix:
         return DeviceArray(self._matrix @ _unwrapped(dense))
 
 
-def install(monkeypatch, memory=1 << 40, devices=1):
-    gpu = Gpu(memory)
+def install(monkeypatch, memory=1 << 40, devices=1, float64_slowdown=2):
+    gpu = Gpu(memory, float64_slowdown)
     monkeypatch.setattr(sys.modules[__name__], "_gpu", gpu)
     cupy = _module(
         "cupy",
@@ -215,7 +221,7 @@ def install(monkeypatch, memory=1 << 40, devices=1):
                 getDeviceCount=lambda: devices, getDeviceProperties=lambda _: {"name": b"Stand-in"}
             ),
         ),
-        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=gpu.streams_with_blocks.discard),
+        get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=gpu.release),
     )
     linalg = _module("cupyx.scipy.linalg", solve_triangular=_on_device(scipy.linalg.solve_triangular))
     sparse = _module("cupyx.scipy.sparse", csr_matrix=_CsrMatrix)

@@ -14,7 +14,6 @@ from actstore.groups import blocks
 
 _PANEL = 2048  # wide matrices are updated in pieces, so that no temporary is as large as they are
 _FEW_CLASSES, _CACHED_VALUES = 32, 1 << 14
-_ROUNDING = 1e-7  # of a float32 product of a block, as a share of its columns' lengths
 
 
 class Outputs(NamedTuple):
@@ -83,7 +82,7 @@ class Accumulator:
             columns, before = slice(view * len(gram), (view + 1) * len(gram)), gram.diagonal().copy()
             _add_gram(gram, values[:, columns])
             if values.dtype == np.float32:
-                self.rounding[columns] += _ROUNDING * (gram.diagonal() - before)
+                self.rounding[columns] += backend.float32_rounding * (gram.diagonal() - before)
         dense = {}
         for index, target in enumerate(self.outputs):
             if target.kind == "class" and target.size > _FEW_CLASSES:

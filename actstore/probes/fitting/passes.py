@@ -65,27 +65,30 @@ class MomentPass:
         outputs = [Outputs(target.kind, target.n_outputs) for target in self.targets]
         accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, outputs)
         size = len(self.subset) * len(origin) * self.features.width(subset)
-        rounds = self.may_round and self.gram and size >= FEWEST_ROUNDED and not backend.on_gpu
+        rounds = self.may_round and self.gram and size >= FEWEST_ROUNDED and backend.prefers_float32
         shape, norms = (min(len(subset), block_rows(backend)), len(origin)), []
         scratch = backend.xp.empty(shape, np.float32 if rounds else np.float64)
-        large: list[tuple[np.ndarray, np.ndarray]] = []  # rows and their values, until there is a block of them
+        large: list[tuple[np.ndarray, Array]] = []  # rows and their values, until there is a block of them
 
         def add(rows: slice | np.ndarray, values: Array, room: Array = None) -> None:
             accumulator.update(backend, values, [of_target[rows] for of_target in labels], room)
 
         for block in self.features.blocks(subset, backend):
-            if rounds and (is_large := block.norms > _LARGE * np.median(block.norms)).any():
-                large.append((block.rows.start + np.flatnonzero(is_large), block.values[is_large]))
-                usual = np.flatnonzero(~is_large)
-                values = np.take(block.values, usual, axis=0, out=scratch[: len(usual)], mode="clip")
-                add(block.rows.start + usual, values, scratch)
+            block_norms = backend.to_host(block.norms)
+            is_large = block_norms > _LARGE * np.median(block_norms)
+            if rounds and is_large.any():
+                large_rows = np.flatnonzero(is_large)
+                large.append((block.rows.start + large_rows, block.values[backend.xp.asarray(large_rows)]))
+                usual_rows = np.flatnonzero(~is_large)
+                add(block.rows.start + usual_rows, _take_rows(backend, block.values, usual_rows, scratch), scratch)
             else:
                 add(block.rows, block.values, scratch)
             if large and (block.rows.stop == len(subset) or sum(len(rows) for rows, _ in large) > BLOCK_ROWS // 2):
-                add(*map(np.concatenate, zip(*large, strict=True)))
+                row_parts, value_parts = zip(*large, strict=True)
+                add(np.concatenate(row_parts), backend.xp.concatenate(value_parts))
                 large.clear()
-            norms.append(block.norms)
-        return Tally(accumulator, backend.to_host(backend.xp.concatenate(norms)))
+            norms.append(block_norms)
+        return Tally(accumulator, np.concatenate(norms))
 
     def held(self, backend: ArrayBackend) -> tuple[Array, Moments, np.ndarray]:
         """The centred rows in float64, their moments without a scatter, and their norms. For few rows."""
@@ -102,6 +105,13 @@ class MomentPass:
         with array_backend(gpu) as backend:
             accumulator, norms = self.over(backend, rows)
             return Tally(accumulator.copied(backend.to_host), norms)
+
+
+def _take_rows(backend: ArrayBackend, values: Array, rows: np.ndarray, scratch: Array) -> Array:
+    """Return `values[rows]`. On a CPU it goes into `scratch`, since fresh memory costs more than the copy."""
+    if backend.on_gpu:
+        return values[backend.xp.asarray(rows)]
+    return np.take(values, rows, axis=0, out=scratch[: len(rows)], mode="clip")
 
 
 def origin_of(features: LayerFeatures, subset: Subset) -> np.ndarray:

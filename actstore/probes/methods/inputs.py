@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from actstore.compute.arrays import KEPT_SHARE
+from actstore.compute.arrays import kept_share
 from actstore.compute.jobs import prefetched
 from actstore.groups import Groups, blocks
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
@@ -107,7 +107,7 @@ class Inputs:
             train._kept = train._standardised(first)
         del first
         for inputs in (train, validation):
-            fits = len(inputs) <= holding_rows or len(inputs) * bytes_per_example <= KEPT_SHARE * free_device_memory(
+            fits = len(inputs) <= holding_rows or len(inputs) * bytes_per_example <= kept_share() * free_device_memory(
                 device
             )
             if inputs._kept is None and fits:

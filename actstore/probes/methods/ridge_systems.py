@@ -91,9 +91,12 @@ class ColumnSystem(System):
             raise TooRoughError from error
         # Random vectors stand in for the trace, and random mixes of a target's outputs for each of them.
         trials = [np.sqrt(rounding)[:, None] * random.choice([-1.0, 1.0], (len(rounding), _TRIAL_VECTORS))]
+        to_device, to_host = self._backend.xp.asarray, self._backend.to_host
         for sums in (self.moments.sums[index][:, columns] for index in targets):
-            trials.append((random.normal(size=(_TRIAL_VECTORS, len(sums))) @ sums).T)
-        solved = self._divided(factor, right := np.concatenate(trials, axis=1))
+            mixes = to_device(random.normal(size=(_TRIAL_VECTORS, len(sums))))
+            trials.append(to_host(mixes @ sums).T)
+        right = np.concatenate(trials, axis=1)
+        solved = to_host(self._divided(factor, to_device(right)))
         norms, errors = (
             sums.reshape(-1, _TRIAL_VECTORS).mean(axis=1)
             for sums in (np.vecdot(right.T, solved.T), rounding @ solved**2)
