@@ -16,10 +16,11 @@ from actstore.cli import main
 from actstore.cli.app import build_app
 from actstore.probes import open_results
 from tests.support.reference import DOCS, PAGES
+from tests.support.slurm import FOR_SLURM
 
 README = DOCS.parent / "README.md"
 MANUAL = [README, *sorted(DOCS.glob("*.md"))]
-NOT_RUN = re.compile(r"# Not run by the tests: it (needs a (GPU|cluster|download)|starts a server)")
+NOT_RUN = re.compile(r"# Not run by the tests: it (needs a (GPU|download)|starts a server)")
 
 
 def blocks_of(page):
@@ -37,7 +38,7 @@ def run_page(page):
     names = {}
     for language, block in blocks_of(DOCS / page):
         assert language in ("python", "sh"), f"{page} has a block that would not be run:\n{block}"
-        if NOT_RUN.match(block):
+        if NOT_RUN.match(block) or FOR_SLURM in block:
             continue
         if language == "python":
             exec(block, names)

@@ -7,9 +7,12 @@ from typing import Any
 from crc32c import crc32c
 
 
-def checksum(data: Any) -> int:
-    """Of any contiguous buffer. Other threads run while a large one is summed."""
-    return crc32c(data)
+def checksum(*buffers: Any) -> int:
+    """Return the checksum of contiguous buffers put end to end. Other threads run while a large one is summed."""
+    total = 0
+    for buffer in buffers:
+        total = crc32c(buffer, total)
+    return total
 
 
 def joined_checksum(checksums: Sequence[int], size: int) -> int:

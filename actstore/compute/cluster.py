@@ -1,6 +1,5 @@
 """Where work runs: in this process, in local worker processes, or on a Dask cluster that is already up."""
 
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actstore.compute import gpus, nvidia
+from actstore.compute.arrays import JOBS_PER_GPU
 from actstore.compute.cores import usable_cores
 from actstore.compute.placement import Placement
 from actstore.compute.workers import local_workers
@@ -60,12 +60,24 @@ def open_cluster(
     if not n_workers:
         yield Cluster(None, chosen[0] if chosen else None, 1, usable_cores())
         return
+    gpus_of_workers = [[chosen[worker % len(chosen)]] if chosen else [] for worker in range(n_workers)]
+    with local_cluster(placement, library, gpus_of_workers, threads_per_worker) as cluster:
+        yield cluster
+
+
+@contextmanager
+def local_cluster(
+    placement: Placement, library: str | None, gpus_of_workers: Sequence[Sequence[int]], threads_on_cpu: int = 1
+) -> Iterator[Cluster]:
+    """Start a worker on this machine for each of these lists of GPUs. An empty list is for a worker on the CPU."""
+    n_workers = len(gpus_of_workers)
     cores = max(1, usable_cores() // n_workers)
-    with local_workers(gpus.visible_devices(chosen, n_workers), cores, 2 if chosen else threads_per_worker) as client:
-        if library and chosen and (problem := _first_gpu_problem(client, library)):
+    devices = [gpus.visible_devices(of_worker) for of_worker in gpus_of_workers]
+    uses_gpus = any(devices)
+    with local_workers(devices, cores, JOBS_PER_GPU if uses_gpus else threads_on_cpu) as client:
+        if library and uses_gpus and (problem := _first_gpu_problem(client, library)):
             raise gpus.unusable_gpus(placement.gpus, problem)
-        workers_per_gpu = math.ceil(n_workers / len(chosen)) if chosen else 1
-        yield Cluster(client, 0 if chosen else None, n_workers, cores, workers_per_gpu)
+        yield Cluster(client, 0 if uses_gpus else None, n_workers, cores, workers_per_gpu=devices.count(devices[0]))
 
 
 @contextmanager
@@ -105,7 +117,9 @@ def local_gpus(placement: Placement, library: str | None) -> list[int]:
         return chosen
     if placement.gpus is not None:
         raise gpus.unusable_gpus(placement.gpus, gpus.why_unusable(library, chosen[0]))
-    if chosen or nvidia.find_cards():
+    if nvidia.has_apple_gpu():
+        notify(f"{nvidia.APPLE_GPU}.")
+    elif chosen or nvidia.find_cards():
         notify(f"This machine has a GPU, but it is not used: {gpus.why_unusable(library)}.")
     return []
 

@@ -44,8 +44,13 @@ def describe(findings: dict[str, Any]) -> str:
     ]
     for card in findings["gpus"]:
         sizes = [format_bytes(card[name]) if card[name] is not None else "?" for name in ("free_bytes", "total_bytes")]
-        lines.append(("GPU", f"{card['name']}, {' free of '.join(sizes)}, driver {card['driver']}"))
-    if not findings["gpus"]:
+        description = f"{card['name']}, {' free of '.join(sizes)}, driver {card['driver']}"
+        if card["capability"]:
+            description += f", compute capability {card['capability'][0]}.{card['capability'][1]}"
+        lines.append(("GPU", description))
+    if nvidia.has_apple_gpu():
+        lines.append(("GPU", nvidia.APPLE_GPU))
+    elif not findings["gpus"]:
         lines.append(("GPU", "none that an NVIDIA driver reports"))
     for library, found in findings["libraries"].items():
         devices = f"GPU {', '.join(map(str, found['gpus']))}" if found["gpus"] else "the CPU"

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from actstore.compute import nvidia
@@ -76,6 +77,14 @@ def free_gpu_memory(gpus: list[int]) -> dict[int, int]:
     return {gpu: free.get(f"GPU-{card.uuid}") or card.total_memory for gpu, card in properties.items()}
 
 
+def oldest_capability(gpus: list[int]) -> nvidia.Capability:
+    """Return the lowest compute capability among these of PyTorch's GPUs."""
+    import torch
+
+    cards = [torch.cuda.get_device_properties(gpu) for gpu in gpus]
+    return min((card.major, card.minor) for card in cards)
+
+
 def wanted_gpus(gpus: Gpus, available: int) -> list[int]:
     if gpus == "none":
         return []
@@ -107,10 +116,7 @@ def unusable_gpus(gpus: Gpus, cause: str) -> ActstoreError:
     return ActstoreError(f"--gpus {gpus} was given, but {cause}. --gpus none computes on the CPU.")
 
 
-def visible_devices(gpus: list[int], n_workers: int) -> list[str]:
-    """Each worker's CUDA_VISIBLE_DEVICES: one GPU, in turn, out of those that this process was itself given."""
-    if not gpus:
-        return [""] * n_workers
+def visible_devices(gpus: Sequence[int]) -> str:
+    """Return CUDA_VISIBLE_DEVICES for a worker that gets these of the GPUs that this process was itself given."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus]
-    return [names[worker % len(names)] for worker in range(n_workers)]
+    return ",".join(visible.split(",")[gpu].strip() if visible else str(gpu) for gpu in gpus)

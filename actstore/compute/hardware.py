@@ -7,18 +7,24 @@ from dataclasses import dataclass, field
 from actstore.compute import gpus
 from actstore.compute.cluster import Cluster, count_local_workers, joined_cluster, local_gpus
 from actstore.compute.memory import free_memory
+from actstore.compute.nvidia import Capability
 from actstore.compute.placement import Placement
 
 UNLIMITED = sys.maxsize
+FAST_BFLOAT16 = (8, 0)  # the compute capability from which GPUs have instructions for it: the A100's
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """What each process that runs a model can use."""
+
     host_bytes: int
     gpu: int | None = None  # as that process numbers it
     gpu_bytes: int = 0
     n_workers: int = 0  # 0 where it is this process
     poolable_gpus: dict[int, int] = field(default_factory=dict)  # those that this process could share a model over
+    capability: Capability = (9, 0)  # of the oldest GPU. Where none can be asked, an H100 is assumed
+    workers_per_gpu: int = 1
 
 
 def survey(placement: Placement, *, assume_gpus: bool = False) -> Hardware:
@@ -35,10 +41,12 @@ def survey(placement: Placement, *, assume_gpus: bool = False) -> Hardware:
         return Hardware(host_bytes, n_workers=n_workers)
     free = gpus.free_gpu_memory(chosen)
     poolable = {} if placement.workers or len(chosen) < 2 else free
+    capability = gpus.oldest_capability(chosen)
     if not n_workers:
-        return Hardware(host_bytes, chosen[0], free[chosen[0]], 0, poolable)
+        return Hardware(host_bytes, chosen[0], free[chosen[0]], 0, poolable, capability)
     workers_per_gpu = -(-n_workers // len(chosen))
-    return Hardware(host_bytes, 0, min(free.values()) // workers_per_gpu, n_workers, poolable)
+    gpu_bytes = min(free.values()) // workers_per_gpu
+    return Hardware(host_bytes, 0, gpu_bytes, n_workers, poolable, capability, workers_per_gpu)
 
 
 def _of_workers(cluster: Cluster) -> Hardware:
@@ -53,4 +61,5 @@ def _of_workers(cluster: Cluster) -> Hardware:
     if cluster.gpu is None:
         return Hardware(host_bytes, n_workers=cluster.n_workers)
     gpu_bytes = min(memory[0] for memory in cluster.client.run(gpus.free_gpu_memory, [0]).values())
-    return Hardware(host_bytes, 0, gpu_bytes, cluster.n_workers)
+    capability = min(cluster.client.run(gpus.oldest_capability, [0]).values())
+    return Hardware(host_bytes, 0, gpu_bytes, cluster.n_workers, capability=capability)

@@ -1,12 +1,19 @@
 """What NVIDIA's driver says of this machine, whatever Python can use of it, and what to install to use it."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 
 _TIMEOUT_SECONDS = 20
 _FIRST_DRIVER_FOR = {13: 580, 12: 525}  # by CUDA version
+APPLE_GPU = "actstore computes on NVIDIA GPUs and on CPUs, and does not use an Apple GPU"
+Capability = tuple[int, int]  # a GPU's compute capability, such as (7, 0) for a V100
+_FIRST_GPU_FOR_CUDA_13 = (7, 5)
+_FIRST_GPU_FOR_PYPI_TORCH = (7, 0)  # in its builds for CUDA 12
 
 
 @dataclass(frozen=True)
@@ -16,21 +23,21 @@ class Card:
     driver: str
     total_bytes: int | None  # None where the driver does not say, as for memory that is shared with the host
     free_bytes: int | None
+    capability: Capability | None = None  # None where the driver is too old to say
 
 
 def find_cards() -> list[Card]:
     """Every GPU of the machine. Asking the driver's own program takes no memory on any of them."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-gpu=name,uuid,driver_version,memory.total,memory.free"]
-    try:
-        lines = subprocess.run(
-            [*query, "--format=csv,noheader,nounits"], capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
-        ).stdout.splitlines()
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    rows = [row for line in lines if len(row := line.rsplit(", ", 4)) == 5]
-    return [Card(name, uuid, driver, _bytes(total), _bytes(free)) for name, uuid, driver, total, free in rows]
+    # Asked apart, since an old driver refuses the whole query over a field that it does not know.
+    capabilities = {uuid: _capability(text) for uuid, text in _query("uuid", "compute_cap")}
+    return [
+        Card(name, uuid, driver, _bytes(total), _bytes(free), capabilities.get(uuid))
+        for name, uuid, driver, total, free in _query("name", "uuid", "driver_version", "memory.total", "memory.free")
+    ]
+
+
+def has_apple_gpu() -> bool:
+    return platform.system() == "Darwin" and platform.machine() == "arm64"
 
 
 def are_hidden() -> bool:
@@ -39,6 +46,8 @@ def are_hidden() -> bool:
 
 def remedy(library: str, cards: list[Card]) -> str:
     """What makes `torch` or `cupy` work on these cards."""
+    if has_apple_gpu():
+        return APPLE_GPU
     if not cards:
         return "No NVIDIA driver answers on this machine"
     if are_hidden():
@@ -47,11 +56,46 @@ def remedy(library: str, cards: list[Card]) -> str:
     cuda = next((cuda for cuda, first in _FIRST_DRIVER_FOR.items() if int(driver.split(".")[0]) >= first), None)
     if cuda is None:
         return f"The driver, {driver}, is too old for CUDA 12: update it to {_FIRST_DRIVER_FOR[12]} or later"
+    oldest_gpu = min((card.capability for card in cards if card.capability), default=_FIRST_GPU_FOR_CUDA_13)
+    if oldest_gpu < _FIRST_GPU_FOR_CUDA_13:
+        cuda = 12
     if library == "cupy":
         other = 12 if cuda == 13 else 13
         return f"Run `pip uninstall -y cupy-cuda{other}x; pip install 'cupy-cuda{cuda}x[ctk]>=14'`"
+    if oldest_gpu >= _FIRST_GPU_FOR_CUDA_13 and _cuda_of_torch() == cuda:
+        return (
+            f"PyTorch is already built for CUDA {cuda}, which suits this GPU and driver. "
+            "Unload any CUDA module and unset LD_LIBRARY_PATH, so that it finds its own libraries"
+        )
     wanted = "'torch>=2.11'" if cuda == 13 else "'torch>=2.9,<2.11'"  # PyPI's builds moved to CUDA 13 with 2.11
+    if oldest_gpu < _FIRST_GPU_FOR_PYPI_TORCH:
+        wanted += " --index-url https://download.pytorch.org/whl/cu126"
     return f"Run `pip uninstall -y torch; pip install {wanted}`"
+
+
+def _cuda_of_torch() -> int | None:
+    """Return the major version of CUDA that the PyTorch in this process was built for."""
+    torch = sys.modules.get("torch")
+    built_for = torch.version.cuda if torch else None
+    return int(built_for.split(".")[0]) if built_for else None
+
+
+def _query(*fields: str) -> list[list[str]]:
+    """Return these fields for each GPU. Only the first of them may contain a comma."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    try:
+        printed = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    rows = [line.rsplit(", ", len(fields) - 1) for line in printed.splitlines()]
+    return [row for row in rows if len(row) == len(fields)]
+
+
+def _capability(text: str) -> Capability | None:
+    match = re.fullmatch(r"([0-9]+)\.([0-9]+)", text)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def _bytes(mebibytes: str) -> int | None:

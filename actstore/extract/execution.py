@@ -168,7 +168,8 @@ def _checked_again(plan: ExtractionPlan, provenance: dict[str, Any], trial: Tria
 def _component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Point, str]) -> Component:
     dtype = "float32" if name in OUTPUTS else plan.recipe.dtype
     if dtype == "auto":
-        dtype = "float32" if trial.peaks[name] > _NEAR_FLOAT16_LIMIT else "float16"
+        cannot_overflow = name in trial.in_float16 and plan.recipe.pool != "sum"
+        dtype = "float16" if cannot_overflow or trial.peaks[name] <= _NEAR_FLOAT16_LIMIT else "float32"
         if dtype == "float32":
             notify(f"{name} reaches {trial.peaks[name]:,.0f}, near float16's limit: storing compressed float32.")
     return Component(
@@ -202,6 +203,7 @@ def _compute(
         notify(f"{saved.label} is already in {files.location}: nothing to do.")
         return
     batching, odd_texts = trial.batching(plan.batch_tokens), Counter[str]()
+    gathers_on_host = plan.gathers_on_host
     with progress_bar(f"Extracting {saved.label}", plan.estimate().tokens, "tokens") as bar:
         for wave in _waves(files, plan, unfinished, cluster):
             stretches: list[Stretch] = []
@@ -223,7 +225,7 @@ def _compute(
                 write_tree(files, saved, manifest)
             save_plan(files, saved)
             for turn in in_turns(stretches, saved.partition_rows):
-                engine.work_through(partial(write_stretches, files, saved, batching), turn, bar.update)
+                engine.work_through(partial(write_stretches, files, saved, batching, gathers_on_host), turn, bar.update)
         if manifest.is_segmented:  # only now, so that plain xarray never takes unwritten rows for NaN
             write_tree(files, saved, manifest)
     if odd_texts["words"]:

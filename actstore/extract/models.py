@@ -25,7 +25,7 @@ class Models(ExitStack):
     def __init__(self, model: Any, settings: ModelSettings, tokenizer: Any, *, dry_run: bool = False) -> None:
         super().__init__()
         self._model, self._settings, self._tokenizer, self.dry_run = model, settings, tokenizer, dry_run
-        self._clusters: dict[bool, Cluster] = {}
+        self._clusters: dict[object, Cluster] = {}  # by the plans' groups of GPUs
         self._loading = ExitStack()
         self._engines: dict[ModelSource, Engine] = {}
 
@@ -49,12 +49,12 @@ class Models(ExitStack):
 
         if source not in self._engines:
             self.unload()
-            if memory.pools_gpus not in self._clusters:
-                self._clusters[memory.pools_gpus] = self.enter_context(cluster_for(source, memory))
-                _require_shared(files, self._clusters[memory.pools_gpus])
+            if memory.gpu_groups not in self._clusters:
+                self._clusters[memory.gpu_groups] = self.enter_context(cluster_for(source, memory))
+                _require_shared(files, self._clusters[memory.gpu_groups])
                 self.push(self._loading)  # so that it is closed before its cluster
             self._loading.callback(source.forget_tokenizer)
-            cluster = self._clusters[memory.pools_gpus]
+            cluster = self._clusters[memory.gpu_groups]
             self._loading.push(lambda failure, *_: None if failure else source.clean_up())
             self._engines[source] = self._loading.enter_context(open_engine(source, memory, cluster))
             self._cluster = cluster

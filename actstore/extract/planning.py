@@ -31,6 +31,7 @@ from actstore.store.writer import has_tables, label_taken, require_recipe, store
 from actstore.store.zarr_tree import declared_rows
 
 _PARTITIONS_HELD = 3  # a batch may end in the next one while the last is still being written
+_LONGEST_TEXTS = 8  # by their bytes, which only roughly tell their tokens
 Layouts = dict[tuple[str, int], RowLayout]  # by tokenizer and segment
 
 
@@ -158,17 +159,24 @@ class ExtractionPlan:
         row_bytes = max(self._row_bytes(points, self.memory.compute_dtype) for points in (self.points, every_resid))
         asked = self.settings.max_memory_bytes
         rows = partition_rows_for(row_bytes, asked and asked // 8)
-        while (
-            rows > FEWEST_PARTITION_ROWS
-            and self._held_bytes(rows, self.memory.compute_dtype) > self.memory.room_for_rows
-        ):
+        # The size is for the store's life, so a small GPU has no say in it: see `gathers_on_host`.
+        room = self.memory.host_room_for_rows(self._demand)
+        while rows > FEWEST_PARTITION_ROWS and self._held_bytes(rows, self.memory.compute_dtype) > room:
             rows //= 2
         return rows
+
+    @property
+    def gathers_on_host(self) -> bool:
+        """Tell whether rows leave the GPU batch by batch, since whole partitions do not fit there."""
+        held_bytes = self._held_bytes(self.partition_rows, self.memory.compute_dtype)
+        return self.memory.gpu is not None and held_bytes > self.memory.device_room_for_rows(self._demand)
 
     @cached_property
     def batch_tokens(self) -> int:
         rows_per_token = len(self.lead.layout.rows) / len(self.lead.layout.tables["tokens"])
         held_per_token = self._row_bytes(self.points, self.memory.compute_dtype) * rows_per_token
+        if self.gathers_on_host:
+            held_per_token = 0
         return self.settings.batch_tokens or self.memory.batch_tokens(self._demand, held_per_token)
 
     def stretches(self, points: list[Point], first_row: int, layout: RowLayout, windows: Windows) -> Stretches | None:
@@ -191,7 +199,8 @@ class ExtractionPlan:
             factor = sum(words) / max(sum(words[: len(costs)]), 1)
             tokens, disk = int(tokens * factor), int(disk * factor)
         held = self._held_bytes(self.partition_rows, memory.compute_dtype)
-        on_device = memory.weight_bytes + held + self._demand.batch_bytes(min(self.batch_tokens, tokens))
+        on_device = memory.weight_bytes + memory.batch_bytes(self._demand, min(self.batch_tokens, tokens))
+        on_device += 0 if self.gathers_on_host else held
         on_device = min(on_device, self.settings.max_memory_bytes or on_device)
         if memory.gpu is None:
             return Estimate([label], tokens, disk, download, on_device, download)
@@ -262,8 +271,17 @@ class ExtractionPlan:
     @cached_property
     def _demand(self) -> Demand:
         least_rows = self._fixed_partition_rows or FEWEST_PARTITION_ROWS
-        longest = int(self.lead.windows.lengths.max())
+        later = [index for index in self.unfinished_segments(self.points) if index > self.lead.index]
+        longest = max([int(self.lead.windows.lengths.max()), *map(self._longest_window_of, later)])
         return Demand(self.source.architecture.width, longest, lambda dtype: self._held_bytes(least_rows, dtype))
+
+    def _longest_window_of(self, index: int) -> int:
+        """Tokenise a segment's few longest texts, so that one that cannot fit is refused now and not hours later."""
+        corpus = self.draft.read_segment(index)
+        sizes = corpus.texts["text"].str.encode("utf-8", "replace").str.len()
+        longest_texts = corpus.keep_texts((sizes.rank(method="first", ascending=False) <= _LONGEST_TEXTS).to_numpy())
+        n_tokens = self.source.align(longest_texts).tokens["text"].value_counts()
+        return min(int(max(n_tokens, default=0)), self.max_length)
 
     @property
     def _fixed_partition_rows(self) -> int | None:

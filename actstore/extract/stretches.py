@@ -17,7 +17,10 @@ from actstore.points import Point
 from actstore.store.inventory import partitions_of
 
 _MOST_RERUN = 0.08  # a text on both sides of a cut is run twice, so no cut may add more than this share
-_FEWEST_BATCHES = 8  # since a stretch's last one is not full
+_ENOUGH_BATCHES = 8  # for a stretch's last batch, which is not full, to cost little
+# A GPU's batches are so large that a small corpus would be only a few such stretches, and leave workers idle.
+_WANTED_STRETCHES = 16
+_FEWEST_TOKENS = 16_000
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,11 @@ class Stretches:
         partitions = partitions_of(range(first_row, first_row + len(rows)), partition_rows)
         needed = {partition: np.unique(windows.supplying(self._rows_of(partition).members)) for partition in partitions}
         # Looking further ahead than a partition would keep more than two of them open.
-        self._lookahead = self._tokens_in(np.unique(np.concatenate([*needed.values()]))) * partition_rows // len(rows)
+        all_tokens = self._tokens_in(np.unique(np.concatenate([*needed.values()])))
+        self._lookahead = all_tokens * partition_rows // len(rows)
+        enough_tokens = min(_ENOUGH_BATCHES * batch_tokens, max(all_tokens // _WANTED_STRETCHES, _FEWEST_TOKENS))
         self._work: list[tuple[list[int], list[np.ndarray]]] = []
-        for together in self._cut(needed, _FEWEST_BATCHES * batch_tokens):
+        for together in self._cut(needed, enough_tokens):
             if lacking := [partition for partition in together if partition in missing]:
                 numbers = np.unique(np.concatenate([needed[partition] for partition in together]))
                 is_wanted = np.isin(numbers, np.concatenate([needed[partition] for partition in lacking]))

@@ -1,22 +1,25 @@
-"""Takes finished rows from the device to the store, through host buffers that are used again and again."""
+"""Encodes finished rows on their device and takes them to the store, through host buffers that are reused."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from actstore.extract.stretches import Stretch
-from actstore.models.classes import dtype_name
 from actstore.models.gathering import Parcel, RowFormat, gather_rows
 from actstore.models.loaded import Advance, LoadedModel, require_finite
 from actstore.models.text.batching import Batching
 from actstore.points import Point
+from actstore.store import bfloat16
+from actstore.store.chunks import EncodedRows, takes_bfloat16_blocks
 from actstore.store.files import Files
+from actstore.store.packing import Scaling
 from actstore.store.partitions import PartitionWriter
 from actstore.store.plan import ModelPlan
 
@@ -25,15 +28,20 @@ def write_stretches(
     files: Files,
     plan: ModelPlan,
     batching: Batching,
+    gathers_on_host: bool,
     model: LoadedModel,
     stretches: Iterable[Stretch],
     advance: Advance,
 ) -> None:
     with PartitionWriter(files, plan) as writer:
-        receiver = _ToStore(writer, min(plan.partition_rows, plan.n_rows))
+        receiver = ToStore(writer, plan)
+        encoded = [
+            name for name, stored in plan.components.items() if stored.is_packed or takes_bfloat16_blocks(stored)
+        ]
+        gathered_as = replace(row_format(plan), keeps_bfloat16=encoded, on_host=gathers_on_host)
         for stretch in stretches:
             of_stretch = replace(batching, lookahead=stretch.lookahead)
-            gather_rows(model, stretch.lots, stretch.parcels, row_format(plan), of_stretch, receiver, advance)
+            gather_rows(model, stretch.lots, stretch.parcels, gathered_as, of_stretch, receiver, advance)
 
 
 def row_format(plan: ModelPlan) -> RowFormat:
@@ -56,7 +64,8 @@ class _HostBuffers:
         if whole is None and pinned:
             whole = torch.empty((self._rows, shape[1]), dtype=dtype, pin_memory=True)
         elif whole is None:
-            whole = torch.from_numpy(np.empty((self._rows, shape[1]), dtype_name(dtype)))  # NumPy asks for huge pages
+            memory = np.empty((self._rows, shape[1] * dtype.itemsize), np.uint8)  # NumPy asks for huge pages
+            whole = torch.from_numpy(memory).view(dtype)
         self._lent[whole.data_ptr()] = whole
         return whole[: shape[0]]
 
@@ -68,56 +77,103 @@ class _HostBuffers:
         self._lent.clear()
 
 
-class _ToStore:
-    def __init__(self, writer: PartitionWriter, partition_rows: int) -> None:
+class RowEncoder:
+    """Makes the bytes that the store holds on the rows' own device, so that the host only checksums and writes them."""
+
+    def __init__(self, plan: ModelPlan, new_buffer: Callable[..., torch.Tensor]) -> None:
+        self._components, self._new_buffer = plan.components, new_buffer
+        # Copied to a GPU once each, since such a copy waits for the forward pass.
+        self._scaling_on = cache(self._scaling_on_device)
+        self._empty_block_on = cache(lambda width, device: torch.tensor(bfloat16.empty_block(width), device=device))
+
+    def encode(self, point: Point, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the rows as they are stored, and their mean error. Rows of a plain type are returned themselves."""
+        component = self._components[point[0]]
+        if component.is_packed:
+            packed = self._new_buffer((len(rows), component.row_bytes), torch.int8, rows.device)
+            return packed, self._scaling_on(point, rows.device).pack_into(rows, packed, torch)
+        no_error = torch.zeros((), device=rows.device)
+        if rows.dtype != torch.bfloat16:
+            return rows, no_error
+        empty_block = self._empty_block_on(component.width, rows.device)
+        blocks = self._new_buffer((len(rows), len(empty_block)), torch.uint8, rows.device)
+        blocks[:] = empty_block
+        bfloat16.fill_blocks(rows.view(torch.uint8).view(*rows.shape, 2), blocks)
+        return blocks, no_error
+
+    def _scaling_on_device(self, point: Point, device: torch.device) -> Scaling:
+        scaling = Scaling.parse(self._components[point[0]].scalings[str(point[1])])
+        return Scaling(torch.tensor(scaling.centre, device=device), torch.tensor(scaling.spread, device=device))
+
+
+class ToStore:
+    """The receiver that hands gathered rows to a store's writer."""
+
+    def __init__(self, writer: PartitionWriter, plan: ModelPlan) -> None:
+        most_rows = min(plan.partition_rows, plan.n_rows)
         self._writer = writer
-        self._buffers, self._pinned = _HostBuffers(partition_rows), _HostBuffers(partition_rows)
+        self._buffers, self._pinned = _HostBuffers(most_rows), _HostBuffers(most_rows)
+        self._encoder = RowEncoder(plan, partial(_new_buffer, self._buffers))
         self._copy_streams: dict[torch.device, Any] = {}
 
     def buffer(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        if device.type == "cpu":
-            return self._buffers.take(shape, dtype, pinned=False)
-        return torch.empty(shape, dtype=dtype, device=device)
+        return _new_buffer(self._buffers, shape, dtype, device)
 
     def receive(self, parcel: Parcel, point: Point, rows: torch.Tensor, extremes: torch.Tensor) -> None:
+        encoded, error = self._encoder.encode(point, rows)
+        if encoded is not rows and rows.is_cpu:
+            self._buffers.give_back(rows)
+        self.submit(parcel, point, encoded, torch.cat([extremes.float(), error[None]]))
+
+    def submit(self, parcel: Parcel, point: Point, rows: torch.Tensor, summary: torch.Tensor) -> None:
+        """Take encoded rows to the host and write them. `summary` is their two extremes and their mean error."""
         if rows.is_cpu:
-            arrival = _once_arrived(point, rows, extremes, None, self._buffers)
+            arrival = _once_arrived(point, rows, summary, None, self._buffers)
         elif rows.is_cuda:
-            arrival = _once_arrived(point, *self._start_copy(rows, extremes), self._pinned)
+            arrival = _once_arrived(point, *self._start_copy(rows, summary), self._pinned)
         else:
             on_host = self._buffers.take(rows.shape, rows.dtype, pinned=False).copy_(rows)
-            arrival = _once_arrived(point, on_host, extremes.cpu(), None, self._buffers)
+            arrival = _once_arrived(point, on_host, summary.cpu(), None, self._buffers)
         self._writer.submit(parcel.number, point, arrival, parcel.points)
 
     def start_over(self) -> None:
         self._writer.start_over()
         self._buffers.forget_lent()
 
-    def _start_copy(self, rows: torch.Tensor, extremes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    def _start_copy(self, rows: torch.Tensor, summary: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Any]:
         """On a stream of its own, so that the forward pass goes on meanwhile."""
         if rows.device not in self._copy_streams:
             self._copy_streams[rows.device] = torch.cuda.Stream(rows.device)
         stream = self._copy_streams[rows.device]
         host_rows = self._pinned.take(rows.shape, rows.dtype, pinned=True)
-        host_extremes = torch.empty(extremes.shape, dtype=extremes.dtype, pin_memory=True)
+        host_summary = torch.empty(summary.shape, dtype=summary.dtype, pin_memory=True)
         stream.wait_stream(torch.cuda.current_stream(rows.device))
         with torch.cuda.stream(stream):
-            for on_host, on_device in ((host_rows, rows), (host_extremes, extremes)):
+            for on_host, on_device in ((host_rows, rows), (host_summary, summary)):
                 on_host.copy_(on_device, non_blocking=True)
                 on_device.record_stream(stream)  # or the forward pass could be given its memory too soon
             copied = torch.cuda.Event(blocking=True)  # so that a writer sleeps on it, and does not spin
             copied.record(stream)
-        return host_rows, host_extremes, copied
+        return host_rows, host_summary, copied
+
+
+def _new_buffer(
+    on_host: _HostBuffers, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    if device.type == "cpu":
+        return on_host.take(shape, dtype, pinned=False)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 @contextmanager
 def _once_arrived(
-    point: Point, rows: torch.Tensor, extremes: torch.Tensor, copied: Any, lender: _HostBuffers
-) -> Iterator[np.ndarray]:
+    point: Point, rows: torch.Tensor, summary: torch.Tensor, copied: Any, lender: _HostBuffers
+) -> Iterator[np.ndarray | EncodedRows]:
     if copied:
         copied.synchronize()
     try:
-        require_finite(point, extremes.numpy())
-        yield rows.numpy()
+        *extremes, error = summary.tolist()
+        require_finite(point, np.array(extremes))
+        yield rows.numpy() if rows.is_floating_point() else EncodedRows(rows.numpy(), error)
     finally:
         lender.give_back(rows)

@@ -2,11 +2,15 @@
 
 import hashlib
 import json
+import math
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from safetensors import safe_open
 
 from actstore.messages import ActstoreError, unknown_choice
 from actstore.models import hub
@@ -16,6 +20,7 @@ from actstore.options import Names, parse_names
 _WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
 _TOKENIZER_PATTERNS = ("tokenizer*", "vocab.*", "*.model")
 _NOT_BASE_WEIGHTS = ("adapter_", "training_args")
+_FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # as safetensors spells them
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,13 @@ class Checkpoint:
         paths = [path for folder in folders for path in folder.glob("*.*" if folder == self.folder else "tokenizer*")]
         files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
         return hashlib.sha256(repr((str(self.folder), files)).encode()).hexdigest()[:40]
+
+    def dtype_of_weights(self) -> str:
+        """Return the floating-point type that most weights are saved in, from the safetensors headers alone."""
+        counts = _count_weights_by_type(self.folder)
+        if not counts and self.commit and not self.offline:
+            counts = Counter(hub.count_weights_by_type(self.location, self.commit))
+        return _FLOAT_TYPES[max(_FLOAT_TYPES, key=lambda name: counts[name])]
 
     def delete_download(self) -> None:
         if self.commit:
@@ -131,6 +143,17 @@ def _find(name: str, patterns: list[str]) -> list[Checkpoint]:
         cause = f"{name} has no {wanted}" if name and folder.exists() else f"There is no folder {name}"
         raise ActstoreError(f"{cause}. Give a folder written by save_pretrained, a Hub id or a short name.")
     return _hub_checkpoints(name, patterns)
+
+
+def _count_weights_by_type(folder: Path) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for path in folder.glob("*.safetensors"):
+        if path.name.startswith(_NOT_BASE_WEIGHTS):
+            continue
+        with safe_open(path, "numpy") as file:
+            for weight in map(file.get_slice, file.keys()):
+                counts[weight.get_dtype()] += math.prod(weight.get_shape())
+    return counts
 
 
 def _holds(folder: Path, patterns: Iterable[str]) -> bool:

@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 import transformers
+from packaging.version import Version
 from transformers.models.auto import modeling_auto
 
-from actstore.models.architecture import is_causal
-from actstore.models.capacity import WeightCounts
+from actstore.models.architecture import Architecture, is_causal
+from actstore.models.footprint import Attention, Footprint, Quantisation
+
+# Models that were trained in bfloat16, and whose activations are known to pass float16's limit.
+_OVERFLOWING_FLOAT16 = ("gemma", "gpt_oss", "glm4", "t5", "mt5", "umt5")
 
 
 def model_class(config: Any, with_head: bool) -> Any:
@@ -44,19 +48,38 @@ def empty_model(loader: Any, config: Any, trust_remote_code: bool = False) -> An
         return untrained_model(loader, copy.deepcopy(config), trust_remote_code)
 
 
-def count_weights(loaded: Any, config: Any) -> WeightCounts:
-    """`loaded` is an empty model of the class that will be loaded."""
+def footprint_of(loaded: Any, config: Any, saved_dtype: str, attention: Attention) -> Footprint:
+    """Count a checkpoint's weights. `loaded` is an empty model of the class that will be loaded."""
     saved = empty_model(saved_class(config), config) if saved_class(config) else loaded
     embeddings = [module for module in loaded.modules() if isinstance(module, torch.nn.Embedding)]
     blocks = [block for module in loaded.modules() if isinstance(module, torch.nn.ModuleList) for block in module]
     modules = [module for module in (*embeddings, *blocks) if module is not None] or [loaded]
-    return WeightCounts(
+    n_in_embeddings = sum(module.weight.numel() for module in embeddings)
+    return Footprint(
         loaded=loaded.num_parameters(),
         saved=saved.num_parameters(),
-        embeddings=sum(module.weight.numel() for module in embeddings),
         largest_module=max(sum(weight.numel() for weight in module.parameters()) for module in modules),
-        saved_dtype=dtype_name(config.dtype or torch.float32),
-        quantised_bits=_quantised_bits(quantisation_of(config)),
+        saved_dtype=saved_dtype,
+        quantisation=_describe_quantisation(loaded, config, n_in_embeddings),
+        attention=attention,
+        overflows_float16=config.model_type.startswith(_OVERFLOWING_FLOAT16),
+    )
+
+
+def describe_attention(model: Any, architecture: Architecture, *, forced_eager: bool = False) -> Attention:
+    """Describe the attention of a model, which may be an empty one."""
+    text = model.config.get_text_config()
+    implementation = "eager" if forced_eager else text._attn_implementation
+    has_attention = any("Attention" in type(module).__name__ for module in model.modules())
+    if not has_attention or implementation not in ("eager", "sdpa"):
+        return Attention()
+    has_grouped_queries = any(getattr(module, "num_key_value_groups", 1) > 1 for module in model.modules())
+    return Attention(
+        heads=architecture.heads or 0,
+        is_eager=implementation == "eager",
+        has_sinks=any(name.endswith(".sinks") for name, _ in model.named_parameters()),
+        has_sliding_window=architecture.local_length is not None,
+        needs_flash=has_grouped_queries and Version(torch.__version__).release < (2, 14),
     )
 
 
@@ -74,13 +97,33 @@ def quantisation_name(config: Any) -> str | None:
     """Such as `gptq, 4 bits`."""
     if not (quantisation := quantisation_of(config)):
         return None
-    method = quantisation.get("quant_method", "bitsandbytes")
-    return f"{getattr(method, 'value', method)}, {_quantised_bits(quantisation):g} bits"
+    return f"{_quantisation_method(quantisation)}, {_quantised_bits(quantisation):g} bits"
 
 
-def _quantised_bits(quantisation: dict[str, Any]) -> float | None:
-    if not quantisation:
+def _describe_quantisation(model: Any, config: Any, n_in_embeddings: int) -> Quantisation | None:
+    settings = quantisation_of(config)
+    if not settings:
         return None
+    method, bits = _quantisation_method(settings), _quantised_bits(settings)
+    if method != "mxfp4":
+        return Quantisation(method, bits, model.num_parameters() - n_in_embeddings)
+    # MXFP4 is applied only to the experts, whose weights are stacks of matrices.
+    n_in_experts = sum(weight.numel() for weight in model.parameters() if weight.ndim == 3)
+    return Quantisation(method, bits, n_in_experts, _missing_for_mxfp4())
+
+
+def _missing_for_mxfp4() -> str | None:
+    if not transformers.utils.is_kernels_available():
+        return "kernels"
+    return None if transformers.utils.is_triton_available("3.5.0") else "triton"
+
+
+def _quantisation_method(quantisation: dict[str, Any]) -> str:
+    method = quantisation.get("quant_method", "bitsandbytes")
+    return str(getattr(method, "value", method))
+
+
+def _quantised_bits(quantisation: dict[str, Any]) -> float:
     is_four_bits = quantisation.get("load_in_4bit") or "4" in str(quantisation.get("quant_method"))
     groups = (quantisation.get("config_groups") or {}).values()
     by_group = [(group.get("weights") or {}).get("num_bits", 8) for group in groups]

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from actstore.compute.cluster import Cluster, open_cluster, this_process
+from actstore.compute.cluster import Cluster, local_cluster, open_cluster, this_process
 from actstore.compute.cores import allowed_cores, limited_torch_threads
 from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.memory import explaining_lack_of_memory
@@ -36,7 +36,9 @@ class Engine(Protocol):
 
 
 def cluster_for(source: ModelSource, memory: MemoryPlan) -> AbstractContextManager[Cluster]:
-    if isinstance(source, SavedModel) and not memory.pools_gpus:
+    if len(memory.gpu_groups) > 1:
+        return local_cluster(source.settings, "torch", memory.gpu_groups)
+    if isinstance(source, SavedModel) and not memory.gpu_groups:
         # While one of a worker's threads waits for the disk, the other runs the model.
         return open_cluster(source.settings, "torch", threads_per_worker=2)
     return this_process([gpu for gpu in memory.weight_limits or [memory.gpu] if isinstance(gpu, int)])

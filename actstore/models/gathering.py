@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -35,6 +35,8 @@ class RowFormat:
     pool: str | None
     widths: Mapping[str, int]  # by component
     dtypes: Mapping[str, str]
+    keeps_bfloat16: Collection[str] = ()  # the components whose rows stay in bfloat16, if they are computed in it
+    on_host: bool = False  # for a GPU that has no room for the rows
 
 
 class Receiver(Protocol):
@@ -105,6 +107,7 @@ class _Share(NamedTuple):
 class _Gatherer:
     def __init__(self, parcels: Sequence[Parcel], row_format: RowFormat, receiver: Receiver, advance: Advance) -> None:
         self._parcels, self._advance = parcels, advance
+        self._on_host = row_format.on_host
         self._open = {index: _OpenParcel(parcel, row_format, receiver) for index, parcel in enumerate(parcels)}
         self._waiting = np.array([len(parcel.rows.members) for parcel in parcels])
         tokens = np.concatenate([parcel.rows.members for parcel in parcels])
@@ -135,6 +138,8 @@ class _Gatherer:
         by_device: dict[torch.device, torch.Tensor] = {}
 
         def emit(point: Point, values: torch.Tensor) -> None:
+            if self._on_host:
+                values = values.cpu()
             if values.device not in by_device:
                 by_device[values.device] = on_host.to(values.device)
             for share in shares:
@@ -164,14 +169,14 @@ class _OpenParcel:
     def add(self, point: Point, values: torch.Tensor, places: torch.Tensor, rows: torch.Tensor) -> None:
         """Copies at once, since the model may go on to change `values` in place."""
         if point not in self._buffers:
-            self._buffers[point] = self._new_buffer(point, values.device)
+            self._buffers[point] = self._new_buffer(point, values.device, values.dtype)
         buffer = self._buffers[point]
         if self._pool in ("mean", "sum"):
             buffer.index_add_(0, rows, values.index_select(0, places).float())
         elif self._pool == "max":
             picked = values.index_select(0, places).float()
             buffer.scatter_reduce_(0, rows[:, None].expand_as(picked), picked, "amax")
-        elif values.is_cpu:
+        elif values.is_cpu and buffer.dtype != torch.bfloat16:
             _copy_on_cpu(values.detach(), places.numpy(), buffer.numpy(), rows.numpy())
         else:
             buffer.index_copy_(0, rows, values.index_select(0, places).to(buffer.dtype))
@@ -192,15 +197,16 @@ class _OpenParcel:
             rows.masked_fill_(sizes == 0, torch.nan)
         self._receiver.receive(self._parcel, point, rows, extremes)
 
-    def _new_buffer(self, point: Point, device: torch.device) -> torch.Tensor:
+    def _new_buffer(self, point: Point, device: torch.device, computed_in: torch.dtype | None = None) -> torch.Tensor:
         if not self._pool:
-            return self._stored_buffer(point, device)
+            keeps_type = computed_in == torch.bfloat16 and point[0] in self._format.keeps_bfloat16
+            return self._stored_buffer(point, device, computed_in if keeps_type else None)
         start = -torch.inf if self._pool == "max" else 0
         return torch.full((len(self._sizes), self._format.widths[point[0]]), start, dtype=torch.float32, device=device)
 
-    def _stored_buffer(self, point: Point, device: torch.device) -> torch.Tensor:
+    def _stored_buffer(self, point: Point, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
         shape = len(self._sizes), self._format.widths[point[0]]
-        return self._receiver.buffer(shape, getattr(torch, self._format.dtypes[point[0]]), device)
+        return self._receiver.buffer(shape, dtype or getattr(torch, self._format.dtypes[point[0]]), device)
 
 
 def _copy_on_cpu(values: torch.Tensor, places: np.ndarray, buffer: np.ndarray, rows: np.ndarray) -> None:
@@ -220,6 +226,8 @@ def _copy_on_cpu(values: torch.Tensor, places: np.ndarray, buffer: np.ndarray, r
 
 def _extremes(rows: torch.Tensor) -> torch.Tensor:
     """Two values that are finite only if all are."""
+    if rows.dtype == torch.bfloat16:
+        return torch.stack(torch.aminmax(rows)).float()
     if not rows.is_cpu:
         return torch.stack(torch.aminmax(rows))
     # As integers, infinity and NaN are the largest of their sign. That needs no conversion and no further thread.

@@ -74,6 +74,13 @@ def _download_if_there(name: str, file: str, revision: str | None) -> Path | Non
     return None
 
 
+def count_weights_by_type(name: str, commit: str) -> dict[str, int]:
+    """Read the headers of a repository's safetensors files, if it has any, without downloading the weights."""
+    with explaining_hub_errors(name, commit), suppress(hub_errors.NotASafetensorsRepoError):
+        return dict(hub.get_safetensors_metadata(hub_id(name), revision=commit).parameter_count.items())
+    return {}
+
+
 def delete_download(commit: str) -> None:
     hub.scan_cache_dir().delete_revisions(commit).execute()
 

@@ -14,9 +14,18 @@ import transformers
 from actstore.compute.memory import explaining_lack_of_memory
 from actstore.messages import ActstoreError, notify
 from actstore.models.architecture import Architecture, first_position_in
-from actstore.models.capacity import MemoryPlan, WeightCounts
+from actstore.models.capacity import MemoryPlan
 from actstore.models.checkpoints import Checkpoint
-from actstore.models.classes import count_weights, empty_model, model_class, quantisation_of, untrained_model
+from actstore.models.classes import (
+    describe_attention,
+    dtype_name,
+    empty_model,
+    footprint_of,
+    model_class,
+    quantisation_of,
+    untrained_model,
+)
+from actstore.models.footprint import Footprint
 from actstore.models.hub import explaining_hub_errors
 from actstore.models.kernels import fuse_activation
 from actstore.models.names import step_of
@@ -86,13 +95,16 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any, trust_remote_code: bool)
 
 
 def outline(
-    checkpoint: Checkpoint, config: Any, trust_remote_code: bool, with_head: bool
-) -> tuple[Architecture, WeightCounts]:
-    """All that a config says, through a model without weights."""
+    checkpoint: Checkpoint, config: Any, settings: ModelSettings, with_head: bool
+) -> tuple[Architecture, Footprint]:
+    """Describe a checkpoint through a model without weights."""
     with explaining_failures(checkpoint):
         _require_known_quantisation(checkpoint, config)
-        empty = empty_model(model_class(config, with_head), config, trust_remote_code)
-        return Architecture.of(config, first_position_in(empty)), count_weights(empty, config)
+        empty = empty_model(model_class(config, with_head), config, settings.trust_remote_code)
+        architecture = Architecture.of(config, first_position_in(empty))
+        attention = describe_attention(empty, architecture, forced_eager=_needs_eager_attention(config, settings))
+        saved_dtype = dtype_name(config.dtype) if config.dtype else checkpoint.dtype_of_weights()
+        return architecture, footprint_of(empty, config, saved_dtype, attention)
 
 
 def load_weights(
@@ -108,9 +120,10 @@ def load_weights(
     if backend == "hf":
         fuse_activation(config)
     options = {"dtype": getattr(torch, memory.compute_dtype), "trust_remote_code": settings.trust_remote_code}
-    # Only eager attention applies Gemma-2's soft cap, and TransformerLens hooks into no other.
-    if backend == "transformer-lens" or getattr(config.get_text_config(), "attn_logit_softcapping", None):
+    if _needs_eager_attention(config, settings):
         options["attn_implementation"] = "eager"
+    if memory.dequantises:
+        _ask_to_dequantise(config)
     with explaining_failures(checkpoint), torch.random.fork_rng(devices=[]), _without_adapter(checkpoint) as location:
         loader = model_class(config, with_head=needs_head or backend != "hf")
         torch.manual_seed(0)
@@ -130,6 +143,19 @@ def load_weights(
         raise ActstoreError(f"{checkpoint.location} lacks weights that its language-model output needs.")
     _refuse_untrained_layers(checkpoint, model, missing)
     return model.eval(), missing
+
+
+def _needs_eager_attention(config: Any, settings: ModelSettings) -> bool:
+    """Only eager attention applies Gemma-2's soft cap, and TransformerLens hooks into no other."""
+    has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return settings.backend == "transformer-lens" or bool(has_soft_cap)
+
+
+def _ask_to_dequantise(config: Any) -> None:
+    """Hold transformers to the plan. It judges by the machine's first GPU, whatever device the model is for."""
+    quantisation = quantisation_of(config)
+    if quantisation.get("quant_method") in ("fp8", "mxfp4"):
+        config.quantization_config = quantisation | {"dequantize": True}
 
 
 @contextmanager

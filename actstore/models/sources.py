@@ -19,6 +19,7 @@ import torch
 from accelerate.utils import align_module_device
 
 from actstore.compute.cores import limit_tokenizer_threads
+from actstore.compute.gpus import oldest_capability
 from actstore.compute.hardware import Hardware, survey
 from actstore.compute.memory import free_memory
 from actstore.corpus.alignment import Alignment
@@ -31,10 +32,11 @@ from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.lens import LensRunner, wrap_in_bridge
 from actstore.models.backends.runner import Runner
 from actstore.models.backends.tracing import TraceRunner, wrap_in_envoy
-from actstore.models.capacity import Demand, MemoryPlan, WeightCounts, plan_memory
+from actstore.models.capacity import Demand, MemoryPlan, plan_memory, refusing_too_long_text
 from actstore.models.checkpoints import Checkpoint, find_checkpoints
-from actstore.models.classes import dtype_name, quantisation_name
+from actstore.models.classes import describe_attention, dtype_name, quantisation_name
 from actstore.models.fingerprints import fingerprints
+from actstore.models.footprint import Footprint
 from actstore.models.kernels import use_fast_kernels
 from actstore.models.loaded import LoadedModel
 from actstore.models.names import check_label, default_label, step_of, stored_label
@@ -148,7 +150,7 @@ class ModelSource(ABC):
         return {name: version(name) for name in names}
 
     def input_embeddings(self) -> np.ndarray:
-        demand = Demand(self.architecture.width, 0, lambda _: 0)
+        demand = Demand(self.architecture.width, 0)
         memory = self.plan_memory(demand, Hardware(free_memory()), self.compute_dtype)
         memory.announce(self.label)
         with self.loaded(memory) as model:
@@ -204,7 +206,7 @@ class SavedModel(ModelSource):
 
     @property
     def download_bytes(self) -> int:  # type: ignore[override]
-        return self._weights.download_bytes if self._downloads else 0
+        return self._footprint.download_bytes if self._downloads else 0
 
     def load_tokenizer(self) -> Any:
         if self._given_tokenizer is not None:
@@ -225,7 +227,7 @@ class SavedModel(ModelSource):
         return survey(self.settings, assume_gpus=assume_gpus)
 
     def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
-        return plan_memory(self._weights, demand, hardware, self.settings, compute_dtype)
+        return plan_memory(self._footprint, demand, hardware, self.settings, compute_dtype)
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
@@ -253,13 +255,13 @@ class SavedModel(ModelSource):
             self._checkpoint.delete_download()
 
     @property
-    def _weights(self) -> WeightCounts:
+    def _footprint(self) -> Footprint:
         return self._outline[1]
 
     @cached_property
-    def _outline(self) -> tuple[Architecture, WeightCounts]:
+    def _outline(self) -> tuple[Architecture, Footprint]:
         with_head = self.with_head or self.backend != "hf"
-        return loading.outline(self._checkpoint, self.config, self.settings.trust_remote_code, with_head)
+        return loading.outline(self._checkpoint, self.config, self.settings, with_head)
 
 
 class CallersModel(ModelSource):
@@ -328,12 +330,16 @@ class CallersModel(ModelSource):
         if not gpus:
             return Hardware(free_memory())
         torch.cuda.empty_cache()
-        return Hardware(free_memory(), min(gpus), min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus))
+        gpu_bytes = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
+        return Hardware(free_memory(), min(gpus), gpu_bytes, capability=oldest_capability(sorted(gpus)))
 
     def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
         weight_bytes = sum(weight.numel() * weight.element_size() for weight in self._module.parameters())
         room = hardware.host_bytes if hardware.gpu is None else hardware.gpu_bytes
-        return MemoryPlan(dtype_name(self._module.dtype), hardware.gpu, weight_bytes, room, hardware.host_bytes)
+        dtype = dtype_name(self._module.dtype)
+        pair_bytes = describe_attention(self._module, self.architecture).bytes_per_token_pair(dtype, hardware)
+        plan = MemoryPlan(dtype, hardware.gpu, weight_bytes, room, hardware.host_bytes, pair_bytes)
+        return refusing_too_long_text(plan, demand)
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:

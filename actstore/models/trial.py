@@ -16,8 +16,8 @@ from actstore.models.engines import Engine
 from actstore.models.identity import Identity, sketch, sketch_name
 from actstore.models.layers import wanted_points, without_absent
 from actstore.models.loaded import LoadedModel
-from actstore.models.neighbours import NeighbourTrial, pack_widths
-from actstore.models.proofs import needed_to_prove, prove
+from actstore.models.neighbours import NeighbourTrial, pack_widths, points_to_compare
+from actstore.models.proofs import Values, needed_to_prove, prove
 from actstore.models.sources import ModelSource
 from actstore.models.text.batching import PACK_WIDTH, Batch, Batching
 from actstore.models.text.windows import Window, Windows
@@ -41,6 +41,7 @@ class Trial:
     widths: dict[str, int]
     heads: int | None  # of `attn`
     peaks: dict[str, float]  # the largest magnitude seen
+    in_float16: set[str]  # the components that the model itself computes in float16
     allowed_batching: Batching
     notices: list[str]
 
@@ -121,33 +122,47 @@ def _run_trial(
 
     n_texts = _TEXTS if runner.dtype.itemsize < 4 else _TEXTS_IN_FLOAT32
     *others, text = _trial_windows(sample, n_texts, min(pack_widths(model), default=PACK_WIDTH))
-    # In 16 bits, a fault of batching stands out from rounding best after one block.
-    compared = {*points, *([("resid", 1)] if any(layer > 1 for _, layer in points) else [])}
+    compared = points_to_compare(model, points)
     alone = model.capture(Batch.of([[text]]), {*compared, *needed_to_prove(runner, points)})
     prove(model, points, alone)
 
     neighbours = NeighbourTrial(model, text, others, {point: alone[point] for point in compared})
-    packs = neighbours.packs(longest)
-    pads = packs or neighbours.pads()
+    pads = neighbours.pads()
+    packs = pads and neighbours.packs(longest)
     if neighbours.changed_values:
         layout = "sorted by length" if pads else "of equal length"
         notices.append(f"Batching changed this model's values in a trial, so batches will hold texts {layout}: slower.")
-    peaks: dict[str, float] = {}
-    for (component, _), values in neighbours.together.items():
-        peaks[component] = max(peaks.get(component, 0.0), float(np.abs(values).max()))
+    sketched = {*points, ("resid", 1)} & compared
     widths, switches = pack_widths(model) if packs else (), runner.architecture.length_switches
     return Trial(
-        identity=_identity(model, compared),
+        identity=_identity(model, sketched),
         device=runner.device.type,
         points=wanted,
         axes=axes,
         absent=absent,
         widths={component: alone[component, layer].shape[1] for component, layer in points},
         heads=next((_head_shape(runner, layer)[0] for component, layer in points if component == "attn"), None),
-        peaks=peaks,
+        peaks=_peaks({point: neighbours.together[point] for point in points}),
+        in_float16=_computed_in_float16(model, neighbours.together),
         allowed_batching=Batching(0, widths, pads, length_switches=switches),
         notices=notices,
     )
+
+
+def _peaks(values: Values) -> dict[str, float]:
+    peaks: dict[str, float] = {}
+    for (component, _), of_point in values.items():
+        peaks[component] = max(peaks.get(component, 0.0), float(np.abs(of_point).max()))
+    return peaks
+
+
+def _computed_in_float16(model: LoadedModel, values: Values) -> set[str]:
+    """Return the components whose values are all float16. A float16 model may keep some, such as T5's, in float32."""
+    if model.compute_dtype != "float16":
+        return set()
+    with np.errstate(over="ignore"):
+        wider = {name for (name, _), of_point in values.items() if (of_point.astype(np.float16) != of_point).any()}
+    return {name for name, _ in values} - wider
 
 
 def _absent_layers(

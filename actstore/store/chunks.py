@@ -1,13 +1,25 @@
 """The bytes of one chunk: whole rows as they are, compressed, packed into int8, or as a sparse matrix."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from actstore.store import bfloat16
 from actstore.store.packing import MISSING
 from actstore.store.plan import Component
 
 BLOSC: dict[str, Any] = {"cname": "lz4", "clevel": 1}  # zstd saves a fifth more, at many times the cost
+
+
+class EncodedRows(NamedTuple):
+    """Rows that are already the bytes that a chunk holds: packed int8, or the blocks of `bfloat16.py`."""
+
+    rows: np.ndarray
+    error: float = 0.0  # how far packing moved a row on average, as a share of its length
+
+
+def takes_bfloat16_blocks(component: Component) -> bool:
+    return component.compressed and component.width >= bfloat16.FEWEST_VALUES
 
 
 def encode_chunk(rows: Any, component: Component) -> np.ndarray:

@@ -16,9 +16,10 @@ import numpy as np
 from actstore.compute.checksums import checksum, joined_checksum
 from actstore.groups import blocks
 from actstore.messages import DamagedStoreError
-from actstore.store.chunks import decode_chunks, encode_chunk
+from actstore.store import bfloat16
+from actstore.store.chunks import EncodedRows, decode_chunks, encode_chunk
 from actstore.store.files import Files
-from actstore.store.packing import Scaling, mean_error
+from actstore.store.packing import Scaling
 from actstore.store.plan import ModelPlan
 from actstore.store.ranges import GAP, Ranges, Stretch
 
@@ -47,39 +48,45 @@ class Shard:
         self.path = plan.shard_path(component, layer, partition)
 
     def write(self, values: Any, kept: ShardRecord = NOTHING, *, bypass_cache: bool) -> ShardRecord:
-        """Write `(rows, dim)` values after the `kept` rows. They are durable once the shard's path has been settled."""
-        chunk_rows, n_rows = self._component.chunk_rows, kept.rows + values.shape[0]
+        """Write `(rows, dim)` values or `EncodedRows` after the `kept` rows. Settling the path makes them durable."""
+        if self._scaling and not isinstance(values, EncodedRows):
+            packed = np.empty((len(values), self._component.row_bytes), np.int8)
+            values = EncodedRows(packed, float(self._scaling.pack_into(values, packed)))
+        new_rows, error = values if isinstance(values, EncodedRows) else (values, 0.0)
+        are_blocks = isinstance(values, EncodedRows) and not self._scaling
+        chunk_rows, n_rows = self._component.chunk_rows, kept.rows + new_rows.shape[0]
         checksums, index, unfilled = self._kept_parts(kept)
-        error_sums = [kept.error * kept.rows]
         size = kept.size
 
         def footer() -> bytes:
             return checksums.tobytes() + index.tobytes() + checksum(index.tobytes()).to_bytes(4, "little")
 
-        def stored_rows(chunk: int) -> Any:
-            rows = values[max(chunk * chunk_rows - kept.rows, 0) : (chunk + 1) * chunk_rows - kept.rows]
-            if self._scaling:
-                packed = self._scaling.pack(rows)
-                error_sums.append(len(rows) * mean_error(rows, self._scaling.unpack(packed)))
-                rows = packed
-            if chunk * chunk_rows >= kept.rows:
-                return rows
-            return np.concatenate([unfilled, rows if isinstance(rows, np.ndarray) else rows.toarray()])
+        def parts_of(chunk: int) -> list[Any]:
+            rows = new_rows[max(chunk * chunk_rows - kept.rows, 0) : (chunk + 1) * chunk_rows - kept.rows]
+            if are_blocks and len(rows) == chunk_rows:
+                return [bfloat16.chunk_header(chunk_rows, self._component.width), rows.reshape(-1)]
+            if are_blocks:
+                rows = bfloat16.values_in(rows, self._component.width)
+            if chunk * chunk_rows < kept.rows:
+                rows = np.concatenate([unfilled, rows if isinstance(rows, np.ndarray) else rows.toarray()])
+            return [encode_chunk(rows, self._component)]
 
         def pieces() -> Iterator[Any]:
             """A chunk at a time, so that it is written while it is still in the processor's cache."""
             nonlocal size
             yield from self._earlier_bytes(kept)
             for chunk in range(kept.rows // chunk_rows, -(-n_rows // chunk_rows)):
-                data = encode_chunk(stored_rows(chunk), self._component)
-                checksums[chunk] = checksum(data)
-                index[chunk] = size, len(data) + 4
-                size += len(data) + 4
-                yield from (data, checksums[chunk : chunk + 1].tobytes())
+                parts = parts_of(chunk)
+                checksums[chunk] = checksum(*parts)
+                chunk_size = sum(map(len, parts)) + 4
+                index[chunk] = size, chunk_size
+                size += chunk_size
+                yield from (*parts, checksums[chunk : chunk + 1].tobytes())
             yield footer()
 
         self._files.write_unsettled(self.path, pieces(), bypass_cache=bypass_cache)
-        return ShardRecord(size + len(footer()), _footer_checksum(footer()), n_rows, sum(error_sums) / n_rows)
+        mean_error = (kept.error * kept.rows + error * new_rows.shape[0]) / n_rows
+        return ShardRecord(size + len(footer()), _footer_checksum(footer()), n_rows, mean_error)
 
     def read_chunks(self, record: ShardRecord, chunks: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
         """Rising chunks, several neighbours at a time: the first one's number, and their `(rows, dim)` values."""

@@ -117,7 +117,7 @@ def test_local_workers_get_a_gpu_each_and_their_share_of_cores(monkeypatch):
         pools = cluster.client.run(lambda: (np.ones(1), threadpoolctl.threadpool_info())[1]).values()
         assert {pool["num_threads"] for of_worker in pools for pool in of_worker} == {2}
     assert dict(os.environ) == before
-    assert gpus.visible_devices([0, 2], 3) == ["4", "6", "4"]
+    assert gpus.visible_devices([0, 2]) == "4,6"
     with open_cluster(Placement(gpus="2"), "cupy") as cluster:
         assert (cluster.client, cluster.gpu) == (None, 2)
 

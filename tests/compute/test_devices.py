@@ -2,15 +2,17 @@
 
 import json
 import os
+import platform
 import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from actstore import ActstoreError
 from actstore.cli import main
-from actstore.compute import memory
+from actstore.compute import memory, nvidia
 from actstore.compute.arrays import array_backend
 from actstore.compute.buffers import Buffers
 from actstore.compute.widening import converted
@@ -36,9 +38,11 @@ def halves(tmp_path_factory):
 def driver(tmp_path, monkeypatch):
     """Makes `nvidia-smi` report an H100 with a driver of this version."""
 
-    def install(version):
+    def install(version, capability="9.0"):
         program = tmp_path / "nvidia-smi"
-        program.write_text(f"#!/bin/sh\necho 'NVIDIA H100 80GB HBM3, GPU-1, {version}, 81559, 81000'\n")
+        of_capability = f"echo 'GPU-1, {capability}'" if capability else "echo 'not a valid field to query'; exit 2"
+        of_card = f"echo 'NVIDIA H100 80GB HBM3, GPU-1, {version}, 81559, 81000'"
+        program.write_text(f"#!/bin/sh\ncase $1 in *compute_cap*) {of_capability};; *) {of_card};; esac\n")
         program.chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -141,6 +145,39 @@ def test_a_gpu_that_is_not_used_is_explained(version, advice, halves, driver, mo
     for said in (notices.text, str(refusal.value), printed):
         assert "libcublas.so.12" in said
         assert advice in said
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "installed", "for_torch", "for_cupy"),
+    [
+        ("580.1", "9.0", None, "install 'torch>=2.11'`", "install 'cupy-cuda13x"),
+        ("580.1", "7.5", "12.8", "install 'torch>=2.11'`", "install 'cupy-cuda13x"),
+        ("580.1", "7.0", "13.0", "install 'torch>=2.9,<2.11'`", "install 'cupy-cuda12x"),
+        ("580.1", "6.0", "12.8", "whl/cu126`", "install 'cupy-cuda12x"),
+        ("550.1", "8.0", "13.0", "install 'torch>=2.9,<2.11'`", "install 'cupy-cuda12x"),
+        ("580.1", "8.9", "13.0", "already built for CUDA 13", "install 'cupy-cuda13x"),
+        ("470.2", None, "13.0", "too old", "too old"),
+    ],
+)
+def test_the_advised_build_suits_the_gpu_and_is_not_the_one_that_failed(
+    version, capability, installed, for_torch, for_cupy, driver, monkeypatch
+):
+    driver(version, capability)
+    monkeypatch.setattr(torch.version, "cuda", installed)
+    assert for_torch in nvidia.remedy("torch", nvidia.find_cards())
+    assert for_cupy in nvidia.remedy("cupy", nvidia.find_cards())
+
+
+def test_an_apple_gpu_is_said_not_to_be_used(halves, monkeypatch, notices, capsys):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    fit_pca(halves)
+    with pytest.raises(ActstoreError) as refusal:
+        fit_pca(halves, gpus="all")
+    status, printed = doctor(capsys)
+    assert status == 0
+    for said in (notices.text, str(refusal.value), printed):
+        assert "does not use an Apple GPU" in said
 
 
 def test_doctor_on_a_machine_that_works(driver, monkeypatch, capsys):

@@ -13,17 +13,21 @@ from torch.utils._pytree import tree_leaves
 from actstore import ActstoreError, open_store
 from actstore.corpus import SAMPLE
 from actstore.extract import estimate_extraction, execution, extract_activations
+from actstore.extract.planning import ExtractionPlan
 from actstore.extract.stretches import Stretches
+from actstore.extract.writing import RowEncoder
 from actstore.groups import Groups
 from actstore.models import gathering
 from actstore.models.architecture import Architecture
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.gathering import Parcel, RowFormat, gather_rows
 from actstore.models.loaded import LoadedModel
-from actstore.models.text.batching import Batching
+from actstore.models.text.batching import Batch, Batching
 from actstore.models.text.windows import Window, Windows
 from actstore.store import durable, partitions, verify_store
 from actstore.store.files import Files
+from actstore.store.packing import Scaling
+from actstore.store.plan import Component
 from actstore.store.shards import Shard
 from tests.support.data import snapshot, token_table
 from tests.support.models import WIDTH, Plain, byte_level_tokenizer, relative_error, save_tiny, tiny_model
@@ -74,6 +78,33 @@ def test_stretches_run_at_most_a_tenth_more_than_is_stored(lengths, batch_tokens
     assert [parcel.number // 4096 for stretch in stretches for parcel in stretch.parcels] == list(missing)
     assert stretches.n_tokens == sum(len(window) for stretch in stretches for lot in stretch.lots for window in lot)
     assert stretches.n_tokens <= 1.1 * len(rows)
+
+
+def test_a_treebank_gives_each_of_eight_gpus_its_share():
+    windows, rows = Windows(token_table([20] * 15_000), 512, True), Groups.of_singles(np.arange(300_000))
+    missing = {partition: [("resid", 0)] for partition in range(-(-len(rows) // 8192))}
+    busy_for = [0] * 8
+    for stretch in Stretches(missing, rows, 8192, windows, 16384):
+        busy_for[np.argmin(busy_for)] += sum(len(window) for lot in stretch.lots for window in lot)
+    assert min(busy_for) > 0
+    assert max(busy_for) < 1.35 * 300_000 / 8
+
+
+@pytest.mark.parametrize(("family", "is_masked"), [("llama", False), ("gpt2", False), ("bert", True)])
+def test_only_a_model_that_sees_its_padding_gets_a_mask_for_it(family, is_masked, monkeypatch):
+    module, masks, attend = tiny_model(family), [], torch.nn.functional.scaled_dot_product_attention
+    model = LoadedModel(HookRunner(module, Architecture.of(module.config), final_norm=False), ())
+    long, short = (Window(np.arange(length) + 5, np.arange(length)) for length in (9, 4))
+    alone = model.capture(Batch.of([[short]]), [("resid", 3)])["resid", 3]
+
+    def watched(*arguments, attn_mask=None, **options):
+        masks.append(attn_mask is not None)
+        return attend(*arguments, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    padded = model.capture(Batch.of([[long], [short]]), [("resid", 3)])["resid", 3]
+    assert masks == [is_masked] * 3
+    assert relative_error(padded[-4:], alone) < 1e-5
 
 
 def test_batches_are_full_whatever_the_partition_size(tiny, store, batches):
@@ -183,6 +214,29 @@ def test_rows_are_gathered_cast_and_checked_without_leaving_the_device(family, p
         with pytest.raises(RuntimeError, match="two devices"):
             torch.ones(2, device="meta").index_select(0, torch.tensor([0]))
     assert received == [(True, True, torch.float16)] * 2
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+def test_rows_are_encoded_on_the_device_without_waiting_for_it(dtype):
+    scaling = Scaling(np.zeros(200, np.float32), np.ones(200, np.float32))
+    component = Component(0, 0, [0], 200, None, dtype, dtype == "float32", 8, scalings={"0": str(scaling)})
+    encoder = RowEncoder(
+        SimpleNamespace(components={"resid": component}),
+        lambda shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
+    )
+    with OneDeviceAtATime():
+        encoded, error = encoder.encode(("resid", 0), torch.empty((16, 200), dtype=torch.bfloat16, device="meta"))
+    assert (encoded.is_meta, error.is_meta, encoded.element_size()) == (True, True, 1)
+    assert encoded.shape[1] < (1.1 if dtype == "int8" else 2.25) * 200
+
+
+def test_rows_are_gathered_on_the_host_for_a_gpu_without_room(tiny, tiny_store, store, monkeypatch):
+    monkeypatch.setattr(ExtractionPlan, "gathers_on_host", True)
+    moved, to_cpu = [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: (moved.append(tensor.shape), to_cpu(tensor))[1])
+    opened = extract_activations(tiny("gpt2"), SAMPLE, store, layers=2)
+    assert sum(shape[0] * shape[1] for shape in moved if len(shape) == 3) > opened.info()["models"]["gpt2"]["tokens"]
+    assert relative_error(opened.select(), open_store(tiny_store).select("gpt2", layers=2)) < 1e-4
 
 
 class LateStream:

@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from actstore import ActstoreError, open_store
 from actstore.corpus import SAMPLE, load_corpus
 from actstore.extract import extract_activations
+from actstore.extract.planning import ExtractionPlan
 from actstore.probes import fit_probes
 from actstore.store import partitions, verify_store
 from actstore.workflows import score
@@ -55,6 +57,23 @@ def test_sixteen_bits_stay_close_and_pack(tiny, both, notices):
     opened = both(tiny("llama"), on_gpu={"compute_dtype": "bfloat16"})
     assert relative_error(opened.select("gpu"), opened.select("cpu")) < 0.15
     assert "slower" not in notices.text
+
+
+def test_int8_is_packed_on_the_device(tiny, both):
+    assert relative_error(*both(tiny("llama"), dtype="int8").select().values) < 0.03
+
+
+def test_large_bfloat16_values_are_encoded_on_the_device(store, rehearsing):
+    model = tiny_model("llama", hidden_size=128).to("cpu" if rehearsing else "cuda", torch.bfloat16)
+    embeddings = model.get_input_embeddings().weight.data.mul_(1e6)
+    stored = extract_activations(model, SAMPLE, store, tokenizer=byte_level_tokenizer(), limit=100, layers=0)
+    rows = stored.select(unit="subword")
+    np.testing.assert_array_equal(rows[0, 0], embeddings.float().cpu().numpy()[rows["token_id"].values])
+
+
+def test_rows_can_be_gathered_on_the_host(tiny, both, monkeypatch):
+    monkeypatch.setattr(ExtractionPlan, "gathers_on_host", True)
+    assert relative_error(*both(tiny("bert"), unit="word", pool="mean").select().values) < 1e-3
 
 
 def test_offloaded_weights(both, tmp_path):

@@ -3,17 +3,19 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from actstore import ActstoreError
 from actstore.compute import hardware
 from actstore.compute.hardware import Hardware
 from actstore.corpus import SAMPLE
 from actstore.extract import estimate_extraction, extract_activations
-from actstore.models import classes
+from actstore.models import loading, sources
 from actstore.models.capacity import Demand, plan_memory
+from actstore.models.checkpoints import find_checkpoints
 from actstore.models.settings import ModelSettings
 from benchmarks.synthetic import LLAMA_8B
-from tests.support.models import byte_level_tokenizer, relative_error, tiny_model
+from tests.support.models import byte_level_tokenizer, relative_error, save_tiny, tiny_config, tiny_model
 
 GB = 10**9
 DEMAND = Demand(4096, 200, lambda dtype: 10**8)
@@ -30,7 +32,7 @@ def llama_8b(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def weights(llama_8b):
-    return counts_of(transformers.AutoConfig.from_pretrained(llama_8b))
+    return footprint_of(llama_8b, transformers.AutoConfig.from_pretrained(llama_8b))
 
 
 @pytest.fixture
@@ -52,16 +54,16 @@ def machine(monkeypatch):
 def test_the_first_plan_that_fits_is_chosen(machine_, dtype, placed_on, weights):
     plan = plan_memory(weights, DEMAND, machine_, ModelSettings(), None)
     assert (plan.compute_dtype, list(plan.weight_limits), plan.refusal) == (dtype, placed_on, None)
-    assert plan.pools_gpus == (len(placed_on) == 3)
+    assert bool(plan.gpu_groups) == (len(placed_on) == 3)
     assert bool(plan.choice) == (bool(placed_on) or machine_.host_bytes == 24 * GB)
-    assert plan.device_room >= DEMAND.least_bytes(dtype)
+    assert plan.device_room >= plan.batch_bytes(DEMAND, 256) + DEMAND.least_held_bytes(dtype)
 
 
 def test_weights_are_counted_as_published_and_as_quantised(llama_8b, weights):
     assert weights.saved == 8_030_261_248
     config = transformers.AutoConfig.from_pretrained(llama_8b)
     config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    assert 4.5 * GB < counts_of(config).bytes_in("bfloat16") < 5.5 * GB
+    assert 4.5 * GB < footprint_of(llama_8b, config).bytes_in("bfloat16") < 5.5 * GB
 
 
 def test_the_headline_command_plans_within_24_gb(llama_8b, store, machine, notices):
@@ -119,5 +121,58 @@ def test_running_out_of_memory_while_loading_is_a_short_message(tiny, store, mon
         extract_activations(tiny("gpt2"), ["A cat"], store)
 
 
-def counts_of(config):
-    return classes.count_weights(classes.empty_model(transformers.AutoModel, config), config)
+def test_a_text_too_long_for_eager_attention_is_refused_at_once_wherever_it_is(
+    tmp_path, store, machine, small_segments
+):
+    folder = save_tiny(tmp_path / "eager", "gemma2", max_position_embeddings=8192)
+    texts = [f"Sentence number {number} is a short one." for number in range(40)] + [" the" * 4000]
+    machine(GB // 4)
+    with pytest.raises(ActstoreError, match=r"for a text of 4,000 tokens.*--max-length 2048"):
+        extract_activations(folder, texts, store, gpus="none")
+    assert not store.exists()
+    assert extract_activations(folder, texts, store, gpus="none", max_length=2048, layers=0).texts.shape[0] == 41
+
+
+def test_a_loaded_model_is_refused_such_a_text_too(store, monkeypatch):
+    model = tiny_model("gemma2", max_position_embeddings=8192)
+    monkeypatch.setattr(sources, "free_memory", lambda: GB // 4)
+    with pytest.raises(ActstoreError, match=r"text of 4,000 tokens.*--max-length 2048"):
+        extract_activations(model, [" the" * 4000], store, tokenizer=byte_level_tokenizer())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_config_without_a_type_takes_that_of_the_weights(dtype, tmp_path):
+    tiny_model("llama").to(getattr(torch, dtype)).save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    config.dtype = None
+    assert footprint_of(tmp_path, config).saved_dtype == dtype
+
+
+def test_mxfp4_without_its_kernels_is_counted_as_it_really_loads(tmp_path, store, notices, monkeypatch):
+    monkeypatch.setattr(transformers.utils, "is_kernels_available", lambda: False)
+    config = tiny_config("llama", model_type="gpt_oss", intermediate_size=64, num_local_experts=4, head_dim=8)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    weights = model.state_dict()
+    for name in [name for name, weight in weights.items() if weight.ndim == 3]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 121, dtype=torch.uint8)
+    folder = tmp_path / "oss"
+    byte_level_tokenizer().save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config.dtype, config.quantization_config = None, {"quant_method": "mxfp4"}
+    config.save_pretrained(folder)
+
+    plain = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
+    plan = plan_memory(footprint_of(folder, config), Demand(32, 10), Hardware(GB), ModelSettings(), None)
+    assert plan.weight_bytes == sum(weight.nbytes for weight in plain.parameters())
+    stored = extract_activations(folder, ["The cat sat."], store, final_norm=True).select(unit="subword", layers=3)
+    assert "dequantised to" in notices.text
+    assert "kernels is not installed" in notices.text
+    with torch.no_grad():
+        expected = plain(torch.tensor(stored["token_id"].values[None])).last_hidden_state
+    assert relative_error(stored[0], expected) < 1e-4
+
+
+def footprint_of(folder, config):
+    return loading.outline(find_checkpoints(str(folder), None)[0], config, ModelSettings(), with_head=False)[1]

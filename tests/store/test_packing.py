@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +13,7 @@ from actstore.extract import extract_activations
 from actstore.probes import fit_probes
 from actstore.query import copy_store
 from actstore.store import verify_store
-from actstore.store.packing import Scaling
+from actstore.store.packing import Scaling, packed_width
 from actstore.workflows import score
 from tests.support.models import byte_level_tokenizer, relative_error, tiny_model
 
@@ -92,3 +93,18 @@ def test_a_changed_model_is_noticed_through_the_rounding(store):
     extract_activations(tiny_model("gpt2"), None, store, layers=2, **settings)
     with pytest.raises(ActstoreError, match="other values"):
         extract_activations(tiny_model("gpt2", layer_norm_epsilon=0.5), None, store, layers=3, **settings)
+
+
+@given(st.integers(0, 1000), st.integers(1, 100))
+def test_pytorch_packs_as_numpy_does(seed, width):
+    rows = np.random.default_rng(seed).normal(size=(50, width)).astype(np.float32)
+    rows[7] = np.nan
+    scaling = Scaling.of(rows)
+    expected = scaling.unpack(scaling.pack(rows))
+    packed = torch.empty((50, packed_width(width)), dtype=torch.int8)
+    error = Scaling(torch.tensor(scaling.centre), torch.tensor(scaling.spread)).pack_into(
+        torch.tensor(rows), packed, torch
+    )
+    np.testing.assert_allclose(scaling.unpack(packed.numpy()), expected, atol=0.05)
+    errors = np.linalg.norm(scaling.unpack(packed.numpy()) - rows, axis=1) / np.linalg.norm(rows, axis=1)
+    assert float(error) == pytest.approx(np.nanmean(errors), rel=1e-3)

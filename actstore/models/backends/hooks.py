@@ -24,6 +24,8 @@ from actstore.models.backends.runner import (
     countdown,
     first_tensor,
 )
+from actstore.models.classes import dtype_name
+from actstore.models.footprint import has_flash_attention
 from actstore.models.layers import unknown_component
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Window
@@ -135,6 +137,8 @@ class HookRunner(Runner):
         inputs = self.token_inputs(batch)
         if "use_cache" in accepted:
             inputs["use_cache"] = False
+        if not batch.is_packed and self._can_leave_padding_unmasked:
+            return inputs | {"attention_mask": torch.ones_like(segments)}  # from which transformers makes no mask
         if not batch.is_packed:
             return inputs | {"attention_mask": (segments >= 0).long()}
         visible = segments[:, :, None] == segments[:, None, :]
@@ -159,6 +163,15 @@ class HookRunner(Runner):
     def small_batch(self) -> Batch:
         """Of two rows, so that a model that puts positions first cannot pass for one that does not."""
         return Batch.of([[Window(ids % self.architecture.vocabulary, ids)] for ids in np.arange(5, 15).reshape(2, 5)])
+
+    @property
+    def _can_leave_padding_unmasked(self) -> bool:
+        """No token of a causal model sees the padding on its right, and any mask rules out flash attention."""
+        if self.device.type != "cuda":
+            return self.architecture.causal
+        # Without flash attention, grouped queries get a faster kernel with a mask than without one.
+        capability = torch.cuda.get_device_capability(self.device)
+        return self.architecture.causal and has_flash_attention(dtype_name(self.dtype), capability)
 
     @cached_property
     def _accepted_arguments(self) -> Collection[str]:
