@@ -1,7 +1,8 @@
 """Store a language model's activations once, then select and probe them lazily."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from actstore import plotting
 from actstore.exports import on_first_use
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError
 
@@ -10,3 +11,12 @@ if TYPE_CHECKING:
 
 __all__ = ["ActstoreError", "DamagedStoreError", "UnfinishedStoreError", "open_store"]
 __getattr__ = on_first_use(__name__, {"open_store": ".query"})
+
+
+def _draw(results: Any) -> list[Any]:
+    from actstore.report.figures import figures_of
+
+    return figures_of(results)
+
+
+plotting.register(_draw)

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Analysis, Output, Recorded, Wanted
+from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import intervention_figures, intervention_listings
 from actstore.causal.prompts import Line, Prompts, digest_of_lines, lines_of
 from actstore.causal.session import Session, open_session
-from actstore.causal.settings import HOW_TEXT_IS_READ, CausalSettings, InterventionSettings
+from actstore.causal.settings import CausalSettings, InterventionSettings
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.corpus.load import Data
@@ -24,10 +26,9 @@ from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.models.editing import BoundEdit, require_fit
 from actstore.models.edits import Edit, filters_of, require_edits
+from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.options import format_numbers
 from actstore.probes.data.splits import random_for
-from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
-from actstore.probes.fitting.driver import run_analysis
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.ledger import digest
 from actstore.results.measures import SIGNIFICANCE

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Analysis, Output, Recorded, Wanted
+from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import patching_figures, patching_listings
 from actstore.causal.interventions import model_with_head
 from actstore.causal.prompts import CORRUPTED, Line, PairedLine, Prompts, digest_of_lines, lines_of
@@ -25,8 +27,6 @@ from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.models.layers import standard_layers, wanted_points
 from actstore.options import parse_names
 from actstore.points import Point
-from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
-from actstore.probes.fitting.driver import run_analysis
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.view import Results
 from actstore.store.files import Location

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Grounds
 from actstore.causal.prompts import Line, Prompts
-from actstore.causal.settings import HOW_TEXT_IS_READ
 from actstore.models.capacity import Demand
+from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.models.text.batching import Batch, Batching, cut_into_lots
 from actstore.models.text.windows import Windows
 from actstore.points import Point
-from actstore.probes.fitting.analysis import Grounds
 from actstore.results.ledger import named_inputs
 from actstore.results.runs import RunSettings
 from actstore.version import VERSION
@@ -69,10 +69,12 @@ class Session:
                 **behaviour,
             }
         }
+        reading = {name: getattr(source.settings, name) for name in HOW_TEXT_IS_READ}
+        del reading["max_length"]  # a prompt is never cut into windows, so it changes no result
         hashed = {
             "analysis": analysis,
             "corpus": {"name": corpus.name, "identity": corpus.identity},
-            "extraction": {name: getattr(source.settings, name) for name in HOW_TEXT_IS_READ},
+            "extraction": reading,
             "settings": settings,
         }
         return Grounds(RunSettings(hashed, {"actstore": VERSION}), named_inputs(models, {}) | inputs, models=models)

@@ -11,7 +11,6 @@ from actstore.points import COMPONENTS
 from actstore.settings import Settings, setting
 
 MAX_CONTROLS = 1000
-HOW_TEXT_IS_READ = ("spacing", "bos", "final_norm")
 NOT_FLAGS = ("backend", "final_norm", "max_length", "delete_downloads")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from actstore.cli.flags import Choice, Command, ModelName, MoreData, Out, StoreArgument, all_data, option, with_flags
-from actstore.probes.analyses import analyse, analysis_named
+from actstore.registry import analyse, analysis_named
 
 if TYPE_CHECKING:
     from actstore.results import Results

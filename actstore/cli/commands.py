@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from actstore.cli import analyses, search, stores
 from actstore.cli.flags import Command
-from actstore.probes.analyses import ANALYSES
+from actstore.registry import ANALYSES
 
 
 class Entry(NamedTuple):

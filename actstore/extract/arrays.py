@@ -29,6 +29,7 @@ from actstore.store.inventory import Inventory
 from actstore.store.locks import model_lock
 from actstore.store.partitions import PartitionWriter
 from actstore.store.plan import Component, ModelPlan, chunk_rows_for
+from actstore.store.provenance import Provenance
 from actstore.store.records import planned_points
 from actstore.store.root import is_store
 from actstore.store.writer import (
@@ -89,7 +90,9 @@ def add_activations(
         recipe = settings.recipe("array", array.dtype)
         if model:
             recipe = replace(model.recipe, backend="array", dtype=recipe.dtype, compute_dtype=recipe.compute_dtype)
-        provenance = {"model": None, "fingerprint": array.digests[0], "stamp": None, "versions": storage_versions()}
+        provenance = Provenance.from_json(
+            {"model": None, "fingerprint": array.digests[0], "stamp": None, "versions": storage_versions()}
+        )
         partition_rows = partition_rows_for(array.row_bytes * len(array.layers))
         plan = ModelPlan(check_label(name), None, step, recipe, provenance, partition_rows)
         draft.offer_as(name)
@@ -117,7 +120,7 @@ def _with_stored(files: Files, plan: ModelPlan, array: LayeredArray, component: 
     """An array is known by its values: only the same ones can be finished, or given the rows of further texts."""
     if stored := stored_plan(files, plan.label):
         require_recipe(files, stored, plan.recipe)
-        digests = [stored.provenance["fingerprint"], *(segment.read_from for segment in stored.segments[1:])]
+        digests = [stored.provenance.fingerprint, *(segment.read_from for segment in stored.segments[1:])]
         if digests != array.digests[: len(digests)] or component not in stored.components:
             raise label_taken(files, plan.label, "other values")
     else:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from actstore.compute.cluster import Cluster
 from actstore.compute.progress import progress_bar
@@ -28,6 +27,7 @@ from actstore.store.locks import model_lock
 from actstore.store.manifest import SPANS
 from actstore.store.packing import SAMPLE_ROWS, Scaling
 from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan, stored_labels
+from actstore.store.provenance import Provenance
 from actstore.store.records import planned_points
 from actstore.store.root import is_store
 from actstore.store.writer import (
@@ -89,7 +89,7 @@ def try_plan(plan: ExtractionPlan, engine: Engine) -> Trial:
         trial = _edited(plan, trial)
     if plan.source.with_head and not lead.layout.tables["tokens"]["special"].iloc[0]:
         notify("Nothing comes before a text's first token, so its logprob and entropy are 0. --bos gives it its own.")
-    if plan.stored and not trial.identity.has_weights_of(Identity.on_record(plan.stored.provenance)):
+    if plan.stored and not trial.identity.has_weights_of(plan.stored.provenance.identity):
         raise label_taken(plan.files, label, "other weights")
     if changed := first_changed_point(plan, trial.batching(plan.batch_tokens), engine):
         raise label_taken(plan.files, label, other_values_at(changed))
@@ -117,8 +117,8 @@ def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, engine: Engine) -
         names = source.label, source.revision, source.step
         saved = ModelPlan(*names, plan.recipe, _provenance(plan, trial), plan.partition_rows)
     if trial.absent:
-        absent = {**saved.provenance.get("absent_layers", {}), **trial.absent}
-        saved = replace(saved, provenance={**saved.provenance, "absent_layers": absent})
+        absent = {**saved.provenance.absent_layers, **trial.absent}
+        saved = replace(saved, provenance=replace(saved.provenance, absent_layers=absent))
     scalings = _scalings(plan, trial, engine)
     names_asked = dict.fromkeys(name for name, _ in trial.points)
     return with_components(saved, {name: _component(plan, trial, name, scalings) for name in names_asked})
@@ -137,32 +137,32 @@ def _scalings(plan: ExtractionPlan, trial: Trial, engine: Engine) -> dict[Point,
     return {point: str(Scaling.of(values)) for point, values in sample.items()}
 
 
-def _provenance(plan: ExtractionPlan, trial: Trial) -> dict[str, Any]:
+def _provenance(plan: ExtractionPlan, trial: Trial) -> Provenance:
     source = plan.source
-    return {
+    return Provenance(
         **source.origin(),
         **trial.identity.for_the_record(),
-        **({"edits": plan.edits} if plan.edits else {}),
-        "tokenizer": source.tokenizer_digest,
-        "quantisation": source.quantisation,
-        "model_type": source.architecture.model_type,
-        "window_length": plan.max_length,
-        "chat_template": (source.tokenizer.chat_template or "") if SPANS + TURNS in plan.draft.manifest.kinds else None,
-        "device": trial.device,
-        "versions": storage_versions() | source.library_versions(),
-        "checked_with": source.library_versions(),
-    }
+        edits=plan.edits,
+        tokenizer=source.tokenizer_digest,
+        quantisation=source.quantisation,
+        model_type=source.architecture.model_type,
+        window_length=plan.max_length,
+        chat_template=(source.tokenizer.chat_template or "") if SPANS + TURNS in plan.draft.manifest.kinds else None,
+        device=trial.device,
+        versions=storage_versions() | source.library_versions(),
+        checked_with=source.library_versions(),
+    )
 
 
-def _checked_again(plan: ExtractionPlan, provenance: dict[str, Any], trial: Trial) -> dict[str, Any]:
+def _checked_again(plan: ExtractionPlan, provenance: Provenance, trial: Trial) -> Provenance:
     """The first fingerprint stays, since the completion records name it."""
-    known, source = Identity.on_record(provenance), plan.source
+    known, source = provenance.identity, plan.source
     fingerprints = tuple(dict.fromkeys([*known.fingerprints, *trial.identity.fingerprints]))
     identity = Identity(
         fingerprints, {**trial.identity.sketches, **known.sketches}, known.token_sketch or source.token_sketch
     )
-    checked = {"stamp": source.origin()["stamp"], "checked_with": source.library_versions()}
-    return {**provenance, **identity.for_the_record(), **checked}
+    checked = replace(provenance, stamp=source.origin()["stamp"], checked_with=source.library_versions())
+    return checked.with_identity(identity)
 
 
 def _component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Point, str]) -> Component:
@@ -189,7 +189,7 @@ def _component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Poi
 def _mention_twins(files: Files, plan: ExtractionPlan, identity: Identity) -> None:
     for label in stored_labels(files):
         other = read_plan(files, label)
-        if identity.has_weights_of(Identity.on_record(other.provenance)) and other.revision != plan.source.revision:
+        if identity.has_weights_of(other.provenance.identity) and other.revision != plan.source.revision:
             notify(f"Warning: {plan.source.label} and {label} have identical weights.")
 
 

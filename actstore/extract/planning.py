@@ -66,13 +66,13 @@ class ExtractionPlan:
         self._compute_dtype = source.compute_dtype or (self.stored.recipe.compute_dtype if self.stored else None)
         if self.stored and self._compute_dtype:
             require_recipe(self.files, self.stored, settings.recipe(source.backend, self._compute_dtype))
-        if self.stored and self.stored.provenance.get("edits", []) != self.edits:
+        if self.stored and self.stored.provenance.edits != self.edits:
             raise label_taken(self.files, source.label, "other edits")
         # An append brings texts for whatever the model has, unless it names components or layers itself.
         names_none = settings.append and self.stored and settings.layers is None and not settings.names_components
         self.components = [] if names_none else parse_names(settings.components)
         axes = {name: self._expected_axis(name) for name in self.components}
-        absent = self.stored.provenance.get("absent_layers", {}) if self.stored else {}
+        absent = self.stored.provenance.absent_layers if self.stored else {}
         self.points = sorted({*without_absent(wanted_points(axes, settings.layers), absent), *self.earlier_points})
         if any(component in OUTPUTS for component, _ in self.points):
             source.require_head()
@@ -95,11 +95,12 @@ class ExtractionPlan:
             return False
         for index in self._doubtful_segments(stored):
             self.require_same_tables(index, self._layout(index, keep=not self.draft.manifest.is_segmented))
-        stamp, versions = source.origin()["stamp"], stored.provenance.get("checked_with", stored.provenance["versions"])
+        stamp = source.origin()["stamp"]
+        versions = stored.provenance.checked_with or stored.provenance.versions
         return (
             not self.unfinished_segments(self.points)
             and bool(stamp)
-            and stamp == stored.provenance["stamp"]
+            and stamp == stored.provenance.stamp
             and source.library_versions().items() <= versions.items()
             and (len(stored.segments) == 1 or declared_rows(self.files, stored) == stored.n_rows)
         )
@@ -247,7 +248,7 @@ class ExtractionPlan:
         """Those whose tokens may have changed, though the corpus has kept its identity."""
         # A filter's columns can change, and a chat of the first release can gain further fields.
         rests_on_labels = stored.recipe.where or self.reader.edit_filters or SPANS + TURNS in self.draft.manifest.kinds
-        if stored.provenance.get("tokenizer") == self.source.tokenizer_digest and not rests_on_labels:
+        if stored.provenance.tokenizer == self.source.tokenizer_digest and not rests_on_labels:
             return []
         return [n for n, segment in enumerate(stored.segments) if segment.read_from != self.reader.read_from(n)]
 

@@ -9,6 +9,8 @@ from actstore.options import Names, parse_size
 from actstore.settings import setting
 
 BACKENDS = ("hf", "transformer-lens", "nnsight")
+# The settings that change what a model computes for a text. They are also fields of a store's `Recipe`.
+HOW_TEXT_IS_READ = ("spacing", "bos", "final_norm", "max_length")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ import pandas as pd
 
 from actstore.corpus.tables import Corpus
 from actstore.messages import ActstoreError, require_choice
+from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.notebooks import as_html
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
@@ -29,11 +30,11 @@ from actstore.results.summary import best_row
 from actstore.results.view import Results, open_results, without_superseded
 from actstore.store.files import Location
 from actstore.store.plan import ModelPlan, Recipe
+from actstore.store.provenance import Provenance
 from actstore.tasks.catalogue import plain_task_name
 from actstore.tasks.examples import Examples
 
 _CHOSEN_BY = ("task", "probe", "model", "component", "head", "run", "seed")
-_REPLAYED = ("spacing", "bos", "final_norm", "max_length")
 
 
 @dataclass(frozen=True)
@@ -125,11 +126,11 @@ def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Calla
 
 def stored_model(source: Source, about: dict[str, Any]) -> ModelPlan:
     """The one that a saved probe was fitted on, read in the same way."""
-    probed = ModelPlan(about["model"], None, None, Recipe(**about["recipe"]), about["origin"], 1)
-    plan = same_model_in(source, probed, _REPLAYED)
+    probed = ModelPlan(about["model"], None, None, Recipe(**about["recipe"]), Provenance.from_json(about["origin"]), 1)
+    plan = same_model_in(source, probed, HOW_TEXT_IS_READ)
     if plan.recipe.where not in (None, *about["example_filters"], *about["token_filters"]):
         raise ActstoreError(f"{plan.label} was extracted where {plan.recipe.where}, and the probe's own rows were not.")
-    templates = {plan.provenance.get("chat_template"), about["origin"]["chat_template"]}
+    templates = {plan.provenance.chat_template, about["origin"]["chat_template"]}
     if len(templates - {None}) > 1:
         raise ActstoreError(f"{source.location} was read with another chat template than the probe's own.")
     return plan
@@ -201,7 +202,7 @@ def settings_of_model(about: dict[str, Any], model: Any, adapter: str | None) ->
         raise ActstoreError(
             "This probe was fitted on activations whose model is not on record, so it cannot read new text."
         )
-    arguments = {name: recipe[name] for name in _REPLAYED}
+    arguments = {name: recipe[name] for name in HOW_TEXT_IS_READ}
     if model is None and origin["commit"] and not origin["random_init"]:
         arguments["revisions"] = [origin["commit"]]
     arguments["adapter"] = adapter or (origin.get("adapter") if model is None else None)

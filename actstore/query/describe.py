@@ -84,7 +84,7 @@ def _describe_model(source: Source, manifest: Manifest, plan: ModelPlan) -> dict
         "revision": plan.revision,
         "step": plan.step,
         "recipe": asdict(plan.recipe),
-        "provenance": plan.provenance,
+        "provenance": plan.provenance.as_json(),
         "components": {
             name: {
                 "layers": component.layers,

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from actstore.messages import ActstoreError
-from actstore.models.identity import Identity
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
 
@@ -11,8 +10,8 @@ from actstore.store.plan import ModelPlan
 def same_model_in(source: Source, plan: ModelPlan, must_match: Collection[str]) -> ModelPlan:
     """With the same weights and behaviour, and the same values of these fields of the recipe."""
     plans = sorted(map(source.plan, source.labels()), key=lambda other: other.label != plan.label)
-    identity = Identity.on_record(plan.provenance)
-    same = [other for other in plans if identity.has_weights_of(Identity.on_record(other.provenance))]
+    identity = plan.provenance.identity
+    same = [other for other in plans if identity.has_weights_of(other.provenance.identity)]
     if plan.recipe.backend == "array":  # its fingerprint is of the values, so only the label can tell
         same = [other for other in plans if (other.label, other.recipe.backend) == (plan.label, "array")]
     if not same:
@@ -25,7 +24,7 @@ def same_model_in(source: Source, plan: ModelPlan, must_match: Collection[str]) 
         flags = ", ".join("--" + name.replace("_", "-") for name in differences[0])
         raise ActstoreError(f"{source.location} has {plan.label} with another {flags}. Extract both alike.")
     alike = [other for other, flags in zip(same, differences, strict=True) if not flags]
-    changes = [identity.difference_from(Identity.on_record(o.provenance), plan.recipe.compute_dtype) for o in alike]
+    changes = [identity.difference_from(o.provenance.identity, plan.recipe.compute_dtype) for o in alike]
     if all(changes):
         raise ActstoreError(f"{source.location} has {plan.label} with {changes[0]}. Extract both alike.")
     return alike[changes.index(None)]

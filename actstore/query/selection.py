@@ -86,7 +86,7 @@ def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, sk
     wanted = [layer for layer in wanted if layer != 0 or stored.first_layer == 0] or wanted
     absent = [layer for layer in wanted if layer not in stored.layers]
     if absent and not skip_absent:
-        lacking = plan.provenance.get("absent_layers", {}).get(component, ())
+        lacking = plan.provenance.absent_layers.get(component, ())
         extractable = all(stored.first_layer <= layer <= stored.last_layer and layer not in lacking for layer in absent)
         raise ActstoreError(
             f"{plan.label} has no {component} layer {format_numbers(absent)} in this store. "

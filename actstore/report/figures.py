@@ -11,7 +11,7 @@ from actstore.figures.drawing import STYLE, Plot
 from actstore.figures.layout import fix_layout
 from actstore.figures.styles import with_models
 from actstore.models.names import is_untrained
-from actstore.probes.analyses import analysis_named
+from actstore.registry import analysis_named
 from actstore.results import Results
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from actstore.probes.analyses import analysis_named
+from actstore.registry import analysis_named
 
 _NOT_SHOWN = ("save_probes", "head_predictions")
 _USUAL_EXTRACTION = {"unit": "subword", "spacing": "natural"}

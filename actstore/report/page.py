@@ -15,7 +15,7 @@ from actstore.figures.drawing import STYLE
 from actstore.figures.listing import Listing
 from actstore.figures.styles import with_models
 from actstore.options import format_numbers
-from actstore.probes.analyses import ANALYSES, analysis_named
+from actstore.registry import ANALYSES, analysis_named
 from actstore.report.answers import answers_of
 from actstore.report.figures import models_in_order
 from actstore.report.html import template

@@ -15,8 +15,8 @@ from actstore.figures.listing import Listing
 from actstore.figures.score_listings import further_listings, summary_listing
 from actstore.messages import format_bytes
 from actstore.options import format_numbers
-from actstore.probes.analyses import analysis_named
 from actstore.query.contexts import in_context
+from actstore.registry import analysis_named
 from actstore.results import Results
 from actstore.results.audit import audit_lines
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
 from actstore.notebooks import as_html
+from actstore.plotting import draw
 from actstore.results.audit import audit, audit_lines
 from actstore.results.differences import SavedPredictions, difference
 from actstore.results.errors import ONE_OF_EACH, Errors
@@ -131,9 +132,7 @@ class Results:
 
     def plot(self) -> list["Figure"]:
         """The report's own Matplotlib figures of these results. Each has its file's name as its label."""
-        from actstore.report.figures import figures_of
-
-        return figures_of(self if self._only is not None else current_results(self))
+        return draw(self if self._only is not None else current_results(self))
 
     def errors(self, task: str | None = None, **equal: Any) -> Errors:
         """The error analysis of one task and probe. Name any other column of `scores` that has several values."""

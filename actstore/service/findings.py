@@ -6,7 +6,7 @@ import pandas as pd
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 
-from actstore.probes.analyses import ANALYSES, analysis_named
+from actstore.registry import ANALYSES, analysis_named
 from actstore.report.naming import run_title
 from actstore.results.errors import Errors, bare_mistakes, with_contexts
 from actstore.results.tables import PARQUET

@@ -15,6 +15,7 @@ from actstore.messages import DamagedStoreError, require_choice
 from actstore.store.files import Files
 from actstore.store.manifest import Manifest
 from actstore.store.packing import packed_width
+from actstore.store.provenance import Provenance
 
 _CHUNK_BYTES = 256 * 1024  # an upper bound; a chunk is the least that a read fetches and checks
 _SPARSE_CHUNK_BYTES = 4 << 20  # with its zeros
@@ -94,7 +95,7 @@ class ModelPlan:
     revision: str | None
     step: int | None
     recipe: Recipe
-    provenance: dict[str, Any]
+    provenance: Provenance
     partition_rows: int
     components: dict[str, Component] = field(default_factory=dict)
     segments: tuple[ModelSegment, ...] = ()
@@ -124,7 +125,7 @@ class ModelPlan:
     def versions(self) -> list[str]:
         """One for each state that it has grown through. They differ when the label stands for other rows or values."""
         first, *later = (sorted(segment.tables.items()) for segment in self.segments)
-        start = checksum(repr((self.provenance["fingerprint"], self.recipe, first)).encode())
+        start = checksum(repr((self.provenance.fingerprint, self.recipe, first)).encode())
         chained = accumulate(later, lambda before, tables: checksum(repr((before, tables)).encode()), initial=start)
         return [f"{version:08x}" for version in chained]
 
@@ -156,6 +157,7 @@ class ModelPlan:
     def as_json(self) -> dict[str, Any]:
         """In format 1 wherever that can say it."""
         content = asdict(self)
+        content["provenance"] = self.provenance.as_json()
         if self.needs_format_2:
             return content
         for component in content["components"].values():
@@ -206,5 +208,6 @@ def plan_from(label: str, content: dict[str, Any]) -> ModelPlan:
     listed = fields.pop("segments", None) or [{"rows": fields.pop("n_rows"), "tables": fields.pop("tables")}]
     fields["segments"] = tuple(ModelSegment(**segment) for segment in listed)
     fields["components"] = {name: Component(**component) for name, component in fields["components"].items()}
+    fields["provenance"] = Provenance.from_json(fields["provenance"])
     # The folder names the model, so a renamed or copied folder never points at another's files.
     return ModelPlan(**{**fields, "label": label, "recipe": Recipe(**fields["recipe"])})

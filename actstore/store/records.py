@@ -45,7 +45,7 @@ def progress_of(plan: ModelPlan, records: list[PartitionRecord]) -> Progress:
 
 def packing_errors(plan: ModelPlan, progress: Progress) -> dict[str, dict[str, float]]:
     """With any that the values had before they were copied."""
-    earlier = plan.provenance.get("earlier_errors", {})
+    earlier = plan.provenance.earlier_errors or {}
     return {
         name: {layer: error + earlier.get(name, {}).get(layer, 0.0) for layer, error in errors.items()}
         for name, errors in progress.errors.items()
@@ -91,7 +91,7 @@ def read_record(files: Files, plan: ModelPlan, partition: int) -> PartitionRecor
     if not files.exists(path):
         return {}
     content = files.read_document(path)
-    if (content["partition"], content["fingerprint"]) != (partition, plan.provenance["fingerprint"]):
+    if (content["partition"], content["fingerprint"]) != (partition, plan.provenance.fingerprint):
         raise files.damaged(path, "belongs to another partition or model")
     rows = len(plan.up_to(1).rows_of(partition))  # which format 1 does not record
     return {
@@ -119,5 +119,5 @@ def read_record_or_nothing(files: Files, plan: ModelPlan, partition: int) -> Par
 
 def write_record(files: Files, plan: ModelPlan, partition: int, record: PartitionRecord) -> None:
     shards = [{"component": name, "layer": layer, **shard._asdict()} for (name, layer), shard in sorted(record.items())]
-    content = {"partition": partition, "fingerprint": plan.provenance["fingerprint"], "shards": shards}
+    content = {"partition": partition, "fingerprint": plan.provenance.fingerprint, "shards": shards}
     files.write_document(record_path(plan, partition), content)

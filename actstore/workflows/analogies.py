@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from actstore.analysis.driver import run_analysis
 from actstore.corpus.datafile import DataFile
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError
 from actstore.probes.analyses.analogies import WORDS, Analogies, Vocabulary
-from actstore.probes.fitting.driver import run_analysis
 from actstore.results.view import Results
 from actstore.store.files import Location
 

@@ -27,6 +27,7 @@ from actstore.query.features import HeldRows, LayerFeatures, Subset
 from actstore.query.selection import HeadChoice
 from actstore.query.source import PoolingLayer, Tables
 from actstore.store.plan import ModelPlan
+from actstore.store.provenance import Provenance
 from actstore.tasks.examples import Examples
 
 _HELD_BYTES = 256 << 20
@@ -41,7 +42,7 @@ def score_live(
         raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
     alignment = source.align(corpus)
     # As if every token were stored, so that an example's rows are its tokens.
-    plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), {}, 1)
+    plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), Provenance(), 1)
     predict = partial(_predict, probe, source, source.windows(alignment))
     return scoring.table(_Unstored(corpus, alignment), plan, examples, predict)
 

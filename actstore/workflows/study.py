@@ -18,8 +18,8 @@ from actstore.messages import ActstoreError, format_bytes, notify
 from actstore.models.checkpoints import find_checkpoints
 from actstore.models.names import stored_label
 from actstore.models.settings import ModelSettings
-from actstore.probes.analyses import analyse
 from actstore.query.store import source_of
+from actstore.registry import analyse
 from actstore.results.folder import REPORT, ResultsFolder
 from actstore.store.files import Files, Location
 from actstore.store.plan import stored_labels

@@ -21,7 +21,7 @@ from actstore.messages import ActstoreError, notify, require_choice
 from actstore.models.names import check_label
 from actstore.models.settings import ModelSettings
 from actstore.options import parse_names
-from actstore.probes.analyses import ANALYSES, analysis_named
+from actstore.registry import ANALYSES, analysis_named
 from actstore.tasks.catalogue import find_task
 
 _OF_STORES = [name for name, listed in ANALYSES.items() if listed.reads_store]

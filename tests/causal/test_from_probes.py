@@ -14,7 +14,7 @@ from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
 from actstore.models import loading
 from actstore.probes import fit_eraser, fit_probes, load_probe, open_results
-from actstore.probes.analyses import analyse
+from actstore.registry import analyse
 from actstore.workflows import run_study
 from tests.support.data import given_splits, planted_classes, text_store
 from tests.support.models import save_tiny

@@ -6,7 +6,7 @@ import torch
 from actstore import ActstoreError
 from actstore.causal import patch
 from actstore.extract import extract_activations
-from actstore.probes.analyses import analyse
+from actstore.registry import analyse
 from tests.support.editing import Hooked
 from tests.support.models import HEADS
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Analysis, Grounds, Output, Recorded, Wanted
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.compute.placement import Placement
 from actstore.figures.drawing import Plot, legend_below, panels
 from actstore.figures.listing import Listing, number
 from actstore.figures.styles import line_styles
-from actstore.probes.fitting.analysis import Analysis, Grounds, Output, Recorded, Wanted
 from actstore.results.ledger import named_inputs
 from actstore.results.runs import RunSettings
 from actstore.results.view import Results

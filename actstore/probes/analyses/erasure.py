@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Output, Recorded, SavedArrays, Wanted
 from actstore.compute.arrays import array_backend
 from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.gpus import gpu_problem
@@ -21,7 +22,6 @@ from actstore.messages import ActstoreError, notify
 from actstore.probes.analyses.steering import Steering
 from actstore.probes.data.sites import describe_model
 from actstore.probes.erasers import ErasedLayer, Eraser, solve_eraser
-from actstore.probes.fitting.analysis import Output, Recorded, SavedArrays, Wanted
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.passes import MomentPass, Tally
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work

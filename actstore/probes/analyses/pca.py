@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Output, SavedArrays, Wanted, keyed
+from actstore.analysis.driver import analyse_store
 from actstore.compute.jobs import Job
 from actstore.figures.curves import is_per_head, main_curves, series_names
 from actstore.figures.drawing import ROW_SERIES, Plot, heatmap, lines_by_layer, panels
 from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
-from actstore.probes.analyses import analyse
 from actstore.probes.data.sites import describe_model
-from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
 from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
 from actstore.probes.fitting.passes import origin_of
 from actstore.probes.fitting.spectra import PERCENTS, Decomposition, Spectrum, decompose, decompose_few
@@ -41,7 +41,7 @@ def fit_pca(
         out: A results folder to add to, which also gets the leading components. Default: a temporary one.
         **selection: Any field of `Selection`.
     """
-    return analyse(Pca.name, store, out, task=task, **selection)
+    return analyse_store(Pca, store, out, task=task, **selection)
 
 
 class Pca(LayerAnalysis):

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Output, Recorded, Wanted
+from actstore.analysis.driver import analyse_store
 from actstore.compute.cluster import Cluster
 from actstore.figures.comparisons import correlation_figures, mixing_figures
 from actstore.figures.drawing import Plot
@@ -20,11 +22,9 @@ from actstore.figures.scores import probe_figures
 from actstore.messages import ActstoreError, notify
 from actstore.models.names import untrained_label
 from actstore.options import Names, parse_names
-from actstore.probes.analyses import analyse
 from actstore.probes.analyses.baselines import baseline_tables, check_applies
 from actstore.probes.data.design import Design
 from actstore.probes.data.sites import Site
-from actstore.probes.fitting.analysis import Output, Recorded, Wanted
 from actstore.probes.fitting.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES, probes_of
 from actstore.probes.fitting.online_code import with_description_length
@@ -75,7 +75,7 @@ def fit_probes(
         **settings: Any field of `ProbeSettings`, such as `layers="0-6"` or `alpha=0.01`.
     """
     probes = list(probes) if isinstance(probes, Iterator) else probes  # they are looked at twice
-    results = analyse(Probing.name, store, out, tasks=parse_names(tasks), probes=probes, **settings)
+    results = analyse_store(Probing, store, out, tasks=parse_names(tasks), probes=probes, **settings)
     for _, line, _ in audit_lines(results.audit):
         notify(line)
     return results

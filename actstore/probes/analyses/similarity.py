@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Analysis, Output, Recorded, Wanted
+from actstore.analysis.driver import analyse_store
 from actstore.compute.arrays import WIDEST_SYMMETRIC, array_backend
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
@@ -17,10 +19,8 @@ from actstore.figures.drawing import Plot, heatmap, panels
 from actstore.figures.listing import Listing, number
 from actstore.groups import blocks
 from actstore.messages import ActstoreError, notify
-from actstore.probes.analyses import analyse
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.data.splits import random_for
-from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
 from actstore.probes.fitting.by_layer import sample_for
 from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
 from actstore.probes.fitting.moments import add_outer
@@ -74,7 +74,7 @@ def compare(
         out: A results folder to add to. Default: a temporary one.
         **selection: Any field of `Selection`.
     """
-    return analyse(Similarity.name, store, out, task=task, sample=sample, **selection)
+    return analyse_store(Similarity, store, out, task=task, sample=sample, **selection)
 
 
 class Similarity(Analysis[_Pair]):

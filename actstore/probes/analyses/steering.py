@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from actstore.analysis.base import Output, Recorded, Wanted
+from actstore.analysis.driver import analyse_store
 from actstore.compute.arrays import array_backend
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
@@ -18,9 +20,7 @@ from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, legend_below, p
 from actstore.figures.listing import Listing, number
 from actstore.figures.styles import marker
 from actstore.messages import ActstoreError, notify
-from actstore.probes.analyses import analyse
 from actstore.probes.data.splits import random_for
-from actstore.probes.fitting.analysis import Output, Recorded, Wanted
 from actstore.probes.fitting.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.passes import MomentPass
@@ -62,7 +62,7 @@ def steer(store: Store | Location, task: str, *, out: Location | None = None, **
         out: A results folder to add to. `results.steering` has the table. Default: a temporary one.
         **settings: Any field of `ProbeSettings` that applies to the `mlp` probe, which judges the result.
     """
-    return analyse(Steering.name, store, out, task=task, **settings)
+    return analyse_store(Steering, store, out, task=task, **settings)
 
 
 class Steering(SupervisedAnalysis):

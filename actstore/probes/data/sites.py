@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from actstore.messages import ActstoreError
-from actstore.models.identity import Identity
 from actstore.options import parse_names
 from actstore.probes.settings import Selection
 from actstore.query.features import LayerFeatures
@@ -79,9 +78,9 @@ def describe_model(site: Site, layers: Sequence[int]) -> dict[str, Any]:
     """All that it takes to compute the same activations again, and to tell that they are the same."""
     plan = site.plan
     origin = {
-        name: plan.provenance.get(name) for name in ("model", "adapter", "commit", "random_init", "chat_template")
+        name: getattr(plan.provenance, name) for name in ("model", "adapter", "commit", "random_init", "chat_template")
     }
-    identity = Identity.on_record(plan.provenance).only_at([("resid", 1), *((site.component, n) for n in layers)])
+    identity = plan.provenance.identity.only_at([("resid", 1), *((site.component, n) for n in layers)])
     return {
         "origin": {**origin, **identity.for_the_record(), "revision": plan.revision},
         "recipe": asdict(plan.recipe),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from actstore.messages import ActstoreError, notify, unknown_choice
+from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.probes.data.sample import Sample
 from actstore.probes.settings import ProbeSettings
 from actstore.query.matching import same_model_in
@@ -17,8 +18,6 @@ from actstore.query.store import source_of
 from actstore.store.plan import ModelPlan
 from actstore.tasks.catalogue import Task, available_tasks, find_task, plain_task_name
 from actstore.tasks.examples import Examples
-
-_MUST_MATCH = ("spacing", "bos", "final_norm", "max_length", "where")
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class OtherStore:
 
     def plan_like(self, plan: ModelPlan) -> ModelPlan:
         """The same model, read the same way: a probe means nothing on any other."""
-        return same_model_in(self.source, plan, _MUST_MATCH)
+        return same_model_in(self.source, plan, (*HOW_TEXT_IS_READ, "where"))
 
     def sample(self, task: Task, like: Examples, plan: ModelPlan, where: str | None, negative: str) -> Sample:
         """Its test split if it has one, or else all its examples."""

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
+from actstore.analysis.base import Analysis, Output, Recorded, Wanted
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.probes.data.pieces import HeldPopulation, Population, SegmentedPopulation, whole_subset
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import Site, choose_sites
-from actstore.probes.fitting.analysis import Analysis, Output, Recorded, Wanted
 from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
 from actstore.probes.settings import RowSelection
 from actstore.query.features import LayerFeatures, Subset

@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from actstore.analysis.base import Grounds
+from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.probes.data.sites import Site
-from actstore.probes.fitting.analysis import Grounds
 from actstore.probes.settings import Selection
 from actstore.query.source import Source
 from actstore.results.ledger import digest, named_inputs
 from actstore.results.runs import RunSettings
 from actstore.store.plan import ModelPlan
 from actstore.version import VERSION
-
-_HOW_TEXT_IS_READ = ("unit", "pool", "where", "spacing", "bos", "final_norm", "max_length")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class GroundsMaker:
     def grounds(self, readings: Sequence[LayersRead], task: str, examples: str, rows: Mapping[str, str]) -> Grounds:
         """`examples` is a digest of the task's examples and labels. `rows` name and digest all else that is used."""
         plans = [reading.site.plan for reading in readings]
-        models = {plan.label: {"fingerprint": plan.provenance["fingerprint"], **asdict(plan.recipe)} for plan in plans}
+        models = {plan.label: {"fingerprint": plan.provenance.fingerprint, **asdict(plan.recipe)} for plan in plans}
         inputs = named_inputs(models, {task: examples}) | {f"rows {name}": used for name, used in rows.items()}
         also_seen: dict[str, str] = {}
         for reading in readings:
@@ -66,7 +65,9 @@ class GroundsMaker:
         hashed = {
             "analysis": self._analysis,
             "corpus": {"name": manifest.name, "identity": manifest.identity},
-            "extraction": {name: getattr(site.plan.recipe, name) for name in _HOW_TEXT_IS_READ},
+            "extraction": {
+                name: getattr(site.plan.recipe, name) for name in ("unit", "pool", "where", *HOW_TEXT_IS_READ)
+            },
             "settings": {**self._selection.spelt_out(defaults=False), **further},
         }
         notes = {

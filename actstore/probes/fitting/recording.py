@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Output, SavedArrays, Wanted, keyed
 from actstore.corpus.tables import PAIRS, as_strings, repeated, stack_tables
 from actstore.probes.data.design import Design
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import describe_model
 from actstore.probes.fitting.aggregating import over_texts
-from actstore.probes.fitting.analysis import Output, SavedArrays, Wanted, keyed
 from actstore.probes.fitting.checks import Checks
 from actstore.probes.fitting.problem import TRAIN, Outcome
 from actstore.probes.fitting.scoring import TestSet

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from actstore.analysis.base import Analysis, Wanted
 from actstore.compute.cluster import Cluster
 from actstore.messages import notify
 from actstore.probes.data.leaks import find_leaks
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.data.stores import Stores
-from actstore.probes.fitting.analysis import Analysis, Wanted
 from actstore.probes.fitting.experiment import Experiment, plan_experiments
 from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
 from actstore.probes.fitting.kinds import Probe

@@ -15,7 +15,6 @@ from actstore.compute.progress import progress_bar
 from actstore.corpus.tables import digest_of
 from actstore.groups import Groups, blocks
 from actstore.messages import ActstoreError
-from actstore.models.identity import Identity
 from actstore.options import parse_names
 from actstore.points import Point
 from actstore.query.copying.settings import CopySettings
@@ -30,6 +29,7 @@ from actstore.store.manifest import Manifest
 from actstore.store.packing import SAMPLE_ROWS, Scaling
 from actstore.store.partitions import PartitionWriter
 from actstore.store.plan import DTYPES, Component, ModelPlan, Recipe, chunk_rows_for
+from actstore.store.provenance import Provenance
 from actstore.store.records import packing_errors, planned_points
 from actstore.store.writer import (
     has_tables,
@@ -69,7 +69,7 @@ class ModelCopy:
         """The plan of an earlier copy of the same, to go on with."""
         if stored := stored_plan(files, self.label):
             require_recipe(files, stored, self._plan.recipe)
-            ours, theirs = Identity.on_record(self._plan.provenance), Identity.on_record(stored.provenance)
+            ours, theirs = self._plan.provenance.identity, stored.provenance.identity
             if not ours.has_weights_of(theirs) or ours.difference_from(theirs, stored.recipe.compute_dtype):
                 raise label_taken(files, self.label, "other values")
             if len(stored.segments) != len(self._excerpts) or not all(
@@ -83,9 +83,9 @@ class ModelCopy:
         """For whoever holds the model's lock."""
         stored, plan = self.require_room_in(files), self._plan
         if stored:
-            errors = _merged(stored.provenance.get("earlier_errors", {}), plan.provenance["earlier_errors"])
+            errors = _merged(stored.provenance.earlier_errors or {}, plan.provenance.earlier_errors or {})
             plan = with_components(
-                replace(stored, provenance={**stored.provenance, "earlier_errors": errors}), plan.components
+                replace(stored, provenance=replace(stored.provenance, earlier_errors=errors)), plan.components
             )
         else:
             remove_model_files(files, self.label)
@@ -112,7 +112,7 @@ class ModelCopy:
         for excerpt in self._excerpts:
             require_segment(self._plans[excerpt.store], excerpt.source.manifest(), excerpt.index)
         for source, plan in zip(self._sources, self._plans, strict=True):
-            if plan.provenance.get("chat_template") != first.provenance.get("chat_template"):
+            if plan.provenance.chat_template != first.provenance.chat_template:
                 raise ActstoreError(f"{source.location} has {first.label} with another chat template.")
         where = parse_where(first.recipe.where)
         is_whole = len(self._excerpts) == len(first.segments) and all(e.keep.all() for e in self._excerpts)
@@ -158,14 +158,19 @@ class ModelCopy:
     def _scaling(self, name: str, layer: int) -> str:
         return str(Scaling.of(_read(self._readers[name], layer, next(self._partitions(SAMPLE_ROWS)), "float32")))
 
-    def _provenance(self) -> dict[str, Any]:
+    def _provenance(self) -> Provenance:
         """The first store's, less what the others do not share."""
         first, *others = (plan.provenance for plan in self._plans)
-        provenance = first | {n: None for n in ("stamp", "tokenizer") if any(o.get(n) != first.get(n) for o in others)}
+        provenance = first
+        if any(other.stamp != first.stamp for other in others):
+            provenance = replace(provenance, stamp=None)
+        if any(other.tokenizer != first.tokenizer for other in others):
+            provenance = replace(provenance, tokenizer=None)
         if others and self._plans[0].recipe.backend == "array":
-            provenance["fingerprint"] = digest_of([of_store["fingerprint"] for of_store in (first, *others)])
+            fingerprint = digest_of([of_store.fingerprint for of_store in (first, *others)])
+            provenance = replace(provenance, fingerprint=fingerprint)
         errors = (packing_errors(plan, s.progress(plan)) for s, plan in zip(self._sources, self._plans, strict=True))
-        return provenance | {"earlier_errors": _merged(*errors), "copied_from": [s.location for s in self._sources]}
+        return replace(provenance, earlier_errors=_merged(*errors), copied_from=[s.location for s in self._sources])
 
     def _partitions(self, size: int) -> Iterator[Pieces]:
         pieces: Pieces = []

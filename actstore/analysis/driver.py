@@ -9,11 +9,12 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from actstore.analysis.base import Analysis, Output, SavedArrays, Wanted
 from actstore.compute.cluster import Cluster, open_cluster, this_process
 from actstore.compute.jobs import run_jobs
 from actstore.compute.progress import progress_bar
 from actstore.messages import notify, without_repeated_notices
-from actstore.probes.fitting.analysis import Analysis, Output, SavedArrays, Wanted
+from actstore.query.store import Store, source_of
 from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import result_key, slots_of
 from actstore.results.saved import load_arrays, save_arrays
@@ -25,6 +26,12 @@ def run_analysis(analysis: Callable[[], Analysis], out: Location | None) -> Resu
     """The results are this call's own, and what they would be in an empty folder."""
     with without_repeated_notices():
         return _Driver(analysis(), ResultsFolder(out)).run()
+
+
+def analyse_store(kind: Any, store: Store | Location, out: Location | None, **settings: Any) -> Results:
+    """Run an analysis whose class takes a store's source and its own settings."""
+    checked = kind.settings_type(**settings)
+    return run_analysis(lambda: kind(source_of(store), checked), out)
 
 
 class _Driver:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Grounds:
-    """What a result rests on. `grounds.py` makes these for anything that is read from a store."""
+    """What a result rests on. `probes/fitting/grounds.py` makes these for anything that is read from a store."""
 
     settings: RunSettings
     inputs: dict[str, str]  # by name, a digest of all else that it depends on

@@ -1,0 +1,75 @@
+"""Lists the analyses. Each one has a command, a key in studies and a section in the report."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from actstore.analysis.base import Analysis
+    from actstore.query.store import Store
+    from actstore.results.view import Results
+    from actstore.store.files import Location
+
+
+class Listed(NamedTuple):
+    module: str  # imported only when used, so that `actstore --help` is quick
+    class_name: str
+    summary: str
+    reads_store: bool = True
+
+
+ANALYSES = {
+    "probe": Listed(
+        "actstore.probes.analyses.probing", "Probing", "Fit probes and their control tasks on every layer."
+    ),
+    "pca": Listed(
+        "actstore.probes.analyses.pca",
+        "Pca",
+        "Measure each layer's intrinsic dimensionality, and save its principal components.",
+    ),
+    "compare": Listed(
+        "actstore.probes.analyses.similarity", "Similarity", "Measure linear CKA between layers and models."
+    ),
+    "steer": Listed(
+        "actstore.probes.analyses.steering",
+        "Steering",
+        "Add class means to activations, and see how a perceptron's predictions follow.",
+    ),
+    "erase": Listed(
+        "actstore.probes.analyses.erasure",
+        "Erasure",
+        "Erase a concept from each layer, and see what probes still recover.",
+    ),
+    "pairs": Listed(
+        "actstore.probes.analyses.pairs", "Pairs", "Measure how often a model prefers the first text of a minimal pair."
+    ),
+    "intervene": Listed(
+        "actstore.causal.interventions",
+        "Interventions",
+        "Edit the running model along saved probes or erasers.",
+        reads_store=False,
+    ),
+    "patch": Listed(
+        "actstore.causal.patching",
+        "Patching",
+        "Patch activations from clean texts into corrupted ones.",
+        reads_store=False,
+    ),
+    "analogies": Listed(
+        "actstore.probes.analyses.analogies",
+        "Analogies",
+        "Rank word analogies in a model's input embeddings.",
+        reads_store=False,
+    ),
+}
+
+
+def analysis_named(name: str) -> type["Analysis"]:
+    listed = ANALYSES[name]
+    return getattr(import_module(listed.module), listed.class_name)
+
+
+def analyse(name: str, store: "Store | Location", out: "Location | None", **settings: Any) -> "Results":
+    """Run the analysis that has this name on a store."""
+    from actstore.analysis.driver import analyse_store
+
+    return analyse_store(analysis_named(name), store, out, **settings)
