@@ -2,7 +2,9 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from actstore.messages import ActstoreError
 
@@ -12,9 +14,25 @@ Numbers = int | str | Iterable[int]
 _LONGEST_RANGE = 10_000
 
 
+class WrongTypeError(ActstoreError, TypeError):
+    """Also a TypeError, as for any argument of the wrong type."""
+
+
+def listed(kind: str, given: Any) -> list[Any]:
+    """Take one value, or a flat collection of them, as a list. Anything of another shape is refused."""
+    # Looping over a dictionary or a table would give its keys, and over bytes their numbers.
+    if isinstance(given, Mapping | bytes) or hasattr(given, "columns"):
+        raise WrongTypeError(f"Give {kind} as one value or a list, not as a {type(given).__name__}.")
+    is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", None) == 0
+    return [given] if is_single else list(given)
+
+
 def parse_names(names: Names) -> list[str]:
     """`"a,b"` or `["a", "b"]` as a list, in order and without repeats."""
-    given = [names] if isinstance(names, str) else names
+    given = listed("names", names)
+    for name in given:
+        if not isinstance(name, str):
+            raise WrongTypeError(f"A name must be text, and {name!r} has the wrong type.")
     parts = (part.strip() for name in given for part in name.split(","))
     return list(dict.fromkeys(part for part in parts if part))
 
@@ -24,7 +42,7 @@ def parse_numbers(kind: str, numbers: Numbers) -> list[int]:
     if isinstance(numbers, str):
         parsed = [number for part in parse_names(numbers) for number in _parse_range(kind, part)]
     else:
-        parsed = [operator.index(number) for number in (numbers if isinstance(numbers, Iterable) else [numbers])]
+        parsed = [_whole_number(kind, number) for number in listed(kind, numbers)]
     if not parsed:
         raise ActstoreError(f"No {kind} were given. Write numbers or ranges, such as 0,4-8.")
     return list(dict.fromkeys(parsed))
@@ -48,6 +66,15 @@ def format_numbers(numbers: Iterable[int]) -> str:
         else:
             runs.append([number, number])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _whole_number(kind: str, value: Any) -> int:
+    # Python takes True for 1, so a mask would be read as the numbers 0 and 1.
+    is_truth_value = isinstance(value, bool) or "bool" in str(getattr(value, "dtype", ""))
+    if not is_truth_value:
+        with suppress(TypeError):
+            return operator.index(value)
+    raise WrongTypeError(f"Cannot read {value!r} among {kind}. Give whole numbers, such as [0, 4] or '0,4-8'.")
 
 
 def _parse_range(kind: str, part: str) -> range:

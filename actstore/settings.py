@@ -1,10 +1,13 @@
 """A setting is declared once, as a field. That gives its keyword, its flag, its key in a study and its reference."""
 
 import inspect
+import re
+from collections.abc import Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Self
 
 from actstore.messages import ActstoreError, nearest_hint
+from actstore.options import WrongTypeError
 
 
 class UnknownSettingError(ActstoreError, TypeError):
@@ -22,10 +25,11 @@ def setting(
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     def __new__(cls, **given: Any) -> Self:
-        known = cls.names()
-        for name in given:
+        known = {declared.name: declared for declared in fields(cls)}
+        for name, value in given.items():
             if name not in known:
                 raise UnknownSettingError(f"Unknown setting {name!r}.{nearest_hint(name, known)}")
+            _require_shape(known[name], value)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -34,6 +38,16 @@ class Settings:
     @classmethod
     def names(cls) -> list[str]:
         return [declared.name for declared in fields(cls)]
+
+
+def _require_shape(declared: Field, value: Any) -> None:
+    """Refuse what would be read as something else: a dictionary as its keys, or the text `false` as true."""
+    kinds = set(re.findall(r"\w+", str(declared.type))) - {"class", "None"}
+    if isinstance(value, Mapping) and kinds.isdisjoint({"dict", "Mapping"}):
+        raise WrongTypeError(f"{declared.name} has the wrong type: it takes no dictionary.")
+    if kinds <= {"bool", "int", "float"} and isinstance(value, str | bytes | list | tuple | set):
+        expected = "true or false" if kinds == {"bool"} else "one number"
+        raise WrongTypeError(f"{declared.name} has the wrong type: it takes {expected}, not {value!r}.")
 
 
 def declared_in_order(kind: type[Settings]) -> list[Field]:

@@ -19,6 +19,7 @@ from actstore.figures.listing import Listing, number
 from actstore.query.source import Source
 from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import slot_of
+from actstore.results.questions import Question
 from actstore.results.runs import RunSettings
 from actstore.results.tables import IDENTIFYING
 from actstore.results.view import Results
@@ -35,6 +36,14 @@ class Grounds:
     also_seen: dict[str, str] = field(default_factory=dict)  # inputs of its neighbours in the run
     models: dict[str, Any] = field(default_factory=dict)  # as `runs.json` shows them
     tasks: dict[str, str] = field(default_factory=dict)
+    question: Question = field(default_factory=Question)
+
+
+class Tables(NamedTuple):
+    """The tables that a result has rows in."""
+
+    main: str  # a result is done once it has rows here
+    details: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -45,7 +54,10 @@ class Wanted(Generic[T]):
     grounds: Grounds
     subject: T  # whatever the analysis needs to compute it
     library: str | None = "cupy"  # what it uses a GPU through
+    tables: Tables | None = None  # where they are not the analysis's own, as for a baseline
+    runs_here: bool = False  # never on workers, even where a Dask client is open
     run: str = ""  # set by the driver
+    is_lost: bool = False  # set by the driver, where one of its tables was deleted
 
     @property
     def slot(self) -> str:
@@ -78,9 +90,10 @@ class Analysis(ABC, Generic[T]):
     title: ClassVar[str]
     table: ClassVar[str]  # a result is done once it has rows here
     detail_tables: ClassVar[tuple[str, ...]] = ()
+    further_tables: ClassVar[tuple[str, ...]] = ()  # the main tables of results that name their own
+    shared_tables: ClassVar[tuple[str, ...]] = ()  # those that `prepare` writes
     settings_type: ClassVar[type[Placement]]
     revision: ClassVar[int] = 1  # raise it when the same inputs come to give other numbers
-    runs_here: ClassVar[bool] = False  # never on workers, even where a Dask client is open
     has_cluster: ClassVar[bool] = False  # its jobs hand their work to a model that is already loaded somewhere
     not_flags: ClassVar[tuple[str, ...]] = ()  # settings that its command leaves out
 
@@ -116,7 +129,7 @@ class Analysis(ABC, Generic[T]):
         return []
 
     def confirms(self, folder: ResultsFolder, wanted: Wanted[T], run: str) -> bool:
-        """Whether a result of format 1, which does not say what it was computed from, can be shown to be this one."""
+        """Tell whether an earlier release's result, which has no key on record, can be shown to be this one."""
         return False
 
     def remark_on(self, results: Results) -> None:

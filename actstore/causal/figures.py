@@ -21,7 +21,8 @@ def intervention_figures(table: pd.DataFrame, scores: pd.DataFrame) -> Iterator[
         if not len(edited) or not len(plain):
             continue
         edited = edited.assign(
-            series=series_names(edited, ("edit", "component", "task")), layer=edited["layer"].astype(int)
+            series=series_names(edited, ("edit", "component", "task", "source", "source_run")),
+            layer=edited["layer"].astype(int),
         )
         yield _by_layer(model, edited, measure, plain[measure].iloc[0], scores)
         swept = edited[edited.groupby(["series", "layer"])["strength"].transform("nunique") > 1]
@@ -37,6 +38,7 @@ def intervention_listings(table: pd.DataFrame) -> Iterator[Listing]:
         verdicts = real["beats_controls"].map({True: "yes", False: "no"}).where(real["p"].notna(), "–")
         cells = {
             "edit": real["edit"],
+            **({"along": real["source"]} if "source" in real and real["source"].ne("").any() else {}),
             "at": (real["component"] + " " + real["layers"]).str.strip(),
             "strength": real["strength"].map("{:g}".format),
             measure: real[measure].map(number),
@@ -107,6 +109,8 @@ def _by_layer(model: str, edited: pd.DataFrame, measure: str, plain: float, scor
     probed = probed[
         (probed["model"] == model) & (probed["task"] == first["task"]) & (probed["component"] == first["component"])
     ]
+    if "source_run" in edited and probed["run"].isin(edited["source_run"]).any():
+        probed = probed[probed["run"].isin(edited["source_run"])]
     figure, axes_list = panels(len(groups) + (1 if len(probed) else 0))
     if len(probed):
         axes = axes_list.pop(0)

@@ -16,7 +16,7 @@ from actstore.analysis.base import Analysis, Output, Recorded, Wanted
 from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import intervention_figures, intervention_listings
 from actstore.causal.prompts import Line, Prompts, digest_of_lines, lines_of
-from actstore.causal.session import Session, open_session
+from actstore.causal.session import Asked, Session, open_session
 from actstore.causal.settings import CausalSettings, InterventionSettings
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
@@ -25,7 +25,7 @@ from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.models.editing import BoundEdit, require_fit
-from actstore.models.edits import Edit, filters_of, require_edits
+from actstore.models.edits import Edit, FittedOn, filters_of, require_edits
 from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.options import format_numbers
 from actstore.probes.data.splits import random_for
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 MEASURES = ("logit_diff", "kl", "loss")
 BROKEN_LOSS = 1.0
+_MOST_NAMED = 3
 _EDITS_PER_JOB = 60  # each job runs the plain model too, and is recorded on its own
 
 
@@ -69,8 +70,8 @@ def intervene(
         prompts, source = Prompts.read(data, options), model_with_head(model, options, tokenizer)
         require_fit(edits, source.architecture, source.backend)
         for edit in edits:
-            if edit.fitted_on and edit.fitted_on["recipe"]["backend"] != "array":
-                _hold_to_probed_model(source, edit)
+            if edit.source and not edit.source.is_of_array:
+                _hold_to_probed_model(source, edit, edit.source)
         lines = lines_of(prompts, source, filters_of(edits))
         with open_session(source, prompts, lines, [point for edit in edits for point in edit.points]) as session:
             return run_analysis(lambda: Interventions(session, lines, edits, options), out)
@@ -84,16 +85,16 @@ def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> Mod
     return source
 
 
-def _hold_to_probed_model(source: ModelSource, edit: Edit) -> None:
+def _hold_to_probed_model(source: ModelSource, edit: Edit, about: FittedOn) -> None:
     """As far as that is known without weights. It takes that model's label, so that rows stand beside the probe's."""
-    about = edit.fitted_on
-    if about["origin"].get("token_sketch") not in (None, source.token_sketch):
+    about.require_compute_dtype(source.compute_dtype)
+    if not about.has_tokenizer(source.token_sketch):
         raise ActstoreError(f"Cannot {edit}: it was fitted on a model with another tokenizer than {source.label}.")
     for name in HOW_TEXT_IS_READ:
-        if (fitted := about["recipe"][name]) != getattr(source.settings, name):
+        if (fitted := about.extraction[name]) != getattr(source.settings, name):
             notify(f"Warning: an edit was fitted with {name}={fitted!r}, and the texts are not read that way now.")
     if not source.settings.name:
-        source.label, source.step = about["model"], about["step"]
+        source.label, source.step = about.model, about.step
 
 
 class Interventions(Analysis[list[BoundEdit]]):
@@ -118,12 +119,15 @@ class Interventions(Analysis[list[BoundEdit]]):
     def wanted(self) -> list[Wanted[list[BoundEdit]]]:
         by_place: dict[tuple[str, int | None, str], list[BoundEdit]] = defaultdict(list, {("", None, ""): []})
         for bound in self._edits:
-            by_place[bound.edit.component, bound.edit.layers[0], bound.edit.fitted_on.get("task", "")].append(bound)
-        settings = {"controls": self.settings.controls, **_in_short([bound.edit for bound in self._edits])}
+            task = bound.edit.source.task if bound.edit.source else ""
+            by_place[bound.edit.component, bound.edit.layers[0], task].append(bound)
+        all_edits = [bound.edit for bound in self._edits]
+        settings = {"controls": self.settings.controls, **_in_short(all_edits)}
+        sweep = {"sweep": digest(sorted(set(map(_apart_from_layer, all_edits))))}
         data, wanted = {"data": digest_of_lines(self._lines)}, []
         for place, edits in by_place.items():
             inputs = {f"edits {place}": digest([[bound.edit.name, bound.edit.for_the_record()] for bound in edits])}
-            grounds = self._session.grounds(self.name, settings, data | inputs)
+            grounds = self._session.grounds(self.name, settings, Asked(data | inputs, sweep, _in_words(all_edits)))
             wanted.append(Wanted([self._session.place(*place)], grounds, edits, library=None))
         return wanted
 
@@ -165,6 +169,7 @@ class Interventions(Analysis[list[BoundEdit]]):
         for wanted in some:
             if not wanted.subject:
                 about = {"edit": "none", "layers": "", "where": "", "strength": 0.0}
+                about |= {"edit_id": "", "source": "", "source_run": ""}
                 rows += self._rows({**wanted.keys[0], **about}, plain, plain[0])
             for edit in (bound.edit for bound in wanted.subject):
                 about = {
@@ -172,6 +177,9 @@ class Interventions(Analysis[list[BoundEdit]]):
                     "layers": format_numbers(edit.layers),
                     "where": edit.where or "",
                     "strength": edit.strength,
+                    "edit_id": _edit_id(edit),
+                    "source": edit.source.in_words if edit.source else "",
+                    "source_run": edit.source.run if edit.source else "",
                 }
                 rows += self._rows({**wanted.keys[0], **about}, by_family.pop(0), plain[0])
         return rows
@@ -223,11 +231,38 @@ def _named_apart(edits: Sequence[Edit]) -> list[Edit]:
     return named
 
 
+def _edit_id(edit: Edit) -> str:
+    """Identify exactly what an edit does. The letter keeps a spreadsheet from reading it as a number."""
+    return "e" + digest(edit.for_the_record())[:10]
+
+
+def _apart_from_layer(edit: Edit) -> str:
+    """Digest what an edit shares with the same one at another layer, whose results may join it in a curve."""
+    record = edit.for_the_record()
+    record["layers"] = [layer - edit.layers[0] for layer in edit.layers]
+    if edit.source and edit.source.run:  # one run's probes have other weights at each layer
+        record["arrays"] = [edit.source.run, edit.source.model, edit.source.in_words]
+    return digest([edit.name, record])
+
+
+def _in_words(edits: Sequence[Edit]) -> str:
+    """Name the first few edits by what their vectors came from."""
+    names = []
+    for edit in edits:
+        if edit.source:
+            names.append(f"{edit.name} along the {edit.source.in_words} {edit.source.run}".strip())
+        elif edit.arrays:
+            names.append(f"{edit.name} with given values ({_edit_id(edit)})")
+        else:
+            names.append(f"{edit.name} {edit.component} to zero")
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - _MOST_NAMED} more" if len(distinct) > _MOST_NAMED else ""
+    return ", ".join(distinct[:_MOST_NAMED]) + more
+
+
 def _in_short(edits: Sequence[Edit]) -> dict[str, str]:
     """What tells one sweep from another in the same folder."""
-    fitted = {
-        f"{edit.fitted_on.get('probe', 'eraser')} of {edit.fitted_on['task']}" for edit in edits if edit.fitted_on
-    }
+    fitted = {f"{edit.source.probe or 'eraser'} of {edit.source.task}" for edit in edits if edit.source}
     parts = {
         "edits": {edit.name for edit in edits},
         "from": fitted,

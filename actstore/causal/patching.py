@@ -15,7 +15,7 @@ from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import patching_figures, patching_listings
 from actstore.causal.interventions import model_with_head
 from actstore.causal.prompts import CORRUPTED, Line, PairedLine, Prompts, digest_of_lines, lines_of
-from actstore.causal.session import Session, open_session
+from actstore.causal.session import Asked, Session, open_session
 from actstore.causal.settings import PatchSettings
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
@@ -72,7 +72,9 @@ class Patching(Analysis[Point]):
         wanted = []
         for point in self._points:
             by_head = {"heads": "each"} if point[0] == "attn" else {}
-            grounds = self._session.grounds(self.name, {"method": self.settings.method, **by_head}, {"data": data})
+            grounds = self._session.grounds(
+                self.name, {"method": self.settings.method, **by_head}, Asked({"data": data})
+            )
             place = self._session.place(*point)
             places = [{**place, "head": str(head)} for head in range(self._count(point))] if by_head else [place]
             wanted.append(Wanted(places, grounds, point, library=None))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 ANSWERS = {"answer": 1, "distractor": -1}  # with their signs in `logit_diff`
 CORRUPTED = "corrupted"
+_LONGEST_QUOTED = 40
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,13 @@ class Prompts:
     @property
     def has_answers(self) -> bool:
         return "answer" in self.cells
+
+    @property
+    def in_words(self) -> str:
+        """A few words that tell these prompts from others: their number, and the first with its answers."""
+        cells = [f"{name} {_shortened(self.cells[name].iloc[0])!r}" for name in self.cells]
+        first = repr(_shortened(self.corpus.texts["text"].iloc[0]))
+        return ", ".join([f"{len(self.cells):,} prompts such as {first}", *cells])
 
     @property
     def groups(self) -> np.ndarray:
@@ -127,6 +135,10 @@ def digest_of_lines(lines: Sequence[Line]) -> str:
         for n in lines
     )
     return digest_of(np.concatenate(list(parts)), [line.text for line in lines])
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_QUOTED else f"{text[:_LONGEST_QUOTED]}..."
 
 
 def _answer_ids(prompts: Prompts, source: ModelSource) -> dict[str, list[list[int]]]:

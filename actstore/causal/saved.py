@@ -1,6 +1,5 @@
 """Interventions along the probes or erasers that a results folder holds."""
 
-from pathlib import Path
 from typing import Any
 
 from actstore.causal.interventions import intervene
@@ -11,8 +10,9 @@ from actstore.models.edits import Add, Edit, Erase, Remove
 from actstore.options import parse_numbers
 from actstore.probes.erasers import Eraser
 from actstore.probes.fitting.kinds import PROBES
-from actstore.probes.saved import SavedProbe, load_probe, one_curve, settings_of_model
-from actstore.results.saved import eraser_path, load_arrays, probe_path
+from actstore.probes.records import FitRecord
+from actstore.probes.saved import SavedProbe, one_curve, probe_at, settings_of_model
+from actstore.results.saved import eraser_path, load_arrays
 from actstore.results.view import Results, open_results, without_superseded
 from actstore.store.files import Location
 
@@ -26,22 +26,24 @@ def intervene_with_saved(
     command = "erase" if chosen.edit == "erase" else "probe"
     if all(entry["analysis"] != command for entry in opened.runs.values()) or not len(rows := opened.table(name)):
         raise ActstoreError(f"{results} holds nothing to edit with. Run `actstore {command}` first.")
-    fitted = _fitted(opened.path, rows, chosen, model, corpus)
-    about, weights = fitted[0].description, None if model in set(rows["model"]) else model
+    fitted = _fitted(opened, rows, chosen, model, corpus)
+    about = FitRecord.from_json(fitted[0].description)
+    weights = None if model in set(rows["model"]) else model
     replayed = settings_of_model(about, weights, settings.pop("adapter", None)) | {"backend": None, "name": None}
-    return intervene(
-        weights or about["origin"]["model"], data, _edits(fitted, chosen), out=results, **replayed, **settings
-    )
+    return intervene(weights or about.origin.model, data, _edits(fitted, chosen), out=results, **replayed, **settings)
 
 
-def _fitted(folder: Path, rows: Any, chosen: SavedEditSettings, model: str | None, corpus: str | None) -> list[Any]:
+def _fitted(results: Results, rows: Any, chosen: SavedEditSettings, model: str | None, corpus: str | None) -> list[Any]:
     rows = rows if chosen.run else without_superseded(rows)
     rows = rows[rows["corpus"] == corpus] if corpus else rows
     equal = {name: getattr(chosen, name) for name in ("task", "component", "head", "run", "seed")}
+    equal["model"] = model if model in set(rows["model"]) else None
     if chosen.edit != "erase":
-        is_linear = rows["probe"].map(lambda name: PROBES[name].is_linear)
-        rows, equal["probe"] = rows[is_linear] if is_linear.any() and not chosen.probe else rows, chosen.probe
-    rows = one_curve(rows, {**equal, "model": model if model in set(rows["model"]) else None}).drop_duplicates("layer")
+        equal["probe"] = chosen.probe
+        rows = _of_linear_probes(rows, chosen.probe)
+    rows = one_curve(rows, equal, results.runs).drop_duplicates("layer")
+    if not len(rows):
+        raise ActstoreError(f"{results.path} holds nothing current to edit with.")
     layers = rows["layer"].tolist()
     wanted = (
         layers
@@ -50,12 +52,24 @@ def _fitted(folder: Path, rows: Any, chosen: SavedEditSettings, model: str | Non
     )
     keys = [row for row in rows.to_dict("records") if row["layer"] in wanted]
     if chosen.edit == "erase":
-        return [Eraser(*load_arrays(folder / eraser_path(key))) for key in keys]
-    probes = [load_probe((folder / probe_path(key)).with_suffix(".json")) for key in keys]
+        return [Eraser(*load_arrays(results.path / eraser_path(key))) for key in keys]
+    probes = [probe_at(results, key) for key in keys]
     usable = [probe for probe in probes if _has_weights(probe)] or probes
     if len(usable) < len(probes):
         notify("Leaving out the layers whose rows were all alike, since their probes have no direction.")
     return usable
+
+
+def _of_linear_probes(scores: Any, named: str | None) -> Any:
+    """Keep the rows of the probes that have a direction. A scikit-learn estimator is not among `PROBES`."""
+    linear = [name for name, probe in PROBES.items() if probe.is_linear]
+    rows = scores[scores["probe"].isin(linear)]
+    others = scores["probe"][~scores["probe"].isin(linear)].unique().tolist()
+    if named in others or (others and not len(rows)):
+        raise ActstoreError(
+            f"Only a linear probe has a direction, and {named or others[0]} has none. Fit one of {', '.join(linear)}."
+        )
+    return rows
 
 
 def _has_weights(probe: SavedProbe) -> bool:

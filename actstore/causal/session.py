@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from actstore.models.text.batching import Batch, Batching, cut_into_lots
 from actstore.models.text.windows import Windows
 from actstore.points import Point
 from actstore.results.ledger import named_inputs
+from actstore.results.questions import Question
 from actstore.results.runs import RunSettings
 from actstore.version import VERSION
 
@@ -30,6 +31,15 @@ if TYPE_CHECKING:
 
 # Given a runner, a batch whose `tokens` number its lines, and those lines: numbers with a last axis for the lines.
 Measure = Callable[[Any, Batch, Sequence[Any]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What is asked of the model. A call that differs in any of it gets another run, and supersedes nothing."""
+
+    inputs: dict[str, str]  # by name, digests of what the result is computed from
+    further: dict[str, str] = field(default_factory=dict)  # digests of what it must share with the rest of its run
+    words: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class Session:
         model = {"corpus": self.prompts.corpus.name, "model": self.source.label, "step": self.source.step}
         return {**model, "component": component, "head": "", "task": task, "layer": layer}
 
-    def grounds(self, analysis: str, settings: dict[str, Any], inputs: dict[str, str]) -> Grounds:
+    def grounds(self, analysis: str, settings: dict[str, Any], asked: Asked) -> Grounds:
         """A checkpoint is known by its files. A loaded model is known by its weights and what it computes."""
         source, identity, corpus = self.source, self.trial.identity, self.prompts.corpus
         stamp, last = source.origin()["stamp"], f"resid/{source.architecture.n_layers}"
@@ -77,7 +87,10 @@ class Session:
             "extraction": reading,
             "settings": settings,
         }
-        return Grounds(RunSettings(hashed, {"actstore": VERSION}), named_inputs(models, {}) | inputs, models=models)
+        words = "; ".join(filter(None, [asked.words, self.prompts.in_words]))
+        question = Question({**asked.inputs, **asked.further, f"weights {source.label}": identity.fingerprints[0]})
+        run_settings = RunSettings(hashed, {"asked": words, "actstore": VERSION})
+        return Grounds(run_settings, named_inputs(models, {}) | asked.inputs, models=models, question=question)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 from actstore.corpus.settings import FileSettings
 from actstore.messages import ActstoreError, require_choice
 from actstore.models.settings import ModelSettings
-from actstore.options import Names, Numbers, parse_names
+from actstore.options import Names, Numbers, listed, parse_names
 from actstore.points import COMPONENTS
 from actstore.settings import Settings, setting
 
@@ -68,10 +68,10 @@ class SavedEditSettings(Settings):
 
     def __post_init__(self) -> None:
         require_choice("edit", self.edit, ("add", "remove", "erase"))
-        given = parse_names(self.strengths) if isinstance(self.strengths, str) else self.strengths
+        given = parse_names(self.strengths) if isinstance(self.strengths, str) else listed("strengths", self.strengths)
         try:
-            strengths = list(dict.fromkeys(map(float, given if isinstance(given, list | tuple) else [given])))
-        except ValueError:
+            strengths = list(dict.fromkeys(map(float, given)))
+        except (ValueError, TypeError):
             strengths = []
         if not strengths:
             raise ActstoreError(f"Cannot read --strengths {self.strengths}. Write numbers, as in --strengths=-4,0.5,4.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,65 @@ MAX_FILTERS = 63  # each has a bit of the token column `edited`
 EDITED = "edited"
 
 
+@dataclass(frozen=True, kw_only=True)
+class FittedOn:
+    """The part of a saved probe's or eraser's description that running a model needs."""
+
+    run: str  # empty for an eraser that was never saved
+    model: str
+    step: int | None
+    component: str
+    head: str
+    layer: int
+    task: str
+    probe: str  # empty for an eraser
+    seed: int
+    token_sketch: str | None
+    extraction: Mapping[str, Any]  # the settings that its activations were extracted with
+
+    @staticmethod
+    def of(description: Mapping[str, Any]) -> FittedOn:
+        """Read these fields from a saved description."""
+        return FittedOn(
+            run=description.get("run", ""),
+            model=description["model"],
+            step=description["step"],
+            component=description["component"],
+            head=description["head"],
+            layer=description["layer"],
+            task=description["task"],
+            probe=description.get("probe", ""),
+            seed=description["seed"],
+            token_sketch=description["origin"].get("token_sketch"),
+            extraction=description["recipe"],
+        )
+
+    @property
+    def is_of_array(self) -> bool:
+        """Whether its activations were given as an array, so that nothing is known of their model."""
+        return bool(self.extraction["backend"] == "array")
+
+    @property
+    def in_words(self) -> str:
+        """What it is, such as `ridge probe of upos, seed 0`."""
+        kind = f"{self.probe} probe" if self.probe else "eraser"
+        heads = f", head {self.head}" if self.head else ""
+        return f"{kind} of {self.task}{heads}, seed {self.seed}"
+
+    def has_tokenizer(self, token_sketch: str) -> bool:
+        """Tell whether it was fitted with this tokenizer, as far as it records that."""
+        return self.token_sketch in (None, token_sketch)
+
+    def require_compute_dtype(self, compute_dtype: str | None) -> None:
+        """Refuse a model of another type. Its fingerprint would differ too, but would not say why."""
+        own = self.extraction["compute_dtype"]
+        if not self.is_of_array and compute_dtype not in (None, own):
+            raise ActstoreError(
+                f"The {self.in_words} was fitted on {self.model} computing in {own}, and this model computes in "
+                f"{compute_dtype}. Load it in {own}, or extract with --compute-dtype {compute_dtype} and fit again."
+            )
+
+
 class Edit(ABC):
     """Acts on one component at one or more layers, for the tokens that `where` selects."""
 
@@ -28,19 +88,23 @@ class Edit(ABC):
     def __init__(
         self, source: Any, layer: Numbers | None, component: str | None, where: str | None, name: str | None
     ) -> None:
-        self.fitted_on: dict[str, Any] = getattr(source, "description", None) or {}  # of a saved probe or an eraser
-        layer = self.fitted_on.get("layer") if layer is None else layer
+        self.fitted_on: dict[str, Any] = getattr(source, "description", None) or {}
+        self.source = FittedOn.of(self.fitted_on) if self.fitted_on else None  # a saved probe or an eraser
+        self.heads: list[int] | None = None
+        if self.source:
+            layer = self.source.layer if layer is None else layer
+            component = component or self.source.component
+            if self.source.head == "mean":
+                raise ActstoreError("A probe of the mean of heads has no direction in the model.")
+            if self.source.head:
+                self.heads = parse_numbers("heads", self.source.head)
         if layer is None:
             raise ActstoreError(f"{type(self).__name__} needs a `layer`.")
         self.layers = sorted(parse_numbers("layers", layer))
-        self.component = require_choice("component", component or self.fitted_on.get("component", "resid"), COMPONENTS)
-        self.where, self.name = where, name or self.kind
-        self.heads: list[int] | None = None
+        self.component = require_choice("component", component or "resid", COMPONENTS)
+        self.where = where
+        self.name = name or self.kind
         self.arrays: dict[str, np.ndarray] = {}  # each with the edited dimensions last
-        if self.fitted_on.get("head") == "mean":
-            raise ActstoreError("A probe of the mean of heads has no direction in the model.")
-        if self.fitted_on.get("head"):
-            self.heads = parse_numbers("heads", self.fitted_on["head"])
 
     def __str__(self) -> str:
         return f"{self.name} at {self.component} layer {format_numbers(self.layers)}"
@@ -193,7 +257,7 @@ def filters_of(edits: Sequence[Edit]) -> list[str]:
 
 
 def require_edits(edits: Any) -> list[Edit]:
-    listed = [edits] if isinstance(edits, Edit) else list(edits)
+    listed = list(edits) if isinstance(edits, Iterable) and not isinstance(edits, Mapping) else [edits]
     if not all(isinstance(edit, Edit) for edit in listed):
         raise ActstoreError("`edits` must be a list of Add, Remove, Erase and Ablate from actstore.causal.")
     return listed

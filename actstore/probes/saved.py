@@ -19,18 +19,19 @@ from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.methods.applying import predict, scores_in_blocks
-from actstore.probes.using.arrays import apply_to_array, has_one_score
+from actstore.probes.records import FitRecord, ProbeRecord
+from actstore.probes.using.arrays import apply_to_array
 from actstore.probes.using.tables import Scoring
 from actstore.query.features import HeldRows, LayerFeatures, Subset
 from actstore.query.matching import same_model_in
 from actstore.query.selection import HeadChoice, choose_heads, choose_layers
 from actstore.query.source import PoolingLayer, Source
+from actstore.results.naming import require_one
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.summary import best_row
 from actstore.results.view import Results, open_results, without_superseded
 from actstore.store.files import Location
-from actstore.store.plan import ModelPlan, Recipe
-from actstore.store.provenance import Provenance
+from actstore.store.plan import ModelPlan
 from actstore.tasks.catalogue import plain_task_name
 from actstore.tasks.examples import Examples
 
@@ -44,29 +45,34 @@ class SavedProbe:
     arrays: dict[str, np.ndarray]
     description: dict[str, Any]
 
+    @property
+    def record(self) -> ProbeRecord:
+        """`description`, with a typed attribute for each of its entries."""
+        return ProbeRecord.from_json(self.description)
+
     def _repr_html_(self) -> str:
-        about = self.description
+        about = self.record
         facts = {
-            name: about[name]
+            name: getattr(about, name)
             for name in ("task", "probe", "model", "component", "head", "layer", "positive", "threshold")
         }
         shapes = [{"array": name, "shape": array.shape} for name, array in self.arrays.items()]
-        tables = {"": pd.DataFrame([facts | {"labels": len(about["labels"])}]), "Weights": pd.DataFrame(shapes)}
+        tables = {"": pd.DataFrame([facts | {"labels": len(about.labels)}]), "Weights": pd.DataFrame(shapes)}
         return as_html("actstore probe", tables)
 
     @property
     def direction(self) -> np.ndarray:
         """The `(dim,)` unit vector toward the positive class, for a linear probe of two classes."""
-        about = self.description
-        if not PROBES[about["probe"]].is_linear or about["kind"] != "class" or len(about["labels"]) != 2:
+        about = self.record
+        if not PROBES[about.probe].is_linear or about.kind != "class" or len(about.labels) != 2:
             raise ActstoreError(
-                f"Only a linear probe of two classes has a direction, not {about['probe']} for {about['task']}."
+                f"Only a linear probe of two classes has a direction, not {about.probe} for {about.task}."
             )
-        if about["shape"] == "pair":
-            raise ActstoreError(f"{about['task']} is about pairs, so its probe has no direction in one token's vector.")
+        if about.shape == "pair":
+            raise ActstoreError(f"{about.task} is about pairs, so its probe has no direction in one token's vector.")
         difference = self._toward_positive(self.arrays["weight"])
         if not difference.any():
-            raise ActstoreError(f"The probe of layer {about['layer']} has no direction: all its rows were alike.")
+            raise ActstoreError(f"The probe of layer {about.layer} has no direction: all its rows were alike.")
         return (difference / np.linalg.norm(difference)).astype(np.float32)
 
     @property
@@ -78,7 +84,7 @@ class SavedProbe:
         return direction * np.float32(direction @ self._toward_positive(self.arrays["class_means"]))
 
     def _toward_positive(self, by_class: np.ndarray) -> np.ndarray:
-        positive = self.description["labels"].index(self.description["positive"])
+        positive = self.record.positive_index or 0
         return by_class[positive].astype(np.float64) - by_class[1 - positive]
 
     def apply(self, activations: Any) -> Any:
@@ -87,50 +93,52 @@ class SavedProbe:
         A score is the positive class's lead or the predicted number. Other probes give a last axis with each label's.
         """
         width = next((self.arrays[name].shape[1] for name in ("hidden_weight", "weight") if name in self.arrays), None)
-        width = self.description.get("width", width)
-        return apply_to_array(self.description, width, partial(scores_of_rows, self, None), activations)
+        width = self.record.width or width
+        return apply_to_array(self.record, width, partial(scores_of_rows, self, None), activations)
 
     def examples_in(self, corpus: Corpus, unit: str | None) -> Examples:
         """What to score: a table's targets, every word or text, or the spans that the data annotates."""
-        return Scoring(self.description, unit).examples_in(corpus)
+        return Scoring(self.record, unit).examples_in(corpus)
 
     def predict(self, layers: Sequence[LayerFeatures], subset: Subset) -> Prediction:
         """From the layers that the description lists."""
-        about, probe = self.description, PROBES[self.description["probe"]]
-        positive = None if about["positive"] is None else about["labels"].index(about["positive"])
-        return predict(partial(probe.apply, self.arrays, layers), subset, about["kind"], positive, probe.set_cutoff)
+        about = self.record
+        probe = PROBES[about.probe]
+        return predict(
+            partial(probe.apply, self.arrays, layers), subset, about.kind, about.positive_index, probe.set_cutoff
+        )
 
     def score(self, source: Source, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
         """A row per example that passes the probe's filters, with no prediction where it has no token."""
-        scoring = Scoring(self.description, examples.shape if examples.shape in ("word", "text") else None, where=where)
+        scoring = Scoring(self.record, examples.shape if examples.shape in ("word", "text") else None, where=where)
         return scoring.table(source, plan, examples, predicting_from(self, source, plan))
 
 
 def scores_of_rows(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.ndarray) -> np.ndarray:
     """As `apply`, from `(rows, dim)` values at each layer that the description lists."""
-    about, rows = probe.description, np.arange(len(of_layers[0]))
+    about, rows = probe.record, np.arange(len(of_layers[0]))
     layers = [LayerFeatures(0, [PoolingLayer(HeldRows(rows, values))], heads) for values in of_layers]
     subset = Subset.of_rows(rows)
-    if has_one_score(about):
+    if about.has_one_score:
         return probe.predict(layers, subset).score
-    return np.concatenate(list(scores_in_blocks(partial(PROBES[about["probe"]].apply, probe.arrays, layers), subset)))
+    return np.concatenate(list(scores_in_blocks(partial(PROBES[about.probe].apply, probe.arrays, layers), subset)))
 
 
 def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Callable[[Subset], Prediction]:
-    about = probe.description
-    choose_layers(plan, about["component"], about["layers"])
-    heads = choose_heads(plan, about["component"], about["head"] or None)
-    site = Site(plan, about["component"], about["layers"], heads, each_head=False)
+    about = probe.record
+    choose_layers(plan, about.component, about.layers)
+    heads = choose_heads(plan, about.component, about.head or None)
+    site = Site(plan, about.component, about.layers, heads, each_head=False)
     return partial(probe.predict, site.features([(source, plan)], site.layers))
 
 
-def stored_model(source: Source, about: dict[str, Any]) -> ModelPlan:
+def stored_model(source: Source, about: ProbeRecord) -> ModelPlan:
     """The one that a saved probe was fitted on, read in the same way."""
-    probed = ModelPlan(about["model"], None, None, Recipe(**about["recipe"]), Provenance.from_json(about["origin"]), 1)
+    probed = ModelPlan(about.model, None, None, about.recipe, about.origin, 1)
     plan = same_model_in(source, probed, HOW_TEXT_IS_READ)
-    if plan.recipe.where not in (None, *about["example_filters"], *about["token_filters"]):
+    if plan.recipe.where not in (None, *about.example_filters, *about.token_filters):
         raise ActstoreError(f"{plan.label} was extracted where {plan.recipe.where}, and the probe's own rows were not.")
-    templates = {plan.provenance.chat_template, about["origin"]["chat_template"]}
+    templates = {plan.provenance.chat_template, about.origin.chat_template}
     if len(templates - {None}) > 1:
         raise ActstoreError(f"{source.location} was read with another chat template than the probe's own.")
     return plan
@@ -149,8 +157,13 @@ def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> Sa
 
 
 def probe_in(results: Results, layer: int | str, equal: dict[str, Any]) -> SavedProbe:
-    scores = results.scores
-    path = results.path / probe_path(_choose(scores if equal.get("run") else without_superseded(scores), layer, equal))
+    scores = results.scores if equal.get("run") else without_superseded(results.scores)
+    return probe_at(results, _choose(scores, layer, equal, results.runs))
+
+
+def probe_at(results: Results, row: Any) -> SavedProbe:
+    """Load the probe of this row of scores."""
+    path = results.path / probe_path(row)
     if not path.with_suffix(".json").exists():
         raise ActstoreError(
             "This probe's weights were not saved. Fit it again with --save-probes all, without --folds, and for "
@@ -166,7 +179,7 @@ def _read_probe(path: Path) -> SavedProbe:
     return SavedProbe(arrays, description)
 
 
-def one_curve(scores: pd.DataFrame, equal: dict[str, Any]) -> pd.DataFrame:
+def one_curve(scores: pd.DataFrame, equal: dict[str, Any], runs: dict[str, Any]) -> pd.DataFrame:
     """The rows that have these values, which must differ in nothing but layer and test set."""
     for name, value in equal.items():
         if value is not None:
@@ -177,40 +190,37 @@ def one_curve(scores: pd.DataFrame, equal: dict[str, Any]) -> pd.DataFrame:
                     name, plain_task_name(value, set(values)) if name == "task" else str(value), values.unique()
                 )
             ]
-    for name in (name for name in _CHOSEN_BY if name in scores):
-        if scores[name].nunique() > 1:
-            raise ActstoreError(
-                f"Several probes fit. Choose one with --{name}: {', '.join(scores[name].astype(str).unique())}."
-            )
+    require_one(scores, _CHOSEN_BY, runs, "Several probes fit. Choose one with --{name}")
     return scores
 
 
-def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any]) -> Any:
+def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any], runs: dict[str, Any]) -> Any:
     if not len(scores):
         raise ActstoreError("These results hold no probe. Run `actstore probe` first.")
-    scores = one_curve(scores, equal)
+    scores = one_curve(scores, equal, runs)
     scores = scores[scores["test"] == ("test" if (scores["test"] == "test").any() else scores["test"].iloc[0])]
     layers = scores["layer"].astype(str)
     wanted = best_row(scores)["layer"] if layer == "best" else layer
     return scores[layers == require_choice("layer", str(wanted), layers)].iloc[0]
 
 
-def settings_of_model(about: dict[str, Any], model: Any, adapter: str | None) -> dict[str, Any]:
+def settings_of_model(about: FitRecord, model: Any, adapter: str | None) -> dict[str, Any]:
     """Those that load and run it as it was for a saved probe or eraser."""
-    origin, recipe = about["origin"], about["recipe"]
-    if recipe["backend"] == "array" or not (model or origin["model"]):
+    origin = about.origin
+    recipe = about.recipe
+    if recipe.backend == "array" or not (model or origin.model):
         raise ActstoreError(
             "This probe was fitted on activations whose model is not on record, so it cannot read new text."
         )
-    arguments = {name: recipe[name] for name in HOW_TEXT_IS_READ}
-    if model is None and origin["commit"] and not origin["random_init"]:
-        arguments["revisions"] = [origin["commit"]]
-    arguments["adapter"] = adapter or (origin.get("adapter") if model is None else None)
-    if isinstance(model or origin["model"], str | Path):
+    arguments = {name: getattr(recipe, name) for name in HOW_TEXT_IS_READ}
+    if model is None and origin.commit and not origin.random_init:
+        arguments["revisions"] = [origin.commit]
+    arguments["adapter"] = adapter or (origin.adapter if model is None else None)
+    if isinstance(model or origin.model, str | Path):
         arguments |= {
-            "backend": recipe["backend"],
-            "compute_dtype": recipe["compute_dtype"],
-            "random_init": origin["random_init"],
-            "name": about["model"].partition("@")[0],
+            "backend": recipe.backend,
+            "compute_dtype": recipe.compute_dtype,
+            "random_init": origin.random_init,
+            "name": about.model.partition("@")[0],
         }
     return arguments

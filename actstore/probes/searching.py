@@ -10,7 +10,6 @@ import pandas as pd
 from actstore.messages import ActstoreError, require_choice
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.saved import SavedProbe, stored_model
-from actstore.probes.using.arrays import require_one_vector
 from actstore.query.search import Question, Search
 from actstore.query.selection import choose_units
 from actstore.query.source import Source
@@ -48,30 +47,30 @@ class Sought:
     @classmethod
     def probe(cls, source: Source, question: Question, probe: SavedProbe, label: str | None) -> Sought:
         """Its own scores, on rows that are selected as its own were wherever the question leaves that open."""
-        about = probe.description
-        require_one_vector(about)
-        if not PROBES[about["probe"]].is_linear:
-            raise ActstoreError(f"A search needs a linear probe, not {about['probe']}. `actstore score` runs any.")
-        weight, bias, names = probe.arrays["weight"].astype(np.float64), probe.arrays["bias"], about["labels"]
-        if label is None and about["kind"] == "class":
-            label = about["positive"]
+        about = probe.record
+        about.require_one_vector()
+        if not PROBES[about.probe].is_linear:
+            raise ActstoreError(f"A search needs a linear probe, not {about.probe}. `actstore score` runs any.")
+        weight, bias, names = probe.arrays["weight"].astype(np.float64), probe.arrays["bias"], about.labels
+        if label is None and about.kind == "class":
+            label = about.positive
         if label is not None:
-            index = names.index(require_choice(f"label of {about['task']}", label, names))
-            if about["kind"] == "class" and len(names) == 2:  # its lead over the other, as `score` gives it
+            index = names.index(require_choice(f"label of {about.task}", label, names))
+            if about.kind == "class" and len(names) == 2:  # its lead over the other, as `score` gives it
                 weight, bias = weight - weight[::-1], bias - bias[::-1]
             weight, bias, names = weight[[index]], bias[[index]], [label]
-        filters = parse_where(*about["example_filters"] if about["shape"] != "span" else (), *about["token_filters"])
+        filters = parse_where(*about.example_filters if about.shape != "span" else (), *about.token_filters)
         question = replace(
             question,
             model=stored_model(source, about).label,
-            component=about["component"],
-            layer=about["layer"],
-            heads=about["head"] or None,
-            unit=question.unit or about.get("unit") or ("text" if about["shape"] == "text" else "word"),
-            pool=question.pool or about["pool"][0],
+            component=about.component,
+            layer=about.layer,
+            heads=about.head or None,
+            unit=question.unit or about.unit or ("text" if about.shape == "text" else "word"),
+            pool=question.pool or about.pool[0],
             where=(str(filters) if filters else None) if question.where is None else question.where or None,
         )
-        named = [f"{about['task']} = {name}" for name in names] or [about["task"]]
+        named = [f"{about.task} = {name}" for name in names] or [about.task]
         return cls(Search(source, question), weight, named, bias if question.by == "dot" else None)
 
     def finished(self, found: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Runs and figures named in words, for what they show."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
@@ -8,32 +9,16 @@ from typing import Any
 import pandas as pd
 
 from actstore.registry import analysis_named
+from actstore.results.naming import date_of, spelt, unusual_extraction
 
-_NOT_SHOWN = ("save_probes", "head_predictions")
-_USUAL_EXTRACTION = {"unit": "subword", "spacing": "natural"}
 _MOST_NAMED, _LONGEST_SLUG = 3, 150
-
-
-def spelt(settings: Mapping[str, Any]) -> str:
-    words = []
-    for name, value in settings.items():
-        flag = name.replace("_", "-")
-        if value is None or name in _NOT_SHOWN or (value is False and name not in ("intercept", "standardise")):
-            continue
-        if isinstance(value, bool):
-            words.append(flag if value else f"no {flag}")
-        else:  # without the identity of a store that is tested on
-            shown = " and ".join(map(str, value)) if isinstance(value, list) else str(value)
-            words.append(f"{flag} {re.sub(r' [(][0-9a-f]{32}[)]', '', shown)}")
-    return ", ".join(words)
 
 
 def unusual_settings(entry: Mapping[str, Any]) -> str:
     """Those of a run, and of the extraction that it read, that are not the defaults."""
     defaults = {declared.name: declared.default for declared in fields(analysis_named(entry["analysis"]).settings_type)}
     own = spelt({name: value for name, value in entry["settings"].items() if value != defaults.get(name)})
-    extraction = spelt({name: v for name, v in entry["extraction"].items() if v != _USUAL_EXTRACTION.get(name)})
-    return "; ".join(filter(None, [own, extraction and f"extracted with {extraction}"]))
+    return "; ".join(filter(None, [own, unusual_extraction(entry)]))
 
 
 def run_subject(entry: Mapping[str, Any], rows: pd.DataFrame) -> str:
@@ -49,6 +34,17 @@ def run_subject(entry: Mapping[str, Any], rows: pd.DataFrame) -> str:
 
 def run_title(entry: Mapping[str, Any], rows: pd.DataFrame) -> str:
     return f"{analysis_named(entry['analysis']).title} of {run_subject(entry, rows)}"
+
+
+def distinct_titles(titles: Mapping[str, str], entries: Mapping[str, Any]) -> dict[str, str]:
+    """Add what it asked, its date and its name to the title of each run that shares it with another."""
+    counts = Counter(titles.values())
+    distinct = dict(titles)
+    for run, title in titles.items():
+        if counts[title] > 1:
+            parts = [title, entries[run].get("asked"), date_of(entries[run]), f"run {run}"]
+            distinct[run] = ", ".join(filter(None, parts))
+    return distinct
 
 
 def slug(text: str) -> str:

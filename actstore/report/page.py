@@ -19,11 +19,12 @@ from actstore.registry import ANALYSES, analysis_named
 from actstore.report.answers import answers_of
 from actstore.report.figures import models_in_order
 from actstore.report.html import template
-from actstore.report.naming import run_subject, run_title, spelt, unusual_settings
+from actstore.report.naming import distinct_titles, run_subject, run_title, unusual_settings
 from actstore.report.sections import FIGURES, Content, Section, Sections
 from actstore.results import Results, open_results
 from actstore.results.folder import REPORT
 from actstore.results.ledger import digest
+from actstore.results.naming import date_of, spelt
 from actstore.results.tables import SUPERSEDED, file_of
 from actstore.results.view import current_results, of_run, without_superseded
 from actstore.store.durable import write_durably
@@ -71,19 +72,20 @@ def _sections(
     in_full: bool,
 ) -> Iterator[Section]:
     current = {name: without_superseded(table) for name, table in tables.items()}
-    titles: dict[str, str] = {}
+    rows_of = {}
     for run, entry in runs.items():
         table = current[analysis_named(entry["analysis"]).table]
-        if len(rows := table[table["run"] == run]):
-            title = run_title(entry, rows)
-            titles[run] = f"{title}, run {run}" if title in titles.values() else title
-            beside = (
-                current["scores"] if entry["analysis"] == "intervene" else current["baselines"].query("run == @run")
-            )
-            colours = [models.index(model) for model in entry["models"]]
-            key = digest([VERSION, in_full, titles[run], entry, colours, _digest_of(rows), _digest_of(beside)])
-            content = partial(_content, of_run(results, run), run, entry, rows, in_full)
-            yield drawn.get(run, titles[run], run_subject(entry, rows), key, content)
+        if (table["run"] == run).any():
+            rows_of[run] = table[table["run"] == run]
+    titles = distinct_titles({run: run_title(runs[run], rows) for run, rows in rows_of.items()}, runs)
+    for run, rows in rows_of.items():
+        entry = runs[run]
+        baselines = tables["baselines"][tables["baselines"]["run"] == run]
+        beside = current["scores"] if entry["analysis"] == "intervene" else baselines
+        colours = [models.index(model) for model in entry["models"]]
+        key = digest([VERSION, in_full, titles[run], entry, colours, _digest_of(rows), _digest_of(beside)])
+        content = partial(_content, of_run(results, run), run, entry, rows, in_full)
+        yield drawn.get(run, titles[run], run_subject(entry, rows), key, content)
     scores = current["scores"]
     if len(tested := scores[scores.groupby("run")["test"].transform("nunique") > 1]):
         settings = {run: f"({unusual_settings(runs[run])})" for run in tested["run"].unique()}
@@ -108,6 +110,8 @@ def _content(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFra
     seeds = set(rows["seed"]) if "seed" in rows else set()
     facts = {
         "Run": run,
+        "Begun": date_of(entry),
+        "Asked": entry.get("asked", ""),
         "Texts in the store": f"{entry['corpus_state']['texts']:,}" if "corpus_state" in entry else "",
         "Models": ", ".join(rows["model"].unique()),
         "Extraction": spelt(entry["extraction"]),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from actstore.probes.records import ProbeRecord
 from actstore.query.texts import write_table
 from actstore.report.html import template
 from actstore.store.durable import write_durably
@@ -18,19 +19,19 @@ MOST_TEXTS_ON_PAGE, _MOST_CLASSES_COLOURED = 2000, 20
 _GREY = "#e8e8e8"
 
 
-def write_scored(table: pd.DataFrame, texts: pd.Series, about: dict[str, Any], path: Path) -> None:
+def write_scored(table: pd.DataFrame, texts: pd.Series, about: ProbeRecord, path: Path) -> None:
     if path.suffix.lower() == ".html":
         write_durably(path, [_page(table, texts, about).encode()])
     else:
         write_table(table, path)
 
 
-def _page(table: pd.DataFrame, texts: pd.Series, about: dict[str, Any]) -> str:
+def _page(table: pd.DataFrame, texts: pd.Series, about: ProbeRecord) -> str:
     unscored, table = int(table["predicted"].isna().sum()), table.dropna(subset="predicted")
     colours, legend = _colours(table, about)
     numbers = table["text"].unique()
     table = table.assign(colour=colours)[table["text"].isin(numbers[:MOST_TEXTS_ON_PAGE])]
-    table = table.assign(note=[_note(row, about["kind"]) for row in table.to_dict("records")])
+    table = table.assign(note=[_note(row, about.kind) for row in table.to_dict("records")])
     shown = [(text, list(_lines(texts[text], rows))) for text, rows in table.groupby("text", sort=False)]
     counts = {"left_out": len(numbers) - len(shown), "unscored": unscored}
     has = {"is_whole": "start" not in table, "has_labels": "label" in table, "has_flags": "flagged" in table}
@@ -39,7 +40,7 @@ def _page(table: pd.DataFrame, texts: pd.Series, about: dict[str, Any]) -> str:
     )
 
 
-def _colours(table: pd.DataFrame, about: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+def _colours(table: pd.DataFrame, about: ProbeRecord) -> tuple[list[str], dict[str, str]]:
     """Each row's, and the legend's. A hue is a predicted label. Of two labels, depth is the size of the score."""
 
     def shades(is_high: Any, distance: pd.Series) -> list[str]:
@@ -47,15 +48,15 @@ def _colours(table: pd.DataFrame, about: dict[str, Any]) -> tuple[list[str], dic
         return [_shade(high, depth) for high, depth in zip(is_high, depths, strict=True)]
 
     score = table["score"]
-    if about["kind"] == "number":
+    if about.kind == "number":
         low, middle, high = score.quantile([0, 0.5, 1])
         legend = {f"lowest: {low:.3g}": _shade(False, 1), f"median: {middle:.3g}": _shade(True, 0)}
         return shades(score >= middle, abs(score - middle)), legend | {f"highest: {high:.3g}": _shade(True, 1)}
-    if about["kind"] == "class" and len(about["labels"]) == 2:
-        legend = {label: _shade(label == about["positive"], 0.8) for label in about["labels"]}
-        return shades(table["predicted"] == about["positive"], abs(score)), legend
-    frequent, order = table["predicted"].value_counts().index, list(about["labels"])
-    if about["kind"] == "set" or len(order) > _MOST_CLASSES_COLOURED:
+    if about.kind == "class" and len(about.labels) == 2:
+        legend = {label: _shade(label == about.positive, 0.8) for label in about.labels}
+        return shades(table["predicted"] == about.positive, abs(score)), legend
+    frequent, order = table["predicted"].value_counts().index, list(about.labels)
+    if about.kind == "set" or len(order) > _MOST_CLASSES_COLOURED:
         order = sorted(frequent[:_MOST_CLASSES_COLOURED])
     legend = {
         label: f"hsl({index * 137.5 % 360:.0f} 75% {86 - 8 * (index // 8):.0f}%)"

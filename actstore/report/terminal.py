@@ -19,6 +19,7 @@ from actstore.query.contexts import in_context
 from actstore.registry import analysis_named
 from actstore.results import Results
 from actstore.results.audit import audit_lines
+from actstore.results.naming import named_runs
 
 if TYPE_CHECKING:
     from actstore.probes.searching import Sought
@@ -53,6 +54,7 @@ def print_results(results: Results) -> None:
             curves = listings if len(listings) <= _MOST_CURVES_PRINTED else []
             listings = [*curves, *further_listings(results, run), summary_listing(results.table("summary", run=run))]
         print_listings(listings)
+        print(f"Run {named_runs(results.runs, [run])[0]}\n")
     if lines := [line for _, line, _ in audit_lines(results.audit)]:
         print("Audit", *lines, "", sep="\n")
 

@@ -16,6 +16,7 @@ import pandas as pd
 from actstore.messages import ActstoreError, first_line
 from actstore.options import format_numbers
 from actstore.results.differences import SavedPredictions
+from actstore.results.ledger import slots_of
 from actstore.results.parquet import append_parquet, columns_of, encode_parquet, merge_parquet, read_parquet
 from actstore.results.runs import RUNS, RunBook
 from actstore.results.summary import summarise, with_comparisons
@@ -104,7 +105,7 @@ class ResultsFolder:
     def read(self, name: str, only: dict[str, list] | None = None, *, categorical: bool = False) -> pd.DataFrame:
         """A table, with only the given values in the given columns. Empty where there is no such table yet."""
         path = self.path / file_of(name)
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        if not self.runs.has_table(name):
             return pd.DataFrame(columns=[*IDENTIFYING, SUPERSEDED])
         if name in PARQUET:
             try:
@@ -115,6 +116,17 @@ class ResultsFolder:
         if name == "scores" and (lacking := [column for column in _OF_ALL_SCORES if column not in table]):
             raise ActstoreError(f"{path} has no column {lacking[0]}. It may have been saved over by another program.")
         return rows_with(table if SUPERSEDED in table else table.assign(**{SUPERSEDED: False}), only or {})
+
+    def finished(self, table: str, each_head: bool) -> set[tuple[str, str]]:
+        """Find the runs and slots that have rows in a table."""
+        rows = self.read(table)
+        return set(zip(rows["run"], slots_of(rows, each_head), strict=True))
+
+    def restore_summary(self) -> None:
+        """Write `summary.csv` again from the scores, if it has been deleted."""
+        if self.runs.has_table("scores") and not self.runs.has_table("summary"):
+            with self.lock:
+                self._write_csv("scores", self.read("scores"))
 
     def summarise(self, scores: pd.DataFrame) -> pd.DataFrame:
         return typed(summarise(scores, self._tied_layers))

@@ -2,7 +2,8 @@
 
 A result has a slot, such as a model's layer for a task and a probe. It depends on inputs, each a name with a digest of
 its content. Within one run a name has one digest, so a run never mixes two models or two sets of labels under one name.
-Calls with the same settings share a ledger, and a run is added to it when an input has changed.
+Calls that ask the same question share a ledger, and a run is added to it when an input has changed. Only runs of one
+ledger supersede each other. `questions.py` decides which calls ask the same question.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import pandas as pd
 from actstore.results.tables import OTHER_SIDE
 
 Inputs = Mapping[str, str]
-SLOT = ["model", "component", "head", "task", "probe", "seed", "layer", *OTHER_SIDE]
+SLOT = ["model", "component", "head", "task", "probe", "baseline", "seed", "layer", *OTHER_SIDE]
 
 
 def digest(content: Any) -> str:
@@ -33,6 +34,11 @@ def run_id(settings: Mapping[str, Any], variant: int) -> str:
 def slot_of(place: Mapping[str, Any], each_head: bool) -> str:
     """The heads of `--heads each` are computed together, so they share a slot."""
     return "|".join("each" if each_head and name == "head" else _spelt(place[name]) for name in SLOT if name in place)
+
+
+def model_in(slot: str) -> str:
+    """Give the first part of a slot, which is its model wherever it has one."""
+    return slot.partition("|")[0]
 
 
 def _spelt(value: Any) -> str:
@@ -56,6 +62,10 @@ class Ledger:
     latest: dict[str, str] = field(default_factory=dict)  # each input as it was last seen
     slots: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by run and slot, the inputs' names
     current: dict[str, str] = field(default_factory=dict)  # by slot, the run that was last asked for it
+    question: dict[str, str] | None = None  # None in a ledger of the second release
+    stores: dict[str, dict[str, Any]] = field(default_factory=dict)  # by name, the state that each was last seen in
+    detail_tables: list[str] = field(default_factory=list)  # those that its results have rows in
+    lost: dict[str, list[str]] = field(default_factory=dict)  # by run, the slots whose details were deleted
 
     def key(self, run: str, slot: str) -> str | None:
         """None where it is not known what the run's result there was computed from."""
@@ -89,12 +99,37 @@ class Ledger:
         self.latest.update(seen)
         self.current.update(dict.fromkeys(slots, run))
 
+    def holds(self, run: str, slot: str, key: str, finished: Collection[tuple[str, str]]) -> bool:
+        """Tell whether the run has the whole result with this key. `finished` are the runs and slots that have rows."""
+        return (run, slot) in finished and self.key(run, slot) == key and slot not in self.lost.get(run, ())
+
+    def lose_tables(self, names: Collection[str]) -> None:
+        """Record that these tables are gone, so that all results so far are computed again when they are asked for."""
+        if names:
+            self.lost = {run: sorted(slots) for run, slots in self.slots.items()}
+            self.detail_tables = [name for name in self.detail_tables if name not in names]
+
+    def mark_whole(self, run: str, slots: Collection[str], detail_tables: Collection[str]) -> None:
+        """Record that these results now have all their rows."""
+        self.detail_tables = sorted({*self.detail_tables, *detail_tables})
+        if run in self.lost:
+            self.lost[run] = [slot for slot in self.lost[run] if slot not in slots]
+
     def is_superseded(self, run: str, slot: str, row: Mapping[str, Any]) -> bool:
         """Whether a later call has taken its slot, or has seen one of its inputs changed."""
         by_columns = [f"model {row.get('model')}", f"model {row.get('other_model')}", f"task {row.get('task')}"]
         names = [name for name in self.slots.get(run, {}).get(slot, by_columns) if name in self.inputs[run]]
         has_changed = any(self.latest.get(name, self.inputs[run][name]) != self.inputs[run][name] for name in names)
         return has_changed or self.current.get(slot, run) != run
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Names results that a call returned, so that the ledger can later tell whether they still hold."""
+
+    ledger: str
+    table: str
+    keys: dict[str, str]  # by slot
 
 
 def result_key(inputs: Inputs) -> str:

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 import pandas as pd
 
 from actstore.messages import ActstoreError
-from actstore.results.ledger import SLOT, Ledger, named_inputs, run_id, slot_of
+from actstore.results.ledger import SLOT, Inputs, Ledger, named_inputs, run_id, slot_of
+from actstore.results.naming import description_of
+from actstore.results.questions import ANALYSED, Question, starts_with
+from actstore.results.tables import file_of
 from actstore.store.durable import write_durably
 
 RESULTS_VERSION = 2
@@ -33,6 +37,10 @@ class RunSettings:
     def each_head(self) -> bool:
         return self.hashed["settings"].get("heads") == "each"
 
+    def for_question(self, number: int) -> "RunSettings":
+        """Name the runs of a further question with these settings apart from those of the first, which is 0."""
+        return replace(self, hashed={**self.hashed, "question": number}) if number else self
+
 
 class RunBook:
     """Whoever changes it holds the folder's lock."""
@@ -50,15 +58,40 @@ class RunBook:
             raise ActstoreError(f"{self._path.parent} has format version {newest}, which needs a newer actstore.")
         return runs
 
-    def ledger(self, settings: RunSettings) -> Ledger:
-        """With any runs that have these settings but no ledger, as those of format 1."""
-        path, entries = self._ledgers / f"{settings.name}.json", self.entries()
-        ledger = self._read_ledger(path) if path.exists() else Ledger(settings.each_head)
-        for run in (run_id(settings.hashed, variant) for variant in count()):
-            if run not in entries:
+    def ledger_for(self, settings: RunSettings, question: Question, inputs: Inputs) -> tuple[RunSettings, Ledger]:
+        """Find the ledger of this question, or begin one. The settings that are returned name it and its runs."""
+        entries = self.entries()
+        fitting = []
+        for numbered in map(settings.for_question, count()):
+            ledger = self._ledger_with_old_runs(numbered, entries)
+            if not ledger.inputs:
                 break
-            ledger.inputs.setdefault(run, named_inputs(entries[run].get("models", {}), entries[run].get("tasks", {})))
+            if ledger.question is None:
+                _infer_store(ledger, entries, question)
+            if question.is_asked_in(ledger, inputs):
+                fitting.append((numbered, ledger))
+        return max(fitting, key=lambda found: question.closeness_to(found[1]), default=(numbered, ledger))
+
+    def ledger(self, name: str) -> Ledger | None:
+        """Read a ledger, and allow for any of its tables that have been deleted since."""
+        path = self._ledgers / f"{name}.json"
+        if not path.exists():
+            return None
+        ledger = self._read_ledger(path)
+        ledger.lose_tables([table for table in ledger.detail_tables if not self.has_table(table)])
         return ledger
+
+    def has_table(self, name: str) -> bool:
+        """Tell whether a table's file is there, or its folder has any file."""
+        path = self._path.parent / file_of(name)
+        return path.is_file() or (path.is_dir() and any(path.iterdir()))
+
+    def record_lost_tables(self) -> None:
+        """Tell every ledger of deleted tables now, since the next result will make their files again."""
+        for path in self._ledgers.glob("*.json"):
+            ledger = self.ledger(path.stem)
+            if ledger and ledger.lost:
+                self.save_ledger(path.stem, ledger)
 
     def new_run(self, settings: RunSettings, ledger: Ledger) -> str:
         return next(run for variant in count() if (run := run_id(settings.hashed, variant)) not in ledger.inputs)
@@ -66,10 +99,18 @@ class RunBook:
     def save(self, settings: RunSettings, ledger: Ledger, run: str, **members: Mapping[str, Any]) -> None:
         """`members` are the run's further models and tasks, by name. Writes only what has changed."""
         entries = self.entries()
-        entry = {**settings.hashed, **settings.notes, **entries.get(run, {}), "format_version": RESULTS_VERSION}
+        entry = {**settings.hashed, **settings.notes}
+        if run not in entries:
+            entry["created"] = datetime.now().astimezone().isoformat(timespec="seconds")
+        entry["description"] = description_of(entry, settings.hashed["settings"])
+        entry |= {**entries.get(run, {}), "format_version": RESULTS_VERSION}
         entry |= {kind: {**entry.get(kind, {}), **named} for kind, named in members.items() if named}
         _write_if_changed(self._path, entries | {run: entry}, indent=1)
-        _write_if_changed(self._ledgers / f"{settings.name}.json", vars(ledger), indent=None)
+        self.save_ledger(settings.name, ledger)
+
+    def save_ledger(self, name: str, ledger: Ledger) -> None:
+        """Write a ledger, if it has changed."""
+        _write_if_changed(self._ledgers / f"{name}.json", vars(ledger), indent=None)
 
     def superseded(self, rows: pd.DataFrame) -> pd.Series:
         """Of a table's rows."""
@@ -80,6 +121,15 @@ class RunBook:
             for index, row in zip(places.index, places.to_dict("records"), strict=True):
                 marks[index] = ledger.is_superseded(row["run"], slot_of(row, ledger.each_head), row)
         return marks
+
+    def _ledger_with_old_runs(self, settings: RunSettings, entries: Mapping[str, Any]) -> Ledger:
+        """Add any runs that have these settings but no ledger, as those of format 1."""
+        ledger = self.ledger(settings.name) or Ledger(settings.each_head)
+        for run in (run_id(settings.hashed, variant) for variant in count()):
+            if run not in entries:
+                break
+            ledger.inputs.setdefault(run, named_inputs(entries[run].get("models", {}), entries[run].get("tasks", {})))
+        return ledger
 
     def _ledgers_of_several_runs(self) -> Iterator[Ledger]:
         ledgers = map(self._read_ledger, self._ledgers.glob("*.json"))
@@ -92,6 +142,15 @@ class RunBook:
             raise ActstoreError(
                 f"{path} is damaged. Delete it: its results are then checked or computed anew."
             ) from error
+
+
+def _infer_store(ledger: Ledger, entries: Mapping[str, Any], question: Question) -> None:
+    """Give an earlier release's ledger the state of its store, which only the entries of its runs recorded."""
+    states = [entries[run]["corpus_state"] for run in ledger.inputs if "corpus_state" in entries.get(run, {})]
+    if states and ANALYSED in question.stores:
+        store = question.stores[ANALYSED]
+        same = [state for state in states if state["texts"] == store.first_texts[-1] and starts_with(store, state)]
+        ledger.stores[ANALYSED] = (same or states)[-1]
 
 
 def _write_if_changed(path: Path, content: Any, indent: int | None) -> None:

@@ -25,6 +25,7 @@ _TEXT = {
     *("extraction_where", "layers", "tied_layers", "best_by", "metric", "outlier_examples"),
     *("other_model", "other_component", "other_head", "a", "b", "c", "d"),
     *("edit", "control", "where", "token", "preferred", "p_by", "chosen_by", "baseline", "dimensions"),
+    *("edit_id", "source", "source_run"),
 }
 # From 3.1 on, pandas reads every float exactly, and is dropping the argument.
 _EXACTLY = {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}

@@ -16,6 +16,7 @@ from actstore.results.errors import ONE_OF_EACH, Errors
 from actstore.results.folder import ResultsFolder, in_order, rows_with
 from actstore.results.ledger import SLOT
 from actstore.results.measures import TITLES
+from actstore.results.naming import require_one
 from actstore.results.summary import best_row, measure_of, model_correlations, with_comparisons
 from actstore.results.tables import IDENTIFYING, OF_PROBES, PARQUET, SUPERSEDED, typed
 from actstore.store.files import Location
@@ -29,6 +30,7 @@ _OF_SOME_PROBES = (
     *("converged", "n_steps", "n_trees", "max_depth", "n_dimensions", "description_length", "compression"),
     *(f"{name}_{end}" for name in ("balanced_accuracy", "macro_f1", "average_precision") for end in ("low", "high")),
 )
+_CHOOSE = "Choose one {name} among"
 _COMPARISONS = ("seed_sd", "separability_gap", "delta")
 
 
@@ -142,9 +144,7 @@ class Results:
             raise ActstoreError(
                 f"No scores match {task=} and {equal}. Tasks: {', '.join(self.scores['task'].unique())}."
             )
-        for name in ONE_OF_EACH:
-            if scores[name].nunique() > 1:
-                raise ActstoreError(f"Choose one {name} among: {', '.join(scores[name].astype(str).unique())}.")
+        require_one(scores, ONE_OF_EACH, self.runs, _CHOOSE)
         only = {name: scores[name].unique().tolist() for name in (*ONE_OF_EACH, "model", "layer")}
         predictions = rows_at(self._folder.read("predictions", only, categorical=True), scores)
         return Errors(scores, predictions, self._read("examples", only), lambda: self._folder.read("texts", only))
@@ -170,9 +170,7 @@ class Results:
                 values = rows[name].astype(str)
                 wanted = plain_task_name(value, set(values)) if name == "task" else str(value)
                 rows = rows[values == require_choice(name, wanted, values.unique())]
-        for name in ("task", "model", "component", "head", "probe", "seed", "test", "run"):
-            if name in rows and rows[name].nunique() > 1:
-                raise ActstoreError(f"Choose one {name} among: {', '.join(rows[name].astype(str).unique())}.")
+        require_one(rows, ("task", "model", "component", "head", "probe", "seed", "test", "run"), self.runs, _CHOOSE)
         return rows if len(rows) == 1 else rows.loc[[best_row(rows).name]]
 
     def _read(self, name: str, only: dict[str, list]) -> pd.DataFrame:

@@ -12,7 +12,6 @@ from actstore.compute.cluster import Cluster
 from actstore.messages import ActstoreError, format_bytes
 from actstore.probes.saved import SavedProbe, probe_in, stored_model
 from actstore.probes.searching import Sought
-from actstore.probes.using.arrays import has_one_score
 from actstore.query.contexts import in_context, pieces, text_strings
 from actstore.query.remote import MAX_HITS, MAX_QUERIES, MAX_SEARCH_BYTES
 from actstore.query.search import Question, Search
@@ -118,7 +117,7 @@ async def reading(served: TheStore, asked: Annotated[ReadingAsked, Query()]) -> 
         about, count = probe.description, int(source.manifest().first_texts[-1])
         if asked.text >= count:
             raise ActstoreError(f"The store has the texts 0 to {count - 1:,}.")
-        plan = stored_model(source, about)
+        plan = stored_model(source, probe.record)
         unit = "word" if "word" in (about["shape"], about.get("unit")) else plan.recipe.unit
         chosen = {"model": plan.label, "component": about["component"], "layers": about["layer"], "unit": unit}
         chosen |= {"heads": about["head"] or None, "pool": None if unit == "subword" else about["pool"][0]}
@@ -135,7 +134,7 @@ async def reading(served: TheStore, asked: Annotated[ReadingAsked, Query()]) -> 
         rows = pd.DataFrame(
             {"start": np.subtract(start, first), "end": np.subtract(end, first), "score": scores.max(axis=1)}
         )
-        if not has_one_score(about):
+        if not probe.record.has_one_score:
             rows["label"] = np.array(about["labels"])[scores.argmax(axis=1)]
         described = {name: about[name] for name in ("kind", "positive", "shape")}
         return {**described, "selection": chosen, "text": text[first:stop], "total": len(tokens), "rows": records(rows)}

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actstore.compute.progress import progress_bar
 from actstore.corpus.load import Data, read_corpus_as, shaped
 from actstore.corpus.replies import stable_id
-from actstore.corpus.tables import REPLY_ID, TOKEN_IDS
+from actstore.corpus.tables import TOKEN_IDS
 from actstore.extract.estimate import Estimate
 from actstore.extract.models import Models
 from actstore.extract.run import DEFAULT_STORE, plan_extraction, run_extraction
-from actstore.messages import ActstoreError, notify, without_repeated_notices
+from actstore.messages import ActstoreError, DamagedStoreError, notify, without_repeated_notices
 from actstore.query.store import Store, open_store
 from actstore.store.files import Files, Location
 from actstore.store.incoming import staging_for
-from actstore.store.manifest import Manifest
+from actstore.store.locks import _lock
 from actstore.store.plan import stored_labels
-from actstore.store.root import CORPUS_MANIFEST, REPLIES, read_manifest, require_store_or_nothing
+from actstore.store.root import REPLIES, require_store_or_nothing
 from actstore.workflows.generation_settings import GenerateSettings
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from actstore.models.generating import Reply, Request
 
 _REHEARSED = 64
+_WRITTEN_AGAIN = 4
 
 
 def generate(
@@ -62,7 +66,7 @@ class _Generation:
     def __init__(self, models: Models, data: Data, files: Files, settings: GenerateSettings) -> None:
         require_store_or_nothing(files)
         prompts = shaped(read_corpus_as(data, settings, settings.limit), "text", settings.limit)
-        from actstore.workflows.samples import Samples, replies_in
+        from actstore.workflows.samples import Samples
 
         self._models, self._files, self._settings = models, files, replace(settings, limit=None)
         self._source, *others = models.sources
@@ -72,40 +76,34 @@ class _Generation:
             raise ActstoreError(f"{self._source.label} cannot generate: it does not predict the next token.")
         self._source.require_head()
         self.label, self._samples = self._source.label, Samples(prompts, self._source, settings)
-        self._manifest = read_manifest(files) if files.exists(CORPUS_MANIFEST) else None
-        stored = self._manifest and self._manifest.read(files.read_table)
-        self._stored_ids = stored.texts[REPLY_ID].tolist() if stored and TOKEN_IDS in stored.spans else []
-        self._stored = replies_in(stored) if stored else {}
-        self.missing = [request for request in self._samples.requests if request.key not in self._stored]
-        if self._manifest and self.missing and not settings.append:
-            raise ActstoreError(
-                f"{files.location} holds other texts, or replies with other settings. Add these with --append, or "
-                "choose another --store."
-            )
+        self._fingerprint: str | None = None  # known once the model has been loaded
+        self._look_in_store()
+        if not self._stored.was_removed:
+            self._require_append()
 
     def run(self) -> None:
-        models, files, settings = self._models, self._files, self._settings
+        if self._stored.was_removed:
+            self._recognise_removed_model()
         if not self.missing:
-            corpus = self._samples.corpus(self._stored) if self._is_whole_addition(self._manifest) else None
-            run_extraction(models, corpus, files, replace(settings, append=False))
+            self._extract_again()
             return
-        if known := len(self._samples.requests) - len(self.missing):
-            notify(f"{known:,} of these replies are already in {files.location}.")
-        if self._manifest and self.label not in stored_labels(files):
-            notify(f"Every model of a store reads all its texts, so {self.label} first reads those that are there.")
-            run_extraction(models, None, files, replace(settings, append=False))
+        if self._found:
+            notify(f"{len(self._found):,} of these replies are already in {self._files.location}.")
+        self._read_stored_texts()
         replies, kept_in = self._generated()
-        corpus = self._samples.corpus(replies)
-        ranges = corpus.spans[TOKEN_IDS]
-        if empty := (ranges["start"] == ranges["end"]).sum():
-            notify(f"{empty:,} of {len(ranges):,} replies are empty, and are kept.")
-        if cut := (corpus.texts["stop_reason"] == "length").sum():
-            notify(f"{cut:,} of {len(ranges):,} replies were cut off at {settings.max_new_tokens:,} tokens.")
-        run_extraction(models, corpus, files, settings)
-        for path in kept_in:
-            files.delete(path)
-        if not files.sizes_under(REPLIES):
-            files.delete(REPLIES)
+        with _replies_lock(self._files):
+            # Another command may have stored some of the same replies in the meantime.
+            self._look_in_store()
+            if self.missing:
+                self._require_append()
+                self._read_stored_texts()
+                self._store({request.key: replies[request.key] for request in self.missing})
+            else:
+                self._extract_again()
+            for path in kept_in:
+                self._files.delete(path)
+            if not self._files.sizes_under(REPLIES):
+                self._files.delete(REPLIES)
 
     def rehearse(self, requests: list[Request]) -> tuple[ExtractionPlan, Estimate]:
         """Plans with stand-in replies, so that whatever extraction would refuse is refused before any is written."""
@@ -113,49 +111,133 @@ class _Generation:
 
         word = self._source.tokenizer(" a", add_special_tokens=False)["input_ids"][-1]
         stand_in = Reply([word] * self._settings.max_new_tokens, "length")
-        corpus = self._samples.corpus(dict.fromkeys((request.key for request in requests), stand_in))
+        corpus = self._samples.corpus(dict.fromkeys((request.key for request in requests), stand_in), self._ids)
         with staging_for(self._files) as staging:
             (plan,) = plan_extraction(self._models, corpus, staging, self._settings)
             return plan, plan.estimate(exact=True)
 
-    def _generated(self) -> tuple[dict[str, Reply], list[str]]:
-        """And the files that keep each batch as it finishes, in a folder for this very model."""
+    def _look_in_store(self) -> None:
+        """Find which of the requests this very model has already answered."""
+        from actstore.workflows.stored_replies import StoredReplies
+
+        self._stored = StoredReplies(self._files, self.label)
+        self._ids = self._stored.ids_for(self._samples, self._fingerprint)
+        stored = self._stored.replies
+        self._found = {key: stored[reply_id] for key, reply_id in self._ids.items() if reply_id in stored}
+        self.missing = [request for request in self._samples.requests if request.key not in self._found]
+
+    def _require_append(self) -> None:
+        if self._stored.manifest and self.missing and not self._settings.append:
+            raise ActstoreError(
+                f"{self._files.location} holds other texts, or replies with other settings or from another model. "
+                "Add these with --append, or choose another --store."
+            )
+
+    def _recognise_removed_model(self) -> None:
+        """Load the model to learn whether it wrote the replies that the store has under its label."""
+        with staging_for(self._files) as staging:
+            (plan,) = plan_extraction(self._models, None, staging, replace(self._settings, append=False))
+            writer = self._writer(plan)
+        self._look_in_store()
+        self._require_append()
+        # A fingerprint is of weights and edits. Another config shows only in what the model writes.
+        answered = [request for request in self._samples.requests if request.key in self._found][:_WRITTEN_AGAIN]
+        again: dict[str, Reply] = {}
+        if answered:
+            writer.write(answered, again.update)
+        if 2 * sum(list(reply.ids) != list(self._found[key].ids) for key, reply in again.items()) > len(again):
+            raise ActstoreError(
+                f"{self._files.location} has replies from a removed model called {self.label}. This one has its "
+                "weights but writes other replies, so its config or its device differs. Choose another --name."
+            )
+
+    def _extract_again(self) -> None:
+        """Finish the activations. The replies of one whole addition are given again, so changed labels are taken."""
+        is_whole = self._stored.is_one_addition(list(self._ids.values()))
+        corpus = self._samples.corpus(self._found, self._ids) if is_whole else None
+        run_extraction(self._models, corpus, self._files, replace(self._settings, append=False))
+
+    def _read_stored_texts(self) -> None:
+        if self._stored.manifest and self.label not in stored_labels(self._files):
+            notify(f"Every model of a store reads all its texts, so {self.label} first reads those that are there.")
+            run_extraction(self._models, None, self._files, replace(self._settings, append=False))
+
+    def _store(self, replies: dict[str, Reply]) -> None:
+        corpus = self._samples.corpus(replies, self._ids)
+        ranges = corpus.spans[TOKEN_IDS]
+        if empty := (ranges["start"] == ranges["end"]).sum():
+            notify(f"{empty:,} of {len(ranges):,} replies are empty, and are kept.")
+        if cut := (corpus.texts["stop_reason"] == "length").sum():
+            notify(f"{cut:,} of {len(ranges):,} replies were cut off at {self._settings.max_new_tokens:,} tokens.")
+        run_extraction(self._models, corpus, self._files, self._settings)
+
+    def _writer(self, plan: ExtractionPlan) -> _Writer:
+        """Load the model, and learn its fingerprint."""
         from actstore.extract.execution import try_plan
-        from actstore.models.generating import Reply, Sampling, generate_batches, in_batches
+        from actstore.models.generating import Sampling, generate_batches, in_batches
 
         source, files, settings = self._source, self._files, self._settings
-        plan, _ = self.rehearse(sorted(self.missing, key=lambda request: -len(request.ids))[:_REHEARSED])
         source.compute_dtype = plan.memory.compute_dtype
         engine, cluster = self._models.open(source, plan.memory, files)
         trial = try_plan(plan, engine)
+        self._fingerprint = trial.identity.fingerprints[0]
         behaviour = trial.identity.fingerprints[0], source.origin()["stamp"] or trial.identity.sketches
-        folder = f"{REPLIES}/{stable_id('m', behaviour, source.compute_dtype)}"
-        wanted, paths = {request.key for request in self.missing}, []
-        replies: dict[str, Reply] = {}
-        for path in (f"{folder}/{name}" for name in files.names_in(folder)):
-            kept = files.read_document(path)
-            replies |= {key: Reply(*reply) for key, reply in kept.items() if key in wanted}
-            paths += [path] if wanted.issuperset(kept) else []
         changes = trial.allowed_batching.changes
         drawing = settings.max_new_tokens, settings.temperature, settings.top_p
         sampling = Sampling(*drawing, source.tokenizer.eos_token_id, changes)
+        batching = trial.batching(plan.batch_tokens)
+
+        def write(requests: list[Request], receive: Callable[[dict[str, Reply]], None]) -> None:
+            batches = in_batches(requests, settings.max_new_tokens, batching, cluster.n_workers)
+            engine.work_through(partial(generate_batches, sampling), batches, receive)
+
+        return _Writer(write, f"{REPLIES}/{stable_id('m', behaviour, source.compute_dtype)}")
+
+    def _generated(self) -> tuple[dict[str, Reply], list[str]]:
+        """Write the missing replies. Also returns the files that keep each batch as it finishes."""
+        plan, _ = self.rehearse(sorted(self.missing, key=lambda request: -len(request.ids))[:_REHEARSED])
+        writer = self._writer(plan)
+        replies, paths = self._kept_replies(writer.folder)
         left = [request for request in self.missing if request.key not in replies]
         if replies:
             notify(f"{len(replies):,} replies were written before the last run was cut short, and are kept.")
         with progress_bar(f"Generating with {self.label}", len(left), "replies") as bar:
 
             def keep(finished: dict[str, Reply]) -> None:
-                paths.append(f"{folder}/{min(finished)}.json")
-                files.write_document(paths[-1], finished)
+                paths.append(f"{writer.folder}/{stable_id('b', sorted(finished))}.json")
+                self._files.write_document(paths[-1], finished)
                 replies.update(finished)
                 bar.update(len(finished))
 
-            batches = in_batches(left, settings.max_new_tokens, trial.batching(plan.batch_tokens), cluster.n_workers)
-            engine.work_through(partial(generate_batches, sampling), batches, keep)
+            writer.write(left, keep)
         return replies, paths
 
-    def _is_whole_addition(self, manifest: Manifest | None) -> bool:
-        """Then it is given to extraction again, so that changed labels of its prompts are taken."""
-        keys = [request.key for request in self._samples.requests]
-        runs = [manifest.first_texts[[run.start, run.stop]] for run in manifest.additions] if manifest else []
-        return any(self._stored_ids[first:stop] == keys for first, stop in runs)
+    def _kept_replies(self, folder: str) -> tuple[dict[str, Reply], list[str]]:
+        """Read the missing replies that an interrupted command kept, and name the files that hold no others."""
+        from actstore.models.generating import Reply
+
+        wanted = {request.key for request in self.missing}
+        replies: dict[str, Reply] = {}
+        paths = []
+        for name in self._files.names_in(folder):
+            path = f"{folder}/{name}"
+            try:
+                kept = self._files.read_document(path)
+            except DamagedStoreError:  # or another command has just stored and deleted it
+                continue
+            replies |= {key: Reply(*reply) for key, reply in kept.items() if key in wanted}
+            if wanted.issuperset(kept):
+                paths.append(path)
+        return replies, paths
+
+
+class _Writer(NamedTuple):
+    """A loaded model that is ready to write replies."""
+
+    write: Callable[[list[Request], Callable[[dict[str, Reply]], None]], None]  # hands each batch to a receiver
+    folder: str  # where the batches of this very model are kept
+
+
+def _replies_lock(files: Files) -> AbstractContextManager[Files]:
+    """Commands write replies side by side, but take turns to store them."""
+    return _lock(files, "replies", "replies", math.inf)

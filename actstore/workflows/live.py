@@ -38,8 +38,9 @@ def score_live(
 ) -> pd.DataFrame:
     corpus = examples.corpus
     template = (source.tokenizer.chat_template or "") if TURNS in corpus.spans else None
-    if template != probe.description["origin"]["chat_template"]:
+    if template != probe.record.origin.chat_template:
         raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
+    probe.record.require_compute_dtype(source.compute_dtype)
     alignment = source.align(corpus)
     # As if every token were stored, so that an example's rows are its tokens.
     plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), Provenance(), 1)
@@ -71,18 +72,18 @@ class _Piece:
 
 
 def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
-    about, component = probe.description, probe.description["component"]
+    about, component = probe.record, probe.record.component
     demand = Demand(source.architecture.width, int(windows.lengths.max()), lambda _: 0)
     memory = source.plan_memory(demand, source.survey(), source.compute_dtype)
     memory.announce(source.label)
     results: list[tuple[np.ndarray, Prediction]] = []
     with cluster_for(source, memory) as cluster, open_engine(source, memory, cluster) as engine:
-        trial = try_model(source, engine, windows, subset.parts[0].rows.members[:1], [component], about["layers"])
-        require_fitted_on(source, trial.identity, about)
-        row_format = RowFormat(None, trial.widths, {component: about["dtype"]})
+        trial = try_model(source, engine, windows, subset.parts[0].rows.members[:1], [component], about.layers)
+        require_fitted_on(source, trial.identity, probe.description)
+        row_format = RowFormat(None, trial.widths, {component: about.dtype})
         batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, 0))
-        heads = heads_named(about["head"], trial.heads)
-        most_tokens = _HELD_BYTES // (4 * trial.widths[component] * len(about["layers"]))
+        heads = heads_named(about.head, trial.heads)
+        most_tokens = _HELD_BYTES // (4 * trial.widths[component] * len(about.layers))
         most_tokens = min(most_tokens, -(-len(subset.parts[0].rows.members) // cluster.n_workers))
         work = partial(_predict_pieces, probe, heads, row_format, batching)
         engine.work_through(work, _pieces(subset, windows, most_tokens), results.append)
@@ -119,7 +120,7 @@ def _predict_pieces(
     pieces: Iterable[_Piece],
     report: Report,
 ) -> None:
-    points = [(probe.description["component"], layer) for layer in probe.description["layers"]]
+    points = [(probe.record.component, layer) for layer in probe.record.layers]
     for piece in pieces:
         values = gather_in_memory(
             model, piece.windows, Parcel(0, points, Groups.of_singles(piece.tokens)), row_format, batching

@@ -10,7 +10,6 @@ import numpy as np
 
 from actstore.messages import ActstoreError
 from actstore.probes.saved import SavedProbe
-from actstore.probes.using.arrays import has_one_score, require_one_vector
 
 
 class Monitor:
@@ -35,16 +34,19 @@ class Monitor:
         listed: list[Any] = list(probes) if isinstance(probes, list | tuple) else [probes]
         if not listed or not all(isinstance(probe, SavedProbe) for probe in listed):
             raise ActstoreError("Monitor takes a probe from load_probe, or a list of them.")
-        for about in (probe.description for probe in listed):
-            require_one_vector(about)
-            if not has_one_score(about):
-                raise ActstoreError(f"{about['task']} has no one score to watch. Probe it with --positive.")
+        for about in (probe.record for probe in listed):
+            about.require_one_vector()
+            if not about.has_one_score:
+                raise ActstoreError(f"{about.task} has no one score to watch. Probe it with --positive.")
         report = on_token and (lambda scores: on_token(self._shaped(scores)))
         self._watch, self._hooks = Watch(*prove_probes(listed, model, tokenizer), report), ExitStack()
 
     @property
     def scores(self) -> np.ndarray:
-        """`(batch, token)` of the last call, NaN for padding. The last generated token is not read, and has none."""
+        """`(batch, token)` of the last call, NaN for padding and for tokens that were already in its cache.
+
+        The last generated token is not read, and has no column.
+        """
         return self._shaped(self._watch.scores)
 
     def __enter__(self) -> Self:

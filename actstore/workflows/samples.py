@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.alignment import Alignment
-from actstore.corpus.replies import parse_ids, require_whole_prompts, stable_id, with_replies
+from actstore.corpus.replies import require_whole_prompts, stable_id, with_replies
 from actstore.corpus.tables import (
     GENERATED,
     PROMPT_ID,
     REPLY_ID,
-    TOKEN_IDS,
     TURNS,
     Corpus,
     repeated,
@@ -32,7 +31,7 @@ _OWN_COLUMNS = (REPLY_ID, PROMPT_ID, "sample", "stop_reason", "generated_by", GE
 
 
 class Samples:
-    """A reply's id says what was asked for. Its seed leaves out the model, so edited and plain ones draw alike."""
+    """A request's key says what was asked for. Its seed leaves out the model, so edited and plain ones draw alike."""
 
     def __init__(self, prompts: Corpus, source: ModelSource, settings: GenerateSettings) -> None:
         self._source, self._settings = source, settings
@@ -50,15 +49,19 @@ class Samples:
             key = stable_id("r", asked, seen[asked], source.label, drawing)
             self.requests.append(Request(key, of_prompt, int(stable_id("", asked, seen[asked]), 16) >> 1, edited))
 
-    def corpus(self, replies: Mapping[str, Reply]) -> Corpus:
-        """Of the requests that have one of these replies."""
+    def reply_ids(self, fingerprint: str) -> dict[str, str]:
+        """By request, the id of its reply from the model with this fingerprint, which covers weights and edits."""
+        return {request.key: stable_id("r", request.key, fingerprint) for request in self.requests}
+
+    def corpus(self, replies: Mapping[str, Reply], reply_ids: Mapping[str, str]) -> Corpus:
+        """Make the corpus of the requests that have one of these replies. Both are given by the requests' keys."""
         keep, keys = (
             np.array([r.key in replies for r in self.requests]),
             [r.key for r in self.requests if r.key in replies],
         )
         prompts = self._prompts.keep_texts(keep).without_unused_values()
         columns = {
-            REPLY_ID: pd.Categorical(keys),
+            REPLY_ID: pd.Categorical([reply_ids[key] for key in keys]),
             PROMPT_ID: pd.Categorical([stable_id("p", text) for text in prompts.texts["text"]]),
             "sample": np.flatnonzero(keep) % self._settings.samples,
             "stop_reason": pd.Categorical([replies[key].stop_reason for key in keys]),
@@ -84,13 +87,6 @@ class Samples:
                 raise ActstoreError(f"While generating, an edit's filter cannot name {name}. It can name: {listed}.")
         bits = with_edited_tokens(self._prompts, Alignment(tokens, pd.DataFrame()), filters).tokens[EDITED]
         return np.split(bits.to_numpy(), places.offsets[1:-1])
-
-
-def replies_in(corpus: Corpus) -> dict[str, Reply]:
-    if TOKEN_IDS not in corpus.spans or "stop_reason" not in corpus.texts:
-        return {}
-    rows = zip(corpus.texts[REPLY_ID], corpus.spans[TOKEN_IDS]["reply"], corpus.texts["stop_reason"], strict=True)
-    return {key: Reply(parse_ids(ids), reason) for key, ids, reason in rows}
 
 
 def _require_awaiting_replies(prompts: Corpus) -> None:

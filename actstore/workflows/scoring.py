@@ -3,18 +3,20 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from actstore.corpus.load import Data, read_corpus_as, shaped
-from actstore.corpus.segmenting import WordRules, with_words_split
+from actstore.corpus.segmenting import with_words_split
 from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import PAIRS, TURNS, Corpus
 from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
+from actstore.probes.records import ProbeRecord
 from actstore.probes.saved import SavedProbe, load_probe, predicting_from, settings_of_model, stored_model
 from actstore.probes.using.tables import Scoring
 from actstore.query.source import Source
@@ -23,8 +25,6 @@ from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.results.folder import require_no_result_at
 from actstore.store.files import Location
-
-_TREEBANK_TASKS = ("upos", "xpos", "lemma", "inflection", "feats", "pos", "chunk", "ner_tag")
 
 
 def score(
@@ -73,30 +73,30 @@ def score(
         results = load_probe(
             results, layer, task=task, probe=probe, model=label, component=component, head=head, run=run, seed=seed
         )
-    about, scoring = results.description, Scoring(results.description, unit, aggregate, where)
+    about, scoring = results.record, Scoring(results.record, unit, aggregate, where)
     if source := _store_in(data):
         corpus, plan = source.corpus(), stored_model(source, about)
         _require_same_kind_of_text(about, corpus)
         table = scoring.table(source, plan, scoring.examples_in(corpus), predicting_from(results, source, plan))
     else:
         corpus, table = _score_new_text(results, data, scoring, model, settings)
-    notify(f"Scored with {about['probe']} for {about['task']} on {about['model']}, layer {about['layer']}.")
+    notify(f"Scored with {about.probe} for {about.task} on {about.model}, layer {about.layer}.")
     if out is not None:
-        write_scored(table, corpus.texts["text"], {**about, "threshold": scoring.threshold}, Path(out))
+        write_scored(table, corpus.texts["text"], replace(about, threshold=scoring.threshold), Path(out))
     return table
 
 
 def _score_new_text(
     probe: SavedProbe, data: Data, scoring: Scoring, model: Any, settings: dict[str, Any]
 ) -> tuple[Corpus, pd.DataFrame]:
-    about, tokenizer, adapter = probe.description, settings.pop("tokenizer", None), settings.pop("adapter", None)
-    taken = {"components": about["component"], "layers": about["layers"], "dtype": about["dtype"]}
+    about, tokenizer, adapter = probe.record, settings.pop("tokenizer", None), settings.pop("adapter", None)
+    taken: dict[str, Any] = {"components": about.component, "layers": about.layers, "dtype": about.dtype}
     options = ExtractSettings(**settings_of_model(about, model, adapter), **taken, **settings)
-    models = Models(model or about["origin"]["model"], options, tokenizer)
+    models = Models(model or about.origin.model, options, tokenizer)
     corpus = read_corpus_as(data, options, vocabulary=models.vocabulary)
-    corpus = shaped(corpus, about["context"] if "document" in corpus.texts else "text", options.limit)
-    if rules := _word_rules(about):
-        corpus = with_words_split(corpus, rules)
+    corpus = shaped(corpus, about.context if "document" in corpus.texts else "text", options.limit)
+    if about.word_rules:
+        corpus = with_words_split(corpus, about.word_rules)
     examples = scoring.examples_in(corpus)
     _require_same_kind_of_text(about, corpus)
     from actstore.workflows.live import score_live  # not before now, so that a mistake does not wait for torch
@@ -112,10 +112,10 @@ def _store_in(data: Data) -> Source | None:
     return source_of(location) if isinstance(location, Store) else None
 
 
-def _require_same_kind_of_text(about: dict[str, Any], corpus: Corpus) -> None:
-    fitted_on = _kind_of_text(about["origin"]["chat_template"] is not None, about.get("pairs", False))
+def _require_same_kind_of_text(about: ProbeRecord, corpus: Corpus) -> None:
+    fitted_on = _kind_of_text(about.origin.chat_template is not None, about.pairs)
     given = _kind_of_text(TURNS in corpus.spans, PAIRS in corpus.spans)
-    if given != fitted_on and about["recipe"]["backend"] != "array":
+    if given != fitted_on and about.recipe.backend != "array":
         raise ActstoreError(
             f"This probe was fitted on {fitted_on}, and a model reads {given} differently. Give {fitted_on}."
         )
@@ -125,11 +125,3 @@ def _kind_of_text(are_chats: bool, are_pairs: bool) -> str:
     if are_chats:
         return "chats"
     return "pairs of sentences (--text-column a+b)" if are_pairs else "plain texts"
-
-
-def _word_rules(about: dict[str, Any]) -> WordRules | None:
-    if "word_rules" in about:
-        return about["word_rules"] and WordRules(**{name: tuple(forms) for name, forms in about["word_rules"].items()})
-    # The first release did not record them. Only a treebank has these tasks, or any whose name has a capital.
-    is_of_treebank = about["task"] in _TREEBANK_TASKS or not about["task"].islower()
-    return WordRules() if about["shape"] == "word" and is_of_treebank else None

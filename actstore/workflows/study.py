@@ -21,6 +21,8 @@ from actstore.models.settings import ModelSettings
 from actstore.query.store import source_of
 from actstore.registry import analyse
 from actstore.results.folder import REPORT, ResultsFolder
+from actstore.results.ledger import Receipt
+from actstore.results.receipts import collecting_receipts
 from actstore.store.files import Files, Location
 from actstore.store.plan import stored_labels
 from actstore.store.writer import remove_model
@@ -101,11 +103,13 @@ class _StudyRun:
                 self._run_analogies(checkpoint)
         if self._results.exists and not self._dry_run:
             self._outcome.report = self._results.path / REPORT
-            if not self._journal.has(self._journal.report) or not self._outcome.report.exists():
+            self._results.restore_summary()
+            report = Milestone("report", self._journal.state)
+            if self._outcome.steps_run or not self._journal.has(report) or not self._outcome.report.exists():
                 from actstore.report import write_report
 
                 write_report(self._results.path, full=True)
-                self._journal.add([self._journal.report])
+                self._journal.add([report])
         return self._outcome
 
     def _checkpoints(self, subject: Subject, place: str) -> list[_Revision]:
@@ -120,11 +124,12 @@ class _StudyRun:
         return found
 
     def _run_analogies(self, checkpoint: _Revision) -> None:
-        milestone = Milestone(key_of("analogies", checkpoint.label), key_of("analogies", checkpoint))
+        slot = key_of("analogies", checkpoint.label)
+        milestone = Milestone(slot, key_of("analogies", checkpoint), ["analogies"], {"model": [checkpoint.label]})
         if not self._journal.has(milestone) and not self._dry_run:
-            with self._noting_failure(f"analogies, {checkpoint.label}"):
+            with self._noting_failure(f"analogies, {checkpoint.label}"), collecting_receipts() as receipts:
                 rank_analogies(checkpoint.subject.model, out=self._results.path, **checkpoint.subject.settings)
-                self._finish([milestone])
+                self._finish([milestone], receipts)
 
     def _run_corpus(self, part: CorpusStudy, checkpoints: Sequence[_Revision]) -> None:
         corpus, store = part.corpus, self._folder / "stores" / f"{part.corpus.name}.zarr"
@@ -137,11 +142,17 @@ class _StudyRun:
             key = key_of(
                 corpus.name, annotations, asked, partners, checkpoint, *_other_stores(step), *_causal_inputs(step, part)
             )
-            return Milestone(key_of(corpus.name, asked, checkpoint.label), key)
+            rows = {"corpus": [corpus.name], "model": [checkpoint.label]}
+            return Milestone(key_of(corpus.name, asked, checkpoint.label), key, _analyses_behind(step, part), rows)
+
+        def is_done(step: Step | None, checkpoint: _Revision) -> bool:
+            if step is None and checkpoint.label not in stored_labels(Files(store)):
+                return False
+            return self._journal.has(milestone(step, checkpoint))
 
         def lacking(step: Step | None) -> list[_Revision]:
             takers = _takers(step, checkpoints)
-            undone = [checkpoint for checkpoint in takers if not self._journal.has(milestone(step, checkpoint))]
+            undone = [checkpoint for checkpoint in takers if not is_done(step, checkpoint)]
             return takers if undone and _compares(step) else undone
 
         steps: list[Step | None] = [*part.steps] or [None]  # a corpus with no analysis is only extracted
@@ -150,9 +161,13 @@ class _StudyRun:
         stored = [checkpoint for checkpoint in needed if self._extract(part, checkpoint, store)]
         for step, takers in to_do:
             ready = [checkpoint for checkpoint in takers if checkpoint in stored]
-            if ready and self._analyse(corpus.name, step, ready, store):
+            with collecting_receipts() as receipts:
+                went_well = bool(ready) and self._analyse(corpus.name, step, ready, store)
+            if ready:
+                self._journal.look_again()
+            if went_well:
                 is_whole = len(ready) == len(takers) or not _compares(step)
-                self._finish([milestone(step, checkpoint) for checkpoint in ready] if is_whole else [])
+                self._finish([milestone(step, checkpoint) for checkpoint in ready] if is_whole else [], receipts)
         if self._study.drop_activations and part.steps and not self._dry_run:
             for checkpoint in checkpoints:
                 if not any(checkpoint in lacking(step) for step in steps) and checkpoint.label in stored_labels(
@@ -189,8 +204,8 @@ class _StudyRun:
             return True
         return False
 
-    def _finish(self, milestones: list[Milestone]) -> None:
-        self._journal.add(milestones)
+    def _finish(self, milestones: list[Milestone], receipts: Sequence[Receipt]) -> None:
+        self._journal.add(milestones, receipts)
         self._outcome.steps_run += 1
 
     @contextmanager
@@ -219,6 +234,14 @@ def _takers(step: Step | None, checkpoints: Sequence[_Revision]) -> list[_Revisi
 
 def _compares(step: Step | None) -> bool:
     return step is not None and step.analysis == "compare"
+
+
+def _analyses_behind(step: Step | None, part: CorpusStudy) -> list[str]:
+    """Name a step's analysis, and then those whose probes or erasers it may use."""
+    if step is None:
+        return []
+    used = {other.analysis for other in part.steps} & {"probe", "erase"} if step.analysis == "intervene" else set()
+    return [step.analysis, *sorted(used)]
 
 
 def _causal_inputs(step: Step | None, part: CorpusStudy) -> list[Any]:

@@ -142,7 +142,7 @@ def _steps(tables: list[tuple[str, int, dict[str, Any]]], corpus: Corpus, corpor
             _check_arguments(kind, arguments)
             tasks = parse_names(table.get("tasks", table.get("task", [])))
             if corpus.name not in [
-                require_choice("corpus", name, corpora) for name in parse_names(table.get("corpora", corpora))
+                require_choice("corpus", name, corpora) for name in parse_names(table.get("corpora", list(corpora)))
             ]:
                 continue
             with _within(f"for the corpus {corpus.name}"):

@@ -37,27 +37,29 @@ class Scorer(NamedTuple):
 
 def prove_probes(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) -> tuple[HookRunner, list[Scorer]]:
     """Refuses any that was fitted on another model."""
-    abouts = [probe.description for probe in probes]
-    points = [[(about["component"], layer) for layer in about["layers"]] for about in abouts]
-    if others := sorted({about["component"] for about in abouts} - set(COMPONENTS)):
+    abouts = [probe.record for probe in probes]
+    points = [[(about.component, layer) for layer in about.layers] for about in abouts]
+    if others := sorted({about.component for about in abouts} - set(COMPONENTS)):
         raise ActstoreError(f"{others[0]} cannot be watched. These can: {', '.join(COMPONENTS)}.")
     source = CallersModel(model, ModelSettings(backend="hf"), tokenizer)
     last = "resid", source.architecture.n_layers
-    normed = {about["recipe"]["final_norm"] for about, own in zip(abouts, points, strict=True) if last in own}
+    normed = {about.recipe.final_norm for about, own in zip(abouts, points, strict=True) if last in own}
     if len(normed) > 1:
         raise ActstoreError("Only some of these probes read the last layer after the final norm. Use two monitors.")
     source.settings = ModelSettings(final_norm=any(normed))
     for about in abouts:
-        if about["layer"] > last[1] or about["origin"].get("token_sketch") not in (None, source.token_sketch):
-            raise ActstoreError(f"The probe for {about['task']} was fitted on a different model: {about['model']}.")
-    windows = Windows(pd.DataFrame({"text": 0, "token_id": _TRIAL_IDS, "special": False}), source.max_length, True)
+        if about.layer > last[1] or not about.has_tokenizer(source.token_sketch):
+            raise ActstoreError(f"The probe for {about.task} was fitted on a different model: {about.model}.")
+        about.require_compute_dtype(source.compute_dtype)
+    trial_ids = _TRIAL_IDS % source.vocabulary.size
+    windows = Windows(pd.DataFrame({"text": 0, "token_id": trial_ids, "special": False}), source.max_length, True)
     memory = source.plan_memory(Demand(source.architecture.width, 0, lambda _: 0), source.survey(), None)
     with open_engine(source, memory, Cluster(None, None)) as engine:
         trial = try_model(source, engine, windows, np.arange(1), [], None, [point for own in points for point in own])
         runner: Any = engine.call(lambda loaded: loaded.runner)
-    for about in abouts:
-        require_fitted_on(source, trial.identity, about)
-    heads = (heads_named(about["head"], trial.heads) for about in abouts)
+    for probe in probes:
+        require_fitted_on(source, trial.identity, probe.description)
+    heads = (heads_named(about.head, trial.heads) for about in abouts)
     return runner, [
         Scorer(own, partial(scores_of_rows, probe, next(heads))) for own, probe in zip(points, probes, strict=True)
     ]
@@ -109,6 +111,7 @@ class Watch:
     def _for_pass(self, shape: tuple[int, int], named: dict[str, Any]) -> ExitStack:
         values: dict[Point, torch.Tensor] = {}
         is_later = bool(self._generation and self._chunks)
+        n_cached = 0 if is_later else _cached_tokens(named, shape[1])  # before this pass adds to the cache
         columns = slice(-1 if is_later else 0, None)  # without a cache, every pass reads all tokens again
 
         def keep(point: Point, tensor: torch.Tensor) -> None:
@@ -116,13 +119,13 @@ class Watch:
 
         def after_pass() -> None:
             if len(values) == len(self._points):  # and not where it failed before them
-                self._score(values, named, is_later)
+                self._score(values, named, is_later, n_cached)
 
         hooks = self._runner.attached(Batch.blank(shape), self._points, keep)
         hooks.callback(after_pass)
         return hooks
 
-    def _score(self, values: dict[Point, torch.Tensor], named: dict[str, Any], is_later: bool) -> None:
+    def _score(self, values: dict[Point, torch.Tensor], named: dict[str, Any], is_later: bool, n_cached: int) -> None:
         generation, shape = self._generation, next(iter(values.values())).shape[:2]
         rows = {point: tensor.flatten(0, 1).cpu().numpy() for point, tensor in values.items()}
         scores = np.stack([scorer.score(*map(rows.get, scorer.points)).reshape(shape) for scorer in self._scorers])
@@ -133,11 +136,22 @@ class Watch:
             is_token = mask[:, -shape[1] :].bool().cpu().numpy()
             scores[:, ~np.repeat(is_token, shape[0] // len(is_token), axis=0)] = np.nan
         if not is_later:
-            self._chunks = []
+            self._chunks = [np.full((*scores.shape[:2], n_cached), np.nan, scores.dtype)]
         self._chunks.append(scores)
         verdict = self._report(scores) if self._report else None
         if generation and verdict is not None:
             generation.stop(np.asarray(verdict), shape[0])
+
+
+def _cached_tokens(named: dict[str, Any], n_new: int) -> int:
+    """Count the tokens before those of a pass, which an earlier call left in the cache that it is given."""
+    cache = named.get("past_key_values")
+    if cache is None:
+        return 0
+    mask: Any = named.get("attention_mask")
+    if torch.is_tensor(mask) and mask.ndim == 2:
+        return max(int(mask.shape[1]) - n_new, 0)
+    return int(cache.get_seq_length())
 
 
 class _Generation:

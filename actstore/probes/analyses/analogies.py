@@ -36,7 +36,6 @@ class Vocabulary:
 class Analogies(Analysis[Vocabulary]):
     name, title, table = "analogies", "Analogies", "analogies"
     settings_type = Placement
-    runs_here = True
 
     def __init__(self, analogies: pd.DataFrame, corpus: dict[str, str], models: Sequence[Vocabulary]) -> None:
         self.settings, self._analogies, self._corpus, self._models = Placement(), analogies, corpus, models
@@ -47,7 +46,9 @@ class Analogies(Analysis[Vocabulary]):
         for model in self._models:
             named = {model.label: {**model.identity, "step": model.step}}
             grounds = Grounds(settings, named_inputs(named, {}), models=named)
-            wanted.append(Wanted([{"model": model.label, "step": model.step}], grounds, model, library=None))
+            wanted.append(
+                Wanted([{"model": model.label, "step": model.step}], grounds, model, library=None, runs_here=True)
+            )
         return wanted
 
     def jobs(self, missing: Sequence[Wanted[Vocabulary]], cluster: Cluster) -> Iterator[Recorded]:

@@ -1,11 +1,16 @@
 """Baselines that see an example's text and no activations, on a probe's own splits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from actstore.analysis.base import Output, Recorded, Tables, Wanted
+from actstore.compute.jobs import Job
+from actstore.corpus.tables import digest_of
 from actstore.messages import ActstoreError
 from actstore.probes.data.design import TaskData
 from actstore.probes.fitting.choosing import best_of, merit
@@ -14,8 +19,11 @@ from actstore.probes.fitting.experiment import Experiment
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Prediction, decide
 from actstore.probes.fitting.recording import predictions_table
 from actstore.probes.fitting.scoring import TestSet
+from actstore.probes.fitting.supervised import Curve
 from actstore.probes.settings import ProbeSettings
+from actstore.results.ledger import named_inputs
 
+BASELINE_TABLES = Tables("baselines", ("baseline_predictions",))
 ALPHAS = (1.0, 10.0, 0.1)  # the first is for where nothing validates
 _OF_LAYERS = ["depth", "extraction_where", "outlier_rows", "outlier_test_rows", "alpha"]
 MOST_CLASSES, _MOST_FEATURES = 100, 200_000
@@ -30,7 +38,33 @@ def check_applies(name: str, data: TaskData) -> None:
         )
 
 
-def baseline_tables(name: str, experiment: Experiment, settings: ProbeSettings, run: str) -> dict[str, pd.DataFrame]:
+def wanted_baselines(names: Sequence[str], of_probes: Sequence[Wanted[Curve]]) -> list[Wanted[Curve]]:
+    """Plan each baseline once for every task and seed of a run. It depends on no model."""
+    firsts: dict[tuple[str, str, int], Wanted[Curve]] = {}
+    for probed in of_probes if names else ():
+        design = probed.subject.experiment.design
+        firsts.setdefault((probed.grounds.settings.name, design.data.task.name, design.seed), probed)
+    wanted = []
+    for (_, task, seed), probed in firsts.items():
+        splits = digest_of(probed.subject.experiment.design.split)
+        inputs = named_inputs({}, probed.grounds.tasks) | {f"splits {task} {seed}": splits}
+        grounds = replace(probed.grounds, inputs=inputs, also_seen={})
+        for name in names:
+            place = {"task": task, "baseline": name, "seed": seed}
+            wanted.append(Wanted([place], grounds, probed.subject, None, BASELINE_TABLES, runs_here=True))
+    return wanted
+
+
+def baseline_job(wanted: Wanted[Curve], settings: ProbeSettings) -> Recorded:
+    """Make the job that scores one baseline."""
+    experiment = wanted.subject.experiment.for_baselines(settings)
+    score = partial(_baseline_tables, wanted.places[0]["baseline"], experiment, settings, wanted.run)
+    return Job(score, uses_every_core=True), Output
+
+
+def _baseline_tables(
+    name: str, experiment: Experiment, settings: ProbeSettings, run: str
+) -> dict[str, list[pd.DataFrame]]:
     design, rows, predictions = experiment.design, [], []
     outcomes = [Outcome(0, 0, 0, dict(_BASELINES[name](experiment, fold))) for fold in range(len(experiment.rounds))]
     for test_name, role in experiment.rounds[0].tests.items():
@@ -38,7 +72,7 @@ def baseline_tables(name: str, experiment: Experiment, settings: ProbeSettings, 
         test = TestSet(experiment, role, settings)
         rows.append(key | test.scores(outcomes))
         predictions.append(predictions_table(key, test, outcomes))
-    return {"baseline_predictions": pd.concat(predictions), "baselines": pd.DataFrame(rows).drop(columns=_OF_LAYERS)}
+    return {"baseline_predictions": predictions, "baselines": [pd.DataFrame(rows).drop(columns=_OF_LAYERS)]}
 
 
 def _length(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:

@@ -22,7 +22,7 @@ from actstore.figures.scores import probe_figures
 from actstore.messages import ActstoreError, notify
 from actstore.models.names import untrained_label
 from actstore.options import Names, parse_names
-from actstore.probes.analyses.baselines import baseline_tables, check_applies
+from actstore.probes.analyses.baselines import BASELINE_TABLES, baseline_job, check_applies, wanted_baselines
 from actstore.probes.data.design import Design
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.experiment import Experiment
@@ -92,6 +92,8 @@ class _Owner(NamedTuple):
 class Probing(SupervisedAnalysis):
     name, title = "probe", "Probes"
     table, detail_tables = "scores", ("predictions", "mixing", "checks", "sparsity")
+    further_tables = (BASELINE_TABLES.main,)
+    shared_tables = ("splits", "examples", "texts")
     settings_type: ClassVar[type[ProbingSettings]] = ProbingSettings
     settings: ProbingSettings
 
@@ -104,23 +106,23 @@ class Probing(SupervisedAnalysis):
                 check_applies(name, curve.experiment.design.data)
         if self.baselines:
             self._mention_further_baselines([result.subject.site for result in wanted])
-        return wanted
+        return [*wanted_baselines(self.baselines, wanted), *wanted]
 
     def prepare(self, folder: ResultsFolder, wanted: Sequence[Wanted[Curve]]) -> None:
         designs: dict[tuple[str, Design], list[Experiment]] = defaultdict(list)
         for run, experiment in dict.fromkeys((result.run, result.subject.experiment) for result in wanted):
             designs[run, experiment.design].append(experiment)
         tasks_recorded = set(folder.read(self.table)[["run", "task"]].itertuples(index=False, name=None))
+        lost = {(result.run, result.subject.experiment.design.data.task.name) for result in wanted if result.is_lost}
+        tasks_recorded -= lost
         for (run, design), experiments in designs.items():
             task, validates = design.data.task.name, _validating(experiments)
             key: dict[str, list] = {"run": [run], "task": [task], "seed": [design.seed]}
-            marked = folder.read("splits", key, categorical=True).get("validates")
-            if marked is None or not len(marked) or marked.isna().any() or (validates.any() and not marked.any()):
+            marked = folder.read("splits", key, categorical=True).get("validates", pd.Series())
+            is_recorded = len(marked) > 0 and marked.notna().all() and (run, task) not in lost
+            if not is_recorded or (validates.any() and not marked.any()):
                 record_design(folder, run, design, validates, with_examples=(run, task) not in tasks_recorded)
                 tasks_recorded.add((run, task))
-            done = set(folder.read("baselines", key)["baseline"]) if self.baselines else set()
-            for name in (name for name in self.baselines if name not in done):
-                folder.add(**baseline_tables(name, experiments[0].for_baselines(self.settings), self.settings, run))
 
     def _mention_further_baselines(self, sites: Sequence[Site]) -> None:
         labels, stored = {site.plan.label for site in sites}, self.stores.probed.labels()
@@ -133,6 +135,9 @@ class Probing(SupervisedAnalysis):
 
     def jobs(self, missing: Sequence[Wanted[Curve]], cluster: Cluster) -> Iterator[Recorded]:
         """Folds of curves with the same probe, site, rows and missing layers share their jobs, and so their passes."""
+        if missing[0].tables == BASELINE_TABLES:
+            yield from (baseline_job(wanted, self.settings) for wanted in missing)
+            return
         sharing: dict[object, list[tuple[CurveRecorder, int]]] = {}
         for curve, by_layer in by_curve(missing).items():
             recorder = CurveRecorder(curve, by_layer, self.settings)
@@ -152,10 +157,12 @@ class Probing(SupervisedAnalysis):
                     yield job, partial(_record, owners)
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
-        return [probe_path(key)]
+        return [] if "baseline" in key else [probe_path(key)]
 
     def confirms(self, folder: ResultsFolder, wanted: Wanted[Curve], run: str) -> bool:
         """If its saved probe gives its stored scores on the activations that are there now, those are the same."""
+        if wanted.tables == BASELINE_TABLES:
+            return True  # it depends only on its task's examples, which the driver has compared
         site, experiment, key = wanted.subject.site, wanted.subject.experiment, {**wanted.keys[0], "run": run}
         path, fit = folder.path / probe_path(key), experiment.rounds[0]
         # Neither the columns of a filter on tokens nor a calibration store were recorded, and no test row shows them.
@@ -170,7 +177,7 @@ class Probing(SupervisedAnalysis):
         ):
             return False
         probe = SavedProbe(*load_arrays(path))
-        layers = site.features(self.stores.plans_like(site.plan), probe.description["layers"])
+        layers = site.features(self.stores.plans_like(site.plan), probe.record.layers)
         stored = folder.read("predictions", {name: [value] for name, value in key.items() if name != "step"})
         for name, role in fit.tests.items():
             of_test = stored[stored["test"] == name]

@@ -10,6 +10,7 @@ from actstore.probes.data.sites import Site
 from actstore.probes.settings import Selection
 from actstore.query.source import Source
 from actstore.results.ledger import digest, named_inputs
+from actstore.results.questions import ANALYSED, Question, state_of
 from actstore.results.runs import RunSettings
 from actstore.store.plan import ModelPlan
 from actstore.version import VERSION
@@ -25,13 +26,20 @@ class LayersRead:
 
 
 class GroundsMaker:
-    """For one call. `further` are settings that `selection` cannot spell."""
+    """For one call. `further` are settings that `selection` cannot spell, and `others` are further stores by name."""
 
     def __init__(
-        self, analysis: str, source: Source, selection: Selection, further: Mapping[str, Any] | None = None
+        self,
+        analysis: str,
+        source: Source,
+        selection: Selection,
+        further: Mapping[str, Any] | None = None,
+        others: Mapping[str, Source] | None = None,
     ) -> None:
         self._analysis, self._selection, self._further = analysis, selection, dict(further or {})
-        self._manifest = source.manifest().described(source.read_table)
+        stores = {ANALYSED: source, **(others or {})}
+        self._stores = {name: store.manifest().described(store.read_table) for name, store in stores.items()}
+        self._manifest = self._stores[ANALYSED]
         self._values: dict[tuple[int, str, str], dict[int, tuple[str, str]]] = {}
 
     def grounds(self, readings: Sequence[LayersRead], task: str, examples: str, rows: Mapping[str, str]) -> Grounds:
@@ -45,7 +53,9 @@ class GroundsMaker:
                 values = self._values_of(reading, store)
                 inputs.update(values[layer] for layer in reading.layers)
                 also_seen.update(values.values())
-        return Grounds(self._run_settings(readings[0]), inputs, also_seen, models, {task: examples})
+        return Grounds(
+            self._run_settings(readings[0]), inputs, also_seen, models, {task: examples}, Question({}, self._stores)
+        )
 
     def _values_of(self, reading: LayersRead, store: int) -> dict[int, tuple[str, str]]:
         """Each finished layer as an input: by its stored values, so whatever made them other values shows."""
@@ -73,7 +83,7 @@ class GroundsMaker:
         notes = {
             "settings": {**self._selection.spelt_out(defaults=True), **further},
             # Not hashed, so that the results of a store that has grown supersede those from before.
-            "corpus_state": {"identity": manifest.state, "texts": int(manifest.first_texts[-1])},
+            "corpus_state": state_of(manifest),
             "actstore": VERSION,
         }
         return RunSettings(hashed, notes)

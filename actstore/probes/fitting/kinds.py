@@ -7,7 +7,7 @@ from typing import Any
 
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError, require_choice
-from actstore.options import parse_names
+from actstore.options import listed, parse_names
 from actstore.probes.data.design import TaskData
 from actstore.probes.fitting.problem import Outcome, Work
 from actstore.probes.settings import ProbeSettings
@@ -86,7 +86,7 @@ PROBES = {
 
 def probes_of(given: Any) -> list[Probe]:
     """From names, scikit-learn estimators, or a list of both."""
-    one_by_one = [given] if isinstance(given, str) or hasattr(given, "fit") else given
+    one_by_one = [given] if hasattr(given, "fit") else listed("probes", given)
     probes: dict[str, Probe] = {}
     for one in one_by_one:
         named = (

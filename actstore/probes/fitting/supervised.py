@@ -1,7 +1,7 @@
 """The base of analyses that train on a task's labels: a result for each site, task, probe, seed and layer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from actstore.analysis.base import Analysis, Wanted
@@ -38,7 +38,8 @@ class SupervisedAnalysis(Analysis[Curve]):
 
     def wanted_of(self, tasks: Sequence[str], probes: Sequence[Probe], *, name_probe: bool) -> Iterator[Wanted[Curve]]:
         stores, source = self.stores, self.stores.probed
-        maker = GroundsMaker(self.name, source, self.settings, stores.spelt_out())
+        others = {other.name: other.source for other in stores.others}
+        maker = GroundsMaker(self.name, source, self.settings, stores.spelt_out(), others)
         for site, experiment in plan_experiments(
             stores, choose_sites(source, self.settings), tasks, probes, self.settings
         ):
@@ -50,6 +51,9 @@ class SupervisedAnalysis(Analysis[Curve]):
             for layer in site.layers:
                 layers = site.layers_up_to(layer) if probe.mixes_layers else [layer]
                 grounds = maker.grounds([LayersRead(site, copies, layers)], task, design.data.digest, rows_used)
+                if probe.identity:  # two estimators can be spelt alike, and one is not the other changed
+                    question = replace(grounds.question, parts={f"estimator {probe.name}": probe.identity[0]})
+                    grounds = replace(grounds, question=question)
                 yield Wanted([{**place, "layer": layer} for place in places], grounds, curve, probe.library)
 
     def prepare(self, folder: ResultsFolder, wanted: Sequence[Wanted[Curve]]) -> None:

@@ -1,6 +1,6 @@
 """Runs a saved probe over the last axis of any array, lazy or not."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,38 +8,30 @@ import numpy as np
 from actstore.compute.arrays import on_host
 from actstore.messages import ActstoreError, notify
 from actstore.probes.fitting.kinds import PROBES
-
-
-def has_one_score(about: Mapping[str, Any]) -> bool:
-    return about["positive"] is not None or about["kind"] == "number"
-
-
-def require_one_vector(about: Mapping[str, Any]) -> None:
-    if about["shape"] == "pair":
-        raise ActstoreError(f"{about['task']} is about pairs, so its probe cannot score single vectors.")
+from actstore.probes.records import ProbeRecord
 
 
 def apply_to_array(
-    about: Mapping[str, Any], width: int | None, score: Callable[[np.ndarray], np.ndarray], values: Any
+    about: ProbeRecord, width: int | None, score: Callable[[np.ndarray], np.ndarray], values: Any
 ) -> Any:
     import dask.array as da
     import xarray as xr
 
-    require_one_vector(about)
-    if PROBES[about["probe"]].mixes_layers:
-        raise ActstoreError(f"{about['probe']} reads several layers at once. Give its store to `score`.")
-    labels = [] if has_one_score(about) else [len(about["labels"])]
+    about.require_one_vector()
+    if PROBES[about.probe].mixes_layers:
+        raise ActstoreError(f"{about.probe} reads several layers at once. Give its store to `score`.")
+    labels = [] if about.has_one_score else [len(about.labels)]
     if isinstance(values, xr.DataArray):
         _mention_other_site(about, values)
         values = values.transpose(..., "dim") if "dim" in values.dims else values
         coordinates = {name: c.variable for name, c in values.coords.items() if values.dims[-1] not in c.dims}
-        coordinates |= {"class": about["labels"]} if labels else {}
+        coordinates |= {"class": about.labels} if labels else {}
         dims = [*values.dims[:-1], *(["class"] if labels else [])]
         return xr.DataArray(apply_to_array(about, width, score, values.data), coordinates, dims, name="score")
     if not isinstance(values, da.Array):
         values = on_host(values)
     if not values.ndim or width not in (None, values.shape[-1]):
-        heads = f" Select heads={about['head']!r}." if about["head"] else ""
+        heads = f" Select heads={about.head!r}." if about.head else ""
         raise ActstoreError(
             f"This probe takes vectors of width {width:,}, not an array of shape {values.shape}.{heads}"
         )
@@ -58,9 +50,10 @@ def apply_to_array(
     return values.map_blocks(of_block, meta=np.zeros(0), dtype=float, **shape)
 
 
-def _mention_other_site(about: Mapping[str, Any], selection: Any) -> None:
+def _mention_other_site(about: ProbeRecord, selection: Any) -> None:
     given = {name: np.ravel(selection[name]).tolist() for name in ("model", "layer") if name in selection.coords}
     given |= {"component": [selection.attrs["component"]]} if "component" in selection.attrs else {}
     for name, values in given.items():
-        if others := [value for value in values if value != about[name]]:
-            notify(f"Warning: this probe was fitted on the {name} {about[name]}, and is applied to {others[0]}.")
+        own = getattr(about, name)
+        if others := [value for value in values if value != own]:
+            notify(f"Warning: this probe was fitted on the {name} {own}, and is applied to {others[0]}.")

@@ -1,6 +1,6 @@
 """Which examples of a corpus a saved probe scores, in what unit, and the table that this gives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from actstore.probes.data.sample import Sample
 from actstore.probes.data.text_parts import TextParts
 from actstore.probes.fitting.aggregating import of_texts
 from actstore.probes.fitting.problem import Prediction
+from actstore.probes.records import ProbeRecord
 from actstore.probes.settings import AGGREGATES
 from actstore.query.features import Subset
 from actstore.query.source import Tables
@@ -37,16 +38,16 @@ _OF_MESSAGES: dict[str, Any] = {"role": "", "turn": -1, GENERATED: False}  # wit
 
 @dataclass(frozen=True)
 class Scoring:
-    """`about` is the probe's description."""
+    """`about` is the probe's record."""
 
-    about: Mapping[str, Any]
+    about: ProbeRecord
     asked_unit: str | None = None
     asked_aggregate: str | None = None
     where: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.asked_unit or self.asked_aggregate) and self.about["shape"] not in ("word", "text"):
-            raise ActstoreError(f"This probe scores {self.about['shape']}s, so it takes no --unit or --aggregate.")
+        if (self.asked_unit or self.asked_aggregate) and self.about.shape not in ("word", "text"):
+            raise ActstoreError(f"This probe scores {self.about.shape}s, so it takes no --unit or --aggregate.")
         require_choice("unit", self.asked_unit or "text", UNITS)
         require_choice("aggregate", self.asked_aggregate or "mean", AGGREGATES)
         if self.asked_aggregate and self.unit != "text":
@@ -54,22 +55,22 @@ class Scoring:
 
     @property
     def unit(self) -> str:
-        return self.asked_unit or ("text" if self.asked_aggregate else self.about["shape"])
+        return self.asked_unit or ("text" if self.asked_aggregate else self.about.shape)
 
     @property
     def aggregate(self) -> str | None:
-        return (self.asked_aggregate or self.about.get("aggregate")) if self.unit == "text" else None
+        return (self.asked_aggregate or self.about.aggregate) if self.unit == "text" else None
 
     @property
     def threshold(self) -> float | None:
         """Only one that was set on scores of this very kind."""
-        if self.unit == self.about["shape"] and self.aggregate == self.about.get("aggregate"):
-            return self.about["threshold"]
-        return self.about.get("thresholds", {}).get(self.aggregate or self.unit)
+        if self.unit == self.about.shape and self.aggregate == self.about.aggregate:
+            return self.about.threshold
+        return self.about.thresholds.get(self.aggregate or self.unit)
 
     def examples_in(self, corpus: Corpus) -> Examples:
         """Subwords are found through their texts. Words take their text's label, where the task is about texts."""
-        task = self.about["task"].removesuffix(":regression").removesuffix(":class")
+        task = self.about.task.removesuffix(":regression").removesuffix(":class")
         shape = "text" if self.unit == "subword" else self.unit
         labelled = find_task(corpus, task).build() if task in available_tasks(corpus) else None
         wants_every_word = shape == "word" and task in ("lemma", "inflection") and self.asked_unit
@@ -98,7 +99,7 @@ class Scoring:
         about = self.about
         # Examples without a label are scored too, so the labels travel as row numbers.
         numbered = replace(examples, labels=np.arange(len(examples)))
-        sample = Sample.of(about["task"], numbered, tables, plan, self._filter_for(tables, plan, examples))
+        sample = Sample.of(about.task, numbered, tables, plan, self._filter_for(tables, plan, examples))
         kept, rows = examples.take(sample.examples.labels), self._rows(sample, tables, plan)
         if not len(usable := np.flatnonzero(rows.has_rows)):
             raise ActstoreError("Nothing in the data has a token that passes this probe's filter.")
@@ -111,7 +112,7 @@ class Scoring:
             table = _of_tokens(tables.corpus(), tables.table(plan, "tokens"), rows.items.members)
         else:
             table = _of_examples(kept, tables, plan)
-        spelt = spell_labels(about["kind"], about["labels"], prediction.predicted)
+        spelt = spell_labels(about.kind, about.labels, prediction.predicted)
         table["predicted"], table["score"] = (
             pd.Series(np.asarray(spelt, object), usable),
             pd.Series(prediction.score, usable),
@@ -128,27 +129,26 @@ class Scoring:
     def _rows(self, sample: Sample, tables: Tables, plan: ModelPlan) -> Subset | TextParts:
         about = self.about
         if self.unit != "subword" and not self.aggregate:
-            return sample.rows_in(tables, plan, about["pool"])
-        own = about.get("unit") or ("word" if about["shape"] == "word" else "subword")
-        return TextParts.of(sample, tables, plan, own if self.aggregate else "subword", about["pool"][0])
+            return sample.rows_in(tables, plan, about.pool)
+        own = about.unit or ("word" if about.shape == "word" else "subword")
+        return TextParts.of(sample, tables, plan, own if self.aggregate else "subword", about.pool[0])
 
     def _of_texts(self, parts: Prediction, sizes: np.ndarray, how: str) -> Prediction:
         about = self.about
-        positive = None if about["positive"] is None else about["labels"].index(about["positive"])
-        cutoff = about.get("cutoffs", {}).get(how, 0.0) if len(about["labels"]) == 2 else None
-        return of_texts(parts, sizes, how, about.get("window"), positive, cutoff)
+        cutoff = about.cutoffs.get(how, 0.0) if len(about.labels) == 2 else None
+        return of_texts(parts, sizes, how, about.window, about.positive_index, cutoff)
 
     def _explain_flags(self, table: pd.DataFrame) -> None:
         about = self.about
-        if about["positive"] is None:
+        if about.positive is None:
             return
         if self.threshold is None:
             scores = f"the {self.aggregate} of tokens' scores" if self.aggregate else f"{self.unit}s"
-            unit = (about.get("unit") or "subword") if self.aggregate else self.unit
-            flags = "--fpr 0.01" if unit == about["shape"] else f"--unit {unit} --fpr 0.01"
-            remedy = f"Probe with {flags} to get one." if unit == about["shape"] or about["shape"] == "text" else ""
+            unit = (about.unit or "subword") if self.aggregate else self.unit
+            flags = "--fpr 0.01" if unit == about.shape else f"--unit {unit} --fpr 0.01"
+            remedy = f"Probe with {flags} to get one." if unit == about.shape or about.shape == "text" else ""
             notify(f"No threshold was calibrated for {scores}, so nothing is flagged. {remedy}".strip())
-        elif differing := (table["flagged"] != (table["predicted"] == about["positive"])).sum():
+        elif differing := (table["flagged"] != (table["predicted"] == about.positive)).sum():
             notify(
                 f"predicted and flagged differ in {differing:,} rows. predicted is the likelier label, while flagged "
                 f"is a score above {self.threshold:.3g}, which was set to keep false positives at --fpr."
@@ -158,16 +158,14 @@ class Scoring:
         """A filter that chose examples is dropped where the data lacks its columns. One that chose tokens is not."""
         columns = Columns(source.corpus(), source.table(plan, "tokens"), "word", examples.columns)
         kept = [self.where]
-        for where in self.about["example_filters"] if self.where is None else ():
+        for own in self.about.example_filters if self.where is None else ():
             try:
-                columns.levels(parse_where(where))
-                kept.append(where)
-                notify(f"Scoring only where {where}, as in training. --where '' scores everything.")
+                columns.levels(parse_where(own))
+                kept.append(own)
+                notify(f"Scoring only where {own}, as in training. --where '' scores everything.")
             except ActstoreError:
-                notify(
-                    f"The probe was fitted only where {where}. This data lacks those columns, so all of it is scored."
-                )
-        where = parse_where(*kept, *self.about["token_filters"])
+                notify(f"The probe was fitted only where {own}. This data lacks those columns, so all of it is scored.")
+        where = parse_where(*kept, *self.about.token_filters)
         if (
             where
             and GENERATED in where.names
