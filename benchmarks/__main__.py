@@ -25,11 +25,12 @@ ON_REQUEST = [
     "offload",
     "host",
     "headline",
+    "smollm",
     "gpu",
 ]
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
         "names",
@@ -48,21 +49,24 @@ def main() -> None:
     parser.add_argument("--slow-peers", action="store_true", help="Add himalaya and IncrementalPCA.")
     parser.add_argument("--against", type=Path, help="A checkout of another commit, for commits and sweep.")
     parser.add_argument("--layers", type=int, help="How many of its 33 layers sweep takes.")
-    arguments = parser.parse_args()
+    parser.add_argument("--rehearse", action="store_true", help="At a tiny size, only to show that they run.")
+    arguments = parser.parse_args(words)
     if unknown := set(arguments.names) - {*USUAL, *ON_REQUEST}:
         parser.error(f"unknown benchmark {unknown.pop()}")
 
     from actstore.compute.gpus import count_gpus
 
     bench = Bench(
-        arguments.work.absolute(),
+        arguments.work.absolute() / ("rehearsal" if arguments.rehearse else ""),
         arguments.repeats,
         arguments.models.split(","),
         not arguments.no_peers,
-        arguments.batches,
+        1 if arguments.rehearse else arguments.batches,
+        disk_test_bytes=1 << (20 if arguments.rehearse else 30),
         against=arguments.against and arguments.against.absolute(),
         layers=arguments.layers,
         slow_peers=arguments.slow_peers,
+        rehearsing=arguments.rehearse,
     )
     bench.work.mkdir(parents=True, exist_ok=True)
     print(describe_machine(bench))

@@ -23,20 +23,21 @@ _STORY = "When {} and {} got to the library, {} gave a book to"
 def run(bench: Bench) -> None:
     rows = [
         (_STORY.format(*names, giver), _STORY.format(*names, taker), f" {taker}", f" {giver}")
-        for names in _NAMES
+        for names in bench.size(_NAMES, _NAMES[:1])
         for giver, taker in (names, names[::-1])
     ]
     pairs = pd.DataFrame(rows, columns=["text", "corrupted", "answer", "distractor"])
-    vectors = torch.randn(len(LAYERS), 768, generator=torch.Generator().manual_seed(0))
-    model, lens = transformers.AutoModelForCausalLM.from_pretrained(hub_id(MODEL)), lens_model(MODEL)
+    name = bench.model(MODEL)
+    model, lens = transformers.AutoModelForCausalLM.from_pretrained(name), lens_model(name)
+    vectors = torch.randn(len(LAYERS), model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     sweeps = {
-        "actstore, with loading": partial(_sweep, MODEL, pairs, vectors),
+        "actstore, with loading": partial(_sweep, name, pairs, vectors),
         "actstore, given a loaded model": partial(_sweep, model, pairs, vectors),
         "TransformerLens, run_with_hooks": partial(_sweep_with_lens, lens, pairs, vectors),
     }
     _compare(bench, f"{len(LAYERS)} layers x {len(STRENGTHS)} strengths: logit_diff, kl and loss", sweeps)
     patches = {
-        "actstore, with loading": partial(_patch, MODEL, pairs),
+        "actstore, with loading": partial(_patch, name, pairs),
         "TransformerLens, run_with_hooks": partial(patch_with_lens, lens, pairs),
     }
     _compare(bench, "Exact patching of resid by layer and position", patches)

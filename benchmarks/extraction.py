@@ -1,10 +1,10 @@
 """Every `resid` layer of a real model on the CPU: actstore to a durable store, the others only to memory."""
 
-import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -14,7 +14,6 @@ import transformers
 from actstore.corpus import Corpus, load_corpus
 from actstore.extract import execution, extract_activations
 from actstore.models.kernels import fuse_activation, use_fast_kernels
-from actstore.models.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
 
 BATCH = 32
@@ -28,31 +27,25 @@ def run(bench: Bench) -> None:
     corpus = corpus.keep_texts(np.isin(np.arange(len(corpus.texts)), starts[:, None] + np.arange(BATCH)))
     transformers.logging.set_verbosity_error()
     for name in bench.models:
-        _compare(bench, hub_id(name), corpus)
+        _compare(bench, bench.model(name), corpus)
 
 
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    bytes: int
-    tokens: int
-
-
-def extraction_cost(bench: Bench, model: Any, corpus: Corpus, **settings: Any) -> Cost:
-    """From the first batch to the last completion record."""
+@contextmanager
+def timing_extraction() -> Iterator[list[float]]:
+    """Collect the seconds of extractions, from each one's first batch to its last completion record."""
     times, write = [], execution.write_stretches
 
     def timed_write(*arguments: Any) -> None:
-        start = time.process_time()
-        times.extend([timed(lambda: write(*arguments)), time.process_time() - start])
+        times.append(timed(lambda: write(*arguments)))
 
-    with bench.scratch() as folder, patch.object(execution, "write_stretches", timed_write):
-        (stored,) = extract_activations(model, corpus, folder / "store.zarr", **settings).info()["models"].values()
-    return Cost(times[0], times[1], stored["bytes"], stored["tokens"])
+    with patch.object(execution, "write_stretches", timed_write):
+        yield times
 
 
 def time_extraction(bench: Bench, model: Any, corpus: Corpus, **settings: Any) -> float:
-    return extraction_cost(bench, model, corpus, **settings).seconds
+    with bench.scratch() as folder, timing_extraction() as times:
+        extract_activations(model, corpus, folder / "store.zarr", **settings)
+    return sum(times)
 
 
 @torch.inference_mode()

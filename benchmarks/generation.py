@@ -17,18 +17,20 @@ MODEL, PROMPTS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 64
 
 
 def run(bench: Bench) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    texts = load_corpus(SAMPLE).texts["text"][:PROMPTS]
+    name, n_prompts, new_tokens = bench.model(MODEL), bench.size(PROMPTS, 12), bench.size(NEW_TOKENS, 3)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    texts = load_corpus(SAMPLE).texts["text"][:n_prompts]
     chats = [[{"role": "user", "content": f"Write a story that starts: {text}"}] for text in texts]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    alone, numbers = partial(model.generate, **inputs, max_new_tokens=NEW_TOKENS, do_sample=False), count()
+    alone, numbers = partial(model.generate, **inputs, max_new_tokens=new_tokens, do_sample=False), count()
+    middle = model.config.num_hidden_layers // 2
     with bench.scratch() as folder:
 
         def into_store(source: Any = model, **settings: Any) -> Any:
-            return generate(source, chats, folder / f"{next(numbers)}.zarr", max_new_tokens=NEW_TOKENS, **settings)
+            return generate(source, chats, folder / f"{next(numbers)}.zarr", max_new_tokens=new_tokens, **settings)
 
-        replies = into_store(layers=15).texts
+        replies = into_store(layers=middle).texts
         annotate(folder / "0.zarr", pd.DataFrame({"reply_id": replies["reply_id"], "odd": replies.index % 2}))
         results = fit_probes(folder / "0.zarr", "odd", unit="subword", where="generated", control="none")
         monitor = Monitor(load_probe(results.path), model)
@@ -41,10 +43,10 @@ def run(bench: Bench) -> None:
             "generate alone": alone,
             "under a monitor": monitored,
             "into a store, every layer": into_store,
-            "into a store, layer 15": partial(into_store, layers=15),
-            "into a store, every layer, with loading": partial(into_store, MODEL),
+            f"into a store, layer {middle}": partial(into_store, layers=middle),
+            "into a store, every layer, with loading": partial(into_store, name),
         }
-        seconds = bench.medians({name: partial(timed, action) for name, action in contenders.items()})
-    print(f"\n{MODEL}: {PROMPTS} chats of up to {inputs['input_ids'].shape[1]} tokens, and {NEW_TOKENS} new ones")
-    for name, taken in seconds.items():
-        print(f"  {name:<46}{taken:9.2f} s  {taken / seconds['generate alone']:.3f}x")
+        seconds = bench.medians({way: partial(timed, action) for way, action in contenders.items()})
+    print(f"\n{MODEL}: {n_prompts} chats of up to {inputs['input_ids'].shape[1]} tokens, and {new_tokens} new ones")
+    for way, taken in seconds.items():
+        print(f"  {way:<46}{taken:9.2f} s  {taken / seconds['generate alone']:.3f}x")

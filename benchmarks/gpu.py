@@ -10,8 +10,8 @@ import transformers
 
 from actstore.corpus import load_corpus
 from benchmarks.extraction import bare_forward, time_extraction
-from benchmarks.harness import Bench, print_comparison, run_command, timed
-from benchmarks.synthetic import LAYERS, LLAMA_8B, ROWS, WIDTH, byte_tokenizer, planted_store, sentences
+from benchmarks.harness import Bench, print_comparison, timed
+from benchmarks.synthetic import LAYERS, LLAMA_8B, ROWS, TINY_LLAMA, WIDTH, byte_tokenizer, planted_store, sentences
 
 _MOST_WRITING_SECONDS = 25  # for one extraction, so that a slow disk gets fewer tokens
 
@@ -25,8 +25,7 @@ class Size:
 
 
 FULL = Size("cuda", LLAMA_8B, 65536, (LAYERS, ROWS, WIDTH))
-_TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-REHEARSAL = Size("cpu", {**_TINY, "vocab_size": 256}, 1000, (2, 400, 8))
+REHEARSAL = Size("cpu", TINY_LLAMA, 1000, (2, 400, 8))
 
 
 class AnalysisSeconds(NamedTuple):
@@ -35,8 +34,9 @@ class AnalysisSeconds(NamedTuple):
 
 
 def run(bench: Bench) -> None:
-    extraction_share(bench, FULL)
-    analysis_seconds(bench, FULL)
+    size = bench.size(FULL, REHEARSAL)
+    extraction_share(bench, size)
+    analysis_seconds(bench, size)
 
 
 def extraction_share(bench: Bench, size: Size) -> float:
@@ -66,8 +66,8 @@ def analysis_seconds(bench: Bench, size: Size) -> AnalysisSeconds:
         store = planted_store(folder / "8b.zarr", *size.store, device=size.device)
         torch.cuda.empty_cache()
         flags = "--gpus", gpus, "--out", folder / "results"
-        ridge = run_command("probe", store, "--tasks", "few", "--alpha", 0.01, *flags)
-        pca = run_command("pca", store, *flags)
+        ridge = bench.run_command("probe", store, "--tasks", "few", "--alpha", 0.01, *flags)
+        pca = bench.run_command("pca", store, *flags)
     print(
         f"\nThe planted store on {size.device}, whole processes: ridge {ridge.seconds:.1f} s, PCA {pca.seconds:.1f} s"
     )

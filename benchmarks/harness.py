@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import psutil
@@ -22,10 +23,15 @@ import torch
 import xarray as xr
 
 from actstore import open_store
+from actstore.cli import main
+from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
 from actstore.models.kernels import use_fast_kernels
+from actstore.models.names import default_label, hub_id
 from actstore.store.durable import sync_folder
+from benchmarks.synthetic import save_tiny_gpt2
 
+T = TypeVar("T")
 _SIDE, _COPIED_BYTES = 3000, 1 << 29
 _FILE_BYTES, _WRITERS = 32 << 20, 16
 GUM_FILES = [f"ud/en_gum-2.5/en_gum-ud-{split}.conllu.gz" for split in ("train", "dev", "test")]
@@ -42,19 +48,55 @@ class Bench:
     against: Path | None = None  # a checkout of another commit
     layers: int | None = None
     slow_peers: bool = False
+    rehearsing: bool = False  # at a tiny size and without downloads, to show that a benchmark still runs
+
+    def size(self, full: T, rehearsal: T) -> T:
+        return rehearsal if self.rehearsing else full
+
+    def model(self, name: str) -> str:
+        """Return a model's Hub id or, in a rehearsal, the folder of a tiny GPT-2 that stands in for it."""
+        if not self.rehearsing:
+            return hub_id(name)
+        folder = self.work / "models" / default_label(name)
+        if not folder.exists():
+            save_tiny_gpt2(folder)
+        return str(folder)
 
     @property
     def gum(self) -> list[str]:
         """UD English-GUM 2.5: from ACTSTORE_CORPORA, or else downloaded."""
+        return self.treebank(GUM_FILES, "ud:en_gum@r2.5")
+
+    def treebank(self, files: list[str], download: str) -> list[str]:
+        """Return the files under ACTSTORE_CORPORA if it is set. A rehearsal uses the bundled sample."""
         root = os.environ.get("ACTSTORE_CORPORA")
-        return [f"{root}/{name}" for name in GUM_FILES] if root else ["ud:en_gum@r2.5"]
+        return self.size([f"{root}/{name}" for name in files] if root else [download], [str(SAMPLE)])
 
     def gum_store(self) -> Path:
-        extract_activations(self.models[0], self.gum, self.work / "gum.zarr", spacing="words", final_norm=True)
+        settings = {"name": self.label, "spacing": "words", "final_norm": True}
+        extract_activations(self.model(self.models[0]), self.gum, self.work / "gum.zarr", **settings)
         return self.work / "gum.zarr"
 
     def gum_words(self) -> xr.DataArray:
-        return open_store(self.gum_store()).select(self.models[0])
+        return open_store(self.gum_store()).select(self.label)
+
+    @property
+    def label(self) -> str:
+        """The first model's, in the store of GUM."""
+        return default_label(self.models[0])
+
+    def run_command(self, *arguments: object, watch_memory: bool = False, checkout: Path | None = None) -> "Usage":
+        """Run `actstore` as a whole process. A rehearsal runs it in this one, which spares the imports."""
+        if not self.rehearsing:
+            return run_command(*arguments, watch_memory=watch_memory, checkout=checkout)
+        start = time.perf_counter()
+        try:
+            main(list(map(str, arguments)))
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        memory = psutil.Process().memory_info().rss
+        return Usage(time.perf_counter() - start, memory, memory)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -68,7 +110,7 @@ class Bench:
     def medians(self, contenders: Mapping[str, Callable[[], float]], repeats: int | None = None) -> dict[str, float]:
         """Each contender returns its seconds. They take turns, so that a change in the machine's load hits all."""
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
-        for _ in range(repeats or self.repeats):
+        for _ in range(self.size(repeats or self.repeats, 1)):
             for name, contender in contenders.items():
                 seconds[name].append(contender())
         return {name: statistics.median(times) for name, times in seconds.items()}
@@ -79,7 +121,7 @@ class Bench:
 
         def run(checkout: Path | None) -> float:
             with self.scratch() as out:
-                usage = run_command(*command, "--out", out, watch_memory=True, checkout=checkout)
+                usage = self.run_command(*command, "--out", out, watch_memory=True, checkout=checkout)
             peaks[checkout] = max(peaks.get(checkout, 0), usage.resident)
             return usage.seconds
 
@@ -97,22 +139,24 @@ class Bench:
     @cached_property
     def copy_rate(self) -> float:
         """Bytes a second from one array into another that exists already, on every core."""
-        source, copy = torch.ones(_COPIED_BYTES, dtype=torch.uint8), torch.ones(_COPIED_BYTES, dtype=torch.uint8)
-        return _COPIED_BYTES / min(timed(partial(copy.copy_, source)) for _ in range(5))
+        size = self.size(_COPIED_BYTES, 1 << 20)
+        source, copy = torch.ones(size, dtype=torch.uint8), torch.ones(size, dtype=torch.uint8)
+        return size / min(timed(partial(copy.copy_, source)) for _ in range(5))
 
     @cached_property
     def matmul_rate(self) -> float:
         """Floating-point operations a second through NumPy, in float32."""
-        square = np.ones((_SIDE, _SIDE), np.float32)
-        return _product_rate(partial(np.matmul, square, square.copy()))
+        square = np.ones((self._side, self._side), np.float32)
+        return self._product_rate(partial(np.matmul, square, square.copy()))
 
     @cached_property
     def torch_matmul_rate(self) -> float:
         """The same through PyTorch, with the faster of its two libraries."""
-        layer, square = torch.nn.Linear(_SIDE, _SIDE).requires_grad_(False), torch.ones(_SIDE, _SIDE)
-        usual = _product_rate(partial(layer, square))
+        layer = torch.nn.Linear(self._side, self._side).requires_grad_(False)
+        square = torch.ones(self._side, self._side)
+        usual = self._product_rate(partial(layer, square))
         use_fast_kernels(layer)
-        return max(usual, _product_rate(partial(layer, square)))
+        return max(usual, self._product_rate(partial(layer, square)))
 
     @cached_property
     def disk_rate(self) -> float:
@@ -137,15 +181,18 @@ class Bench:
             return len(paths) * _FILE_BYTES / timed(lambda: list(threads.map(write, paths)))
         return 0
 
+    @property
+    def _side(self) -> int:
+        return self.size(_SIDE, 100)
+
+    def _product_rate(self, product: Callable[[], object]) -> float:
+        return 2 * self._side**3 / min(timed(product) for _ in range(5))
+
 
 def timed(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
-
-
-def _product_rate(product: Callable[[], object]) -> float:
-    return 2 * _SIDE**3 / min(timed(product) for _ in range(5))
 
 
 @dataclass(frozen=True)

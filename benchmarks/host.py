@@ -1,110 +1,117 @@
 """What the host costs when the model costs nothing: writing an 8B model's activations, and feeding them to a probe."""
 
-import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
-import transformers
 
 from actstore.compute.arrays import array_backend
 from actstore.compute.buffers import Buffers
-from actstore.corpus import load_corpus
-from actstore.extract import estimate_extraction, writing
-from actstore.groups import blocks
+from actstore.extract.stretches import Stretch
+from actstore.extract.writing import RowEncoder, write_stretches
+from actstore.groups import Groups, blocks
+from actstore.models.gathering import Parcel
+from actstore.models.loaded import LoadedModel
+from actstore.models.text.batching import Batching
+from actstore.models.text.windows import Window
 from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset
 from actstore.query.store import source_of
-from benchmarks.extraction import Cost, extraction_cost
+from actstore.store.chunks import EncodedRows
+from actstore.store.files import Files
+from actstore.store.packing import Scaling
+from actstore.store.partitions import PartitionWriter
+from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan
+from actstore.store.records import planned_points
 from benchmarks.harness import Bench
-from benchmarks.synthetic import LLAMA_8B, ROWS, byte_tokenizer, planted_store, sentences
+from benchmarks.synthetic import ROWS, WIDTH, planted_store
 
-TOKENS = 32768
-
-
-class Emitter(torch.nn.Module):
-    """Has a Llama's hook points, and passes each token's embedding through all of them."""
-
-    dtype = torch.bfloat16
-
-    def __init__(self, shape: dict[str, int]) -> None:
-        super().__init__()
-        self.config = transformers.LlamaConfig(**shape, attn_implementation="sdpa")
-        self.embeddings = torch.nn.Embedding(256, shape["hidden_size"], dtype=self.dtype)
-        self.layers = torch.nn.ModuleList(_Block() for _ in range(shape["num_hidden_layers"]))
-
-    @property
-    def base_model(self) -> "Emitter":
-        return self
-
-    def forward(self, input_ids: torch.Tensor, **_: Any) -> torch.Tensor:
-        values = self.embeddings(input_ids % 256)
-        for block in self.layers:
-            values = block(values)
-        return values
-
-
-class _Block(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.self_attn = torch.nn.ModuleDict({"o_proj": torch.nn.Identity()})
-
-    def forward(self, values: torch.Tensor) -> torch.Tensor:
-        return self.self_attn["o_proj"](values)
+N_POINTS, N_PARTITIONS, PARTITION_ROWS = 65, 2, 4096  # `resid` and `attn` of Llama-3.1-8B
+_TOKENS_PER_TEXT = 16
+_STORED_AS = {"float16": "float16", "large bfloat16": "float32", "int8": "int8"}
 
 
 def run(bench: Bench) -> None:
-    model = Emitter(LLAMA_8B)
-    _writing(bench, model)
+    _writing(bench)
     _feeding(bench)
-    for length in (8000, 32000):
-        settings = {"components": "resid,attn", "tokenizer": byte_tokenizer()}
-        texts = [f"{number:04}" + "a" * (length - 4) for number in range(12)]
-        tokens = estimate_extraction(model, texts, bench.work / "none.zarr", **settings).tokens
-        print(f"  Texts of {length:,} tokens: {tokens / (12 * length):.2f} tokens run per token stored")
 
 
-def _writing(bench: Bench, model: Emitter) -> None:
-    corpus = load_corpus(sentences(TOKENS))
-    costs: dict[str, list[Cost]] = {"from the model's hooks": [], "from finished shards, as a GPU gives them": []}
-    disk_rates = []
-    for _ in range(bench.repeats):
-        for runs, replaced in zip(costs.values(), (writing.gather_rows, _hand_over_finished_shards), strict=True):
-            with patch.object(writing, "gather_rows", replaced):
-                runs.append(extraction_cost(bench, model, corpus, components="resid,attn", tokenizer=byte_tokenizer()))
-        disk_rates.append(max(bench.write_rate(runs[0].bytes // 4, direct=direct) for direct in (False, True)))
-    size, disk_rate = runs[0].bytes, statistics.median(disk_rates)
-    print(f"\nWriting {size / 1e9:.1f} GB in Llama-3.1-8B's shape, to a disk of {disk_rate / 1e9:.2f} GB/s")
-    for name, runs in costs.items():
-        rate = size / statistics.median(cost.seconds for cost in runs)
-        cpu_seconds = statistics.median(cost.cpu_seconds for cost in runs) / size * 1e9
-        print(
-            f"  {name}: {rate / 1e9:.2f} GB/s, {rate / disk_rate:.2f} of the disk, {cpu_seconds:.2f} CPU-seconds per GB"
-        )
+def _writing(bench: Bench) -> None:
+    n_rows, width = bench.size((PARTITION_ROWS, WIDTH), (256, 128))
+    rows = torch.randn(n_rows, width, generator=torch.Generator().manual_seed(0)).bfloat16()
+    plans = {name: _plan(bench, rows, dtype) for name, dtype in _STORED_AS.items()}
+    contenders = {name: partial(_from_a_gpu, bench, plan, rows) for name, plan in plans.items()}
+    contenders["float16, from a CPU's hooks"] = partial(_from_hooks, bench, plans["float16"], rows)
+    seconds = bench.medians(contenders)
+    n_values = len(planned_points(plans["float16"])) * N_PARTITIONS * rows.numel()
+    print(f"\nWriting {n_values / 1e9:.1f} billion values from rows as a GPU hands them over, in CPU-seconds a billion")
+    for name, taken in seconds.items():
+        print(f"  {name:<30}{taken / n_values * 1e9:6.2f}  {taken / seconds['float16']:.2f}x float16")
 
 
-def _hand_over_finished_shards(
-    _model: Any, _lots: Any, parcels: Any, row_format: Any, _: Any, receiver: Any, _advance: Any
-) -> None:
-    """Leaves out what a GPU does itself: picking, casting and checking."""
-    for parcel in parcels:
-        for point in parcel.points:
-            rows = receiver.buffer((len(parcel.rows), row_format.widths[point[0]]), torch.float16, torch.device("cpu"))
-            if not rows[0, 0]:  # untouched memory is one shared page of zeros, which would be too quick to read
-                rows.numpy().fill(1)
-            receiver.receive(parcel, point, rows, torch.zeros(2))
+def _plan(bench: Bench, rows: torch.Tensor, dtype: str) -> ModelPlan:
+    """Return the plan of a model whose every partition has these rows at every layer."""
+    n_rows, width = rows.shape
+    layers = list(range(bench.size(N_POINTS, 2)))
+    scalings = dict.fromkeys(map(str, layers), str(Scaling.of(rows[:256].float().numpy())))
+    chunk_rows = chunk_rows_for(width, dtype, n_rows)
+    component = Component(0, layers[-1], layers, width, None, dtype, dtype == "float32", chunk_rows, scalings=scalings)
+    small = read_plan(Files(planted_store(bench.work / "small.zarr", 1, 80, 8)), "planted")
+    segment = replace(small.segments[0], rows=N_PARTITIONS * n_rows)
+    return replace(small, partition_rows=n_rows, components={"resid": component}, segments=(segment,))
+
+
+def _from_a_gpu(bench: Bench, plan: ModelPlan, rows: torch.Tensor) -> float:
+    """Return the host's CPU-seconds. Picking, casting, checking and encoding are the GPU's, and are done beforehand."""
+    encoder = RowEncoder(plan, lambda shape, dtype, device: torch.empty(shape, dtype=dtype))
+    is_float16 = plan.components["resid"].dtype == "float16"
+    encoded, error = encoder.encode(("resid", 0), rows.half() if is_float16 else rows)
+    # Several copies, as there are several pinned buffers, so that the rows are not in the processor's cache.
+    copies = [encoded.numpy().copy() for _ in range(8)]
+    points = planned_points(plan)
+    with bench.scratch() as folder:
+        start = time.process_time()
+        with PartitionWriter(Files(folder), plan) as writer:
+            for partition, number in np.ndindex(N_PARTITIONS, len(points)):
+                copy = copies[number % len(copies)]
+                arrived = copy if is_float16 else EncodedRows(copy, float(error))
+                writer.submit(partition * len(rows), points[number], nullcontext(arrived), points)
+        return time.process_time() - start
+
+
+def _from_hooks(bench: Bench, plan: ModelPlan, rows: torch.Tensor) -> float:
+    """Return the CPU-seconds for all that follows a forward pass, with a model that only emits these rows."""
+
+    def emit_rows(batch: Any, points: Any, emit: Any) -> None:
+        for point in sorted(points):
+            emit(point, rows[: batch.ids.size].view(*batch.ids.shape, -1))
+
+    model = LoadedModel(SimpleNamespace(dtype=rows.dtype, run=emit_rows), ())
+    stretches = []
+    for first in range(0, plan.n_rows, len(rows)):
+        tokens = np.arange(first, first + len(rows))
+        windows = [Window(of_text, of_text) for of_text in tokens.reshape(-1, _TOKENS_PER_TEXT)]
+        parcel = Parcel(first, planned_points(plan), Groups.of_singles(tokens))
+        stretches.append(Stretch([parcel], [windows], len(rows)))
+    with bench.scratch() as folder:
+        start = time.process_time()
+        write_stretches(Files(folder), plan, Batching(len(rows), (), True), False, model, stretches, lambda _: None)
+        return time.process_time() - start
 
 
 def _feeding(bench: Bench) -> None:
-    source = source_of(planted_store(bench.work / "layer.zarr", layers=1))
+    n_rows, width = bench.size((ROWS, WIDTH), (400, 8))
+    source = source_of(planted_store(bench.work / "layer.zarr", 1, n_rows, width))
     features = LayerFeatures(0, [source.readers(source.plan("planted"), "resid", [0])[0]])
-    in_train = np.flatnonzero(np.random.default_rng(0).random(ROWS // 8).repeat(8) < 0.7)
+    in_train = np.flatnonzero(np.random.default_rng(0).random(n_rows // 8).repeat(8) < 0.7)
     print("Feeding float16 rows to a probe, checksums included, in CPU-seconds per GB")
-    for name, rows in (("every row", np.arange(ROWS)), ("70% of the texts", in_train)):
+    for name, rows in (("every row", np.arange(n_rows)), ("70% of the texts", in_train)):
         subset, buffers = Subset.of_rows(rows), Buffers()
         pieces = [subset.take(block) for block in blocks(len(subset), BLOCK_ROWS)]
         with array_backend(None) as backend:

@@ -9,9 +9,9 @@ MODELS, SENTENCES = ("gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"), 1500
 
 
 def run(bench: Bench) -> None:
-    for model in MODELS:
+    for model in map(bench.model, bench.size(MODELS, MODELS[:1])):
         with bench.scratch() as folder:
-            exact = extract_activations(model, bench.gum[::2], folder / "exact.zarr", limit=SENTENCES)
+            exact = extract_activations(model, bench.gum[::2], folder / "exact.zarr", limit=bench.size(SENTENCES, 60))
             stores = exact, copy_store(exact, folder / "int8.zarr", dtype="int8")
             scores = [fit_probes(store, "upos", control="none").scores for store in stores]
             sizes = [fit_pca(store).dimensionality["id90_without_outliers"] for store in stores]

@@ -3,18 +3,18 @@
 import numpy as np
 
 from actstore import open_store
-from benchmarks.harness import Bench, run_command
-from benchmarks.synthetic import LLAMA_8B, save_llama
+from benchmarks.harness import Bench
+from benchmarks.synthetic import LLAMA_8B, TINY_LLAMA, save_llama
 
 SENTENCES = ["The cat sat on the mat.", "She ran home.", "Rivers flow."]
 
 
 def run(bench: Bench) -> None:
     with bench.scratch() as folder:
-        save_llama(folder / "llama-8b", LLAMA_8B)
+        save_llama(folder / "llama-8b", bench.size(LLAMA_8B, TINY_LLAMA))
         (folder / "few.txt").write_text("\n".join(SENTENCES))
         command = "extract", "--model", folder / "llama-8b", "--data", folder / "few.txt", "--store", folder / "s.zarr"
-        usage = run_command(
+        usage = bench.run_command(
             *command, "--components", "resid,attn", "--max-memory", "7GB", "--gpus", "none", watch_memory=True
         )
         selections = [

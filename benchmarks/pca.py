@@ -13,7 +13,7 @@ LAYERS = [0, 4, 8, 12]
 
 
 def run(bench: Bench) -> None:
-    store, model = open_store(bench.gum_store()), bench.models[0]
+    store, model = open_store(bench.gum_store()), bench.label
     values = store.select(model, layers=LAYERS).values[0]
 
     def sweep(estimator: PCA | IncrementalPCA, dtype: type) -> float:

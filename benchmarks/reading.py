@@ -11,7 +11,7 @@ LAYER, SCATTERED_WORDS, REPEATS = 6, 100, 15
 
 
 def run(bench: Bench) -> None:
-    store, model = open_store(bench.gum_store()), bench.models[0]
+    store, model = open_store(bench.gum_store()), bench.label
 
     def whole_layer() -> np.ndarray:
         return store.select(model, layers=LAYER, unit="subword").values

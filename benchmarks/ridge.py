@@ -12,7 +12,7 @@ from sklearn.linear_model import RidgeClassifier
 
 from actstore import open_store
 from actstore.probes import fit_probes, open_results
-from benchmarks.harness import Bench, print_comparison, run_command, timed
+from benchmarks.harness import Bench, print_comparison, timed
 
 ALPHA, TASKS = 0.01, ("inflection", "lemma")
 CONTENT = ["NOUN", "VERB", "ADJ"]
@@ -45,11 +45,11 @@ class InMemory:
 
 def probe_once(bench: Bench) -> tuple[tuple[object, ...], InMemory, pd.DataFrame]:
     """The command, its rows, and its predictions."""
-    store, model = bench.gum_store(), bench.models[0]
+    store, model = bench.gum_store(), bench.label
     command = "probe", store, "--model", model, "--tasks", ",".join(TASKS), "--alpha", ALPHA, "--gpus", "none"
 
     with bench.scratch() as out:
-        run_command(*command, "--out", out)
+        bench.run_command(*command, "--out", out)
         results = open_results(out)
         return command, InMemory.of(store, model, results.examples), results.predictions
 
@@ -59,19 +59,19 @@ def run(bench: Bench) -> None:
 
     def ours() -> float:
         with bench.scratch() as out:
-            return run_command(*command, "--out", out).seconds
+            return bench.run_command(*command, "--out", out).seconds
 
     _compare(bench, "the whole command", ours, rows, with_himalaya=bench.slow_peers)
     del rows
-    settings = {"model": bench.models[0], "alpha": ALPHA, "gpus": "none", "where": _words_with_lemma_task(bench)}
+    settings = {"model": bench.label, "alpha": ALPHA, "gpus": "none", "where": _words_with_lemma_task(bench)}
     in_process = partial(fit_probes, bench.gum_store(), "lemma,upos", **settings)
-    rows = InMemory.of(bench.gum_store(), bench.models[0], in_process(layers=0).examples)
+    rows = InMemory.of(bench.gum_store(), bench.label, in_process(layers=0).examples)
     _compare(bench, "lemma and upos in one process", partial(timed, in_process), rows, with_himalaya=False)
 
 
 def _words_with_lemma_task(bench: Bench) -> str:
     """A filter that gives `upos` the same rows as `lemma`, which leaves out words that are not spelt in letters."""
-    words = open_store(bench.gum_store()).select(bench.models[0], where=f"upos in {CONTENT}")
+    words = open_store(bench.gum_store()).select(bench.label, where=f"upos in {CONTENT}")
     odd = {name: sorted({word for word in words[name].values if not word.isalpha()}) for name in ("form", "lemma")}
     return f"upos in {CONTENT} and form not in {odd['form']} and lemma not in {odd['lemma']}"
 
@@ -86,7 +86,7 @@ def _compare(bench: Bench, what: str, ours: Callable[[], float], rows: InMemory,
     )
     classes = sum(len(set(labels[rows.split == "train"])) for labels in rows.labels.values())
     operations = layers * width * (n_train * width + 2 * n_test * classes)  # a Gram matrix, and every class's score
-    title = f"Ridge, {what}: {bench.models[0]}, {layers} layers, {n_train:,} train and {n_test:,} test words"
+    title = f"Ridge, {what}: {bench.label}, {layers} layers, {n_train:,} train and {n_test:,} test words"
     print_comparison(title, bench.medians(contenders), bench.share_of_matmul(operations))
 
 

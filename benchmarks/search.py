@@ -12,7 +12,7 @@ LAYER, REPEATS = 6, 15
 
 
 def run(bench: Bench) -> None:
-    store, model = open_store(bench.gum_store()), bench.models[0]
+    store, model = open_store(bench.gum_store()), bench.label
     selection = store.select(model, layers=LAYER, unit="subword")
     queries = np.random.default_rng(0).normal(size=(32, selection.sizes["dim"]))
     which = {"layer": LAYER, "model": model, "unit": "subword"}

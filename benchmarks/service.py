@@ -36,7 +36,7 @@ def serving(store: Path) -> Iterator[tuple[str, psutil.Process]]:
 
 
 def _measure(bench: Bench, server: psutil.Process, url: str) -> None:
-    model, there, here = bench.models[0], open_store(url), open_store(bench.gum_store())
+    model, there, here = bench.label, open_store(url), open_store(bench.gum_store())
     idle = peak = server.memory_info().rss
     size = here.select(model, layers=LAYERS, unit="subword").nbytes
 

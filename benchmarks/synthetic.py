@@ -21,6 +21,13 @@ LLAMA_8B = {  # Llama-3.1-8B's shape
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
+TINY_LLAMA = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "vocab_size": 1000,
+}
 LAYERS, ROWS, WIDTH, FEW, MANY = 33, 54816, 4096, 8, 7848
 _NOISE_ROWS, _WORDS_PER_TEXT = 16384, 8
 
@@ -35,6 +42,25 @@ def byte_tokenizer() -> Any:
     )
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+def save_tiny_gpt2(folder: Path) -> None:
+    """Save random weights with GPT-2's number of layers, and a tokenizer of whole words that can read chats."""
+    import transformers
+    from tokenizers import ByteLevelBPETokenizer
+
+    vocabulary = ByteLevelBPETokenizer()
+    names = " Mary John Alice Tom Sarah David Laura Paul"  # each must be one token for the causal benchmark
+    texts = [*load_corpus(SAMPLE).texts["text"], *[names] * 50]
+    vocabulary.train_from_iterator(texts, 1000, special_tokens=["<|endoftext|>"], show_progress=False)
+    ends = dict.fromkeys(("bos_token", "eos_token", "pad_token"), "<|endoftext|>")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary._tokenizer, **ends)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"n_embd": 16, "n_head": 2, "n_layer": 12, "vocab_size": 1000, "initializer_range": 0.2}
+    config = transformers.GPT2Config(**shape, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 
 def save_llama(folder: Path, shape: dict[str, int]) -> None:
@@ -90,7 +116,7 @@ def planted_store(path: Path, layers: int = LAYERS, rows: int = ROWS, width: int
     if path.with_suffix(".done").exists():
         return path
     random = np.random.default_rng(1)
-    few, many = random.integers(FEW, size=rows), random.permutation(rows) % MANY
+    few, many = random.integers(FEW, size=rows), random.permutation(rows) % min(MANY, rows // 6)
     words = np.char.add("w", (many * FEW + few).astype(str)).reshape(-1, _WORDS_PER_TEXT)
     table = pd.DataFrame(
         {

@@ -22,7 +22,7 @@ EPOCHS, BATCH, HIDDEN, LAYER, ALPHA = 20, 256, 64, 6, 1.0
 
 
 def run(bench: Bench) -> None:
-    store, model = open_store(bench.gum_store()), bench.models[0]
+    store, model = open_store(bench.gum_store()), bench.label
     probe = partial(fit_probes, store, "inflection", model=model, gpus="none")
     rows = InMemory.of(bench.gum_store(), model, probe("mean-diff", layers=LAYER).examples)
     train, labels = rows.values[LAYER][rows.split == "train"], rows.labels["inflection"][rows.split == "train"]
@@ -34,16 +34,18 @@ def run(bench: Bench) -> None:
 def _compare_perceptrons(
     bench: Bench, probe: Callable[..., Results], train: np.ndarray, labels: np.ndarray, n_probes: int
 ) -> None:
+    epochs = bench.size(EPOCHS, 1)
+
     def theirs() -> None:
-        network = MLPClassifier(HIDDEN, batch_size=BATCH, max_iter=EPOCHS, n_iter_no_change=EPOCHS, random_state=0)
+        network = MLPClassifier(HIDDEN, batch_size=BATCH, max_iter=epochs, n_iter_no_change=epochs, random_state=0)
         network.fit(StandardScaler().fit_transform(train), labels)
 
-    sweep = partial(probe, "mlp", hidden=HIDDEN, epochs=EPOCHS, patience=EPOCHS, batch_size=BATCH)
+    sweep = partial(probe, "mlp", hidden=HIDDEN, epochs=epochs, patience=epochs, batch_size=BATCH)
     seconds = bench.medians(
         {"actstore": lambda: timed(sweep) / n_probes, "scikit-learn MLPClassifier": partial(timed, theirs)}
     )
-    title = f"Perceptron: seconds per probe, {n_probes} probes, {EPOCHS} epochs in batches of {BATCH}"
-    operations = EPOCHS * 4 * train.size * HIDDEN  # the first layer's sums, and their gradient
+    title = f"Perceptron: seconds per probe, {n_probes} probes, {epochs} epochs in batches of {BATCH}"
+    operations = epochs * 4 * train.size * HIDDEN  # the first layer's sums, and their gradient
     print_comparison(title, seconds, bench.share_of_matmul(operations))
 
 
@@ -67,7 +69,8 @@ def _compare_logistic(bench: Bench, probe: Callable[..., Results], train: np.nda
 
     theirs()
     their_loss = loss(reference.decision_function(scaler.transform(train)), reference.coef_)
-    enough = next(count for count in range(10, logistic.MAX_ITERATIONS, 5) if our_loss(ours(count)) <= their_loss)
+    tried = bench.size(range(10, logistic.MAX_ITERATIONS, 5), [10])
+    enough = next((count for count in tried if our_loss(ours(count)) <= their_loss), logistic.MAX_ITERATIONS)
     contenders = {
         f"actstore, stopped at a loss of {our_loss(ours(enough)):.1f}": partial(ours, enough),
         f"actstore, to its end at {our_loss(ours()):.1f}": ours,

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from actstore.extract import extract_activations
-from benchmarks.harness import Bench, print_comparison, print_usage, run_command, timed
+from benchmarks.harness import Bench, print_comparison, print_usage, timed
 from benchmarks.synthetic import save_llama
 
 SIZES, _WORDS_PER_TEXT, _APPENDED_TEXTS = (10_000_000, 100_000_000), 50, 1000
@@ -41,29 +41,31 @@ for where in ("text < 1000", f"lower == '{sys.argv[2]}'"):
 def run(bench: Bench) -> None:
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bench.model("gpt2"))
     words = (token[1:] for token in tokenizer.vocab if token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha())
     vocabulary, random = np.array(sorted(words), object), np.random.default_rng(0)
 
     def texts(count: int) -> list[str]:
         return list(map(" ".join, vocabulary[random.zipf(1.1, (count, _WORDS_PER_TEXT)) % len(vocabulary)]))
 
-    for size in SIZES:
+    sizes = bench.size(SIZES, (2000,))
+    texts_at_once = min(10_000, sizes[0] // _WORDS_PER_TEXT)
+    for size in sizes:
         print(f"\nA corpus of {size:,} words, and a few more tokens", flush=True)
         with bench.scratch() as folder:
             with open(folder / "corpus.txt", "w") as file:
-                for _ in range(size // _WORDS_PER_TEXT // 10_000):
-                    file.write("\n".join(texts(10_000)) + "\n")
+                for _ in range(size // _WORDS_PER_TEXT // texts_at_once):
+                    file.write("\n".join(texts(texts_at_once)) + "\n")
             save_llama(folder / "tiny", _TINY)
             tokenizer.save_pretrained(folder / "tiny")
             store, data = folder / "s.zarr", ("--data", folder / "corpus.txt", "--layers", 0, "--bos")
-            usage = run_command("extract", "--model", folder / "tiny", "--store", store, *data, watch_memory=True)
+            usage = bench.run_command("extract", "--model", folder / "tiny", "--store", store, *data, watch_memory=True)
             print_usage("extract", usage, "")
-            print_usage("info", run_command("info", store, watch_memory=True), "")
-            print_usage("pca", run_command("pca", store, "--out", folder / "results", watch_memory=True), "")
+            print_usage("info", bench.run_command("info", store, watch_memory=True), "")
+            print_usage("pca", bench.run_command("pca", store, "--out", folder / "results", watch_memory=True), "")
             subprocess.run([sys.executable, "-c", _READ, store, vocabulary[100].lower()], check=True)
-            if size == SIZES[0]:
-                _append(bench, folder, lambda: texts(_APPENDED_TEXTS))
+            if size == sizes[0]:
+                _append(bench, folder, lambda: texts(bench.size(_APPENDED_TEXTS, 5)))
 
 
 def _append(bench: Bench, folder: Path, new_texts: Callable[[], list[str]]) -> None:
@@ -76,7 +78,7 @@ def _append(bench: Bench, folder: Path, new_texts: Callable[[], list[str]]) -> N
         shutil.rmtree(folder / "empty.zarr", ignore_errors=True)
         (folder / "new.txt").write_text("\n".join(new_texts()))
         flags = "--data", folder / "new.txt", "--append", "--layers", 0, "--bos"
-        return run_command("extract", "--model", folder / "tiny", "--store", store, *flags).seconds
+        return bench.run_command("extract", "--model", folder / "tiny", "--store", store, *flags).seconds
 
     for title, append in (("as a command", as_a_command), ("within a process", in_this_process)):
         stores = {"to that store": folder / "s.zarr", "to an empty one": folder / "empty.zarr"}
