@@ -50,6 +50,16 @@ def with_common_notices(function: Callable[[S], T], parts: Iterable[S]) -> Itera
 
 
 @contextmanager
+def without_notices() -> Iterator[None]:
+    """Say nothing, for work that repeats some whose notices have been given."""
+    holding = _held.set([])
+    try:
+        yield
+    finally:
+        _held.reset(holding)
+
+
+@contextmanager
 def without_repeated_notices() -> Iterator[None]:
     """For work that says the same thing about every model, seed or fold."""
     said: set[str] = set()

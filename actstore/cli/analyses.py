@@ -54,7 +54,7 @@ def intervene() -> Command:
     ) -> None:
         from actstore.causal.saved import intervene_with_saved
 
-        _show(intervene_with_saved(results, data, model, **settings))
+        _show(intervene_with_saved(results, all_data(data, None), model, **settings))
 
     of_model = ("controls", "limit", "adapter", "batch_tokens", "max_memory", "trust_remote_code", *_PLACEMENT)
     return with_flags(
@@ -75,7 +75,7 @@ def patch() -> Command:
     ) -> None:
         from actstore.causal import patch
 
-        _show(patch(model, data, out=out, **settings))
+        _show(patch(model, all_data(data, None), out=out, **settings))
 
     return with_flags(command, PatchSettings, leave_out=NOT_FLAGS)
 

@@ -62,7 +62,9 @@ def all_data(data: list[str] | None, more: list[str] | None) -> list[str] | None
         raise ActstoreError(f"Unexpected argument {more[0]!r}. Files follow --data, and the store --store.")
     if more and data and (len(data) > 1 or "=" in data[0]):
         raise ActstoreError(f"Cannot tell which --data or split {more[0]!r} belongs to. Give it a --data of its own.")
-    return [*data, *(more or [])] if data else None
+    from actstore.corpus.sources import DataPaths  # not before now, so that --help does not wait for pandas
+
+    return DataPaths([*data, *(more or [])]) if data else None
 
 
 def _parameter(declared: Field) -> inspect.Parameter:

@@ -16,6 +16,7 @@ from actstore.corpus.formats.cells import specimens, typed_column
 from actstore.corpus.formats.edges import with_single_labels
 from actstore.corpus.tables import (
     RANGE_COLUMNS,
+    SOURCE_ADDITION,
     SOURCE_COLUMN,
     SOURCE_FILE,
     SOURCE_FOLDER,
@@ -139,7 +140,9 @@ def join(portions: Sequence[Portion], survey: Survey) -> Corpus:
     }
     if len(labels) == len(corpus.texts):
         columns |= _sources(portions, labels, survey)
-    return with_texts_once(with_single_labels(_with_labels(corpus, with_columns(labels, columns))))
+    # A store works this column out for itself, so one in its exported texts says nothing of another store.
+    labels = with_columns(labels, columns).drop(columns=SOURCE_ADDITION, errors="ignore")
+    return with_texts_once(with_single_labels(_with_labels(corpus, labels)))
 
 
 def _labels_of(corpus: Corpus) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """What kind of values each column holds, so that the segments of one corpus read alike."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,16 @@ def kinds_of(table: pd.DataFrame) -> Kinds:
 
 def common_kinds(of_segments: Sequence[Mapping[str, str]]) -> Kinds:
     """What each column would be had all segments been read together."""
-    names = dict.fromkeys(name for kinds in of_segments for name in kinds)
-    return {name: _widest({kinds.get(name, EMPTY) for kinds in of_segments}) for name in names}
+    distinct = [kinds for kinds, _ in groupby(of_segments)]  # most segments are like the one before
+    names = dict.fromkeys(name for kinds in distinct for name in kinds)
+    return {name: _widest({kinds.get(name, EMPTY) for kinds in distinct}) for name in names}
 
 
 def conformed(table: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
-    """With every one of these columns, in that kind and order. One that it lacks has no values."""
+    """Give a table every one of these columns, in that kind and order. One that it lacks has no values."""
+    dtypes = [(name, "category" if dtype_of(kind).hasobject else kind) for name, kind in kinds.items()]
+    if not kinds or dtypes == [(name, dtype.name) for name, dtype in table.dtypes.items()]:
+        return table
     columns = {name: _as_kind(table, name, kind) for name, kind in kinds.items()}
     return with_columns(table.drop(columns=list(kinds), errors="ignore"), columns)
 
@@ -63,7 +68,7 @@ def _widest(kinds: set[str]) -> str:
 def _as_kind(table: pd.DataFrame, name: str, kind: str) -> Any:
     is_text = dtype_of(kind) == np.dtype(object)
     if name not in table or (isinstance(table[name].dtype, pd.CategoricalDtype) and not is_text):
-        return repeated("", len(table)) if is_text else np.full(len(table), np.nan)
+        return repeated("", len(table)) if is_text else np.full(len(table), np.nan).astype(kind)
     return as_strings(table[name].array) if is_text else table[name].to_numpy(kind)
 
 

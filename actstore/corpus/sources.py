@@ -21,6 +21,10 @@ _NOT_DATA = re.compile(r"(\.|~\$).*|(readme|licen[cs]e|copying|contributing).*|.
 _LONGEST_PATH = 1024
 
 
+class DataPaths(list[str]):
+    """What `--data` was given. Each item names a file or folder, however much it looks like a text."""
+
+
 def find_sources(data: Any, text_column: str | None) -> list[tuple[str, Any]]:
     """Each file or table, with the split that it was given, if any."""
     headings = text_headings(text_column)
@@ -47,7 +51,7 @@ def _sources_in(data: Any) -> Iterator[tuple[str, Any]]:
     first = list(islice(rest, 100))
     items = chain(first, rest)
     # A list is one of files if half of its items name one, so that a misspelt path is refused and not read as a text.
-    if isinstance(data, str) or 2 * sum(map(_names_a_file, first)) >= len(first):
+    if isinstance(data, str | DataPaths) or 2 * sum(map(_names_a_file, first)) >= len(first):
         for split, name in map(_split_and_name, items):
             if saved := _saved_dataset(Path(name).expanduser()):
                 yield from ((split or saved_split, path) for saved_split, path in saved)

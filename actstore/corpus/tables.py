@@ -8,7 +8,7 @@ import json
 import keyword
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ TEXT_COLUMNS = ["text"]
 WORD_COLUMNS = ["text", "start", "end", "form"]
 TOKEN_COLUMNS = ["text", "position", "token_id", "special", "start", "end"]
 CHAT_COLUMNS = ["role", "turn", "last_turn"]
+MESSAGE_PART = "message_part"
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # as templates name it
 RANGE_COLUMNS = ["text", "start", "end", "start2", "end2"]
 # Span tables that are not named after a task: the rows of a user's table, and the messages of chats.
@@ -33,6 +34,7 @@ REPLY_ID, PROMPT_ID, GENERATED = "reply_id", "prompt_id", "generated"
 # Which file, row and column of users' tables a text came from, where that tells texts apart.
 SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, SOURCE_COLUMN = "source_file", "source_folder", "source_row", "source_column"
 SOURCE_STORE = "source_store"  # of stores that were joined
+SOURCE_ADDITION = "source_addition"  # the number of the extraction or append that brought a text. It is never stored
 # No leading zeros, and no more digits than a float holds: such cells are codes.
 NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,14})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
 EDGES = "edges"  # from edge-probing files, which do not name their task
@@ -66,6 +68,8 @@ class Corpus:
     words: pd.DataFrame
     spans: Mapping[str, pd.DataFrame] = field(default_factory=dict)
     first_text: int = 0  # the number that users know its first text by, where it is a segment of a store's corpus
+    # For a part of a store's corpus: given `word` or `text` and a column of text, its values in the whole store.
+    values_in_store: Callable[[str, str], pd.Index] | None = None
 
     @cached_property
     def identity(self) -> str:
@@ -282,8 +286,15 @@ def same_values(one: pd.DataFrame, other: pd.DataFrame) -> bool:
 
 
 def digest_of(*columns: Any) -> str:
+    """Hash the values of some columns. One that is too long to hold can be an iterator of its pieces."""
     digest = hashlib.sha256()
-    for column in map(pd.Series, columns):
-        same_width = column.astype(np.int64) if pd.api.types.is_integer_dtype(column) else column
-        digest.update(pd.util.hash_pandas_object(same_width, index=False).to_numpy("<u8").tobytes())
+    for column in columns:
+        for piece in map(pd.Series, column if isinstance(column, Iterator) else [column]):
+            same_width = piece.astype(np.int64) if pd.api.types.is_integer_dtype(piece) else piece
+            digest.update(pd.util.hash_pandas_object(same_width, index=False).to_numpy("<u8").tobytes())
     return digest.hexdigest()[:32]
+
+
+def hashes_of(strings: pd.Series) -> np.ndarray:
+    """Give 64 bits for each string, to find identical ones without holding them all."""
+    return pd.util.hash_pandas_object(strings, index=False, categorize=False).to_numpy()

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import (
+    NUMBER,
     OF_READING,
     RANGE_COLUMNS,
     REPLY_ID,
@@ -18,7 +19,9 @@ from actstore.corpus.tables import (
     WORD_COLUMNS,
     Corpus,
     as_strings,
+    map_categories,
     repeated,
+    spell_number,
     stack_tables,
     with_columns,
 )
@@ -71,6 +74,22 @@ def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_s
                 else result.with_spans(name, moved)
             )
     return with_targets_on_words(result)
+
+
+class SentenceFinder:
+    """Tells which texts of a store `transfer_annotations` could match with a corpus, so that no others need be held."""
+
+    def __init__(self, given: Corpus) -> None:
+        sentences = _sentences(given)
+        self._known = {key: set(sentences[key].tolist()) for key in ("forms", "string")}
+
+    def texts_in(self, base: Corpus) -> np.ndarray:
+        sentences = _sentences(base)
+        found = np.zeros(len(base.texts), bool)
+        for key, known in self._known.items():
+            is_known = np.array([sentence in known for sentence in sentences[key].tolist()], bool)
+            found[sentences["text"].to_numpy()[is_known]] = True
+        return found
 
 
 def _without_splits(base: Corpus, given: Corpus) -> Corpus:
@@ -130,7 +149,8 @@ def _filled(table: pd.DataFrame, given: pd.DataFrame, rows: Any, overwrite: bool
     rows, columns, kept = np.asarray(rows), {}, {}
     for name in (name for name in given if name not in _NOT_CARRIED):
         covers_all = len(rows) == len(table) and name not in table
-        pieces = [given[[name]]] if covers_all else [table.filter([name]), given[[name]]]
+        values = pd.DataFrame({name: _spelt_like(table[name], given[name]) if name in table else given[name]})
+        pieces = [values] if covers_all else [table.filter([name]), values]
         both = stack_tables(pieces)[name].array
         new = np.arange(len(given)) + len(both) - len(given)
         spelt = np.asarray(as_strings(both), object)
@@ -144,6 +164,27 @@ def _filled(table: pd.DataFrame, given: pd.DataFrame, rows: Any, overwrite: bool
         listed = ", ".join(f"{name} ({count:,})" for name, count in kept.items() if count)
         notify(f"Kept the stored values where the new ones differ: {listed}. --replace takes the new ones.")
     return with_columns(table, columns)
+
+
+def _spelt_like(stored: pd.Series, given: pd.Series) -> Any:
+    """Spell the numbers of a column as the store does, where one stray word makes either of them a column of text.
+
+    Otherwise 2.50 would become another value than 2.5.
+    """
+    if stored.dtype != "category":
+        is_mixed = given.dtype == "category" and stored.dtype != bool
+        return map_categories(given.array, _plain_number) if is_mixed else given
+    known = stored.array.categories.tolist()
+    spellings = {_plain_number(value): value for value in known if NUMBER.fullmatch(value)}
+    strings = as_strings(given.array)
+    distinct = strings.categories.tolist()
+    if not spellings or any(len(set(map(_plain_number, values))) < len(values) for values in (known, distinct)):
+        return given  # as where 1.1 and 1.10 are the numbers of two sections
+    return map_categories(strings, lambda value: spellings.get(_plain_number(value), value))
+
+
+def _plain_number(value: str) -> str:
+    return spell_number(float(value)) if NUMBER.fullmatch(value) else value
 
 
 def _moved_spans(
@@ -164,11 +205,20 @@ def _moved_spans(
     return moved
 
 
+def has_reply_id_of(given: Corpus, base: Corpus) -> np.ndarray:
+    """Tell which texts of `base` have one of the ids that `transfer_by_id` is given."""
+    return base.texts[REPLY_ID].isin(_reply_ids(given)).to_numpy()
+
+
+def _reply_ids(given: Corpus) -> pd.Series:
+    return given.texts["text"].str.strip().str.lower()
+
+
 def transfer_by_id(base: Corpus, given: Corpus, overwrite: bool, *, with_splits: bool) -> Corpus:
     """`given` was read with the column `reply_id` as its texts."""
-    ids = given.texts["text"].str.strip().str.lower()
+    ids = _reply_ids(given)
     labels = given.texts.drop(columns=["text", "prompt", "reply", *([] if with_splits else ["split"])], errors="ignore")
-    distinct = labels.assign(**{REPLY_ID: ids}).drop_duplicates()
+    distinct = with_columns(labels, {REPLY_ID: ids}).drop_duplicates()
     if len(repeats := distinct[REPLY_ID][distinct[REPLY_ID].duplicated()]):
         raise ActstoreError(f"The reply {repeats.iloc[0]} is in several rows, with different labels. Keep one.")
     rows = pd.Index(distinct[REPLY_ID]).get_indexer(np.asarray(base.texts[REPLY_ID], object))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from actstore.query.selection import choose_models
 from actstore.query.source import FileSource, require_segment
 from actstore.query.store import Store, open_store
 from actstore.query.units import UNITS
+from actstore.store.comparing import holds_values
 from actstore.store.draft import Draft
 from actstore.store.files import Files, Location
 from actstore.store.incoming import staging_for
@@ -105,6 +107,7 @@ def add_activations(
                 )
             _write(locked, plan, array)
             write_tree(locked, plan, draft.manifest)
+        draft.commit()
     return open_store(store)
 
 
@@ -120,8 +123,7 @@ def _with_stored(files: Files, plan: ModelPlan, array: LayeredArray, component: 
     """An array is known by its values: only the same ones can be finished, or given the rows of further texts."""
     if stored := stored_plan(files, plan.label):
         require_recipe(files, stored, plan.recipe)
-        digests = [stored.provenance.fingerprint, *(segment.read_from for segment in stored.segments[1:])]
-        if digests != array.digests[: len(digests)] or component not in stored.components:
+        if component not in stored.components or not _begins_with(array, files, stored, component):
             raise label_taken(files, plan.label, "other values")
     else:
         remove_model_files(files, plan.label)
@@ -138,6 +140,18 @@ def _with_stored(files: Files, plan: ModelPlan, array: LayeredArray, component: 
         sparse=array.is_sparse,
     )
     return with_components(plan, {component: spec})
+
+
+def _begins_with(array: LayeredArray, files: Files, stored: ModelPlan, component: str) -> bool:
+    """Tell whether the rows that are stored are the array's first ones."""
+    if not stored.provenance.copied_from:
+        digests = [stored.provenance.fingerprint, *(segment.read_from for segment in stored.segments[1:])]
+        return digests == array.digests[: len(digests)]
+    # A copy's digests are of the array that it was taken from, of which it may have only some rows and layers.
+    known = stored.components[component]
+    if known.layers != sorted(array.layers) or known.width != array.width or stored.n_rows > array.n_rows:
+        return False
+    return all(holds_values(files, stored, component, layer, partial(array.read, layer)) for layer in array.layers)
 
 
 def _tables(draft: Draft, plan: ModelPlan, model: ModelPlan | None, array: LayeredArray) -> Iterator[Tables]:

@@ -21,7 +21,8 @@ class LayeredArray:
     def __init__(
         self, values: Any, layers: Sequence[int] | None, firsts: Sequence[int], unit: str, *, may_lack_rows: bool
     ) -> None:
-        self._slices, n_rows = _by_layer(values), firsts[-1]
+        self._slices = _by_layer(values)
+        self.n_rows = n_rows = firsts[-1]
         shapes = {tuple(of_layer.shape) for of_layer in self._slices}
         if len(shapes) != 1 or len(shape := min(shapes)) != 2 or shape[0] != n_rows or not shape[1]:
             given = tuple(values.shape) if hasattr(values, "shape") else sorted(shapes)
@@ -81,14 +82,31 @@ class LayeredArray:
 
 def _by_layer(values: Any) -> list[Any]:
     """Each a `(row, dim)` array, still lazy where it was."""
+    if _is_sparse_tensor(values):
+        values = [values] if values.ndim != 3 else list(values.to_sparse_coo())
     if isinstance(values, list | tuple) or sparse.issparse(values):
         matrices = [values] if sparse.issparse(values) else values
+        matrices = [_as_scipy(matrix) if _is_sparse_tensor(matrix) else matrix for matrix in matrices]
         if not all(sparse.issparse(matrix) and matrix.ndim == 2 for matrix in matrices):
             raise ActstoreError("values must be an array, a sparse matrix, or a list of sparse matrices.")
         return list(map(sparse.csr_array, matrices))
+    if not hasattr(values, "shape"):
+        raise ActstoreError(f"values must be an array or a sparse matrix, not a {type(values).__name__}.")
     while len(values.shape) > 3 and values.shape[0] == 1:  # such as one model's selection
         values = values[0]
     return [_Layer(values, index) for index in range(values.shape[0])] if len(values.shape) == 3 else [values]
+
+
+def _is_sparse_tensor(values: Any) -> bool:
+    return str(getattr(values, "layout", "")).startswith("torch.sparse")
+
+
+def _as_scipy(tensor: Any) -> Any:
+    """Convert a sparse PyTorch tensor of any layout, without making it dense."""
+    if tensor.ndim != 2 or tensor.dense_dim():
+        raise ActstoreError("A sparse tensor must be (row, dim) or (layer, row, dim), and sparse in each of those.")
+    entries = tensor.detach().cpu().to_sparse_coo().coalesce()
+    return sparse.coo_array((entries.values().float().numpy(), tuple(entries.indices().numpy())), tuple(tensor.shape))
 
 
 class _Layer:

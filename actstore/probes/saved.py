@@ -24,6 +24,7 @@ from actstore.probes.using.arrays import apply_to_array
 from actstore.probes.using.tables import Scoring
 from actstore.query.features import HeldRows, LayerFeatures, Subset
 from actstore.query.matching import same_model_in
+from actstore.query.segments import SegmentTables
 from actstore.query.selection import HeadChoice, choose_heads, choose_layers
 from actstore.query.source import PoolingLayer, Source
 from actstore.results.naming import require_one
@@ -111,7 +112,8 @@ class SavedProbe:
     def score(self, source: Source, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
         """A row per example that passes the probe's filters, with no prediction where it has no token."""
         scoring = Scoring(self.record, examples.shape if examples.shape in ("word", "text") else None, where=where)
-        return scoring.table(source, plan, examples, predicting_from(self, source, plan))
+        tables = SegmentTables.for_model(source, plan, None)
+        return scoring.table(tables, plan, examples, predicting_from(self, source, plan))
 
 
 def scores_of_rows(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.ndarray) -> np.ndarray:

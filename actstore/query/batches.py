@@ -7,8 +7,7 @@ import numpy as np
 
 from actstore.compute.jobs import prefetched
 from actstore.messages import ActstoreError
-from actstore.query.compact import CompactUnits
-from actstore.query.selection import StoredUnits
+from actstore.query.compact import RowIndex
 from actstore.query.source import Layer
 
 
@@ -30,7 +29,7 @@ class Batches:
     once and shuffled row by row. `position` is the `start` that would go on after the last batch iterated over.
     """
 
-    def __init__(self, reader: Layer, units: StoredUnits | CompactUnits, shuffling: Shuffling, start: int) -> None:
+    def __init__(self, reader: Layer, units: RowIndex, shuffling: Shuffling, start: int) -> None:
         size, ranks, count = shuffling.batch_size, shuffling.world_size, len(units)
         if size < 1 or not 0 <= shuffling.rank < ranks or shuffling.seed < 0:
             raise ActstoreError(

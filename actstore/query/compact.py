@@ -1,17 +1,15 @@
-"""The units of a store of many segments, as runs of numbers: a few bytes for each text, and not for each token."""
+"""Finds the rows of `batches` by their place in the selection, in a few bytes for each text and not for each token."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from actstore.groups import Groups, grouped_by_range
-from actstore.messages import with_common_notices
-from actstore.query.selection import units_in_segment
-from actstore.query.source import Source
-from actstore.store.plan import ModelPlan
+from actstore.query.selection import UnitChoice
 from actstore.store.writer import ORDINARY
 
 
@@ -33,28 +31,17 @@ class _Runs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CompactUnits:
-    items: list[_Runs]  # by segment
+class RowIndex:
+    """The units of a selection that have a vector, and their stored rows, by group of segments."""
+
+    items: list[_Runs]
     rows: list[_Runs | Groups]
     pool: str
 
     @classmethod
-    def of(cls, source: Source, plan: ModelPlan, unit: str, pool: str, where: str | None) -> CompactUnits:
-        """Those that have a vector."""
-
-        def of_segment(index: int) -> tuple[_Runs, _Runs | Groups]:
-            tables = plan.segments[index].tables if index < len(plan.segments) else {}
-            if (unit, where) == ("subword", "not special") and ORDINARY in tables:
-                runs = source.read_table(plan.table_path(ORDINARY, index), tables[ORDINARY])
-                first, stop = runs["first"].to_numpy(), runs["stop"].to_numpy()
-                ordinary = _Runs(plan.first_rows[index], first, np.cumsum(np.append(0, stop - first), dtype=np.int32))
-                return ordinary, ordinary
-            units = units_in_segment(source, plan, unit, pool, where, index).with_rows()
-            are_single = len(units.rows.members) == len(units)
-            return _Runs.of(units.items), _Runs.of(units.rows.members) if are_single else units.rows
-
-        items, rows = zip(*with_common_notices(of_segment, range(len(source.manifest().segments))), strict=True)
-        return cls(list(items), list(rows), pool)
+    def of(cls, choice: UnitChoice) -> RowIndex:
+        items, rows = zip(*choice.by_group(partial(_index_group, choice)), strict=True)
+        return cls(list(items), list(rows), choice.pool)
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -81,3 +68,18 @@ class CompactUnits:
         for index, places in grouped_by_range(positions, firsts):
             numbers[places] = by_segment[index].at(positions[places] - firsts[index])
         return numbers
+
+
+def _index_group(choice: UnitChoice, group: range) -> tuple[_Runs, _Runs | Groups]:
+    plan = choice.plan
+    index = group.start
+    tables = plan.segments[index].tables if len(group) == 1 and index < len(plan.segments) else {}
+    if (choice.unit, choice.where) == ("subword", "not special") and ORDINARY in tables:
+        runs = choice.source.read_table(plan.table_path(ORDINARY, index), tables[ORDINARY])
+        firsts = runs["first"].to_numpy()
+        places = np.cumsum(np.append(0, runs["stop"].to_numpy() - firsts), dtype=np.int32)
+        ordinary = _Runs(plan.first_rows[index], firsts, places)
+        return ordinary, ordinary
+    units = choice.in_group(group).with_rows()
+    are_single = len(units.rows.members) == len(units)
+    return _Runs.of(units.items), _Runs.of(units.rows.members) if are_single else units.rows

@@ -5,10 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from actstore.groups import grouped_by_range
-from actstore.query.segments import look_up, table_of
+from actstore.query.segments import look_up, look_up_texts
 from actstore.query.source import Source
-from actstore.store.manifest import Needed
 from actstore.store.plan import ModelPlan
 
 _CONTEXT_CHARACTERS = 60
@@ -18,11 +16,10 @@ def in_context(source: Source, plan: ModelPlan, unit: str, items: np.ndarray) ->
     """Each one's `token`, `text`, `start`, `end`, `form` and `context`. Reads only the segments that hold them."""
 
     def column(name: str) -> np.ndarray:
-        if source.manifest().is_segmented:
-            return look_up(source, plan, unit, name, True, np.dtype(np.int64), items)
-        return table_of(source, plan, unit)[name].to_numpy(np.int64)[items]
+        return look_up(source, plan, unit, name, np.dtype(np.int64), items)
 
-    strings = text_strings(source, texts := column("text"))
+    texts = column("text")
+    strings = text_strings(source, texts)
     if unit == "text":
         start, end = 0 * texts, np.array([len(text) for text in strings], np.int64)
         contexts = [marked(text, np.zeros(0)) for text in strings]
@@ -34,15 +31,7 @@ def in_context(source: Source, plan: ModelPlan, unit: str, items: np.ndarray) ->
 
 
 def text_strings(source: Source, texts: np.ndarray) -> np.ndarray:
-    manifest, strings = source.manifest(), np.empty(len(texts), object)
-    for index, places in grouped_by_range(texts, manifest.first_texts):
-        corpus = (
-            manifest.read_segment(index, source.read_table, Needed(["text"]))
-            if manifest.is_segmented
-            else source.corpus()
-        )
-        strings[places] = corpus.texts["text"].iloc[texts[places] - corpus.first_text].to_numpy(object)
-    return strings
+    return look_up_texts(source, "text", np.dtype(object), texts)
 
 
 def marked(text: str, offsets: np.ndarray) -> str:

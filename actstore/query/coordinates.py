@@ -9,11 +9,12 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from actstore.corpus.kinds import TEXT, dtype_of, kinds_of
-from actstore.query.segments import look_up, table_of, values_at
+from actstore.corpus.kinds import TEXT, dtype_of
+from actstore.query.segments import SegmentTables, groups_for, look_up, look_up_texts
 from actstore.query.selection import HeadChoice
 from actstore.query.source import Source
-from actstore.query.units import STRING, token_strings
+from actstore.query.units import STRING
+from actstore.store.manifest import Needed
 from actstore.store.plan import Component, ModelPlan
 
 Coordinates = dict[str, Any]
@@ -25,10 +26,6 @@ class _Column(BackendArray):
 
     def __init__(self, look_up: Callable[[np.ndarray], np.ndarray], dtype: np.dtype, rows: np.ndarray) -> None:
         self._look_up, self.dtype, self._rows, self.shape = look_up, dtype, rows, rows.shape
-
-    @classmethod
-    def of(cls, column: Any, rows: np.ndarray) -> "_Column":
-        return cls(partial(values_at, column), values_at(column, rows[:0]).dtype, rows)
 
     def __getitem__(self, key: Any) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._values)
@@ -55,40 +52,36 @@ def model_coordinates(plans: list[ModelPlan]) -> Coordinates:
 
 
 def token_coordinates(source: Source, plan: ModelPlan, unit: str, items: np.ndarray) -> Coordinates:
-    """The unit's own columns, then those of its text. `token` is the row number in the unit's table."""
-    is_segmented = source.manifest().is_segmented
-    columns = (_segmented_columns if is_segmented else _columns)(source, plan, unit, items)
-    eager = len(items) <= _MOST_EAGER_ROWS and not is_segmented
+    """Give the unit's own columns, then those of its text. `token` is the row number in the unit's table."""
+    manifest = source.manifest()
+    columns = {
+        name: _Column(partial(look_up, source, plan, unit, name, dtype), dtype, items)
+        for name, dtype in _own_columns(source, plan, unit).items()
+    }
+    for name, kind in manifest.kinds["text_labels"].items():
+        dtype = dtype_of(kind)
+        columns.setdefault(name, _Column(partial(_of_texts, source, plan, unit, name, dtype), dtype, items))
+    eager = len(items) <= _MOST_EAGER_ROWS and len(groups_for(source, plan)) == 1
+    if eager:
+        # Reading a table's columns together is quicker than reading them one by one.
+        source.corpus(Needed(manifest.kinds["text_labels"], manifest.everything.words if unit == "word" else ()))
     return {"token": items, **{name: column.variable(eager) for name, column in columns.items()}}
 
 
-def _columns(source: Source, plan: ModelPlan, unit: str, items: np.ndarray) -> dict[str, _Column]:
-    corpus, table = source.corpus(), table_of(source, plan, unit)
-    columns = {name: _Column.of(table[name].array, items) for name in table}
+def _own_columns(source: Source, plan: ModelPlan, unit: str) -> dict[str, np.dtype]:
+    kinds = source.manifest().kinds
+    if unit == "text":
+        return {"text": np.dtype(np.int64)}
     if unit == "word":
-        columns["lower"] = _Column.of(corpus.lower, items)
-    if unit == "subword" and STRING not in corpus.texts:
-        columns[STRING] = _Column(partial(token_strings, corpus, table), np.dtype(object), items)
-    texts = table["text"].to_numpy()[items]
-    return columns | {name: _Column.of(corpus.texts[name].array, texts) for name in corpus.texts if name not in columns}
+        of_words = {"text": "int32", "start": "int32", "end": "int32", "form": TEXT, **kinds["word_labels"]}
+        return {name: dtype_of(kind) for name, kind in (of_words | {"lower": TEXT}).items()}
+    tokens = SegmentTables(source, groups_for(source, plan)[0]).table(plan, "tokens")
+    dtypes = {name: dtype if isinstance(dtype, np.dtype) else np.dtype(object) for name, dtype in tokens.dtypes.items()}
+    return dtypes if STRING in kinds["text_labels"] else dtypes | {STRING: np.dtype(object)}
 
 
-def _segmented_columns(source: Source, plan: ModelPlan, unit: str, items: np.ndarray) -> dict[str, _Column]:
-    manifest, kinds = source.manifest(), {"text": "int64"}
-    if unit == "word":
-        kinds = dict.fromkeys(("text", "start", "end"), "int32") | {"form": TEXT}
-        kinds |= {**manifest.kinds["word_labels"], "lower": TEXT}
-    elif unit == "subword":
-        index = min(range(len(plan.segments)), key=lambda index: plan.segments[index].tokens)
-        kinds = kinds_of(source.read_table(plan.table_path("tokens", index), plan.segments[index].tables["tokens"]))
-        kinds |= {} if STRING in manifest.kinds["text_labels"] else {STRING: TEXT}
-    own = set(kinds)
-    kinds |= {name: kind for name, kind in manifest.kinds["text_labels"].items() if name not in own}
-
-    def column(name: str, dtype: np.dtype) -> _Column:
-        return _Column(partial(look_up, source, plan, unit, name, name in own, dtype), dtype, items)
-
-    return {name: column(name, dtype_of(kind)) for name, kind in kinds.items()}
+def _of_texts(source: Source, plan: ModelPlan, unit: str, name: str, dtype: np.dtype, items: np.ndarray) -> np.ndarray:
+    return look_up_texts(source, name, dtype, look_up(source, plan, unit, "text", np.dtype(np.int64), items))
 
 
 def head_coordinates(components: list[Component], choice: HeadChoice | None) -> Coordinates:

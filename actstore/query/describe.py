@@ -1,15 +1,17 @@
 """What a store holds, as plain data."""
 
 from collections import Counter
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from actstore.corpus.tables import OF_READING
+from actstore.query.segments import outline_of
 from actstore.query.selection import choose_models
 from actstore.query.source import Source
-from actstore.store.manifest import SPANS, Manifest, Needed
+from actstore.store.manifest import Manifest, Needed
 from actstore.store.plan import ModelPlan
 from actstore.store.records import packing_errors
 from actstore.tasks.overview import describe_tasks
@@ -25,11 +27,11 @@ COMPONENT_MEANINGS = {
 
 
 def describe(source: Source) -> dict[str, Any]:
-    manifest = source.manifest().described(source.read_table)
+    manifest = source.manifest()
     plans = choose_models(source, None) if source.labels() else []
     splits, words_per_text = Counter[str](), Counter[int]()
-    for index in range(len(manifest.segments)):
-        corpus = manifest.read_segment(index, source.read_table, Needed(["split"], ["text"]))
+    for group in manifest.groups():
+        corpus = manifest.corpus(group, source.read_segments, Needed(["split"], ["text"]))
         splits.update(corpus.texts["split"].value_counts(sort=False).to_dict())
         words_per_text.update(_counted(np.bincount(corpus.words["text"], minlength=len(corpus.texts))))
     return {
@@ -49,25 +51,26 @@ def describe(source: Source) -> dict[str, Any]:
             "word_columns": list(manifest.kinds["word_labels"]),
         },
         "tasks": _describe_tasks(source, manifest),
-        "models": {plan.label: _describe_model(source, manifest, plan) for plan in plans},
+        "models": {plan.label: deepcopy(_describe_model(source, manifest, plan)) for plan in plans},
     }
 
 
 def _describe_tasks(source: Source, manifest: Manifest) -> dict[str, Any]:
-    """From the labels alone, where only texts have any."""
-    has_spans = any(table.startswith(SPANS) and table.removeprefix(SPANS) not in OF_READING for table in manifest.kinds)
-    if has_spans or manifest.kinds["word_labels"] or not manifest.is_segmented:
-        return describe_tasks(source.corpus())
-    labels = manifest.kinds["text_labels"]
-    return describe_tasks(manifest.read(source.read_table, Needed(labels))) if set(labels) - {"split"} else {}
+    """Where only texts have labels, nothing but those is read."""
+    span_names = [name for name in manifest.span_names if name not in OF_READING]
+    needed = Needed(manifest.kinds["text_labels"], (), span_names)
+    if span_names or manifest.kinds["word_labels"]:
+        needed |= Needed(words=manifest.everything.words)
+    return describe_tasks(source.corpus(needed), outline_of(source))
 
 
 def _describe_model(source: Source, manifest: Manifest, plan: ModelPlan) -> dict[str, Any]:
     progress, tokens_per_word = source.progress(plan), Counter[int]()
-    for index, segment in enumerate(plan.segments):
-        words = source.read_table(plan.table_path("words", index), segment.tables["words"])
+    groups = manifest.groups(range(len(plan.segments)))
+    for group in groups:
+        words = source.read_segments(plan.table(manifest, "words"), group, None)
         tokens_per_word.update(_counted((words["stop_token"] - words["first_token"]).to_numpy()))
-    first_tokens = source.read_table(plan.table_path("tokens", 0), plan.segments[0].tables["tokens"])
+    first_tokens = source.read_segments(plan.table(manifest, "tokens"), groups[0], None)
     n_split = tokens_per_word.total() - tokens_per_word[0] - tokens_per_word[1]
     lacking = int(manifest.first_texts[-1] - manifest.first_texts[len(plan.segments)])
     return {

@@ -23,6 +23,7 @@ from actstore.query.selection import (
 )
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
+from actstore.store.tables import SegmentedTable
 
 DIMS = ("model", "layer", "token", "dim")
 
@@ -110,16 +111,19 @@ def _choose_comparable_units(source: Source, plans: list[ModelPlan], unit: str, 
 
 
 def _have_same_tokens(source: Source, one: ModelPlan, other: ModelPlan) -> bool:
-    """In the segments that both have."""
+    """Compare them in the segments that both have."""
+    manifest = source.manifest()
+    ours = one.table(manifest, "tokens")
+    theirs = other.table(manifest, "tokens")
 
-    def tokens(plan: ModelPlan, index: int) -> pd.DataFrame:
-        table = source.read_table(plan.table_path("tokens", index), plan.segments[index].tables["tokens"])
-        return table.drop(columns=EDITED, errors="ignore")
+    def tokens(table: SegmentedTable, group: range) -> pd.DataFrame:
+        return source.read_segments(table, group, None).drop(columns=EDITED, errors="ignore")
 
-    return all(
-        ours.tables["tokens"] == theirs.tables["tokens"] or same_values(tokens(one, index), tokens(other, index))
-        for index, (ours, theirs) in enumerate(zip(one.segments, other.segments, strict=False))
-    )
+    for group in manifest.groups(range(min(len(one.segments), len(other.segments)))):
+        are_same_files = all(one.segments[n].tables["tokens"] == other.segments[n].tables["tokens"] for n in group)
+        if not (are_same_files or same_values(tokens(ours, group), tokens(theirs, group))):
+            return False
+    return True
 
 
 def _require_same(what: str, plans: list[ModelPlan], values: list, advice: str) -> None:

@@ -76,6 +76,9 @@ class RemoteSource(Source):
             tables.append(pd.DataFrame(found).assign(query=np.add(found["query"], some.start)))
         return pd.concat(tables, ignore_index=True).astype({"score": np.float32})
 
+    def read_file(self, path: str) -> bytes:
+        return self._connection.ask(f"zarr/{urllib.parse.quote(path)}", lambda reply: reply.read())
+
     def _read_manifest(self) -> Manifest:
         return Manifest.of(self._state()["manifest"])
 
@@ -83,7 +86,7 @@ class RemoteSource(Source):
         return plan_from(label, self._model(label)["plan"])
 
     def _read_checked(self, path: str, expected: int) -> bytes:
-        data = self._connection.ask(f"zarr/{urllib.parse.quote(path)}", lambda reply: reply.read())
+        data = self.read_file(path)
         if checksum(data) != expected:
             raise DamagedStoreError(
                 f"{path} from {self.location} fails its checksum. Run `actstore verify` on the server."

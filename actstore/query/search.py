@@ -15,19 +15,12 @@ from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.placement import Placement
 from actstore.groups import blocks
-from actstore.messages import ActstoreError, notify, require_choice
+from actstore.messages import ActstoreError, notify, require_choice, with_common_notices, without_repeated_notices
 from actstore.options import Numbers
 from actstore.query.contexts import in_context
 from actstore.query.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
-from actstore.query.selection import (
-    StoredUnits,
-    choose_heads,
-    choose_layer,
-    choose_pool,
-    choose_units,
-    default_unit,
-    units_in_segment,
-)
+from actstore.query.segments import groups_for
+from actstore.query.selection import UnitChoice, choose_heads, choose_layer, choose_pool, default_unit
 from actstore.query.source import Source
 from actstore.query.units import UNITS
 
@@ -98,8 +91,12 @@ class Search:
 
     def vector_of(self, item: int) -> np.ndarray:
         """Of a subword, word or text by its number, whether or not it passes the filter."""
-        for units in map(partial(self._units, None), self._segments):
-            if len(places := np.flatnonzero(units.items == item)):
+        firsts = self.plan.first_items(self.source.manifest(), self.unit)
+        groups = groups_for(self.source, self.plan)
+        for group in [group for group in groups if group.start < len(firsts) and firsts[group.start] <= item][-1:]:
+            units = self._choice(None).in_group(group).with_rows()
+            places = np.flatnonzero(units.items == item)
+            if len(places):
                 return self.features.read(Subset((Pooling(units.rows.take(places), units.pool),)))[0]
         raise ActstoreError(f"{self.plan.label} has no vector for the {self.unit} {item:,}.")
 
@@ -107,7 +104,7 @@ class Search:
         """On the server of a served store, and otherwise where `placement` says."""
         queries, checked = self.checked(directions), Placement(**placement)
         if (found := self.source.searched_elsewhere(self.as_json(), queries)) is None:
-            with open_cluster(checked, "cupy", announces=bool(placement)) as cluster:
+            with open_cluster(checked, "cupy", announces=bool(placement)) as cluster, without_repeated_notices():
                 found = self.run(queries, cluster)
         if not len(found):
             notify(f"No {self.unit} passes where={self.question.where!r}.")
@@ -123,7 +120,9 @@ class Search:
             queries = (wide / np.linalg.norm(wide, axis=1, keepdims=True)).astype(np.float32)
         signs = np.array([1 if side == "top" else -1 for side in sides], np.float32)
         ways = cluster.n_workers
-        scan, found = partial(self._scan, queries, signs, cluster.gpu, ways), list[_Hits]()
+        groups = self._choice(self.question.where).groups()
+        scan = partial(self._scan, queries, signs, cluster.gpu, groups, ways)
+        found: list[_Hits] = []
         if cluster.client:
             cluster.require_on_workers(self.source.presence_check(), self.source.location)
             run_jobs(cluster, [Job(partial(scan, share)) for share in range(ways)], lambda _, hits: found.append(hits))
@@ -132,31 +131,28 @@ class Search:
         table = in_context(self.source, self.plan, self.unit, hits.items)
         return table.assign(score=hits.scores * signs[side], query=query, side=np.array(sides)[side])
 
-    @property
-    def _segments(self) -> range:
-        return range(len(self.source.manifest().segments))
+    def _choice(self, where: str | None) -> UnitChoice:
+        return UnitChoice(self.source, self.plan, self.unit, self.pool, where)
 
-    def _units(self, where: str | None, segment: int) -> StoredUnits:
-        if len(self._segments) == 1:
-            return choose_units(self.source, self.plan, self.unit, self.pool, where).with_rows()
-        return units_in_segment(self.source, self.plan, self.unit, self.pool, where, segment).with_rows()
-
-    def _share(self, share: int, ways: int) -> Iterator[tuple[Subset, np.ndarray]]:
-        """Whole segments where there are enough to go round, and otherwise a part of each."""
-        by_segment = len(self._segments) >= ways
-        for segment in self._segments[share::ways] if by_segment else self._segments:
-            units = self._units(self.question.where, segment)
-            size = len(units) if by_segment else max(BLOCK_ROWS, -(-len(units) // ways))
-            for rows in list(blocks(len(units), size))[slice(None) if by_segment else slice(share, share + 1)]:
+    def _share(self, groups: list[range], share: int, ways: int) -> Iterator[tuple[Subset, np.ndarray]]:
+        """Take whole groups of segments where there are enough to go round, and otherwise a part of each."""
+        by_group = len(groups) >= ways
+        choice = self._choice(self.question.where)
+        for units in with_common_notices(choice.in_group, groups[share::ways] if by_group else groups):
+            units = units.with_rows()
+            size = len(units) if by_group else max(BLOCK_ROWS, -(-len(units) // ways))
+            for rows in list(blocks(len(units), size))[slice(None) if by_group else slice(share, share + 1)]:
                 yield Subset((Pooling(units.rows, units.pool),)).take(rows), units.items[rows]
 
-    def _scan(self, queries: np.ndarray, signs: np.ndarray, gpu: int | None, ways: int, share: int) -> _Hits:
+    def _scan(
+        self, queries: np.ndarray, signs: np.ndarray, gpu: int | None, groups: list[range], ways: int, share: int
+    ) -> _Hits:
         k, by_cosine, count = self.question.k, self.question.by == "cosine", len(queries) * len(signs)
         best = _Hits(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
         to_beat = np.full(count, -np.inf, np.float32)
         with array_backend(gpu) as backend:
             xp, directions = backend.xp, backend.xp.asarray(queries)
-            for subset, items in self._share(share, ways):
+            for subset, items in self._share(groups, share, ways):
                 for block in self.features.blocks(subset, backend, with_norms=by_cosine, is_light=True):
                     if len(queries) == 1 and not backend.on_gpu:  # BLAS's own threads would only hold up the readers
                         scores = np.vecdot(block.values, directions)[None]

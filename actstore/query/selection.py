@@ -1,20 +1,23 @@
 """Resolves the models, layers, heads and rows that a user asks for against what a store holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from actstore.compute.arrays import Array
 from actstore.groups import BLENDING_POOLS, POOLS, Groups
-from actstore.messages import ActstoreError, require_choice, with_common_notices
+from actstore.messages import ActstoreError, require_choice, with_common_notices, without_repeated_notices
 from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
-from actstore.query.segments import SegmentTables, is_about_texts, passing_texts
-from actstore.query.source import Source, Tables, first_items
-from actstore.query.units import UNITS, Columns, select_units, tokens_of_ranges
+from actstore.query.segments import SegmentTables, Tables, groups_for, may_pass
+from actstore.query.source import Source
+from actstore.query.units import STRING, UNITS, Columns, select_units, tokens_of_ranges
 from actstore.query.where import parse_where
+from actstore.store.manifest import Needed
 from actstore.store.plan import ModelPlan
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,15 @@ class StoredUnits:
     rows: Groups
     pool: str
 
+    @classmethod
+    def joined(cls, parts: Sequence["StoredUnits"]) -> "StoredUnits":
+        if len(parts) == 1:
+            return parts[0]
+        items = np.concatenate([part.items for part in parts])
+        return cls(items, Groups.joined([part.rows for part in parts]), parts[0].pool)
+
     def __len__(self) -> int:
         return len(self.items)
-
-    def items_at(self, positions: np.ndarray) -> np.ndarray:
-        return self.items[positions]
-
-    def rows_at(self, positions: np.ndarray) -> Groups:
-        return self.rows.take(positions)
 
     def with_rows(self) -> "StoredUnits":
         """Without the units that have no token."""
@@ -124,62 +128,93 @@ def default_unit(plan: ModelPlan) -> str:
     return "text" if plan.recipe.unit == "text" else "word"
 
 
-def choose_units(source: Tables, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> StoredUnits:
-    """The units that pass both `where` and the extraction's own filter, if the stored rows give them exactly."""
-    require_choice("unit", unit, UNITS)
-    recipe, pool = plan.recipe, choose_pool(plan, pool)
-    if isinstance(source, Source) and source.manifest().is_segmented:
-        parts = list(units_by_segment(source, plan, unit, pool, where))
-        return StoredUnits(np.concatenate([part.items for part in parts]), Groups.joined([p.rows for p in parts]), pool)
-    corpus, alignment = source.corpus(), source.alignment(plan)
-    units = select_units(corpus, alignment, unit, parse_where(recipe.where, where), pool)
-    if not holds_pooled_rows(plan):
-        return StoredUnits(units.items, rows_of_tokens(source, plan, units.groups, unit, pool), pool)
-
-    # Each stored row blends several tokens, so it answers only the question that made it.
-    further = None if str(parse_where(where)) == recipe.where else parse_where(where)
-    keeps_units_whole = Columns(corpus, alignment.tokens, unit).levels(further) <= {unit, "text"}
-    stored_items = source.table(plan, "rows")["item"].to_numpy()
-    rows = np.searchsorted(stored_items, units.items)
-    are_stored = np.array_equal(np.append(stored_items, -1)[rows], units.items)
-    if (unit, pool) != (recipe.unit, recipe.pool) or not keeps_units_whole or not are_stored:
-        raise _not_stored(plan, unit, pool)
-    return StoredUnits(units.items, Groups.of_singles(np.where(units.groups.sizes > 0, rows, -1)), pool)
-
-
 def choose_pool(plan: ModelPlan, pool: str | None) -> str:
     return require_choice("pool", pool or plan.recipe.pool or "last", POOLS)
 
 
-def units_by_segment(source: Source, plan: ModelPlan, unit: str, pool: str, where: str | None) -> Iterator[StoredUnits]:
-    segments = range(len(source.manifest().segments))
-    return with_common_notices(partial(units_in_segment, source, plan, unit, pool, where), segments)
+@dataclass(frozen=True)
+class UnitChoice:
+    """The units of a model that pass both `where` and the extraction's own filter, found a group of segments at a time.
+
+    It is small enough to send to a worker.
+    """
+
+    source: Source
+    plan: ModelPlan
+    unit: str
+    pool: str
+    where: str | None
+
+    @classmethod
+    def of(cls, source: Source, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> "UnitChoice":
+        return cls(source, plan, require_choice("unit", unit, UNITS), choose_pool(plan, pool), where)
+
+    def groups(self) -> list[range]:
+        """List the groups of segments in which some text passes. The words and tokens of the others are not read."""
+        where = parse_where(self.plan.recipe.where, self.where)
+        groups = groups_for(self.source, self.plan)
+        passes = list(with_common_notices(lambda group: may_pass(self.source, group, where), groups))
+        # Where no text passes, one group is still read, so that a mistake in the rest of the filter is reported.
+        return [group for group, passing in zip(groups, passes, strict=True) if passing] or groups[:1]
+
+    def in_group(self, group: range) -> StoredUnits:
+        tables = tables_for(self.source, group, self.plan, self.unit, self.where)
+        return units_in(tables, self.plan, self.unit, self.pool, self.where)
+
+    def by_group(self, function: Callable[[range], T]) -> list[T]:
+        """Call a function for each group. Notices about the filter are given once."""
+        with without_repeated_notices():
+            return list(with_common_notices(function, self.groups()))
 
 
-def units_in_segment(
-    source: Source, plan: ModelPlan, unit: str, pool: str, where: str | None, index: int
-) -> StoredUnits:
-    """Numbered as in the whole store. Where no text of the segment passes, its words and tokens are not read."""
-    manifest, parsed = source.manifest(), parse_where(plan.recipe.where, where)
-    about_texts = [part for part in (parsed.conditions if parsed else ()) if is_about_texts(part, manifest)]
-    if about_texts and not passing_texts(source, index, about_texts).any():
-        return StoredUnits(np.zeros(0, np.int64), Groups.joined([]), pool)
-    tables = SegmentTables(source, index, parsed.names if parsed else (), with_words=unit == "word")
-    units = choose_units(tables, plan, unit, pool, where)
-    items = units.items + first_items(plan, manifest, unit)[index]
-    return StoredUnits(items, units.rows.shifted(plan.first_rows[index]), pool)
+def choose_units(source: Source, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> StoredUnits:
+    """Find all the units of a store that pass, at once."""
+    choice = UnitChoice.of(source, plan, unit, pool, where)
+    return StoredUnits.joined(choice.by_group(choice.in_group))
+
+
+def tables_for(source: Source, group: range, plan: ModelPlan, unit: str, where: str | None) -> SegmentTables:
+    """Take the tables of some segments, with the columns that it takes to find the rows of a unit or `span`."""
+    parsed = parse_where(plan.recipe.where, where)
+    names = set(parsed.names) if parsed else set()
+    if unit == "span":
+        names.add(STRING)  # which brings the range of each token
+    return SegmentTables(source, group, names, Needed(words=["text"] if unit == "word" else ()))
+
+
+def units_in(tables: Tables, plan: ModelPlan, unit: str, pool: str, where: str | None) -> StoredUnits:
+    """Find the units of some tables that pass, numbered as in the store, if the stored rows give them exactly."""
+    corpus = tables.corpus()
+    alignment = tables.alignment(plan)
+    recipe = plan.recipe
+    units = select_units(corpus, alignment, unit, parse_where(recipe.where, where), pool)
+    first_item = tables.first_item(plan, unit)
+    items = units.items + first_item if first_item else units.items
+    if not holds_pooled_rows(plan):
+        return StoredUnits(items, rows_of_tokens(tables, plan, units.groups, unit, pool), pool)
+
+    # Each stored row blends several tokens, so it answers only the question that made it.
+    further = None if str(parse_where(where)) == recipe.where else parse_where(where)
+    keeps_units_whole = Columns(corpus, alignment.tokens, unit).levels(further) <= {unit, "text"}
+    stored_items = tables.table(plan, "rows")["item"].to_numpy()
+    rows = np.searchsorted(stored_items, units.items)
+    are_stored = np.array_equal(np.append(stored_items, -1)[rows], units.items)
+    if (unit, pool) != (recipe.unit, recipe.pool) or not keeps_units_whole or not are_stored:
+        raise _not_stored(plan, unit, pool)
+    singles = Groups.of_singles(np.where(units.groups.sizes > 0, rows, -1))
+    return StoredUnits(items, singles.shifted(tables.first_row(plan)), pool)
 
 
 def choose_ranges(
-    source: Tables, plan: ModelPlan, pool: str, where: str | None, text: np.ndarray, start: np.ndarray, end: np.ndarray
+    tables: Tables, plan: ModelPlan, pool: str, where: str | None, text: np.ndarray, start: np.ndarray, end: np.ndarray
 ) -> Groups:
     """The stored rows that `pool` makes each range's vector from."""
     if holds_pooled_rows(plan):
         raise _not_stored(plan, "span", pool)
     tokens = tokens_of_ranges(
-        source.corpus(), source.alignment(plan), parse_where(plan.recipe.where, where), text, start, end
+        tables.corpus(), tables.alignment(plan), parse_where(plan.recipe.where, where), text, start, end
     )
-    return rows_of_tokens(source, plan, tokens, "span", pool)
+    return rows_of_tokens(tables, plan, tokens, "span", pool)
 
 
 def holds_pooled_rows(plan: ModelPlan) -> bool:
@@ -187,18 +222,18 @@ def holds_pooled_rows(plan: ModelPlan) -> bool:
     return plan.recipe.pool in BLENDING_POOLS or (plan.recipe.backend == "array" and plan.recipe.unit != "subword")
 
 
-def rows_of_tokens(source: Tables, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:
-    """The stored rows of the tokens that `pool` needs."""
+def rows_of_tokens(tables: Tables, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:
+    """Find the stored rows, numbered as in the store, of the tokens that `pool` needs."""
     tokens = tokens.needed_for(pool)
     if plan.recipe.unit == "subword" and plan.recipe.where is None:
-        return tokens
-    held = source.table(plan, "rows")["token"].to_numpy()
-    row_of_token = np.full(len(source.table(plan, "tokens")), -1)
+        return tokens.shifted(tables.first_row(plan))
+    held = tables.table(plan, "rows")["token"].to_numpy()
+    row_of_token = np.full(len(tables.table(plan, "tokens")), -1)
     row_of_token[held[held >= 0]] = np.flatnonzero(held >= 0)
     rows = row_of_token[tokens.members]
     if (rows < 0).any():
         raise _not_stored(plan, unit, pool)
-    return Groups(tokens.offsets, rows)
+    return Groups(tokens.offsets, rows + tables.first_row(plan))
 
 
 def _not_stored(plan: ModelPlan, unit: str, pool: str) -> ActstoreError:

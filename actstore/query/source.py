@@ -1,6 +1,7 @@
 """A store as queries and probes read it, on disk or over HTTP: its catalogue, its tables, and rows of its layers."""
 
 import copy
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,17 +12,17 @@ import numpy as np
 import pandas as pd
 
 from actstore.compute.recent import Recent
-from actstore.corpus.alignment import Alignment
-from actstore.corpus.tables import Corpus, shifted, stack_tables
+from actstore.corpus.tables import Corpus
 from actstore.groups import Groups
 from actstore.messages import UnfinishedStoreError
 from actstore.query.pooling import RowReader, read_pooled
 from actstore.store.files import Files, Location, decode_table
-from actstore.store.manifest import Manifest
+from actstore.store.manifest import Manifest, Needed
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
 from actstore.store.reader import LayerReader
 from actstore.store.records import Progress, progress_of, read_records, value_digests
 from actstore.store.root import is_store, read_identity, read_manifest, read_root
+from actstore.store.tables import SegmentedTable
 
 _MOST_RECENT_TABLES = 12
 
@@ -43,29 +44,14 @@ class Layer(Protocol):
         """
 
 
-class Tables(ABC):
-    """A corpus and how models read it: all that it takes to say which rows an example is made of."""
-
-    location: str
-
-    @abstractmethod
-    def corpus(self) -> Corpus: ...
-
-    @abstractmethod
-    def table(self, plan: ModelPlan, name: str) -> pd.DataFrame: ...
-
-    def alignment(self, plan: ModelPlan) -> Alignment:
-        return Alignment(self.table(plan, "tokens"), self.table(plan, "words"))
-
-
-class Source(Tables):
-    """Plans and progress are read anew, so that later extractions show. Tables are kept by checksum."""
+class Source(ABC):
+    """Plans and progress are read anew, so that later extractions show. The latest few tables are kept."""
 
     def __init__(self, location: str) -> None:
         self.location = location
         self._pinned: Manifest | None = None
         self._kept = _Kept()
-        self.manifest()
+        self._read_manifest()
 
     @abstractmethod
     def format_version(self) -> int: ...
@@ -89,6 +75,10 @@ class Source(Tables):
         """A function that tells, in any process, whether this store is there."""
 
     @abstractmethod
+    def read_file(self, path: str) -> bytes:
+        """Read a file of the store without checking it. Raises `ActstoreError` if it is not there."""
+
+    @abstractmethod
     def _read_manifest(self) -> Manifest: ...
 
     @abstractmethod
@@ -108,42 +98,63 @@ class Source(Tables):
         return pinned
 
     def manifest(self) -> Manifest:
-        return self._pinned or self._read_manifest()
+        if self._pinned:
+            return self._pinned
+        latest = self._read_manifest()
+        kept = self._kept.manifests
+        if kept is None or kept[0] != latest:
+            self._kept.tables = Recent(_MOST_RECENT_TABLES)
+            kept = self._kept.manifests = latest, latest.described(self.read_table)
+        return kept[1]
 
     def plan(self, label: str) -> ModelPlan:
         manifest = self.manifest()  # first, since a plan is written before the manifest that needs it
         return self._read_plan(label).within(manifest)
 
     def read_table(self, path: str, checksum: int, columns: Collection[str] | None = None) -> pd.DataFrame:
-        key = path, checksum, None if columns is None else frozenset(columns)
-        return self._kept.recent.get(key, lambda: decode_table(self._read_checked(path, checksum), columns))
+        """Read one file's table as it was written."""
+        return decode_table(self._read_checked(path, checksum), columns)
 
-    def corpus(self) -> Corpus:
-        """All of it, in memory."""
-        manifest, kept = self.manifest(), self._kept.corpus
-        if kept is None or kept[0] != manifest:
-            kept = self._kept.corpus = manifest, manifest.read(self.read_table)
-        return kept[1]
+    def read_segments(self, table: SegmentedTable, segments: range, columns: Collection[str] | None) -> pd.DataFrame:
+        """Read a run of segments as one table, with those of `columns` that it has."""
+        groups = self.manifest().groups(segments)
+        return table.stacked({group.start: self._read_group(table, group, columns) for group in groups})
 
-    def table(self, plan: ModelPlan, name: str) -> pd.DataFrame:
-        """Of all segments, in memory."""
-        manifest, checksums = self.manifest(), [segment.tables[name] for segment in plan.segments]
-        require_segment(plan, manifest, len(manifest.segments) - 1)
-        if (name, *checksums) not in self._kept.tables:
-            pieces = [self.read_table(plan.table_path(name, index), known) for index, known in enumerate(checksums)]
-            if len(pieces) > 1:
-                pieces = [stack_tables([_numbered(piece, plan, manifest, n) for n, piece in enumerate(pieces)])]
-            self._kept.tables[name, *checksums] = pieces[0]
-        return self._kept.tables[name, *checksums]
+    def corpus(self, needed: Needed | None = None) -> Corpus:
+        """Read these columns, by default all, of every segment into memory."""
+        manifest = self.manifest()
+        return manifest.corpus(range(len(manifest.segments)), self.read_segments, needed)
+
+    def _read_group(self, table: SegmentedTable, group: range, columns: Collection[str] | None) -> pd.DataFrame:
+        kept = self._kept.tables.get(table.key(group), _KeptTable)
+        return kept.read(columns, lambda names: table.read_merged(group, names, self.read_table, self.read_file))
+
+
+class _KeptTable:
+    """The columns of one table that have been read so far. Any thread may ask for more."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._table: pd.DataFrame | None = None
+        self._asked: set[str] | None = set()  # None once every column has been read
+
+    def read(self, columns: Collection[str] | None, read: Callable[[set[str] | None], pd.DataFrame]) -> pd.DataFrame:
+        with self._lock:
+            if self._asked is not None and (columns is None or not self._asked >= set(columns)):
+                asked = None if columns is None else {*self._asked, *columns}
+                self._table = read(asked)
+                self._asked = asked
+            table: pd.DataFrame = self._table
+        wanted = [name for name in table.columns.tolist() if columns is None or name in columns]
+        return table if len(wanted) == len(table.columns) else table[wanted]
 
 
 class _Kept:
     """Shared by a source and those that it has pinned. None of it is sent to a worker."""
 
     def __init__(self) -> None:
-        self.corpus: tuple[Manifest, Corpus] | None = None
-        self.tables: dict[tuple[Any, ...], pd.DataFrame] = {}
-        self.recent = Recent(_MOST_RECENT_TABLES)
+        self.manifests: tuple[Manifest, Manifest] | None = None  # the latest: as it is written, and described
+        self.tables = Recent(_MOST_RECENT_TABLES)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Kept, ()
@@ -168,10 +179,16 @@ class FileSource(Source):
 
     def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
         records = read_records(self.files, plan)
-        return {layer: PoolingLayer(LayerReader(self.files, plan, records, component, layer)) for layer in layers}
+        return {
+            layer: PoolingLayer(LayerReader.of_finished(self.files, plan, records, component, layer))
+            for layer in layers
+        }
 
     def presence_check(self) -> Callable[[], bool]:
         return partial(_holds_corpus, self.files, read_identity(self.files))
+
+    def read_file(self, path: str) -> bytes:
+        return self.files.read(path)
 
     def _read_manifest(self) -> Manifest:
         return read_manifest(self.files)
@@ -215,16 +232,3 @@ def require_segment(plan: ModelPlan, manifest: Manifest, index: int) -> None:
             f"{plan.label} lacks the last {total - first:,} of the store's {total:,} texts. {advice}, "
             f"name other models, or select only where text < {first}."
         )
-
-
-def first_items(plan: ModelPlan, manifest: Manifest, unit: str) -> Sequence[int]:
-    """For each segment, the number that its first subword, word or text has in the whole store."""
-    return plan.first_tokens if unit == "subword" else getattr(manifest, f"first_{unit}s").tolist()
-
-
-def _numbered(table: pd.DataFrame, plan: ModelPlan, manifest: Manifest, index: int) -> pd.DataFrame:
-    """A segment's table, counting through the whole store."""
-    text, token, item = (first_items(plan, manifest, unit)[index] for unit in ("text", "subword", plan.recipe.unit))
-    if "token" in table:
-        table = table.assign(token=table["token"].where(table["token"] < 0, table["token"] + token))
-    return shifted(table, text=text, first_token=token, stop_token=token, item=item)

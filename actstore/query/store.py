@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from actstore.messages import require_choice
 from actstore.notebooks import as_html
 from actstore.options import Names, Numbers, format_numbers
 from actstore.query.batches import Batches, Shuffling
-from actstore.query.compact import CompactUnits
+from actstore.query.compact import RowIndex
 from actstore.query.describe import describe
-from actstore.query.selection import StoredUnits, choose_layer, choose_models, choose_pool, choose_units
+from actstore.query.selection import UnitChoice, choose_layer, choose_models
 from actstore.query.source import FileSource, Source
 from actstore.query.texts import texts_of
-from actstore.query.units import UNITS
 from actstore.query.where import parse_where
 from actstore.store.files import Location, is_served
 
@@ -126,12 +124,10 @@ class Store:
             where = str(parse_where(where, "not special"))
         stored = plan.components[component]
         buffer_rows = buffer_bytes // (4 * stored.width)
-        units: StoredUnits | CompactUnits
-        if source.manifest().is_segmented:
-            units = CompactUnits.of(source, plan, require_choice("unit", unit, UNITS), choose_pool(plan, pool), where)
+        if len(source.manifest().segments) > 1:
+            # The buffer's size decides the seeded order, and the releases capped it only in such a store.
             buffer_rows = min(buffer_rows, _MOST_BUFFER_ROWS)
-        else:
-            units = choose_units(source, plan, unit, pool, where).with_rows()
+        units = RowIndex.of(UnitChoice.of(source, plan, unit, pool, where))
         run_rows = min(stored.chunk_rows, max(1, buffer_rows // _FEWEST_RUNS_IN_BUFFER))
         shuffling = Shuffling(batch_size, seed, rank, world_size, drop_last, run_rows, buffer_rows)
         return Batches(source.readers(plan, component, [layer])[layer], units, shuffling, start)

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.replies import prompt_and_reply
-from actstore.corpus.tables import REPLY_ID, TOKEN_IDS
+from actstore.corpus.tables import REPLY_ID, SOURCE_ADDITION, TOKEN_IDS, TURNS
 from actstore.messages import ActstoreError
+from actstore.query.segments import SegmentTables
 from actstore.query.source import Source
 from actstore.query.units import Columns
 from actstore.query.where import parse_where
@@ -19,11 +20,11 @@ TEXT_ENDINGS = (".csv", ".tsv", ".jsonl")
 
 
 def texts_of(source: Source) -> pd.DataFrame:
+    """Read every text with its columns. In a store that has grown, one of them says which append brought it."""
     manifest = source.manifest()
-    has_replies, corpus = SPANS + TOKEN_IDS in manifest.kinds, None
-    if manifest.is_segmented:
-        corpus = manifest.read(source.read_table, Needed(["text", *manifest.kinds["text_labels"]], spans=has_replies))
-    corpus = corpus or source.corpus()
+    has_replies = TOKEN_IDS in manifest.span_names
+    columns = [*manifest.everything.texts, *([SOURCE_ADDITION] if len(manifest.additions) > 1 else [])]
+    corpus = source.corpus(Needed(columns, spans=(TOKEN_IDS, TURNS) if has_replies else ()))
     return corpus.texts.assign(**prompt_and_reply(corpus) if has_replies else {})
 
 
@@ -32,8 +33,10 @@ def export_texts(source: Source, path: Path, where: str | None) -> int:
     if path.exists():
         raise ActstoreError(f"{path} exists, and may hold labels. Delete it, or choose another --out.")
     table = texts_of(source)
-    if parsed := parse_where(where):
-        columns = Columns(source.corpus(), None, "text")
+    parsed = parse_where(where)
+    if parsed:
+        segments = range(len(source.manifest().segments))
+        columns = Columns(SegmentTables(source, segments, parsed.names).corpus(), None, "text")
         if columns.levels(parsed) != {"text"}:
             raise ActstoreError("Whole texts are written, so --where can name only their own columns.")
         table = table[columns.passing(parsed, text=np.arange(len(table)))]

@@ -59,7 +59,17 @@ class Columns:
         """Evaluate a filter on rows given by their `text`, `word` and `subword` numbers. Word -1 has no values."""
         if where is None:
             return np.ones(len(rows["text"]), bool)
-        return where.evaluate({name: self.values(name, **rows) for name in sorted(where.names)})
+        return where.evaluate({name: self.values(name, **rows) for name in sorted(where.names)}, self._in_store)
+
+    def _in_store(self, name: str) -> pd.Index | None:
+        """Return the values that a column of text has in the whole store, if the corpus is a part of one."""
+        name, level = self.resolve(name)
+        look_up = self._corpus.values_in_store
+        if look_up is None or level not in ("word", "text"):
+            return None
+        if name == "lower":
+            return pd.Index([form.lower() for form in look_up("word", "form").tolist()], "str").unique()
+        return look_up(level, name)
 
     def values(self, name: str, **rows_by_level: np.ndarray) -> Column:
         name, level = self.resolve(name)

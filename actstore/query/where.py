@@ -3,9 +3,10 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ MAX_CHARACTERS = 100_000
 MAX_DEPTH = 32
 
 Column: TypeAlias = np.ndarray | pd.Categorical
+ValuesOf: TypeAlias = Callable[[str], pd.Index | None]
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -46,9 +48,27 @@ class Where:
             return [condition for operand in self._tree.values for condition in Where(operand).conditions]
         return [self]
 
-    def evaluate(self, columns: Mapping[str, Column]) -> np.ndarray:
-        """Which rows pass, given equally long columns for all of `names`."""
-        return _evaluate(self._tree, columns)
+    def evaluate(self, columns: Mapping[str, Column], values_elsewhere: ValuesOf = lambda _: None) -> np.ndarray:
+        """Tell which rows pass, given equally long columns for all of `names`.
+
+        Where the rows are only a part of a store, `values_elsewhere` gives all the values of a column of text. What
+        the column is taken to hold, and so every error and notice, is then the same for each part.
+        """
+        return _evaluate(self._tree, _Operands(columns, values_elsewhere))
+
+
+@dataclass(frozen=True)
+class _Operands:
+    columns: Mapping[str, Column]
+    values_elsewhere: ValuesOf
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    def distinct(self, name: str) -> pd.Index:
+        """Return every value that a column of text has. That may read the whole store's column."""
+        everywhere = self.values_elsewhere(name)
+        return cast(pd.Categorical, self.columns[name]).categories if everywhere is None else everywhere
 
 
 def parse_where(*expressions: str | None) -> Where | None:
@@ -127,7 +147,7 @@ def _not_allowed(node: ast.AST) -> ActstoreError:
     )
 
 
-def _evaluate(node: ast.expr, columns: Mapping[str, Column]) -> np.ndarray:
+def _evaluate(node: ast.expr, columns: _Operands) -> np.ndarray:
     match node:
         case ast.BoolOp(op=connective, values=operands):
             combine = operator.and_ if isinstance(connective, ast.And) else operator.or_
@@ -142,20 +162,21 @@ def _evaluate(node: ast.expr, columns: Mapping[str, Column]) -> np.ndarray:
     raise ActstoreError(f"In where, {ast.unparse(node)} is not true or false by itself: compare it with a value.")
 
 
-def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: Mapping[str, Column]) -> np.ndarray:
+def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: _Operands) -> np.ndarray:
     is_ordering = isinstance(relation, ast.Lt | ast.LtE | ast.Gt | ast.GtE)
     if isinstance(left, ast.Name) and isinstance(right, ast.Name):
         one, other_column = columns[left.id], columns[right.id]
         if is_ordering or _holds_text(one) != _holds_text(other_column):
-            one, other_column = _numbers_if_mostly(left.id, one), _numbers_if_mostly(right.id, other_column)
+            one = _numbers_if_mostly(left.id, columns)
+            other_column = _numbers_if_mostly(right.id, columns)
         if _holds_text(one) != _holds_text(other_column):
             raise ActstoreError(f"In where, {left.id} and {right.id} cannot be compared: only one of them is text.")
         return _COMPARISONS[type(relation)](np.asarray(one), np.asarray(other_column))
     name, other = (left.id, right) if isinstance(left, ast.Name) else (ast.unparse(right), left)
     literals = [_literal(value) for value in (other.elts if isinstance(other, _LISTS) else [other])]
     column = columns[name]
-    if (is_ordering and _has_values(column)) or not any(isinstance(literal, str) for literal in literals):
-        column = _numbers_if_mostly(name, column)
+    if (is_ordering and _has_values(name, columns)) or not any(isinstance(literal, str) for literal in literals):
+        column = _numbers_if_mostly(name, columns)
     for literal in literals:
         if isinstance(literal, str) != _holds_text(column):
             kind = "text" if is_ordering else "text, so put the value in quotes"
@@ -164,7 +185,7 @@ def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: Mapp
     # Text is compared once per distinct value.
     values = np.asarray(column.categories, object) if isinstance(column, pd.Categorical) else column
     if _holds_text(column) and isinstance(relation, ast.Eq | ast.NotEq | ast.In | ast.NotIn):
-        _mention_absent(name, set(literals) - set(values) - {""})
+        _mention_absent(name, set(literals) - set(values) - {""}, columns)
     if isinstance(relation, ast.In | ast.NotIn):
         passes = pd.Series(values).isin(literals).to_numpy() ^ isinstance(relation, ast.NotIn)
     else:
@@ -173,26 +194,30 @@ def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: Mapp
     return passes[column.codes] if isinstance(column, pd.Categorical) else passes
 
 
-def _numbers_if_mostly(name: str, column: Column) -> Column:
+def _numbers_if_mostly(name: str, columns: _Operands) -> Column:
     """A few cells such as `NA` make a column text, and as text 10 is less than 2."""
+    column = columns[name]
     if not isinstance(column, pd.Categorical):
         return column
-    distinct = column.categories.tolist()
-    if strays := strays_among_numbers(distinct):
+    distinct = columns.distinct(name).tolist()
+    strays = strays_among_numbers(distinct)
+    if strays:
         notify(f"In where, {name} is compared as numbers, and {' and '.join(map(repr, strays[:3]))} as having none.")
-    elif not all(NUMBER.fullmatch(value) for value in distinct if value):  # else the strays are in other segments
+    elif not all(NUMBER.fullmatch(value) for value in distinct if value):  # a copy may have left the strays behind
         return column
-    return np.array([float(value) if NUMBER.fullmatch(value) else np.nan for value in distinct])[column.codes]
+    numbers = [float(value) if NUMBER.fullmatch(value) else np.nan for value in column.categories.tolist()]
+    return np.array(numbers)[column.codes]
 
 
-def _has_values(column: Column) -> bool:
-    return not isinstance(column, pd.Categorical) or any(column.categories)
+def _has_values(name: str, columns: _Operands) -> bool:
+    return not _holds_text(columns[name]) or any(columns.distinct(name))
 
 
 def _holds_text(column: Column) -> bool:
     return isinstance(column, pd.Categorical)
 
 
-def _mention_absent(name: str, absent: set[Any]) -> None:
+def _mention_absent(name: str, absent_here: set[Any], columns: _Operands) -> None:
+    absent = [value for value in absent_here if value not in columns.distinct(name)]
     if absent:
         notify(f"In where, {name} is never {' or '.join(map(repr, sorted(absent)[:5]))}. Check spelling and case.")

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from fastapi import APIRouter
 
+from actstore.corpus.kinds import TEXT, dtype_of
+from actstore.query.segments import look_up_texts
 from actstore.service.served import Page, ThePage, TheStore
 
 router = APIRouter()
@@ -18,8 +22,17 @@ async def catalogue(served: TheStore) -> dict[str, Any]:
 @router.get("/texts")
 async def texts(served: TheStore, page: ThePage) -> Page:
     """The texts with their columns. A row's place is the `text` coordinate."""
-    table = (await served.compute(served.source.corpus)).texts
-    return await served.compute(Page.of, table.iloc[page.rows], len(table), page.offset)
+
+    def read_page() -> Page:
+        source = served.source.now()
+        manifest = source.manifest()
+        total = int(manifest.first_texts[-1])
+        numbers = np.arange(*page.rows.indices(total))
+        kinds = {"text": TEXT, **manifest.kinds["text_labels"]}
+        columns = {name: look_up_texts(source, name, dtype_of(kind), numbers) for name, kind in kinds.items()}
+        return Page.of(pd.DataFrame(columns), total, page.offset)
+
+    return await served.compute(read_page)
 
 
 @router.get("/state")

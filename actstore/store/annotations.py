@@ -1,19 +1,25 @@
 """Adds annotations to a store's corpus, without running a model."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from actstore.corpus.formats.rows import plain_heading
-from actstore.corpus.load import Data, read_data
-from actstore.corpus.segments import in_segments
+from actstore.corpus.load import Data, Reading, read_data
 from actstore.corpus.settings import FileSettings
-from actstore.corpus.tables import REPLY_ID, TOKEN_IDS, Corpus
-from actstore.corpus.transfer import transfer_by_id
+from actstore.corpus.tables import OF_READING, REPLY_ID, TOKEN_IDS, WORD_COLUMNS, Corpus, with_columns
+from actstore.corpus.transfer import SentenceFinder, has_reply_id_of, transfer_by_id
 from actstore.messages import notify
 from actstore.store.files import Files, Location
 from actstore.store.incoming import staging_for
 from actstore.store.locks import corpus_lock
-from actstore.store.manifest import SPANS, Manifest
+from actstore.store.manifest import SPANS, Manifest, Needed
+from actstore.store.merging import merge_small_segments
+from actstore.store.relabelling import Concerned
 from actstore.store.root import read_manifest, write_manifest
+
+_OF_SENTENCES = ("split", "sent_id", "document", "sentence")  # the columns that sentences are matched by
 
 
 def annotate(
@@ -44,29 +50,58 @@ def annotate(
         format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
     )
     reading = read_data(data, settings)
-    with corpus_lock(files) as files, staging_for(files) as staging:
-        manifest = read_manifest(files).described(files.read_table)
-        stored = manifest.read(files.read_table)
-        if has_replies and plain_heading(text_column) == REPLY_ID and reading.corpus is not None:
+    by_reply_id = has_replies and plain_heading(text_column) == REPLY_ID and reading.corpus is not None
+    with corpus_lock(files) as locked, staging_for(locked) as staging:
+        manifest = read_manifest(locked).described(locked.read_table)
+        concerned = _concerned(locked, manifest, reading, by_reply_id)
+        stored = concerned.corpus
+        if by_reply_id and reading.corpus is not None:
             labelled = transfer_by_id(stored, reading.corpus, replace, with_splits=not reading.has_named_splits)
         else:
             labelled = reading.added_to(stored, replace)
-        updated = with_annotations_of(stored, labelled, announce=True)
-        if updated is not stored:
-            pieces = zip(in_segments([updated], [s.texts for s in manifest.segments]), manifest.segments, strict=True)
-            segments = tuple(staging.stage(piece, opens_addition=old.opens_addition) for piece, old in pieces)
-            staging.publish(files, segments)
-            write_manifest(files, Manifest(manifest.name, segments))
+        texts, words, spans = _all_changes(stored, labelled, announce=True)
+        if texts or words or spans:
+            changes = Corpus(stored.name, labelled.texts[list(texts)], labelled.words[list(words)], spans)
+            segments = list(manifest.segments)
+            for index, corpus in concerned.segments_with(changes):
+                staged = staging.stage(corpus, opens_addition=segments[index].opens_addition)
+                segments[index] = staging.named_like(staged, segments[index])
+            staging.publish(locked, segments)
+            write_manifest(locked, Manifest(manifest.name, tuple(segments)))
+    merge_small_segments(files)
+
+
+def _concerned(files: Files, manifest: Manifest, reading: Reading, by_reply_id: bool) -> Concerned:
+    """Read the texts that the data may be about, with the columns and spans that it may change."""
+    given = reading.corpus
+    span_names = {stand_off.task for stand_off in reading.stand_offs}
+    columns = set(_OF_SENTENCES)
+    if given is not None:
+        span_names |= set(given.spans) - set(OF_READING)
+        columns |= {*given.texts, *given.words}
+    for name in span_names:
+        columns |= set(manifest.kinds.get(SPANS + name, ()))  # those of targets are copied to their words
+    needed = Needed({"text", *columns}, {*WORD_COLUMNS, *columns}, span_names)
+    if given is None or reading.stand_offs:  # which count the sentences of the whole corpus
+        return Concerned(files, manifest, lambda corpus: np.ones(len(corpus.texts), bool), Needed(), needed)
+    if by_reply_id:
+        return Concerned(files, manifest, partial(has_reply_id_of, given), Needed([REPLY_ID]), needed)
+    to_find = Needed(["text"], [*WORD_COLUMNS, "sentence"])
+    return Concerned(files, manifest, SentenceFinder(given).texts_in, to_find, needed)
 
 
 def with_annotations_of(stored: Corpus, given: Corpus, *, announce: bool) -> Corpus:
     """`stored` itself where the same texts bring no column or table of spans that is new or differs."""
-    texts, words, spans = (
-        _changes(getattr(stored, part), getattr(given, part), announce) for part in ("texts", "words", "spans")
-    )
+    texts, words, spans = _all_changes(stored, given, announce)
     if not (texts or words or spans):
         return stored
-    return Corpus(stored.name, stored.texts.assign(**texts), stored.words.assign(**words), {**stored.spans, **spans})
+    spans = {**stored.spans, **spans}
+    return Corpus(stored.name, with_columns(stored.texts, texts), with_columns(stored.words, words), spans)
+
+
+def _all_changes(stored: Corpus, given: Corpus, announce: bool) -> list[dict[str, Any]]:
+    """Find the columns of texts, the columns of words, and the tables of spans that are new or differ."""
+    return [_changes(getattr(stored, part), getattr(given, part), announce) for part in ("texts", "words", "spans")]
 
 
 def _changes(stored: Any, given: Any, announce: bool) -> dict[str, Any]:

@@ -1,17 +1,22 @@
 """Where the data of a command belongs in a store: it makes it, repeats a part of it, or is appended to it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
+
 from actstore.corpus.segments import in_segments
-from actstore.corpus.tables import TURNS, Corpus
+from actstore.corpus.tables import SOURCE_ADDITION, TOKEN_IDS, TURNS, Corpus, hashes_of
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
 from actstore.store.annotations import with_annotations_of
 from actstore.store.files import Files
 from actstore.store.incoming import Staging, counting_on, require_joinable
-from actstore.store.locks import corpus_lock
+from actstore.store.locks import corpus_lock, model_lock
 from actstore.store.manifest import Manifest, Needed, Segment
-from actstore.store.offers import Offers
+from actstore.store.merging import merge_small_segments
+from actstore.store.offers import Offers, Records
+from actstore.store.plan import read_plan, stored_labels
 from actstore.store.root import (
     create_root,
     is_store,
@@ -21,6 +26,7 @@ from actstore.store.root import (
     require_store_or_nothing,
     write_manifest,
 )
+from actstore.store.zarr_tree import write_tree
 
 
 class Draft:
@@ -37,6 +43,7 @@ class Draft:
             self._given = self._as_first_written(given)
         self.manifest: Manifest = stored or given  # type: ignore[assignment]
         self._is_saved = False
+        self._inherited: Records = {}
 
     @property
     def is_append(self) -> bool:
@@ -47,8 +54,12 @@ class Draft:
         """In lower case."""
         return {name.lower() for table in (self._given or self.manifest).kinds.values() for name in table}
 
-    def offer_as(self, label: str) -> None:
-        """Bring in the data's annotations, for the command of this model."""
+    def offer_as(self, label: str, inherited: Records | None = None) -> None:
+        """Bring in the data's annotations, for the command of this model.
+
+        For a copy, `inherited` is what its sources remember of the data that their commands brought.
+        """
+        self._inherited = inherited or {}
         self._label = label
         self.manifest = self._reconciled(Offers(self.files, label), announce=False)
 
@@ -69,10 +80,22 @@ class Draft:
         self._is_saved = True
 
     def commit(self) -> None:
-        """Make an append part of the store, for all readers at once."""
+        """Make an append part of the store, for all readers at once. Then bring up to date what is derived from it."""
         if self.is_append:
             with corpus_lock(self.files) as files:
                 self._write(files)
+            self._declare_new_rows()
+        if is_store(self.files):
+            merge_small_segments(self.files)
+
+    def _declare_new_rows(self) -> None:
+        for label in stored_labels(self.files):
+            # A model that is damaged, or that another process is writing, is seen to by its next extraction.
+            with suppress(ActstoreError):
+                plan = read_plan(self.files, label).within(self.manifest)
+                if len(plan.segments) > self.n_kept:
+                    with model_lock(self.files, label) as locked:
+                        write_tree(locked, plan, self.manifest)
 
     def _write(self, files: Files) -> None:
         offers = Offers(files, self._label)
@@ -81,6 +104,7 @@ class Draft:
         self.staging.publish(files, manifest.segments)
         if manifest != self._stored(must_be_whole=False):
             write_manifest(files, manifest)
+        offers.inherit(self._inherited)
         offers.save(files)
 
     def _stored(self, must_be_whole: bool) -> Manifest | None:
@@ -108,6 +132,23 @@ class Draft:
         require_joinable(stored, given, self.files.location, "the new data")
         self._given = self._placed(given, stored.segments, [segment.texts for segment in given.segments])
         self._place = self.n_kept = len(stored.segments)
+        self._mention_repeats(stored, given)
+
+    def _mention_repeats(self, stored: Manifest, given: Manifest) -> None:
+        """Warn of new texts that the store already has, as when each export holds all the earlier ones too."""
+        if TOKEN_IDS in given.span_names:  # short replies to one prompt are often alike
+            return
+        read = self.staging.read_table
+        new = np.concatenate([hashes_of(given.tables["texts"].read(g, None, read)["text"]) for g in given.groups()])
+        is_repeat = np.zeros(len(new), bool)
+        for group in stored.groups():
+            known = stored.tables["texts"].read_merged(group, None, read, self.files.read)
+            is_repeat |= np.isin(new, hashes_of(known["text"]))
+        if is_repeat.any():
+            notify(
+                f"Warning: {is_repeat.sum():,} of the {len(new):,} new texts are already in {self.files.location}, and "
+                f"are added again. They will have {SOURCE_ADDITION} == {len(stored.additions)}."
+            )
 
     def _placed(self, given: Manifest, earlier: tuple[Segment, ...], sizes: list[int]) -> Manifest:
         """Cut into segments of these sizes, to follow the earlier ones."""
@@ -137,7 +178,7 @@ class Draft:
             if index < len(segments):
                 segments[index] = self._updated(segments[index], given, index, offers, announce)
             elif stored is None or self.is_append:
-                offers.take(index, given.read("", staging.read_table, _annotations_of(given)), None)
+                offers.take(index, given.read("", staging.read_table, labels_only=True), None)
                 segments.append(given)
             else:
                 raise _another_corpus(self.files)
@@ -147,7 +188,8 @@ class Draft:
         staging = self.staging
         if stored.identity != given.identity:
             raise _another_corpus(self.files)
-        annotations = given.read("", staging.read_table, _annotations_of(given))
+        given = staging.named_like(given, stored)
+        annotations = given.read("", staging.read_table, labels_only=True)
         if stored.tables == given.tables:
             offers.take(index, annotations, annotations)
             return stored
@@ -159,10 +201,6 @@ class Draft:
         _require_same_chats(self.files, ours, annotations)
         updated = with_annotations_of(ours, offers.take(index, annotations, ours), announce=announce)
         return stored if updated is ours else staging.stage(updated, opens_addition=stored.opens_addition)
-
-
-def _annotations_of(segment: Segment) -> Needed:
-    return Needed(segment.kinds["text_labels"], segment.kinds["word_labels"], spans=True)
 
 
 def _size(segments: Iterable[Segment]) -> tuple[int, ...]:

@@ -146,15 +146,13 @@ class Files:
         """Write JSON with a checksum of its content."""
         self.write(path, json.dumps({"checksum": _content_checksum(content), "content": content}, indent=1).encode())
 
-    def read_document(self, path: str) -> Any:
+    def read_document(self, path: str, parse: Callable[[bytes], Any] | None = None) -> Any:
+        """Read what `write_document` wrote. `parse` takes the place of `content_of`, which it should call."""
         data = self.read(path)
         try:
-            document = json.loads(data)
-            if document["checksum"] == _content_checksum(document["content"]):
-                return document["content"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise self.damaged(path, "cannot be parsed") from error
-        raise self.damaged(path, "fails its checksum")
+            return (parse or content_of)(data)
+        except DamagedStoreError as error:
+            raise self.damaged(path, str(error)) from error
 
     def read_checked(self, path: str, expected_checksum: int) -> bytes:
         data = self.read(path)
@@ -200,6 +198,17 @@ class Files:
 
     def _full(self, path: str) -> str:
         return f"{self._root.rstrip('/')}/{path}".rstrip("/")
+
+
+def content_of(document: bytes) -> Any:
+    """Check what `Files.write_document` wrote, and return its content. The error says only what is wrong with it."""
+    try:
+        parsed = json.loads(document)
+        if parsed["checksum"] == _content_checksum(parsed["content"]):
+            return parsed["content"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DamagedStoreError("cannot be parsed") from error
+    raise DamagedStoreError("fails its checksum")
 
 
 def encode_table(table: pd.DataFrame) -> bytes:

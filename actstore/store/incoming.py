@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +30,16 @@ class Staging:
     def stage_addition(self, corpora: Iterable[Corpus]) -> Manifest:
         named = [(corpus.name, self.stage(corpus, opens_addition=not index)) for index, corpus in enumerate(corpora)]
         return Manifest(named[0][0], tuple(segment for _, segment in named))
+
+    def named_like(self, staged: Segment, stored: Segment) -> Segment:
+        """Give staged tables the paths of the stored ones that they repeat, which a release named otherwise."""
+        tables = dict(staged.tables)
+        for name, entry in staged.tables.items():
+            known = stored.tables.get(name)
+            if known and known != entry and known["checksum"] == entry["checksum"]:
+                shutil.copyfile(self._place(entry["path"]), self._place(known["path"]))
+                tables[name] = known
+        return replace(staged, tables=tables)
 
     def read_table(self, path: str, checksum: int, columns: Collection[str] | None = None) -> pd.DataFrame:
         if self._place(path).exists():

@@ -3,19 +3,22 @@
 A job that is requeued must not undo `annotate --replace`, so the store remembers what each command last brought.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS, Corpus, digest_of
+from actstore.corpus.tables import TEXT_COLUMNS, WORD_COLUMNS, Corpus, digest_of, with_columns
 from actstore.messages import DamagedStoreError, notify
 from actstore.store.files import Files
 from actstore.store.manifest import SPANS
 
-_OFFERS = "corpus/offers.json"
+OFFERS = "corpus/offers.json"
+COPY = "copy"  # in place of a model's label, for what `copy` brings
 _LATEST = ""  # in place of a model's label: whichever came last
+Records = dict[str, dict[str, str]]  # by label, the digest of each annotation that its data last brought
 
 
 class Offers:
@@ -23,9 +26,9 @@ class Offers:
 
     def __init__(self, files: Files, label: str) -> None:
         self._files, self._label = files, label
-        self._recorded: dict[str, dict[str, str]] = {}
+        self._recorded: Records = {}
         with suppress(DamagedStoreError):
-            self._recorded = files.read_document(_OFFERS) if files.exists(_OFFERS) else {}
+            self._recorded = files.read_document(OFFERS) if files.exists(OFFERS) else {}
         self._updated = {name: dict(digests) for name, digests in self._recorded.items()}
 
     def take(self, segment: int, given: Corpus, stored: Corpus | None) -> Corpus:
@@ -52,16 +55,27 @@ class Offers:
 
         return replace(
             given,
-            texts=given.texts.assign(**corrected("text", stored.texts)),
-            words=given.words.assign(**corrected("word", stored.words)),
+            texts=with_columns(given.texts, corrected("text", stored.texts)),
+            words=with_columns(given.words, corrected("word", stored.words)),
             spans={**given.spans, **corrected("spans", stored.spans)},
         )
 
+    def inherit(self, records: Records) -> None:
+        """Take over what the source of a copy remembers, except where data has since been given to the copy itself."""
+        copied = self._updated.get(COPY, {})
+        for label, digests in records.items():
+            known = self._updated.setdefault(label, {})
+            for name, digest in digests.items():
+                if name not in known or (label == _LATEST and known[name] == copied.get(name)):
+                    known[name] = digest
+
     def save(self, files: Files) -> None:
         if self._updated != self._recorded:
-            files.write_document(_OFFERS, self._updated)
+            files.write_document(OFFERS, self._updated)
 
     def _is_repeat(self, name: str, digest: str) -> bool:
+        if self._label == COPY and name in self._recorded.get(COPY, {}):
+            return self._recorded[COPY][name] == digest  # the latest may be inherited, and then no copy brought it
         return any(self._recorded.get(label, {}).get(name) == digest for label in (self._label, _LATEST))
 
     def _in_earlier_tables(self) -> set[str]:
@@ -72,6 +86,18 @@ class Offers:
                 table = self._files.read_table(f"corpus/{name}", int(name.removesuffix(".parquet")[-8:], 16))
                 digests |= {_digest(table), *(_digest(table[[column]]) for column in table)}
         return digests
+
+
+def records_for_copy(records: Records, places: Mapping[int, int]) -> Records:
+    """Keep what a store remembers of the segments that are copied whole. `places` gives their numbers in the copy."""
+    kept: Records = {}
+    for label in records.keys() - {COPY}:
+        for key, digest in records[label].items():
+            place, _, name = key.partition(":")
+            segment, _, kind = place.rpartition("/")
+            if int(segment or 0) in places:
+                kept.setdefault(label, {})[_key(places[int(segment or 0)], kind, name)] = digest
+    return kept
 
 
 def _digests(corpus: Corpus, segment: int) -> dict[str, str]:

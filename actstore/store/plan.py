@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -11,16 +12,19 @@ import numpy as np
 import pandas as pd
 
 from actstore.compute.checksums import checksum
+from actstore.corpus.tables import MESSAGE_PART
 from actstore.messages import DamagedStoreError, require_choice
-from actstore.store.files import Files
+from actstore.store.files import Files, content_of
 from actstore.store.manifest import Manifest
 from actstore.store.packing import packed_width
 from actstore.store.provenance import Provenance
+from actstore.store.tables import SegmentedTable
 
 _CHUNK_BYTES = 256 * 1024  # an upper bound; a chunk is the least that a read fetches and checks
 _SPARSE_CHUNK_BYTES = 4 << 20  # with its zeros
 MAX_CHUNK_ROWS = 1024
 DTYPES = ("float32", "float16", "int8")  # from the most exact
+MODEL_TABLES = ("tokens", "words", "rows")
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,30 @@ class ModelPlan:
     def read_table(self, files: Files, name: str, segment: int) -> pd.DataFrame:
         return files.read_table(self.table_path(name, segment), self.segments[segment].tables[name])
 
+    def first_items(self, manifest: Manifest, unit: str) -> list[int]:
+        """List the number that each segment's first subword, word or text has in the whole store."""
+        if unit == "subword":
+            return self.first_tokens
+        return (manifest.first_texts if unit == "text" else manifest.first_words).tolist()
+
+    def table(self, manifest: Manifest, name: str) -> SegmentedTable:
+        """Describe one of `MODEL_TABLES`, for reading any of its segments."""
+        counted_units = {
+            "tokens": {"text": "text"},
+            "words": {"first_token": "subword", "stop_token": "subword"},
+            "rows": {"text": "text", "item": self.recipe.unit, "token": "subword"},
+        }
+        numbering = {column: self.first_items(manifest, unit) for column, unit in counted_units[name].items()}
+        upgrade = _with_message_parts if name == "tokens" else None
+        return SegmentedTable(name, self._table_files[name], numbering=numbering, upgrade=upgrade)
+
+    @cached_property
+    def _table_files(self) -> dict[str, list[tuple[str, int]]]:
+        return {
+            name: [(self.table_path(name, index), segment.tables[name]) for index, segment in enumerate(self.segments)]
+            for name in MODEL_TABLES
+        }
+
     def as_json(self) -> dict[str, Any]:
         """In format 1 wherever that can say it."""
         content = asdict(self)
@@ -167,6 +195,14 @@ class ModelPlan:
 
     def save(self, files: Files) -> None:
         files.write_document(f"{self.folder}/plan.json", self.as_json())
+
+
+def _with_message_parts(tokens: pd.DataFrame, columns: Collection[str] | None) -> pd.DataFrame:
+    """The first release read nothing of a message but its content, and did not have this column."""
+    if "turn" not in tokens or MESSAGE_PART in tokens or (columns is not None and MESSAGE_PART not in columns):
+        return tokens
+    in_message = (tokens["turn"].to_numpy() >= 0).astype(np.int8)
+    return tokens.assign(**{MESSAGE_PART: pd.Categorical.from_codes(in_message, ["", "content"])})
 
 
 def row_bytes_of(width: int, dtype: str) -> int:
@@ -195,12 +231,18 @@ def stored_labels(files: Files) -> list[str]:
 def read_plan(files: Files, label: str) -> ModelPlan:
     require_choice("model", label, stored_labels(files))
     try:
-        return plan_from(label, files.read_document(f"models/{label}/plan.json"))
+        return files.read_document(f"models/{label}/plan.json", partial(_parse_plan, label))
     except DamagedStoreError as error:
         advice = (
             f"Nothing can stand in for it: run `actstore remove {files.location} --model {label}`, and extract again."
         )
         raise DamagedStoreError(f"{str(error).splitlines()[0]} {advice}") from error
+
+
+@lru_cache(maxsize=4)
+def _parse_plan(label: str, document: bytes) -> ModelPlan:
+    """A plan is never changed in place, so the same bytes need be parsed only once."""
+    return plan_from(label, content_of(document))
 
 
 def plan_from(label: str, content: dict[str, Any]) -> ModelPlan:

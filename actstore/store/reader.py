@@ -1,6 +1,6 @@
 """Reads any rows of one layer, and only the chunks that hold them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,16 +14,25 @@ from actstore.store.shards import Shard
 
 
 class LayerReader:
-    """Refuses a layer that is unfinished."""
+    """Reads the partitions that `records` has, by their numbers."""
 
     def __init__(
-        self, files: Files, plan: ModelPlan, records: Sequence[PartitionRecord], component: str, layer: int
+        self, files: Files, plan: ModelPlan, records: Mapping[int, PartitionRecord], component: str, layer: int
     ) -> None:
-        self._records = [record[component, layer] for record in records if (component, layer) in record]
-        require_finished(plan, component, layer, len(self._records))
+        point = component, layer
+        self._records = {partition: record[point] for partition, record in records.items() if point in record}
         self._files, self._plan, self._component, self._layer = files, plan, component, layer
         stored = plan.components[component]
         self.width, self.dtype = stored.width, np.dtype(stored.value_dtype)
+
+    @classmethod
+    def of_finished(
+        cls, files: Files, plan: ModelPlan, records: Sequence[PartitionRecord], component: str, layer: int
+    ) -> "LayerReader":
+        """Refuse a layer that is unfinished."""
+        reader = cls(files, plan, dict(enumerate(records)), component, layer)
+        require_finished(plan, component, layer, len(reader._records))
+        return reader
 
     def read(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """The `(len(rows), dim)` values of stored rows in any order, as float32 unless `out` is not. Row -1 is NaN."""

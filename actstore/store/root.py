@@ -1,12 +1,13 @@
 """A store's root and its manifest."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from actstore.corpus.tables import TOKEN_IDS
 from actstore.messages import ActstoreError, UnfinishedStoreError
-from actstore.store.files import Files
-from actstore.store.manifest import SPANS, Manifest
+from actstore.store.files import Files, content_of
+from actstore.store.manifest import SPANS, Manifest, Segment
 
 FORMAT_VERSION = 2  # a store that uses nothing of it stays at 1, which earlier releases read
 CORPUS_MANIFEST = "corpus/manifest.json"
@@ -50,10 +51,17 @@ def read_manifest(files: Files) -> Manifest:
         raise UnfinishedStoreError(
             f"{files.location} has no {CORPUS_MANIFEST}. Run the extract command again, with its --data."
         )
-    manifest = Manifest.of(files.read_document(CORPUS_MANIFEST))
+    manifest = Manifest(*files.read_document(CORPUS_MANIFEST, _parse_manifest))
     if manifest.identity != identity:
         raise files.damaged(CORPUS_MANIFEST, "describes another corpus than zarr.json")
     return manifest
+
+
+@lru_cache(maxsize=2)
+def _parse_manifest(document: bytes) -> tuple[str, tuple[Segment, ...]]:
+    """Every query reads the manifest anew, and after hundreds of appends parsing it is most of a small query's time."""
+    manifest = Manifest.of(content_of(document))
+    return manifest.name, manifest.segments
 
 
 def require_store_or_nothing(files: Files) -> None:

@@ -9,6 +9,7 @@ from actstore.messages import DamagedStoreError, UnfinishedStoreError
 from actstore.store.files import Files, Location
 from actstore.store.locks import model_lock
 from actstore.store.manifest import Manifest
+from actstore.store.merging import damaged_merged_files
 from actstore.store.plan import ModelPlan, read_plan, stored_labels
 from actstore.store.records import PartitionRecord, planned_points, read_record, with_rows, write_record
 from actstore.store.root import read_identity, read_manifest
@@ -53,6 +54,10 @@ def verify_store(store: Location, *, repair: bool = False) -> Verification:
     for label in labels:
         with model_lock(store_files, label) if repair else nullcontext(store_files) as files, _noting(found):
             _verify_model(files, read_plan(files, label), manifest, found, repair)
+    for path in damaged_merged_files(store_files) if manifest else ():
+        found.problems.append(f"{path} fails its checksum, so the tables that it merges are slower to read.")
+        if repair:
+            store_files.delete(path)
     return found
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from actstore.compute.checksums import checksum
-from actstore.corpus.tables import same_values
+from actstore.corpus.tables import MESSAGE_PART, same_values
 from actstore.messages import ActstoreError, require_choice
 from actstore.store.files import Files, Location, encode_table
 from actstore.store.locks import corpus_lock, model_lock
 from actstore.store.manifest import Manifest
+from actstore.store.merging import merge_small_segments
 from actstore.store.plan import Component, ModelPlan, ModelSegment, Recipe, read_plan, stored_labels
 from actstore.store.records import read_record_or_nothing, record_path, write_record
 from actstore.store.root import FORMAT_VERSION, raise_format, read_identity, read_root
@@ -74,7 +75,7 @@ def has_tables(files: Files, plan: ModelPlan, index: int, tables: Tables) -> boo
     """Whether these are the tables that a segment was made with. A lost one is known by its checksum alone."""
 
     def is_stored(name: str, table: pd.DataFrame) -> bool:
-        forms = table, table.drop(columns="message_part", errors="ignore")  # which the first release did not have
+        forms = table, table.drop(columns=MESSAGE_PART, errors="ignore")  # which the first release did not have
         if files.exists(plan.table_path(name, index)):
             stored = plan.read_table(files, name, index)
             return any(same_values(form, stored) for form in forms)
@@ -136,3 +137,4 @@ def remove_model(store: Location, model: str) -> None:
     folders = [name for name in files.names_in("models") if name != "zarr.json"]
     with model_lock(files, require_choice("model", model, folders)) as locked:
         remove_model_files(locked, model)
+    merge_small_segments(files)

@@ -17,17 +17,39 @@ from actstore.store.chunks import BLOSC
 from actstore.store.files import Files
 from actstore.store.manifest import Manifest
 from actstore.store.plan import Component, ModelPlan
+from actstore.store.root import read_manifest
 
 _MOST_CHUNK_ROWS = 1 << 22
 _GROWING_CHUNK_ROWS = 1 << 17  # an append writes the last one again
 
 
 def write_tree(files: Files, plan: ModelPlan, manifest: Manifest) -> None:
-    """Where it is missing or differs. Of several segments, only the rows beyond the declared ones are seen to."""
-    first_row = min(declared_rows(files, plan), plan.n_rows) if len(plan.segments) > 1 else 0
+    """Write missing or changed Zarr metadata. After an append, write coordinates only for the new rows.
+
+    Plain xarray must not see the rows of an append before actstore does, so until it is committed nothing is written.
+    """
+    if len(plan.segments) > 1 and plan.within(read_manifest(files)) != plan:
+        return
+    declared = declared_rows(files, plan)
+    first_row = min(declared, plan.n_rows) if len(plan.segments) > 1 else 0
+    if declared != plan.n_rows:
+        _withdraw_coordinates(files, plan)
     for path, data in render_tree(files, plan, manifest, first_row):
         if not has_file(files, path, data):
             files.write(path, data)
+
+
+def _withdraw_coordinates(files: Files, plan: ModelPlan) -> None:
+    """Undeclare the coordinates that are about to change in length.
+
+    Each array has a file of its own, and xarray refuses a group whose arrays disagree about the number of rows.
+    """
+    for component in plan.components:
+        with suppress(DamagedStoreError, ValueError, KeyError, TypeError):
+            group = json.loads(files.read(f"{plan.folder}/{component}/zarr.json"))
+            for name, array in group["consolidated_metadata"]["metadata"].items():
+                if array["dimension_names"] == ["token"] and array["shape"] != [plan.n_rows]:
+                    files.delete(f"{plan.folder}/{component}/{name}/zarr.json")
 
 
 def has_file(files: Files, path: str, data: bytes) -> bool:
@@ -45,7 +67,10 @@ def declared_rows(files: Files, plan: ModelPlan) -> int:
 
 
 def render_tree(files: Files, plan: ModelPlan, manifest: Manifest, first_row: int = 0) -> Iterator[tuple[str, bytes]]:
-    """Every Zarr file of a model but its shards, and the coordinates before `first_row`. Groups come last."""
+    """Yield every Zarr file of a model but its shards, and the coordinates before `first_row`.
+
+    The values are declared before their coordinates, and groups last.
+    """
     size, coordinates_of = _chunk_rows(plan), _coordinates(files, plan, manifest)
     dtypes = {}
     for chunk, rows in enumerate(blocks(plan.n_rows, size)):
@@ -54,7 +79,8 @@ def render_tree(files: Files, plan: ModelPlan, manifest: Manifest, first_row: in
                 data, dtypes[name] = _encoded(np.pad(column, (0, size - len(column)))), column.dtype
                 yield from ((f"{plan.folder}/{component}/{name}/c/{chunk}", data) for component in plan.components)
     declared = _declare(plan, dtypes)
-    for path in sorted(declared, key=lambda path: -path.count("/")):
+    of_values = {f"{name}/{component.array_name}/zarr.json" for name, component in plan.components.items()}
+    for path in sorted(declared, key=lambda path: (path not in of_values, -path.count("/"))):
         yield f"{plan.folder}/{path}", declared[path].to_bytes()
 
 
@@ -65,17 +91,19 @@ def _chunk_rows(plan: ModelPlan) -> int:
 def _coordinates(files: Files, plan: ModelPlan, manifest: Manifest) -> Callable[[slice], pd.DataFrame]:
     """For runs of rows that are asked for in order."""
     held: dict[int, pd.DataFrame] = {}
+    table = plan.table(manifest, "rows")
+    groups = manifest.groups(range(len(plan.segments)))
+    starts = [plan.first_rows[group.start] for group in groups]
 
     def between(rows: slice) -> pd.DataFrame:
         nonlocal held
-        first, last = np.searchsorted(plan.first_rows, [rows.start, rows.stop - 1], side="right") - 1
-        held = {index: held[index] if index in held else read(index) for index in range(first, last + 1)}
-        starts = {index: plan.first_rows[index] for index in held}
-        return pd.concat(table[max(rows.start - starts[n], 0) : rows.stop - starts[n]] for n, table in held.items())
+        first, last = np.searchsorted(starts, [rows.start, rows.stop - 1], side="right") - 1
+        held = {index: held[index] if index in held else read(groups[index]) for index in range(first, last + 1)}
+        return pd.concat(part[max(rows.start - starts[n], 0) : rows.stop - starts[n]] for n, part in held.items())
 
-    def read(index: int) -> pd.DataFrame:
-        table = plan.read_table(files, "rows", index).drop(columns=["item", "token"])
-        return shifted(table, text=int(manifest.first_texts[index]))
+    def read(group: range) -> pd.DataFrame:
+        rows = table.read_merged(group, None, files.read_table, files.read).drop(columns=["item", "token"])
+        return shifted(rows, text=int(manifest.first_texts[group.start]))
 
     return between
 

@@ -12,6 +12,7 @@ from actstore.corpus.tables import (
     PROMPT_ID,
     RANGE_COLUMNS,
     REPLY_ID,
+    SOURCE_ADDITION,
     SOURCE_ROW,
     TARGET_SPANS,
     TARGET_WORDS,
@@ -24,8 +25,17 @@ from actstore.messages import unknown_choice
 from actstore.tasks import edges, morphology
 from actstore.tasks.examples import Examples, Extents
 
-Builder = Callable[[], Examples]
-_NOT_LABELS = {*RANGE_COLUMNS, "form", "split", "sent_id", "sentence", "dep_head", "document", SOURCE_ROW}
+_NOT_LABELS = {
+    *RANGE_COLUMNS,
+    "form",
+    "split",
+    "sent_id",
+    "sentence",
+    "dep_head",
+    "document",
+    SOURCE_ROW,
+    SOURCE_ADDITION,
+}
 _TYPES = ("regression", "class")
 _NEEDS = {
     "upos": "CoNLL-U with a UPOS column",
@@ -42,40 +52,67 @@ _NEEDS = {
 
 
 @dataclass(frozen=True)
+class Definition:
+    """How a task's examples are made from any corpus that has what they need."""
+
+    build: Callable[[Corpus], Examples]
+    columns: Collection[str] = ()  # the annotations of texts or words that it reads
+    spans: Collection[str] = ()  # and the tables of spans
+    is_sampled: bool = False  # its examples are drawn at random over the whole corpus, so no part can be built alone
+
+    @classmethod
+    def of_every(cls, unit: str, label: str) -> "Definition":
+        """Define a task of every `word` or `text`, all with one label."""
+        return cls(partial(Examples.of_every, unit=unit, label=label))
+
+
+@dataclass(frozen=True)
 class Task:
     name: str  # as results spell it, with any variant or type
     typed: str | None
-    build: Builder
+    definition: Definition
+    corpus: Corpus  # the one that it was found in
 
     @property
     def untyped(self) -> str:
         return self.name.removesuffix(f":{self.typed}")
 
+    def build(self) -> Examples:
+        return self.definition.build(self.corpus)
 
-def available_tasks(corpus: Corpus) -> dict[str, Builder]:
-    """Later entries replace earlier ones of the same name: the most specific annotation wins."""
-    words, spans = corpus.words, corpus.spans
-    tasks: dict[str, Builder] = {}
+
+def available_tasks(corpus: Corpus) -> dict[str, Definition]:
+    """Find the tasks from the names of a corpus's columns and tables. Of two with one name, the more specific wins."""
+    words = set(corpus.words)
+    spans = corpus.spans
+    tasks: dict[str, Definition] = {}
     not_labels = {*_NOT_LABELS, *((REPLY_ID, PROMPT_ID) if TOKEN_IDS in spans else ())}
-    tasks |= {name: partial(_text_column, corpus, name) for name in corpus.texts if name not in not_labels}
-    tasks |= {name: partial(_word_column, corpus, name) for name in words if name not in _NOT_LABELS}
-    if {"upos", "lemma"} <= set(words):
-        tasks["lemma"] = partial(morphology.lemma, corpus)
-        if {"Number", "Degree", "Tense"} & set(words):
-            tasks["inflection"] = partial(morphology.inflection, corpus)
-    if {"dep_head", "deprel"} <= set(words):
-        tasks |= {"deprel": partial(edges.deprel, corpus), "deprel:subtree": partial(edges.deprel_subtree, corpus)}
+    for name in corpus.texts:
+        if name not in not_labels:
+            tasks[name] = Definition(partial(_text_column, name=name), [name])
+    for name in corpus.words:
+        if name not in _NOT_LABELS:
+            tasks[name] = Definition(partial(_word_column, name=name), [name])
+    if {"upos", "lemma"} <= words:
+        tasks["lemma"] = Definition(morphology.lemma, ["upos", "lemma"])
+        if {"Number", "Degree", "Tense"} & words:
+            tasks["inflection"] = Definition(morphology.inflection, ["upos", "lemma", *morphology.FEATURES])
+    if {"dep_head", "deprel"} <= words:
+        tasks["deprel"] = Definition(edges.deprel, ["dep_head", "deprel"])
+        tasks["deprel:subtree"] = Definition(edges.deprel_subtree, ["dep_head", "deprel"])
     if "ner" in spans:
-        tasks["ner:negatives"] = partial(edges.ner_with_negatives, corpus)
+        tasks["ner:negatives"] = Definition(edges.ner_with_negatives, spans=["ner"], is_sampled=True)
         if "entity" in spans["ner"]:
-            tasks["coref"] = partial(edges.coref, corpus)
+            tasks["coref"] = Definition(edges.coref, spans=["ner"], is_sampled=True)
     for name, table in spans.items():
         if name in (TARGET_WORDS, TARGET_SPANS):
-            tasks |= {column: partial(_targets, corpus, name, column) for column in table if column not in _NOT_LABELS}
+            for column in table:
+                if column not in _NOT_LABELS:
+                    tasks[column] = Definition(partial(_targets, table=name, column=column), spans=[name])
         elif name not in OF_READING:
-            tasks[name] = partial(Examples.of_spans, corpus, table)
+            tasks[name] = Definition(partial(_spans, name=name), spans=[name])
             if name in ("srl", "spr", EDGES) and "start2" in table:
-                tasks[f"{name}:argument"] = partial(_argument_alone, corpus, name)
+                tasks[f"{name}:argument"] = Definition(partial(_argument_alone, name=name), spans=[name])
     if EDGES in spans and "start2" in spans[EDGES]:
         labels = set(spans[EDGES]["label"].unique())
         if labels <= {"0", "1"} or all(parse_set(label) is not None for label in labels):
@@ -92,7 +129,7 @@ def find_task(corpus: Corpus, typed_name: str) -> Task:
     if found not in tasks:
         needs = _NEEDS.get(name.lower().partition(":")[0]) if name.lower().partition(":")[0] not in tasks else None
         raise unknown_choice("task", name, sorted(tasks), f"{name} needs {needs}." if needs else "")
-    return Task(f"{found}:{typed}" if typed else found, typed, tasks[found])
+    return Task(f"{found}:{typed}" if typed else found, typed, tasks[found], corpus)
 
 
 def plain_task_name(name: str, known: Collection[str]) -> str:
@@ -117,6 +154,10 @@ def _targets(corpus: Corpus, table: str, column: str) -> Examples:
         return examples
     words, _ = corpus.words_in(examples.text, examples.parts[0].start, examples.parts[0].end)
     return replace(examples, parts=(Extents.of_words(corpus, words),), anchor=words)
+
+
+def _spans(corpus: Corpus, name: str) -> Examples:
+    return Examples.of_spans(corpus, corpus.spans[name])
 
 
 def _argument_alone(corpus: Corpus, name: str) -> Examples:

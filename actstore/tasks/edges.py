@@ -28,7 +28,8 @@ def deprel_subtree(corpus: Corpus) -> Examples:
     words, ancestors = np.flatnonzero(heads >= 0), heads[heads >= 0]
     while len(words):
         if (cyclic := words[words == ancestors]).size:
-            raise ActstoreError(f"The dependency tree of text {corpus.words['text'].iloc[cyclic[0]]} has a cycle.")
+            text = corpus.first_text + corpus.words["text"].iloc[cyclic[0]]
+            raise ActstoreError(f"The dependency tree of text {text} has a cycle.")
         np.minimum.at(first, ancestors, words)
         np.maximum.at(last, ancestors, words)
         words, ancestors = words[heads[ancestors] >= 0], heads[ancestors][heads[ancestors] >= 0]

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from actstore.corpus.tables import as_strings, parse_set, spell_number, spell_set
+from actstore.corpus.tables import NUMBER, as_strings, parse_set, spell_number, spell_set
 from actstore.messages import ActstoreError
 
 MOST_NUMERIC_CLASSES = 20
+_MOST_CHARACTERS_SHOWN = 60
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,27 @@ class Labels:
     @classmethod
     def of(cls, task: str, columns: Sequence[Any], typed: str | None) -> Labels:
         """The labels of one or more corpora, end to end. `typed` is `regression` or `class` where the user said."""
+        task = task.removesuffix(f":{typed}")
+        if any(holds_vectors(column) for column in columns):
+            raise ActstoreError(
+                f"{task} holds lists of numbers, such as vectors, and a probe predicts one number or class. "
+                "Give each number a column of its own."
+            )
         if typed == "regression":
             return cls("number", [], np.concatenate([_numbers(task, column) for column in columns]))
         spelt = union_categoricals([_strings(task, column, typed) for column in columns]).remove_unused_categories()
         sets = [parse_set(label) for label in spelt.categories]
         if typed is None and sets and all(members is not None for members in sets):
             names = sorted({name for members in sets for name in members or ()})
-            table = np.array([[name in (members or ()) for name in names] for members in sets], bool)
+            places = {name: place for place, name in enumerate(names)}
+            table = np.zeros((len(sets), len(names)), bool)
+            for row, members in enumerate(sets):
+                table[row, [places[name] for name in members or ()]] = True
             return cls("set", names, table[spelt.codes])
         is_set = np.array([members is not None for members in sets])
         if typed is None and is_set[spelt.codes].mean() > 0.5:
             raise ActstoreError(
-                f"{task} holds lists of labels, but also {spelt.categories[~is_set][0]!r}. "
+                f"{task} holds lists of labels, but also {_shortened(spelt.categories[~is_set][0])}. "
                 f"Write every cell as a list, or probe {task}:class to treat each as a class."
             )
         names = sorted(spelt.categories)
@@ -62,6 +72,20 @@ def looks_continuous(column: Any) -> bool:
     return bool(numeric.sum() > max(MOST_NUMERIC_CLASSES, 0.8 * len(numeric)))
 
 
+def holds_vectors(column: Any) -> bool:
+    """Tell from its first few values whether a column holds lists of measurements, as opposed to sets of labels."""
+    if not isinstance(column, pd.Categorical):
+        return False
+    sets = [parse_set(label) for label in column.categories[:MOST_NUMERIC_CLASSES].tolist()]
+    members = {member for of_cell in sets for member in of_cell or ()}
+    are_numbers = all(NUMBER.fullmatch(member) for member in members)
+    return len(members) > MOST_NUMERIC_CLASSES and are_numbers and any("." in member for member in members)
+
+
+def _shortened(label: str) -> str:
+    return repr(label if len(label) <= _MOST_CHARACTERS_SHOWN else label[:_MOST_CHARACTERS_SHOWN] + "…")
+
+
 def _strings(task: str, column: Any, typed: str | None) -> pd.Categorical:
     if typed is None and looks_continuous(column):
         raise ActstoreError(
@@ -78,7 +102,7 @@ def _numbers(task: str, column: Any) -> np.ndarray:
     numbers = np.asarray(pd.to_numeric(column.categories, errors="coerce"), np.float64)
     if len(unreadable := column.categories[~np.isfinite(numbers)]):
         raise ActstoreError(
-            f"{task}:regression needs numbers, but {task} holds {unreadable[0]!r}. "
+            f"{task}:regression needs numbers, but {task} holds {_shortened(unreadable[0])}. "
             "Write numbers with a decimal point and no other marks, and leave a cell empty where there is none."
         )
     return numbers[column.codes]

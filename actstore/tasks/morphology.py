@@ -8,6 +8,7 @@ import pandas as pd
 from actstore.corpus.tables import Corpus, repeated
 from actstore.tasks.examples import Examples
 
+FEATURES = ("Number", "Degree", "Tense", "Person")  # those that `inflection` reads
 _APOSTROPHES = "'’ʼ"
 
 
@@ -41,7 +42,7 @@ def _content_words(corpus: Corpus) -> np.ndarray:
     keep = corpus.words["upos"].isin(["NOUN", "VERB", "ADJ"]).to_numpy()
     for name in ("form", "lemma"):
         column = corpus.words[name].array
-        keep = keep & np.array([_is_spelt_in_letters(value) for value in column.categories])[column.codes]
+        keep = keep & np.array([_is_spelt_in_letters(value) for value in column.categories], bool)[column.codes]
     return np.flatnonzero(keep)
 
 

@@ -15,11 +15,12 @@ from actstore.tasks.labels import Labels, looks_continuous
 _MOST_LABELS_LISTED = 100
 
 
-def describe_tasks(corpus: Corpus) -> dict[str, Any]:
+def describe_tasks(corpus: Corpus, outline: Corpus | None = None) -> dict[str, Any]:
+    """Describe each task. If an `outline` names all the columns, `corpus` needs only those that tasks read."""
     tasks = {}
-    for name, build in available_tasks(corpus).items():
+    for name, definition in available_tasks(outline or corpus).items():
         with suppress(ActstoreError):  # such as coreference where texts are single sentences
-            examples = build()
+            examples = definition.build(corpus)
             if len(examples := examples.take(np.flatnonzero(examples.is_labelled))):
                 typed = "regression" if looks_continuous(examples.labels) else None
                 tasks[f"{name}:{typed}" if typed else name] = _describe(

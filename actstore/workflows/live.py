@@ -24,8 +24,9 @@ from actstore.probes.fitting.problem import Prediction
 from actstore.probes.saved import SavedProbe
 from actstore.probes.using.tables import Scoring
 from actstore.query.features import HeldRows, LayerFeatures, Subset
+from actstore.query.segments import Tables
 from actstore.query.selection import HeadChoice
-from actstore.query.source import PoolingLayer, Tables
+from actstore.query.source import PoolingLayer
 from actstore.store.plan import ModelPlan
 from actstore.store.provenance import Provenance
 from actstore.tasks.examples import Examples

@@ -19,8 +19,10 @@ from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.records import ProbeRecord
 from actstore.probes.saved import SavedProbe, load_probe, predicting_from, settings_of_model, stored_model
 from actstore.probes.using.tables import Scoring
+from actstore.query.segments import SegmentTables
 from actstore.query.source import Source
 from actstore.query.store import Store, source_of
+from actstore.query.where import parse_where
 from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.results.folder import require_no_result_at
@@ -75,9 +77,11 @@ def score(
         )
     about, scoring = results.record, Scoring(results.record, unit, aggregate, where)
     if source := _store_in(data):
-        corpus, plan = source.corpus(), stored_model(source, about)
+        plan = stored_model(source, about)
+        tables = SegmentTables.for_model(source, plan, parse_where(plan.recipe.where, where))
+        corpus = tables.corpus()
         _require_same_kind_of_text(about, corpus)
-        table = scoring.table(source, plan, scoring.examples_in(corpus), predicting_from(results, source, plan))
+        table = scoring.table(tables, plan, scoring.examples_in(corpus), predicting_from(results, source, plan))
     else:
         corpus, table = _score_new_text(results, data, scoring, model, settings)
     notify(f"Scored with {about.probe} for {about.task} on {about.model}, layer {about.layer}.")

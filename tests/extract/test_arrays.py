@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 from scipy import sparse
 
@@ -72,3 +73,15 @@ def test_an_array_is_known_by_its_values(opened, store):
     ):
         with pytest.raises(ActstoreError, match=message):
             add_activations(values, store, **like | options)
+
+
+@pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr"])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors_are_stored_sparse(layout, tmp_path):
+    features = torch.stack([torch.eye(2, 8), 2 * torch.eye(2, 8).flip(1)])
+    forms = {"one": getattr(features[0], layout)(), "stacked": getattr(features, layout)()}
+    forms["listed"] = [getattr(layer, layout)() for layer in features]
+    for name, values in forms.items():
+        opened = add_activations(values, tmp_path / name, name="sae", data=["a", "b"], unit="text")
+        np.testing.assert_array_equal(opened.select()[0], features[: 1 if name == "one" else 2])
+        assert opened.info()["models"]["sae"]["components"]["resid"]["sparse"]

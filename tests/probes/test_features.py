@@ -9,10 +9,9 @@ import pytest
 from actstore.compute.arrays import array_backend
 from actstore.extract import extract_activations
 from actstore.probes import Selection
-from actstore.probes.data.sample import Sample
+from actstore.probes.data.pieces import sample_for
 from actstore.probes.data.sites import choose_sites
 from actstore.query.store import source_of
-from actstore.tasks.catalogue import find_task
 from tests.support.data import conllu
 from tests.support.models import Plain, relative_error
 
@@ -41,7 +40,7 @@ CASES = {  # the file, the task, and the words and pooling of each part of its l
 def features(store, task, **selection):
     source = source_of(store)
     site = choose_sites(source, Selection(**selection))[0]
-    subset = Sample.of(task, find_task(source.corpus(), task).build(), source, site.plan, selection.get("where"))
+    subset = sample_for(source, site.plan, task, selection.get("where"), "test")[1]
     subset = subset.rows_in(source, site.plan, selection.get("pool"))
     with array_backend(None) as backend:
         layers = site.features([(source, site.plan)], site.layers)

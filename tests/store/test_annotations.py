@@ -1,12 +1,13 @@
+import numpy as np
 import pandas as pd
 import pytest
 
 from actstore import ActstoreError, open_store
 from actstore.corpus import load_corpus
-from actstore.extract import extract_activations
+from actstore.extract import add_activations, extract_activations
 from actstore.query.store import source_of
 from actstore.store import annotate
-from tests.support.data import conllu, snapshot, spans_of
+from tests.support.data import conllu, snapshot, spans_of, text_store
 
 TREEBANK = conllu(
     ["# newdoc", "# sent_id = a", "1|Hi|hi|INTJ;SpaceAfter=No", "2|!|!|PUNCT"],
@@ -87,3 +88,22 @@ def test_a_repeated_command_keeps_corrections_and_a_changed_file_replaces_them(t
     assert moods_after_extracting("x") == ["x", "corrected"]
     assert snapshot(store) == before
     assert moods_after_extracting("z") == ["z", "y"]
+
+
+def test_a_number_keeps_one_spelling_when_a_stray_word_makes_its_column_text(store, write, notices):
+    stored = write("stored.csv", "text,size\na,1.50\nb,2.50\nc,3.50\nd,2.50\ne,\nf,\n")
+    add_activations(np.zeros((6, 2), np.float32), store, name="m", data=stored, unit="text")
+    annotate(store, write("first.csv", "text,size\na,1.50\nb,2.50\ne,absent\n"))
+    annotate(store, write("second.csv", "text,size\nd,2.50\ne,absent\nf,3.50\n"))
+    assert open_store(store).texts["size"].tolist() == ["1.5", "2.5", "3.5", "2.5", "absent", "3.5"]
+    assert "Kept the stored values" not in notices.text
+
+
+@pytest.mark.filterwarnings("error::pandas.errors.PerformanceWarning")
+def test_many_columns_are_added_and_replaced_without_a_warning(store):
+    texts = text_store(store, np.zeros((4, 2))).texts[["text"]]
+    for shift in (0, 1):
+        columns = pd.DataFrame(np.arange(600).reshape(4, 150) + shift).add_prefix("v")
+        annotate(store, texts.join(columns), replace=True)
+    add_activations(np.zeros((4, 2), np.float32), store, name="m", data=texts.join(columns + 1), unit="text")
+    assert open_store(store).texts["v149"].tolist() == [151, 301, 451, 601]

@@ -99,3 +99,15 @@ def test_inflection_words_of_gum(corpora):
     table = pd.DataFrame({"form": examples.forms(), "lemma": examples.labels}).astype(str)
     in_ascii = table[table["form"].str.isascii() & table["lemma"].str.isascii()]
     assert (len(in_ascii), in_ascii["lemma"].nunique()) == (35269, 6442)
+
+
+def test_a_column_of_vectors_is_no_task_and_says_so_briefly():
+    vectors = np.random.default_rng(0).normal(size=(30, 50)).tolist()
+    corpus = load_corpus(
+        pd.DataFrame({"text": list(map(str, range(30))), "voxels": vectors, "tags": [[1, 2], [3]] * 15})
+    )
+    assert list(describe_tasks(corpus)) == ["tags"]
+    with pytest.raises(ActstoreError, match=r"^voxels holds lists of numbers.{,200}$"):
+        Labels.of("voxels:regression", [corpus.texts["voxels"].array], "regression")
+    with pytest.raises(ActstoreError, match=r"^tags:regression needs numbers, but tags holds"):
+        Labels.of("tags:regression", [corpus.texts["tags"].array], "regression")

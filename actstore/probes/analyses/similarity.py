@@ -19,9 +19,9 @@ from actstore.figures.drawing import Plot, heatmap, panels
 from actstore.figures.listing import Listing, number
 from actstore.groups import blocks
 from actstore.messages import ActstoreError, notify
+from actstore.probes.data.pieces import sample_for
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.data.splits import random_for
-from actstore.probes.fitting.by_layer import sample_for
 from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
 from actstore.probes.fitting.moments import add_outer
 from actstore.probes.fitting.passes import origin_of
@@ -162,7 +162,8 @@ class Similarity(Analysis[_Pair]):
         sites = choose_sites(source, settings)
         if any(site.each_head for site in sites):
             raise ActstoreError("compare takes heads side by side or their mean, not --heads each.")
-        tasks, samples = zip(*(sample_for(source, site, settings, self.name) for site in sites), strict=True)
+        chosen = (sample_for(source, site.plan, settings.task, settings.where, self.name) for site in sites)
+        tasks, samples = zip(*chosen, strict=True)
         if len({sample.digest for sample in samples}) > 1:
             raise ActstoreError(
                 "These models were extracted with other filters or units. Choose like ones with --model."

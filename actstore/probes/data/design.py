@@ -13,14 +13,18 @@ from actstore.corpus.segmenting import WordRules
 from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, TOKEN_IDS, digest_of, map_categories, repeated
 from actstore.groups import linked
 from actstore.messages import ActstoreError, notify, require_choice
+from actstore.probes.data.reading import read_sample
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.splits import Fold, random_for, split_examples
 from actstore.probes.data.stores import HeldOut, Stores
 from actstore.probes.data.unseen import without_unseen_in_splits, without_unseen_in_store
 from actstore.probes.settings import ProbeSettings
+from actstore.query.segments import first_words, outline_of
 from actstore.store.plan import ModelPlan
 from actstore.tasks.catalogue import Task, find_task
 from actstore.tasks.labels import Labels
+
+_WORDS_FOR_RULES = 500_000  # enough to show how a corpus was split into words
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +39,8 @@ class TaskData:
 
     @classmethod
     def of(cls, stores: Stores, name: str, plan: ModelPlan, settings: ProbeSettings) -> TaskData:
-        task = find_task(stores.probed.corpus(), name)
-        probed = Sample.of(task.name, task.build(), stores.probed, plan, settings.where)
+        task = find_task(outline_of(stores.probed), name)
+        probed = read_sample(stores.probed, task.name, task.definition, plan, settings.where, settings.group_by)
         uses_given_splits = settings.split_by in (None, "given") and not settings.folds
         probed = without_unseen_in_splits(task, probed, uses_given_splits).frequent(task.name, settings.min_count)
         probed_labels = Labels.of(task.name, [probed.examples.labels], task.typed)
@@ -44,7 +48,7 @@ class TaskData:
         negative = next((label for label in probed_labels.names if label != positive), "")
         samples = [probed]
         for other in stores.others:
-            sample = other.sample(task, probed.examples, plan, settings.where, negative)
+            sample = other.sample(task, probed.examples, plan, settings, negative)
             _check_labels(task, probed_labels, Labels.of(task.name, [sample.examples.labels], task.typed), other.name)
             if probed_labels.kind == "class" and not other.calibrates:
                 sample = without_unseen_in_store(task, sample, probed_labels.names, other.name)
@@ -62,7 +66,9 @@ class TaskData:
 
     @cached_property
     def word_rules(self) -> WordRules | None:
-        return WordRules.of(self.samples[0].examples.corpus)
+        sample = self.samples[0]
+        corpus = first_words(sample.origin.source, _WORDS_FOR_RULES) if sample.origin else sample.examples.corpus
+        return WordRules.of(corpus)
 
     @cached_property
     def store(self) -> np.ndarray:
@@ -79,14 +85,18 @@ class TaskData:
 
     @cached_property
     def text_strings(self) -> np.ndarray:
-        """A number for each example's text, the same for identical texts."""
+        """A number for each example's text, the same for identical texts.
+
+        Splits are drawn in the order of these numbers, which is that of each text's first copy in its store.
+        """
         texts = [sample.examples.corpus.texts["text"] for sample in self.samples]
-        codes = np.split(
-            pd.factorize(pd.concat(texts))[0], np.cumsum([len(of_store) for of_store in texts[:-1]], dtype=int)
-        )
-        return np.concatenate(
-            [of_store[sample.examples.text] for of_store, sample in zip(codes, self.samples, strict=True)]
-        )
+        codes = pd.factorize(pd.concat(texts))[0]
+        stores = np.repeat(np.arange(len(texts)), [len(of_store) for of_store in texts])
+        first_copies = np.concatenate([sample.first_copies() for sample in self.samples])
+        numbers = np.empty_like(codes)
+        order = np.lexsort([first_copies, stores])
+        numbers[order] = pd.factorize(codes[order])[0]
+        return np.concatenate([numbers[stores == n][sample.examples.text] for n, sample in enumerate(self.samples)])
 
     @cached_property
     def digest(self) -> str:
@@ -100,7 +110,7 @@ class TaskData:
         column = self.group_by
         numbered: list[np.ndarray] = []
         for sample in self.samples:
-            groups = sample.examples.text.astype(np.int64)
+            groups = sample.texts.astype(np.int64)
             if column and (values := _column_if_there(sample, column, required=not numbered)) is not None:
                 groups = np.where(values == "", groups + len(values.categories), pd.factorize(values)[0])
             numbered.append(groups + (numbered[-1].max() + 1 if numbered else 0))
@@ -143,7 +153,7 @@ class Design:
         splits = split_examples(
             data.samples[0].column("split"),
             (groups if settings.group_by else together)[is_probed],
-            stores.probed.manifest().additions_of(data.samples[0].examples.text),
+            stores.probed.manifest().additions_of(data.samples[0].texts),
             replace(data.labels, values=data.labels.values[is_probed]),
             settings,
             seed,

@@ -2,125 +2,170 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import digest_of
 from actstore.groups import Groups, blocks
-from actstore.messages import notify
+from actstore.messages import notify, without_notices
+from actstore.probes.data.filters import no_examples
+from actstore.probes.data.reading import read_sample
 from actstore.probes.data.sample import Sample
 from actstore.query.contexts import text_strings
 from actstore.query.features import BLOCK_ROWS, Pooling, Subset
-from actstore.query.segments import look_up
-from actstore.query.selection import choose_pool, default_unit, units_in_segment
+from actstore.query.segments import look_up, outline_of
+from actstore.query.selection import StoredUnits, UnitChoice, default_unit
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
-from actstore.tasks.examples import Examples
+from actstore.tasks.catalogue import Definition, find_task
+
+Rows = tuple[Subset, np.ndarray]  # examples that have a vector, and a number for each that `Population` knows it by
 
 
-class Piece(Protocol):
+@dataclass(frozen=True)
+class Piece:
     """Small enough to send to a worker."""
 
-    def load(self) -> tuple[Subset, np.ndarray]:
-        """Its examples that have a vector, and a number for each that `Population` knows it by."""
+    load: Callable[[], Rows]
+
+    @classmethod
+    def holding(cls, subset: Subset, numbers: np.ndarray) -> Piece:
+        return cls(partial(_held, subset, numbers))
 
 
-class Population(Protocol):
+@dataclass(frozen=True)
+class Population:
     """All the examples whose rows an analysis takes."""
 
+    task: str  # empty for every word or text
+    pieces: list[Piece]
     examples_digest: str
     rows_digest: str
+    places: Callable[[np.ndarray], pd.DataFrame]  # gives `text`, and any `start` and `end`, of some examples
+    forms: Callable[[np.ndarray], Sequence[str]]
 
     def shared_out(self, ways: int) -> list[list[Piece]]:
-        """In at most so many shares."""
+        """Divide the pieces into at most so many shares. A single piece is cut up."""
+        if len(self.pieces) > 1 or ways == 1:
+            return [self.pieces[first::ways] for first in range(min(ways, len(self.pieces)))]
+        subset, numbers = self.pieces[0].load()
+        ways = min(ways, len(numbers) // BLOCK_ROWS)
+        if ways <= 1:
+            return [self.pieces]
+        parts = blocks(len(numbers), -(-len(numbers) // ways))
+        return [[Piece.holding(subset.take(rows), numbers[rows])] for rows in parts]
 
-    def places(self, numbers: np.ndarray) -> pd.DataFrame:
-        """`text`, and any `start` and `end` of each range."""
-
-    def forms(self, numbers: np.ndarray) -> Sequence[str]: ...
-
-
-@dataclass(frozen=True)
-class _HeldPiece:
-    subset: Subset
-    numbers: np.ndarray
-
-    def load(self) -> tuple[Subset, np.ndarray]:
-        return self.subset, self.numbers
-
-
-class HeldPopulation:
-    """A sample, which is in memory."""
-
-    def __init__(self, sample: Sample, source: Source, plan: ModelPlan, pool: str | None) -> None:
-        subset = sample.rows_in(source, plan, pool)
-        self._examples: Examples = sample.examples
-        self._numbers = np.flatnonzero(subset.has_rows)
-        if lacking := len(subset) - len(self._numbers):
-            notify(f"{lacking:,} {sample.examples.shape}s have no token in {plan.label} and are left out.")
-        self._subset = subset.take(self._numbers)
-        self.examples_digest, self.rows_digest = sample.digest, digest_of([self._subset.digest()], self._numbers)
-
-    def shared_out(self, ways: int) -> list[list[Piece]]:
-        count = len(self._numbers)
-        if (ways := min(ways, count // BLOCK_ROWS)) <= 1:
-            return [[_HeldPiece(self._subset, self._numbers)]]
-        return [[_HeldPiece(self._subset.take(rows), self._numbers[rows])] for rows in blocks(count, -(-count // ways))]
-
-    def places(self, numbers: np.ndarray) -> pd.DataFrame:
-        examples = self._examples.take(numbers)
-        return pd.DataFrame({"text": examples.text, **examples.offsets})
-
-    def forms(self, numbers: np.ndarray) -> Sequence[str]:
-        return list(self._examples.take(numbers).forms())
+    def whole_subset(self) -> Subset:
+        subsets = [piece.load()[0] for piece in self.pieces]
+        if len(subsets) == 1:
+            return subsets[0]
+        rows = Groups.joined([subset.parts[0].rows for subset in subsets])
+        return Subset((Pooling(rows, subsets[0].parts[0].pool),))
 
 
-@dataclass(frozen=True)
-class _SegmentPiece:
-    of: SegmentedPopulation
-    index: int
-
-    def load(self) -> tuple[Subset, np.ndarray]:
-        of = self.of
-        units = units_in_segment(of.source, of.plan, of.unit, of.pool, of.where, self.index).with_rows()
-        return Subset((Pooling(units.rows, units.pool),)), units.items
-
-
-class SegmentedPopulation:
-    """Every word or text of a store of several segments that passes a filter. Each is read only when it is needed."""
-
-    def __init__(self, source: Source, plan: ModelPlan, pool: str | None, where: str | None) -> None:
-        self.source, self.plan, self.where = source, plan, where
-        self.unit, self.pool = default_unit(plan), choose_pool(plan, pool)
-        manifest = source.manifest()
-        labels = [entry["checksum"] for segment in manifest.segments for entry in segment.tables.values()]
-        self.examples_digest = digest_of([manifest.state], labels if where or plan.recipe.where else [])
-        self.rows_digest = digest_of([plan.versions[-1], self.pool, where or ""])
-
-    def shared_out(self, ways: int) -> list[list[Piece]]:
-        indices = range(len(self.source.manifest().segments))
-        return [[_SegmentPiece(self, index) for index in indices[first::ways]] for first in indices[:ways]]
-
-    def places(self, numbers: np.ndarray) -> pd.DataFrame:
-        names = ["text", "start", "end"] if self.unit == "word" else ["text"]
-        return pd.DataFrame({name: self._column(name, np.dtype(np.int64), numbers) for name in names})
-
-    def forms(self, numbers: np.ndarray) -> Sequence[str]:
-        if self.unit == "word":
-            return list(self._column("form", np.dtype(object), numbers))
-        return list(text_strings(self.source, numbers))
-
-    def _column(self, name: str, dtype: np.dtype, numbers: np.ndarray) -> np.ndarray:
-        return look_up(self.source, self.plan, self.unit, name, True, dtype, numbers)
+def sample_for(
+    source: Source, plan: ModelPlan, task: str | None, where: str | None, analysis: str
+) -> tuple[str, Sample]:
+    """Give the task's name, which is empty for every word or text, and its examples that pass the filters."""
+    if not task:
+        return "", read_sample(source, analysis, Definition.of_every(default_unit(plan), "any"), plan, where)
+    found = find_task(outline_of(source), task)
+    return found.name, read_sample(source, found.name, found.definition, plan, where)
 
 
-def whole_subset(population: Population) -> Subset:
-    (pieces,) = population.shared_out(1)
-    subsets = [piece.load()[0] for piece in pieces]
-    if len(subsets) == 1:
-        return subsets[0]
-    return Subset((Pooling(Groups.joined([subset.parts[0].rows for subset in subsets]), subsets[0].parts[0].pool),))
+def population_for(
+    source: Source, plan: ModelPlan, task: str | None, pool: str | None, where: str | None, analysis: str
+) -> Population:
+    """Take a task's examples, which are held in memory, or else every word or text, which are found when needed."""
+    if task:
+        return _of_sample(*sample_for(source, plan, task, where, analysis), source, plan, pool)
+    choice = UnitChoice.of(source, plan, default_unit(plan), pool, where)
+    pieces = _pieces_of(choice, analysis)
+    digests = _digests_of(choice, analysis)
+    return Population("", pieces, *digests, partial(_places_of, choice), partial(_forms_of, choice))
+
+
+def _of_sample(task: str, sample: Sample, source: Source, plan: ModelPlan, pool: str | None) -> Population:
+    subset = sample.rows_in(source, plan, pool)
+    numbers = np.flatnonzero(subset.has_rows)
+    _mention_lacking(len(subset) - len(numbers), sample.examples.shape, plan)
+    subset = subset.take(numbers)
+
+    def places(numbers: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame({"text": sample.texts[numbers], **sample.examples.take(numbers).offsets})
+
+    def forms(numbers: np.ndarray) -> list[str]:
+        return list(sample.examples.take(numbers).forms())
+
+    rows_digest = digest_of([subset.digest()], numbers)
+    return Population(task, [Piece.holding(subset, numbers)], sample.digest, rows_digest, places, forms)
+
+
+def _pieces_of(choice: UnitChoice, analysis: str) -> list[Piece]:
+    """Make a piece of each group of segments. They are looked through once, for the notices and errors."""
+    only_piece: list[Piece] = []
+
+    def count(group: range) -> tuple[range, int, int]:
+        units = choice.in_group(group)
+        with_rows = units.with_rows()
+        only_piece[:] = [Piece.holding(*_as_rows(with_rows))]
+        return group, len(units), len(with_rows)
+
+    groups, totals, with_rows = zip(*choice.by_group(count), strict=True)
+    if not sum(totals):
+        filters = [where for where in (choice.plan.recipe.where, choice.where) if where]
+        raise no_examples(analysis, choice.source.location, filters)
+    _mention_lacking(sum(totals) - sum(with_rows), choice.unit, choice.plan)
+    return only_piece if len(groups) == 1 else [Piece(partial(_load_group, choice, group)) for group in groups]
+
+
+def _held(subset: Subset, numbers: np.ndarray) -> Rows:
+    return subset, numbers
+
+
+def _load_group(choice: UnitChoice, group: range) -> Rows:
+    with without_notices():
+        return _as_rows(choice.in_group(group).with_rows())
+
+
+def _as_rows(units: StoredUnits) -> Rows:
+    return Subset((Pooling(units.rows, units.pool),)), units.items
+
+
+def _digests_of(choice: UnitChoice, analysis: str) -> tuple[str, str]:
+    """Hash the examples and the rows. Both formulas are those of the releases, so that their results stay done."""
+    source = choice.source
+    plan = choice.plan
+    manifest = source.manifest()
+    if len(manifest.segments) == 1:
+        with without_notices():
+            held = _of_sample(*sample_for(source, plan, None, choice.where, analysis), source, plan, choice.pool)
+        return held.examples_digest, held.rows_digest
+    labels = [entry["checksum"] for segment in manifest.segments for entry in segment.tables.values()]
+    examples_digest = digest_of([manifest.state], labels if choice.where or plan.recipe.where else [])
+    return examples_digest, digest_of([plan.versions[-1], choice.pool, choice.where or ""])
+
+
+def _places_of(choice: UnitChoice, items: np.ndarray) -> pd.DataFrame:
+    names = ["text", "start", "end"] if choice.unit == "word" else ["text"]
+    return pd.DataFrame({name: _look_up(choice, name, np.int64, items) for name in names})
+
+
+def _forms_of(choice: UnitChoice, items: np.ndarray) -> list[str]:
+    return list(
+        _look_up(choice, "form", object, items) if choice.unit == "word" else text_strings(choice.source, items)
+    )
+
+
+def _look_up(choice: UnitChoice, name: str, dtype: Any, items: np.ndarray) -> np.ndarray:
+    return look_up(choice.source, choice.plan, choice.unit, name, np.dtype(dtype), items)
+
+
+def _mention_lacking(count: int, shape: str, plan: ModelPlan) -> None:
+    if count:
+        notify(f"{count:,} {shape}s have no token in {plan.label} and are left out.")

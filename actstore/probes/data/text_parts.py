@@ -9,9 +9,9 @@ import numpy as np
 from actstore.groups import Groups
 from actstore.probes.data.sample import Sample
 from actstore.query.features import Pooling, Subset
-from actstore.query.segments import table_of
-from actstore.query.selection import choose_units
-from actstore.query.source import Tables
+from actstore.query.segments import Tables
+from actstore.query.selection import choose_pool, units_in
+from actstore.query.source import Source
 from actstore.query.units import poolable_tokens
 from actstore.query.where import parse_where
 from actstore.store.plan import ModelPlan
@@ -24,16 +24,32 @@ class TextParts:
 
     @classmethod
     def of(
-        cls, sample: Sample, source: Tables, plan: ModelPlan, unit: str, pool: str | None, store: int = 0
+        cls, sample: Sample, source: Source | Tables, plan: ModelPlan, unit: str, pool: str | None, store: int = 0
     ) -> TextParts:
         """The tokens are those that pooling would take."""
-        table, where = table_of(source, plan, unit), parse_where(plan.recipe.where, sample.token_filter)
-        units = choose_units(source, plan, unit, pool, sample.token_filter).with_rows()
-        keep = poolable_tokens(table, where)[units.items] if unit == "subword" else np.ones(len(units), bool)
-        sizes = np.bincount(table["text"].to_numpy()[units.items[keep]], minlength=len(source.corpus().texts))
-        places = Groups.of_sizes(sizes, np.flatnonzero(keep)).take(sample.examples.text)
-        rows = Pooling(units.rows.take(places.members), units.pool)
-        return cls(Groups(places.offsets, units.items[places.members]), Subset((rows,), store))
+        where = parse_where(plan.recipe.where, sample.token_filter)
+        pool = choose_pool(plan, pool)
+        texts = sample.texts
+
+        def find(tables: Tables, places: np.ndarray) -> list[Groups]:
+            units = units_in(tables, plan, unit, pool, sample.token_filter).with_rows()
+            table = tables.table(plan, "tokens") if unit == "subword" else tables.corpus().words
+            rows = units.items - tables.first_item(plan, unit)
+            keep = poolable_tokens(table, where)[rows] if unit == "subword" else np.ones(len(units), bool)
+            sizes = np.bincount(table["text"].to_numpy()[rows[keep]], minlength=len(tables.corpus().texts))
+            of_texts = Groups.of_sizes(sizes, np.flatnonzero(keep)).take(
+                texts[places] - tables.first_item(plan, "text")
+            )
+            stored = units.rows.take(of_texts.members)
+            return [
+                Groups(of_texts.offsets, units.items[of_texts.members]),
+                Groups(of_texts.offsets, stored.sizes),
+                Groups(stored.offsets[of_texts.offsets], stored.members),
+            ]
+
+        # By text: its parts, how many stored rows each of those has, and those rows.
+        items, sizes, rows = sample.by_tables(source, plan, unit, find, 3)
+        return cls(items, Subset((Pooling(Groups.of_sizes(sizes.members, rows.members), pool),), store))
 
     @property
     def has_rows(self) -> np.ndarray:

@@ -11,16 +11,12 @@ import pandas as pd
 from actstore.analysis.base import Analysis, Output, Recorded, Wanted
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
-from actstore.probes.data.pieces import HeldPopulation, Population, SegmentedPopulation, whole_subset
-from actstore.probes.data.sample import Sample
+from actstore.probes.data.pieces import Population, population_for
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
 from actstore.probes.settings import RowSelection
 from actstore.query.features import LayerFeatures, Subset
-from actstore.query.selection import default_unit
 from actstore.query.source import Source
-from actstore.tasks.catalogue import find_task
-from actstore.tasks.examples import Examples
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class LayerRows:
     @property
     def subset(self) -> Subset:
         """All at once. An analysis that must suit a store of any size takes the population's pieces instead."""
-        return whole_subset(self.population)
+        return self.population.whole_subset()
 
 
 class LayerAnalysis(Analysis[LayerRows]):
@@ -58,7 +54,8 @@ class LayerAnalysis(Analysis[LayerRows]):
         (source,), wanted = self.sources, []
         maker = GroundsMaker(self.name, source, self.settings)
         for site in choose_sites(source, self.settings):
-            task, population = self._population(source, site)
+            population = self.population(source, site)
+            task = population.task
             copies, rows_used = [(source, site.plan)], {f"{site.plan.label} {task}": population.rows_digest}
             for features in site.features(copies, site.layers):
                 places = [{**place, "layer": features.layer} for place in site.places(source, task)]
@@ -71,18 +68,6 @@ class LayerAnalysis(Analysis[LayerRows]):
         spread = -(-cluster.n_workers // len(missing))
         return ((self.job(wanted.subject, cluster.gpu, spread), partial(self.output, wanted)) for wanted in missing)
 
-    def _population(self, source: Source, site: Site) -> tuple[str, Population]:
+    def population(self, source: Source, site: Site) -> Population:
         settings = self.settings
-        if source.manifest().is_segmented and not settings.task:
-            return "", SegmentedPopulation(source, site.plan, settings.pool, settings.where)
-        task, sample = sample_for(source, site, settings, self.name)
-        return task, HeldPopulation(sample, source, site.plan, settings.pool)
-
-
-def sample_for(source: Source, site: Site, settings: RowSelection, analysis: str) -> tuple[str, Sample]:
-    """The task's name, which is empty for every word or text, and its examples that pass the filters."""
-    corpus = source.corpus()
-    task = find_task(corpus, settings.task) if settings.task else None
-    examples = task.build() if task else Examples.of_every(corpus, default_unit(site.plan), "any")
-    name = task.name if task else ""
-    return name, Sample.of(name or analysis, examples, source, site.plan, settings.where)
+        return population_for(source, site.plan, settings.task, settings.pool, settings.where, self.name)

@@ -80,7 +80,7 @@ class Experiment:
         """Of the rows and examples that each fold really uses, and of what is recorded about them."""
         data = self.design.data
         positions = [digest_of([role], examples) for fold in self.rounds for role, examples in fold.positions.items()]
-        tags = [words["upos"] for sample in data.samples if "upos" in (words := sample.examples.corpus.words)]
+        tags = [column for sample in data.samples for column in sample.word_columns(lambda name: name == "upos")]
         return digest_of(
             [*(fold.digest for fold in self.rounds), *self.probe.identity], positions, data.group_values, *tags
         )

@@ -38,7 +38,7 @@ class GroundsMaker:
     ) -> None:
         self._analysis, self._selection, self._further = analysis, selection, dict(further or {})
         stores = {ANALYSED: source, **(others or {})}
-        self._stores = {name: store.manifest().described(store.read_table) for name, store in stores.items()}
+        self._stores = {name: store.manifest() for name, store in stores.items()}
         self._manifest = self._stores[ANALYSED]
         self._values: dict[tuple[int, str, str], dict[int, tuple[str, str]]] = {}
 

@@ -146,17 +146,27 @@ def record_design(folder: ResultsFolder, run: str, design: Design, validates: np
         columns = {"example": np.arange(len(split)), "split": split, "text": places.pop("text")}
         columns |= {"label": data.labels.spell(data.labels.values), "frequency": np.bincount(data.types)[data.types]}
         tables["examples"] = keyed(key, {**columns, **places})
-        corpora = {sample.examples.corpus.identity: sample.examples.corpus.texts["text"] for sample in data.samples}
-        tables["texts"] = pd.concat(
-            keyed({"run": run, "corpus_identity": identity}, {"text": np.arange(len(texts)), "string": texts})
-            for identity, texts in corpora.items()
-        )
+        tables["texts"] = _texts(folder, run, data.samples)
     folder.add(**tables)
+
+
+def _texts(folder: ResultsFolder, run: str, samples: Sequence[Sample]) -> pd.DataFrame:
+    """List the texts that the examples are in. These rows replace the run's, so those of its other tasks are kept."""
+    tables = [
+        keyed(
+            {"run": run, "corpus_identity": sample.corpus_identity},
+            {"text": sample.text_numbers, "string": sample.examples.corpus.texts["text"]},
+        )
+        for sample in samples
+    ]
+    earlier = folder.read("texts", {"run": [run], "corpus_identity": [sample.corpus_identity for sample in samples]})
+    texts = pd.concat([*tables, earlier] if len(earlier) else tables).drop_duplicates(["corpus_identity", "text"])
+    return texts.sort_values(["corpus_identity", "text"], kind="stable")
 
 
 def _places(sample: Sample) -> pd.DataFrame:
     examples, corpus = sample.examples, sample.examples.corpus
-    columns = {"text": examples.text, "corpus_identity": repeated(corpus.identity, len(examples))}
+    columns = {"text": sample.texts, "corpus_identity": repeated(sample.corpus_identity, len(examples))}
     columns |= examples.offsets
     if examples.parts:
         columns["form"] = examples.forms()

@@ -25,7 +25,7 @@ from actstore.probes.fitting.problem import Prediction
 from actstore.probes.records import ProbeRecord
 from actstore.probes.settings import AGGREGATES
 from actstore.query.features import Subset
-from actstore.query.source import Tables
+from actstore.query.segments import Tables
 from actstore.query.units import UNITS, Columns, token_strings
 from actstore.query.where import parse_where
 from actstore.store.plan import ModelPlan

@@ -23,6 +23,7 @@ from actstore.query.matching import same_model_in
 from actstore.query.selection import choose_layers
 from actstore.query.source import Layer, Source, require_segment
 from actstore.query.where import parse_where
+from actstore.store.comparing import holds_values
 from actstore.store.files import Files
 from actstore.store.inventory import Inventory
 from actstore.store.manifest import Manifest
@@ -78,6 +79,24 @@ class ModelCopy:
             ):
                 raise label_taken(files, self.label, "other tokens")
         return stored
+
+    def require_same_array_in(self, files: Files) -> None:
+        """An array has no weights to be known by, so the rows that an earlier copy wrote are compared with its own."""
+        stored = stored_plan(files, self.label)
+        if stored is None or stored.recipe.backend != "array":
+            return
+        stores = np.concatenate([np.full(len(rows), store) for store, rows in self._pieces()])
+        rows = np.concatenate([rows for _, rows in self._pieces()])
+
+        def read(readers: list[dict[int, Layer]], layer: int, some: slice) -> np.ndarray:
+            pieces = [(store, rows[some][stores[some] == store]) for store in np.unique(stores[some]).tolist()]
+            return _read(readers, layer, pieces, "float32")
+
+        for name, layer in planned_points(stored):
+            if not all((name, layer) in planned_points(plan) for plan in self._plans):
+                continue  # it came from a fuller copy of the same array
+            if not holds_values(files, stored, name, layer, partial(read, self._readers_of(name, [layer]), layer)):
+                raise label_taken(files, self.label, "other values")
 
     def write(self, files: Files, manifest: Manifest, cluster: Cluster) -> None:
         """For whoever holds the model's lock."""
@@ -172,13 +191,15 @@ class ModelCopy:
         errors = (packing_errors(plan, s.progress(plan)) for s, plan in zip(self._sources, self._plans, strict=True))
         return replace(provenance, earlier_errors=_merged(*errors), copied_from=[s.location for s in self._sources])
 
+    def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        return ((excerpt.store, excerpt.rows_in(self._plans[excerpt.store])) for excerpt in self._excerpts)
+
     def _partitions(self, size: int) -> Iterator[Pieces]:
         pieces: Pieces = []
         room = size
-        for excerpt in self._excerpts:
-            rows = excerpt.rows_in(self._plans[excerpt.store])
+        for store, rows in self._pieces():
             while len(rows):
-                pieces.append((excerpt.store, rows[:room]))
+                pieces.append((store, rows[:room]))
                 rows, room = rows[room:], room - len(rows[:room])
                 if not room:
                     yield pieces

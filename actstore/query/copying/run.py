@@ -9,7 +9,7 @@ from actstore.compute.cluster import open_cluster
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, without_repeated_notices
 from actstore.query.copying.models import ModelCopy
 from actstore.query.copying.settings import CopySettings
-from actstore.query.copying.texts import choose_excerpts, stage_excerpts
+from actstore.query.copying.texts import choose_excerpts, inherited_offers, stage_excerpts
 from actstore.query.selection import choose_models
 from actstore.query.source import FileSource
 from actstore.query.store import Store, open_store, source_of
@@ -17,6 +17,7 @@ from actstore.store.draft import Draft
 from actstore.store.files import Files, Location
 from actstore.store.incoming import staging_for
 from actstore.store.locks import model_lock
+from actstore.store.offers import COPY
 from actstore.store.root import is_store, read_manifest
 
 
@@ -42,9 +43,10 @@ def copy_store(stores: Store | Location | Iterable[Store | Location], out: Locat
             if is_store(files) and read_manifest(files).state != manifest.state:
                 raise ActstoreError(f"{files.location} holds other texts. Choose another --out.")
         draft = Draft(staging, manifest)
-        draft.offer_as("copy")
+        draft.offer_as(COPY, inherited_offers(sources, excerpts))
         for copy in copies:
             copy.require_room_in(files)
+            copy.require_same_array_in(files)
         with open_cluster(options, None) as cluster:
             for source in sources:
                 cluster.require_on_workers(source.presence_check(), source.location)
@@ -53,4 +55,5 @@ def copy_store(stores: Store | Location | Iterable[Store | Location], out: Locat
             for copy in copies:
                 with model_lock(files, copy.label) as locked:
                     copy.write(locked, draft.manifest, cluster)
+        draft.commit()
     return open_store(out)

@@ -1,21 +1,25 @@
 """Which texts of which stores a copy has, and their tables."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import PurePosixPath
 
 import numpy as np
 import pandas as pd
 
 from actstore.corpus.load import first_of_each_split
-from actstore.corpus.tables import SOURCE_STORE, as_strings, map_categories, repeated, stack_tables
+from actstore.corpus.tables import SOURCE_STORE, Corpus, as_strings, map_categories, repeated, stack_tables
 from actstore.messages import ActstoreError, with_common_notices
 from actstore.query.segments import SegmentTables, is_about_texts, passing_texts
 from actstore.query.source import Source, require_segment
 from actstore.query.units import Columns
 from actstore.query.where import Where, parse_where
+from actstore.store.files import content_of
 from actstore.store.incoming import Staging, counting_on, require_joinable
 from actstore.store.manifest import Manifest, Needed, Segment
+from actstore.store.offers import OFFERS, Records, records_for_copy
 from actstore.store.plan import ModelPlan
 
 
@@ -28,6 +32,10 @@ class Excerpt:
     index: int
     keep: np.ndarray
 
+    def corpus(self, needed: Needed | None = None) -> Corpus:
+        """Read the whole segment, with the texts that are not kept."""
+        return self.source.manifest().read_segment(self.index, self.source.read_table, needed)
+
     def rows_in(self, plan: ModelPlan) -> np.ndarray:
         """The stored rows of those texts."""
         return plan.first_rows[self.index] + np.flatnonzero(self.keep[self._table(plan, "rows", ["text"])["text"]])
@@ -35,7 +43,7 @@ class Excerpt:
     def tables_of(self, plan: ModelPlan) -> dict[str, pd.DataFrame]:
         """A model's, counting only what is kept."""
         tokens, words, rows = (self._table(plan, name) for name in ("tokens", "words", "rows"))
-        word_texts = SegmentTables(self.source, self.index, (), with_words=True).corpus().words["text"]
+        word_texts = self.corpus(Needed(words=["text"])).words["text"]
         kept = {"text": self.keep, "word": self.keep[word_texts], "subword": self.keep[tokens["text"]]}
         before = {unit: np.append(0, np.cumsum(mask)) for unit, mask in kept.items()}
 
@@ -57,7 +65,7 @@ class Excerpt:
 
 
 def choose_excerpts(sources: Sequence[Source], where: str | None, limit: int | None) -> list[Excerpt]:
-    manifests = [source.manifest().described(source.read_table) for source in sources]
+    manifests = [source.manifest() for source in sources]
     for later in range(1, len(sources)):
         for earlier in range(later):
             require_joinable(manifests[earlier], manifests[later], sources[earlier].location, sources[later].location)
@@ -65,12 +73,15 @@ def choose_excerpts(sources: Sequence[Source], where: str | None, limit: int | N
     for source, manifest in zip(sources, manifests, strict=True):
         _require_about_texts(source, manifest, parsed)
 
-    def passing(place: tuple[int, int]) -> Excerpt:
-        store, index = place
-        return Excerpt(store, sources[store], index, passing_texts(sources[store], index, conditions))
+    def passing(place: tuple[int, range]) -> list[Excerpt]:
+        store, group = place
+        firsts = manifests[store].first_texts[group.start : group.stop]
+        keeps = np.split(passing_texts(sources[store], group, conditions), firsts[1:] - firsts[0])
+        return [Excerpt(store, sources[store], index, keep) for index, keep in zip(group, keeps, strict=True)]
 
-    places = [(store, index) for store, manifest in enumerate(manifests) for index in range(len(manifest.segments))]
-    excerpts = [excerpt for excerpt in with_common_notices(passing, places) if excerpt.keep.any()]
+    places = [(store, group) for store, manifest in enumerate(manifests) for group in manifest.groups()]
+    of_groups = with_common_notices(passing, places)
+    excerpts = [excerpt for excerpt in chain.from_iterable(of_groups) if excerpt.keep.any()]
     if not excerpts:
         raise ActstoreError(f"No text passes --where {where}.")
     return excerpts if limit is None else _limited(excerpts, limit)
@@ -84,7 +95,7 @@ def stage_excerpts(staging: Staging, sources: Sequence[Source], excerpts: Sequen
         addition = excerpt.store, next(run for run in manifest.additions if excerpt.index in run)
         if last_addition and last_addition[0] != excerpt.store:
             of_other_stores = len(segments)
-        corpus = manifest.read_segment(excerpt.index, excerpt.source.read_table)
+        corpus = excerpt.corpus()
         if not excerpt.keep.all():
             corpus = corpus.keep_texts(excerpt.keep).without_unused_values()  # a colleague gets no trace of the others
         if len(sources) > 1:
@@ -99,9 +110,21 @@ def stage_excerpts(staging: Staging, sources: Sequence[Source], excerpts: Sequen
     return Manifest("_".join(dict.fromkeys(source.manifest().name for source in sources)), tuple(segments))
 
 
+def inherited_offers(sources: Sequence[Source], excerpts: Sequence[Excerpt]) -> Records:
+    """Gather what the sources remember of their data, so that extracting it into the copy undoes no correction."""
+    inherited: Records = {}
+    for store, source in enumerate(sources):
+        places = {e.index: place for place, e in enumerate(excerpts) if e.store == store and e.keep.all()}
+        with suppress(ActstoreError):  # a store need not have this file
+            records = content_of(source.read_file(OFFERS))
+            for label, digests in records_for_copy(records, places).items():
+                inherited.setdefault(label, {}).update(digests)
+    return inherited
+
+
 def _require_about_texts(source: Source, manifest: Manifest, where: Where | None) -> None:
     if where and not is_about_texts(where, manifest):
-        columns = Columns(manifest.read_segment(0, source.read_table), None, "text")
+        columns = Columns(SegmentTables(source, manifest.groups()[0], where.names).corpus(), None, "text")
         for name in sorted(where.names):
             if columns.resolve(name)[1] != "text":
                 raise ActstoreError(f"A copy has whole texts, so --where cannot name {name}, which is about words.")
@@ -109,8 +132,7 @@ def _require_about_texts(source: Source, manifest: Manifest, where: Where | None
 
 def _limited(excerpts: list[Excerpt], limit: int) -> list[Excerpt]:
     def splits_of(excerpt: Excerpt) -> pd.DataFrame:
-        corpus = excerpt.source.manifest().read_segment(excerpt.index, excerpt.source.read_table, Needed(["split"]))
-        return corpus.texts.loc[excerpt.keep, ["split"]]
+        return excerpt.corpus(Needed(["split"])).texts.loc[excerpt.keep, ["split"]]
 
     chosen = first_of_each_split(stack_tables(list(map(splits_of, excerpts)))["split"], limit)
     for excerpt, here in zip(excerpts, np.split(chosen, np.cumsum([e.keep.sum() for e in excerpts])[:-1]), strict=True):

@@ -1,0 +1,67 @@
+"""Keeps merged files of a store's small segments, so that many small appends are as quick to read as one large one."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from actstore.messages import DamagedStoreError, UnfinishedStoreError
+from actstore.store.files import Files
+from actstore.store.locks import corpus_lock
+from actstore.store.plan import MODEL_TABLES, read_plan, stored_labels
+from actstore.store.root import read_manifest
+from actstore.store.tables import MERGED_FOLDER, SegmentedTable
+
+
+def merge_small_segments(files: Files) -> None:
+    """Write the merged files that the store lacks, and delete those that it no longer needs.
+
+    A store that needs neither is not locked or changed.
+    """
+    if set(_wanted_files(files)) == _present_files(files):
+        return
+    with corpus_lock(files) as locked:
+        wanted = _wanted_files(locked)
+        present = _present_files(locked)
+        for path, (table, segments) in wanted.items():
+            # Damage is reported by whatever reads the damaged table, and must not fail a write that has succeeded.
+            with suppress(DamagedStoreError):
+                if path not in present:
+                    merged = table.read_merged(segments, None, locked.read_table, locked.read)
+                    locked.write(path, table.encode_merged(segments, merged))
+        for path in present - set(wanted):
+            locked.delete(path)
+
+
+def damaged_merged_files(files: Files) -> list[str]:
+    """List the merged files that are there and fail their checksums."""
+    present = _present_files(files)
+    return [
+        path
+        for path, (table, segments) in _wanted_files(files).items()
+        if path in present and table.merged_data(segments, files.read) is None
+    ]
+
+
+def _present_files(files: Files) -> set[str]:
+    return {f"{MERGED_FOLDER}/{name}" for name in files.names_in(MERGED_FOLDER)}
+
+
+def _wanted_files(files: Files) -> dict[str, tuple[SegmentedTable, range]]:
+    return {table.merged_path(group): (table, group) for table, group in _groups_of_tables(files) if len(group) > 1}
+
+
+def _groups_of_tables(files: Files) -> Iterator[tuple[SegmentedTable, range]]:
+    try:
+        manifest = read_manifest(files)
+    except (DamagedStoreError, UnfinishedStoreError):
+        return
+    if all(len(group) == 1 for group in manifest.groups()):
+        return
+    for table in manifest.tables.values():
+        yield from ((table, group) for group in manifest.groups())
+    for label in stored_labels(files):
+        try:
+            plan = read_plan(files, label).within(manifest)
+        except DamagedStoreError:
+            continue
+        for name in MODEL_TABLES:
+            yield from ((plan.table(manifest, name), group) for group in manifest.groups(range(len(plan.segments))))
