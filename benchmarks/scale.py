@@ -15,12 +15,7 @@ def run(bench: Bench) -> None:
     _probe(bench, "the same with --workers 2", store, "many", "--layers", "0,16,32", *bench.size(("--workers", 2), ()))
     one = _probe(bench, "ridge, 8 classes, 1 layer", store, "few", "--layers", 32)
     longer_store = planted_store(bench.work / "long.zarr", 1, bench.size(10, 2) * rows, width)
-    longer = _probe(
-        bench,
-        "the same on ten times the rows",
-        planted_store(bench.work / "long.zarr", 1, bench.size(10, 2) * rows, width),
-        "few",
-    )
+    longer = _probe(bench, "the same on ten times the rows", longer_store, "few")
     print(
         f"  that is {longer.resident / one.resident:.2f}x the memory and {longer.seconds / one.seconds:.1f}x the time"
     )

@@ -163,7 +163,7 @@ class Interventions(Analysis[list[BoundEdit]]):
 
         families = [[bound, *self._controls(bound)] for wanted in some for bound in wanted.subject]
         edits = [edit for family in families for edit in family]
-        sums = self._session.by_text(partial(measure_edits, edits, self._session.batching.batch_tokens), self._lines)
+        sums = self._session.by_text(partial(measure_edits, edits), self._lines)
         plain, *by_family = np.split(sums, np.cumsum([1, *map(len, families)])[:-1])
         rows = []
         for wanted in some:

@@ -22,7 +22,7 @@ _HELD_BYTES, _EDITS_AT_ONCE = 128 << 20, 4
 
 @torch.inference_mode()
 def measure_edits(
-    edits: Sequence[BoundEdit], batch_tokens: int, runner: HookRunner, batch: Batch, lines: Sequence[Line]
+    edits: Sequence[BoundEdit], runner: HookRunner, batch: Batch, lines: Sequence[Line], batch_tokens: int
 ) -> np.ndarray:
     """`(plain and each edit, 3, lines)`: `logit_diff`, and the sums of `kl` and `loss` over each line's tokens."""
     passes = Passes(runner, batch, lines)
@@ -93,7 +93,12 @@ class _Watch:
 
 
 def measure_patches(
-    sites: Mapping[Point, int], method: str, runner: HookRunner, batch: Batch, lines: Sequence[PairedLine]
+    sites: Mapping[Point, int],
+    method: str,
+    runner: HookRunner,
+    batch: Batch,
+    lines: Sequence[PairedLine],
+    _batch_tokens: int,
 ) -> np.ndarray:
     """`logit_diff` by line: clean, corrupted, then its change at each position or head. `sites` says how many."""
     passes, points = Passes(runner, batch, lines), list(sites)

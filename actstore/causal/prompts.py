@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -47,7 +48,7 @@ class Prompts:
             for c in contents
             if isinstance(c, Portion) and c.verbatim is not None and len(c.verbatim.columns)
         ]
-        cells = pd.concat(tables, ignore_index=True).map(spell) if tables else pd.DataFrame(index=corpus.texts.index)
+        cells = pd.concat(tables, ignore_index=True).map(_as_text) if tables else pd.DataFrame(index=corpus.texts.index)
         for name in (*needed, *(["answer"] if "distractor" in cells else [])):
             if name not in cells:
                 raise ActstoreError(f"The data needs a column named {name}, beside the text.")
@@ -135,6 +136,13 @@ def digest_of_lines(lines: Sequence[Line]) -> str:
         for n in lines
     )
     return digest_of(np.concatenate(list(parts)), [line.text for line in lines])
+
+
+def _as_text(cell: Any) -> str:
+    """Spell a cell as a file would have it. A chat becomes JSON."""
+    if isinstance(cell, list | tuple | np.ndarray) and any(isinstance(message, dict) for message in cell):
+        return json.dumps(list(cell), ensure_ascii=False, default=list)
+    return spell(cell)
 
 
 def _shortened(text: str) -> str:

@@ -25,12 +25,13 @@ from actstore.version import VERSION
 
 if TYPE_CHECKING:
     from actstore.models.engines import Engine, Report
-    from actstore.models.loaded import LoadedModel
+    from actstore.models.loaded import LoadedModel, Step
     from actstore.models.sources import ModelSource
     from actstore.models.trial import Trial
 
-# Given a runner, a batch whose `tokens` number its lines, and those lines: numbers with a last axis for the lines.
-Measure = Callable[[Any, Batch, Sequence[Any]], np.ndarray]
+# Takes a runner, a batch whose `tokens` number its lines, those lines, and the most tokens that it may run at once.
+# Returns numbers with a last axis for the lines.
+Measure = Callable[[Any, Batch, Sequence[Any], int], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -97,36 +98,46 @@ class Session:
 def open_session(
     source: ModelSource, prompts: Prompts, lines: Sequence[Line], points: Sequence[Point]
 ) -> Iterator[Session]:
-    from actstore.models.engines import cluster_for, open_engine
-    from actstore.models.trial import try_model
+    from actstore.models.opening import open_model
 
     ids, architecture = np.concatenate([line.window.ids for line in lines]), source.architecture
     texts = np.repeat(np.arange(len(lines)), [len(line.window) for line in lines])
     windows = Windows(pd.DataFrame({"text": texts, "token_id": ids, "special": False}), source.max_length, True)
-    demand = Demand(architecture.width, int(windows.lengths.max()), lambda _: 0)
-    memory = source.plan_memory(demand, source.survey(), source.compute_dtype)
-    memory.announce(source.label)
     # Each layer's values are kept for a batch, and a backward pass keeps far more.
     held_per_token = 4 * architecture.width * architecture.n_layers * (24 if source.with_gradients else 2)
-    with cluster_for(source, memory) as cluster, open_engine(source, memory, cluster) as engine:
-        trial = try_model(
-            source, engine, windows, np.arange(len(ids)), [], None, [*points, ("resid", architecture.n_layers)]
-        )
-        batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, held_per_token))
-        yield Session(source, prompts, trial, engine, batching, memory.compute_dtype, cluster.n_workers)
-    source.clean_up()
+    with open_model(source, Demand(architecture.width, int(windows.lengths.max()))) as model:
+        trial = model.run_trial(windows, np.arange(len(ids)), points=[*points, ("resid", architecture.n_layers)])
+        batching = model.batching(trial, held_per_token)
+        n_workers = model.cluster.n_workers
+        yield Session(source, prompts, trial, model.engine, batching, model.memory.compute_dtype, n_workers)
 
 
 def _measure_lots(
     measure: Measure, batching: Batching, model: LoadedModel, lots: Iterable[Sequence[Line]], report: Report
 ) -> None:
-    with model.running():
-        for lot in lots:
-            windows = [replace(line.window, tokens=np.full(len(line.window), n)) for n, line in enumerate(lot)]
-            for batch in batching.batches(windows):
-                numbers = np.unique(batch.tokens[batch.tokens >= 0])
-                renumbered = replace(
-                    batch, tokens=np.where(batch.tokens < 0, -1, np.searchsorted(numbers, batch.tokens))
-                )
-                lines = [lot[number] for number in numbers]
-                report(([line.text for line in lines], measure(model.runner, renumbered, lines)))
+    for lot in lots:
+        left = dict(enumerate(lot))
+        model.run_batches(partial(_steps_left, measure, batching, model, left, report), batching.batch_tokens)
+
+
+def _steps_left(
+    measure: Measure, batching: Batching, model: LoadedModel, left: dict[int, Line], report: Report, batch_tokens: int
+) -> Iterator[Step]:
+    """Yield a step for each batch of the lines that are `left`. A step takes its lines out once they are measured."""
+    from actstore.models.loaded import Step
+
+    def run(batch: Batch) -> None:
+        numbers = np.unique(batch.tokens[batch.tokens >= 0])
+        renumbered = replace(batch, tokens=np.where(batch.tokens < 0, -1, np.searchsorted(numbers, batch.tokens)))
+        lines = [left[number] for number in numbers]
+        report(([line.text for line in lines], measure(model.runner, renumbered, lines, batch_tokens)))
+        for number in numbers:
+            del left[number]
+
+    windows = [replace(line.window, tokens=np.full(len(line.window), number)) for number, line in left.items()]
+    for batch in replace(batching, batch_tokens=batch_tokens).batches(windows):
+        n_copies = batch_tokens // batch.ids.size  # a measure may fill the batch size with copies of a small batch
+        if n_copies > 1:
+            yield Step(partial(run, batch), n_copies * batch.ids.size, can_shrink=True)
+        else:
+            yield Step.of(batch, partial(run, batch))

@@ -17,10 +17,10 @@ from actstore.extract.stretches import Stretch, in_turns
 from actstore.extract.writing import write_stretches
 from actstore.messages import ActstoreError, notify
 from actstore.models.edits import EDITED
-from actstore.models.engines import Engine
 from actstore.models.gathering import Parcel, RowFormat
 from actstore.models.identity import Identity, other_values_at
-from actstore.models.trial import Trial, bound_edits, try_model
+from actstore.models.opening import OpenModel
+from actstore.models.trial import Trial, bound_edits
 from actstore.points import OUTPUTS, Point
 from actstore.store.files import Files
 from actstore.store.locks import model_lock
@@ -55,14 +55,14 @@ def execute(plan: ExtractionPlan, models: Models) -> None:
             plan.draft.save()
             notify(f"{source.label} is already in {files.location}: nothing to do.")
             return
-        engine, cluster = models.open(source, plan.memory, plan.files)
-        trial = try_plan(plan, engine)
+        model = models.open(source, plan.demand, plan.memory, plan.files)
+        trial = try_plan(plan, model)
         plan.draft.save()
         if not existed:
             files = lock.enter_context(model_lock(files, source.label))
             if stored_plan(files, source.label):
                 raise ActstoreError(f"Another process has just written {source.label}. Run the command again.")
-        _compute(files, plan, _to_save(files, plan, trial, engine), trial, engine, cluster)
+        _compute(files, plan, _to_save(files, plan, trial, model), trial, model)
 
 
 def _still_holds(plan: ExtractionPlan) -> bool:
@@ -72,17 +72,15 @@ def _still_holds(plan: ExtractionPlan) -> bool:
     return plan.inventory is None or plan.inventory.is_current(plan.files)
 
 
-def try_plan(plan: ExtractionPlan, engine: Engine) -> Trial:
+def try_plan(plan: ExtractionPlan, model: OpenModel) -> Trial:
     """Refuses a model that is not the one stored under its label."""
     lead, label = plan.lead, plan.source.label
-    trial = try_model(
-        plan.source,
-        engine,
+    trial = model.run_trial(
         lead.windows,
         lead.layout.rows.members,
-        plan.components,
-        plan.settings.layers,
-        [*plan.earlier_points, *(point for edit in plan.settings.edits for point in edit.points)],
+        components=plan.components,
+        layers=plan.settings.layers,
+        points=[*plan.earlier_points, *(point for edit in plan.settings.edits for point in edit.points)],
         may_be_longer=len(plan.unfinished_segments(plan.points)) > 1,
     )
     if plan.edits:
@@ -91,7 +89,7 @@ def try_plan(plan: ExtractionPlan, engine: Engine) -> Trial:
         notify("Nothing comes before a text's first token, so its logprob and entropy are 0. --bos gives it its own.")
     if plan.stored and not trial.identity.has_weights_of(plan.stored.provenance.identity):
         raise label_taken(plan.files, label, "other weights")
-    if changed := first_changed_point(plan, trial.batching(plan.batch_tokens), engine):
+    if changed := first_changed_point(plan, model.batching(trial, plan.held_bytes_per_token), model.engine):
         raise label_taken(plan.files, label, other_values_at(changed))
     return trial
 
@@ -104,7 +102,7 @@ def _edited(plan: ExtractionPlan, trial: Trial) -> Trial:
     return replace(trial, identity=identity, allowed_batching=replace(trial.allowed_batching, changes=changes))
 
 
-def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, engine: Engine) -> ModelPlan:
+def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, model: OpenModel) -> ModelPlan:
     """With all but the segments that are still to be read."""
     source = plan.source
     if plan.stored:
@@ -119,12 +117,12 @@ def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, engine: Engine) -
     if trial.absent:
         absent = {**saved.provenance.absent_layers, **trial.absent}
         saved = replace(saved, provenance=replace(saved.provenance, absent_layers=absent))
-    scalings = _scalings(plan, trial, engine)
+    scalings = _scalings(plan, trial, model)
     names_asked = dict.fromkeys(name for name, _ in trial.points)
     return with_components(saved, {name: _component(plan, trial, name, scalings) for name in names_asked})
 
 
-def _scalings(plan: ExtractionPlan, trial: Trial, engine: Engine) -> dict[Point, str]:
+def _scalings(plan: ExtractionPlan, trial: Trial, model: OpenModel) -> dict[Point, str]:
     """For int8, from the first rows of each point that has none yet."""
     points = [point for point in trial.points if point not in plan.earlier_points and point[0] not in OUTPUTS]
     if plan.recipe.dtype != "int8" or not points:
@@ -133,7 +131,7 @@ def _scalings(plan: ExtractionPlan, trial: Trial, engine: Engine) -> dict[Point,
     most = min(SAMPLE_ROWS, plan.partition_rows)
     parcel = Parcel(0, points, rows.take(few_rows(rows, windows, most, enough_tokens=2 * SAMPLE_ROWS)))
     row_format = RowFormat(plan.recipe.pool, trial.widths, dict.fromkeys(trial.widths, "float32"))
-    sample = compute_rows(engine, parcel, windows, row_format, trial.batching(plan.batch_tokens))
+    sample = compute_rows(model.engine, parcel, windows, row_format, model.batching(trial, plan.held_bytes_per_token))
     return {point: str(Scaling.of(values)) for point, values in sample.items()}
 
 
@@ -193,19 +191,17 @@ def _mention_twins(files: Files, plan: ExtractionPlan, identity: Identity) -> No
             notify(f"Warning: {plan.source.label} and {label} have identical weights.")
 
 
-def _compute(
-    files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial, engine: Engine, cluster: Cluster
-) -> None:
+def _compute(files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial, model: OpenModel) -> None:
     points, manifest, reader = planned_points(saved), plan.draft.manifest, plan.reader
     if not (unfinished := plan.unfinished_segments(points)):
         write_tree(files, saved, manifest)
         save_plan(files, saved)
         notify(f"{saved.label} is already in {files.location}: nothing to do.")
         return
-    batching, odd_texts = trial.batching(plan.batch_tokens), Counter[str]()
+    batching, odd_texts = model.batching(trial, plan.held_bytes_per_token), Counter[str]()
     gathers_on_host = plan.gathers_on_host
     with progress_bar(f"Extracting {saved.label}", plan.estimate().tokens, "tokens") as bar:
-        for wave in _waves(files, plan, unfinished, cluster):
+        for wave in _waves(files, plan, unfinished, model.cluster):
             stretches: list[Stretch] = []
             for index, layout in wave.items():
                 if index != plan.lead.index:
@@ -225,7 +221,9 @@ def _compute(
                 write_tree(files, saved, manifest)
             save_plan(files, saved)
             for turn in in_turns(stretches, saved.partition_rows):
-                engine.work_through(partial(write_stretches, files, saved, batching, gathers_on_host), turn, bar.update)
+                model.engine.work_through(
+                    partial(write_stretches, files, saved, batching, gathers_on_host), turn, bar.update
+                )
         if manifest.is_segmented:  # only now, so that plain xarray never takes unwritten rows for NaN
             write_tree(files, saved, manifest)
     if odd_texts["words"]:

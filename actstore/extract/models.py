@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import uuid
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from actstore.compute.cluster import Cluster
 from actstore.compute.hardware import Hardware
 from actstore.corpus.replies import Vocabulary
-from actstore.models.capacity import MemoryPlan
+from actstore.models.capacity import Demand, MemoryPlan
 from actstore.models.settings import ModelSettings
 from actstore.store.files import LOCKS, Files
 
 if TYPE_CHECKING:
-    from actstore.models.engines import Engine
+    from actstore.models.opening import OpenModel
     from actstore.models.sources import ModelSource
 
 
@@ -27,7 +28,7 @@ class Models(ExitStack):
         self._model, self._settings, self._tokenizer, self.dry_run = model, settings, tokenizer, dry_run
         self._clusters: dict[object, Cluster] = {}  # by the plans' groups of GPUs
         self._loading = ExitStack()
-        self._engines: dict[ModelSource, Engine] = {}
+        self._open: OpenModel | None = None
 
     @cached_property
     def sources(self) -> list[ModelSource]:
@@ -43,11 +44,12 @@ class Models(ExitStack):
     def vocabulary(self) -> Vocabulary:
         return self.sources[0].vocabulary
 
-    def open(self, source: ModelSource, memory: MemoryPlan, files: Files) -> tuple[Engine, Cluster]:
-        """It stays loaded until another is opened. Workers are started once for all revisions."""
-        from actstore.models.engines import cluster_for, open_engine
+    def open(self, source: ModelSource, demand: Demand, memory: MemoryPlan, files: Files) -> OpenModel:
+        """Open a model, which stays loaded until another is opened. Workers are started once for all revisions."""
+        from actstore.models.engines import cluster_for
+        from actstore.models.opening import open_model
 
-        if source not in self._engines:
+        if self._open is None or self._open.source is not source:
             self.unload()
             if memory.gpu_groups not in self._clusters:
                 self._clusters[memory.gpu_groups] = self.enter_context(cluster_for(source, memory))
@@ -55,13 +57,11 @@ class Models(ExitStack):
                 self.push(self._loading)  # so that it is closed before its cluster
             self._loading.callback(source.forget_tokenizer)
             cluster = self._clusters[memory.gpu_groups]
-            self._loading.push(lambda failure, *_: None if failure else source.clean_up())
-            self._engines[source] = self._loading.enter_context(open_engine(source, memory, cluster))
-            self._cluster = cluster
-        return self._engines[source], self._cluster
+            self._open = self._loading.enter_context(open_model(source, demand, memory=memory, cluster=cluster))
+        return replace(self._open, demand=demand, memory=memory)
 
     def unload(self) -> None:
-        self._engines.clear()
+        self._open = None
         self._loading.close()
 
 

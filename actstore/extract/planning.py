@@ -67,7 +67,10 @@ class ExtractionPlan:
         if self.stored and self._compute_dtype:
             require_recipe(self.files, self.stored, settings.recipe(source.backend, self._compute_dtype))
         if self.stored and self.stored.provenance.edits != self.edits:
-            raise label_taken(self.files, source.label, "other edits")
+            raise ActstoreError(
+                f"{self.files.location} already holds {source.label} with other edits. Give the same `edits` to add "
+                "to it, or store this one under another --name."
+            )
         # An append brings texts for whatever the model has, unless it names components or layers itself.
         names_none = settings.append and self.stored and settings.layers is None and not settings.names_components
         self.components = [] if names_none else parse_names(settings.components)
@@ -145,7 +148,7 @@ class ExtractionPlan:
 
     @cached_property
     def memory(self) -> MemoryPlan:
-        return self.source.plan_memory(self._demand, self._hardware, self._compute_dtype)
+        return self.source.plan_memory(self.demand, self._hardware, self._compute_dtype)
 
     @property
     def recipe(self) -> Recipe:
@@ -161,7 +164,7 @@ class ExtractionPlan:
         asked = self.settings.max_memory_bytes
         rows = partition_rows_for(row_bytes, asked and asked // 8)
         # The size is for the store's life, so a small GPU has no say in it: see `gathers_on_host`.
-        room = self.memory.host_room_for_rows(self._demand)
+        room = self.memory.host_room_for_rows(self.demand)
         while rows > FEWEST_PARTITION_ROWS and self._held_bytes(rows, self.memory.compute_dtype) > room:
             rows //= 2
         return rows
@@ -170,15 +173,19 @@ class ExtractionPlan:
     def gathers_on_host(self) -> bool:
         """Tell whether rows leave the GPU batch by batch, since whole partitions do not fit there."""
         held_bytes = self._held_bytes(self.partition_rows, self.memory.compute_dtype)
-        return self.memory.gpu is not None and held_bytes > self.memory.device_room_for_rows(self._demand)
+        return self.memory.gpu is not None and held_bytes > self.memory.device_room_for_rows(self.demand)
+
+    @cached_property
+    def held_bytes_per_token(self) -> float:
+        """The rows that each token of a batch leaves on the device."""
+        if self.gathers_on_host:
+            return 0
+        rows_per_token = len(self.lead.layout.rows) / len(self.lead.layout.tables["tokens"])
+        return self._row_bytes(self.points, self.memory.compute_dtype) * rows_per_token
 
     @cached_property
     def batch_tokens(self) -> int:
-        rows_per_token = len(self.lead.layout.rows) / len(self.lead.layout.tables["tokens"])
-        held_per_token = self._row_bytes(self.points, self.memory.compute_dtype) * rows_per_token
-        if self.gathers_on_host:
-            held_per_token = 0
-        return self.settings.batch_tokens or self.memory.batch_tokens(self._demand, held_per_token)
+        return self.settings.batch_tokens or self.memory.batch_tokens(self.demand, self.held_bytes_per_token)
 
     def stretches(self, points: list[Point], first_row: int, layout: RowLayout, windows: Windows) -> Stretches | None:
         """Of one segment. None where it lacks nothing."""
@@ -200,7 +207,7 @@ class ExtractionPlan:
             factor = sum(words) / max(sum(words[: len(costs)]), 1)
             tokens, disk = int(tokens * factor), int(disk * factor)
         held = self._held_bytes(self.partition_rows, memory.compute_dtype)
-        on_device = memory.weight_bytes + memory.batch_bytes(self._demand, min(self.batch_tokens, tokens))
+        on_device = memory.weight_bytes + memory.batch_bytes(self.demand, min(self.batch_tokens, tokens))
         on_device += 0 if self.gathers_on_host else held
         on_device = min(on_device, self.settings.max_memory_bytes or on_device)
         if memory.gpu is None:
@@ -270,7 +277,7 @@ class ExtractionPlan:
         return dict.fromkeys(partitions_of(rows, self.partition_rows), points)
 
     @cached_property
-    def _demand(self) -> Demand:
+    def demand(self) -> Demand:
         least_rows = self._fixed_partition_rows or FEWEST_PARTITION_ROWS
         later = [index for index in self.unfinished_segments(self.points) if index > self.lead.index]
         longest = max([int(self.lead.windows.lengths.max()), *map(self._longest_window_of, later)])
@@ -294,13 +301,12 @@ class ExtractionPlan:
         return rows * self._row_bytes(self.points, "float32" if is_pooled_in_float32 else compute_dtype)
 
     def _row_bytes(self, points: list[Point], compute_dtype: str, *, on_disk: bool = False) -> int:
-        architecture, known = self.source.architecture, self.stored.components if self.stored else {}
+        known = self.stored.components if self.stored else {}
         usual = self.settings.stored_dtype(compute_dtype).replace("auto", "float16")
 
         def of(component: str) -> int:
-            width, dtype = architecture.attn_width if component == "attn" else architecture.width, usual
-            if component in OUTPUTS:
-                width, dtype = 1, "float32"
+            width = self.source.width_of(component)
+            dtype = "float32" if component in OUTPUTS else usual
             if component in known:
                 width, dtype = known[component].width, known[component].dtype
             return row_bytes_of(width, "float32" if dtype == "int8" and not on_disk else dtype)

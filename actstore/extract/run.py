@@ -9,6 +9,7 @@ from actstore.corpus.replies import GetVocabulary
 from actstore.corpus.segments import read_segments
 from actstore.corpus.tables import CHAT_COLUMNS, Corpus
 from actstore.extract.estimate import Estimate, check_disk
+from actstore.extract.inheriting import with_stored_settings
 from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, without_repeated_notices
@@ -39,9 +40,10 @@ def extract_activations(
         tokenizer: A tokenizer to use in place of the model's own.
         **settings: Any field of `ExtractSettings`, such as `components=["resid", "attn"]` or `layers="0-6"`.
     """
-    options = ExtractSettings(**settings)
+    files = Files(store)
+    options = ExtractSettings(**with_stored_settings(model, files, settings))
     with without_repeated_notices(), Models(model, options, tokenizer) as models:
-        run_extraction(models, data, Files(store), options)
+        run_extraction(models, data, files, options)
     return open_store(store)
 
 
@@ -71,7 +73,8 @@ def estimate_extraction(
 
     On a machine without GPUs, `gpus` costs the run for one that has them.
     """
-    files, options = Files(store), ExtractSettings(**settings)
+    files = Files(store)
+    options = ExtractSettings(**with_stored_settings(model, files, settings))
     with without_repeated_notices(), staging_for(files) as staging:
         plans = plan_extraction(Models(model, options, tokenizer, dry_run=True), data, staging, options)
         return Estimate.total([plan.estimate(exact=True) for plan in plans], options.delete_downloads)

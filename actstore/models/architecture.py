@@ -11,6 +11,7 @@ from actstore.messages import ActstoreError
 _DEFAULT_MAX_LENGTH, _DEFAULT_ENCODER_LENGTH = 2048, 512
 _DEFAULT_VOCABULARY = 256
 _LENGTH_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_SOUND_SETTINGS = ("conv_stride", "num_mel_bins")
 _LOCALITY_NAMES = re.compile(r"(.*_)?window(_size)?|attention_chunk_size|index_topk|expert_capacity")
 
 
@@ -61,6 +62,16 @@ class Architecture:
             takes_token_types=(_setting(text, "type_vocab_size") or 0) > 1,
             has_experts=any("experts" in name and number > 1 for name, number in numbers),
         )
+
+
+def require_text_model(config: Any) -> None:
+    """Refuse a model of images or sound alone, before its lack of a tokenizer can confuse the matter."""
+    text = config.get_text_config()
+    if text is config and hasattr(config, "num_channels") and not hasattr(config, "vocab_size"):
+        raise ActstoreError(f"A {config.model_type} model reads images, and actstore needs one that reads text.")
+    is_lone_decoder = getattr(config, "is_decoder", False) and not config.is_encoder_decoder  # as Whisper's can be
+    if text is config and not is_lone_decoder and any(hasattr(config, name) for name in _SOUND_SETTINGS):
+        raise ActstoreError(f"A {config.model_type} model reads sound, and actstore needs one that reads text.")
 
 
 def is_causal(config: Any) -> bool:

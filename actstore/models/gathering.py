@@ -1,9 +1,10 @@
-"""The sink that turns tokens' values into rows. Picking, pooling, casting and checking happen on the device."""
+"""Turns tokens' values into rows. Picking, pooling, casting and checking happen on the device."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -12,8 +13,8 @@ import numpy as np
 import torch
 
 from actstore.groups import Groups, blocks, runs_worth_copying
-from actstore.models.backends.runner import Emit
-from actstore.models.loaded import Advance, BatchTooLargeError, LoadedModel, require_finite
+from actstore.models.backends.runner import Emit, Runner
+from actstore.models.loaded import Advance, LoadedModel, Step, require_finite
 from actstore.models.text.batching import Batch, Batching
 from actstore.models.text.windows import Window
 from actstore.points import Point
@@ -59,18 +60,24 @@ def gather_rows(
     advance: Advance = lambda _: None,
 ) -> None:
     """Each window is run once, however many parcels it supplies, unless memory runs out."""
-    while parcels:
-        gatherer = _Gatherer(parcels, row_format, receiver, advance)
-        try:
-            model.run(lots, batching, gatherer)
-            return
-        except BatchTooLargeError:
-            parcels = gatherer.unfinished
-        del gatherer
-        receiver.start_over()
-        torch.cuda.empty_cache()
-        wanted = np.sort(np.concatenate([parcel.rows.members for parcel in parcels]))
-        lots = [[window for window in lot if len(_matches(wanted, window.tokens).members)] for lot in lots]
+    gatherer: _Gatherer | None = None
+
+    def steps_left(batch_tokens: int) -> Iterator[Step]:
+        nonlocal gatherer
+        parcels_left, lots_left = parcels, lots
+        if gatherer is not None:
+            # Some rows of the batch that failed may have been added up already, so their parcels start again.
+            parcels_left = gatherer.unfinished
+            gatherer = None  # which frees its buffers
+            receiver.start_over()
+            wanted = np.sort(np.concatenate([parcel.rows.members for parcel in parcels_left]))
+            lots_left = [[window for window in lot if len(_matches(wanted, window.tokens).members)] for lot in lots]
+        gatherer = _Gatherer(parcels_left, row_format, receiver, advance)
+        for lot in lots_left:
+            for batch in replace(batching, batch_tokens=batch_tokens).batches(lot):
+                yield Step.of(batch, partial(gatherer.run, model.runner, batch))
+
+    model.run_batches(steps_left, batching.batch_tokens)
 
 
 def gather_in_memory(
@@ -123,7 +130,14 @@ class _Gatherer:
     def unfinished(self) -> list[Parcel]:
         return [self._parcels[index] for index in self._open]
 
-    def open_batch(self, batch: Batch) -> tuple[set[Point], Emit]:
+    def run(self, runner: Runner, batch: Batch) -> None:
+        points, emit = self._open_batch(batch)
+        if points:
+            runner.run(batch, points, emit)
+        self._close_batch(batch)
+
+    def _open_batch(self, batch: Batch) -> tuple[set[Point], Emit]:
+        """Return the points that are wanted of this batch, and what to call with each one's values."""
         matches = _matches(self._tokens, batch.tokens.ravel())
         owners, rows = self._owners[matches.members], self._rows[matches.members]
         order = np.lexsort([rows, owners])
@@ -151,7 +165,7 @@ class _Gatherer:
 
         return {point for share in shares for point in self._open[share.parcel].points}, emit
 
-    def close_batch(self, batch: Batch) -> None:
+    def _close_batch(self, batch: Batch) -> None:
         for index in [index for index in self._open if self._waiting[index] == 0]:
             del self._open[index]
         self._advance(batch.n_tokens)

@@ -1,8 +1,10 @@
 """Continues prompts with transformers' own `generate`. A reply does not depend on what else is in its batch."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +13,17 @@ from transformers import LogitsProcessorList, TopPLogitsWarper
 
 from actstore.messages import ActstoreError
 from actstore.models.engines import Report
-from actstore.models.loaded import LoadedModel
+from actstore.models.loaded import LoadedModel, Step
 from actstore.models.text.batching import Batch, Batching, Change
 
 _MOST_ROWS = 256
 _CACHED_PER_BATCH_TOKEN = 4  # a token in the cache takes far less memory than one that is being run
+_RULES_THAT_COUNT_PADDING = (
+    "min_length",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "forced_bos_token_id",
+)
 
 
 class Request(NamedTuple):
@@ -48,7 +56,7 @@ def in_batches(
     for request in sorted(requests, key=lambda request: -len(request.ids)):
         longest, count = len((rows or [request])[0].ids), len(rows) + 1
         may_pad = batching.pack_widths and all(longest + new_tokens <= switch for switch in batching.length_switches)
-        tokens = count * max(longest, (longest + new_tokens) / _CACHED_PER_BATCH_TOKEN)
+        tokens = _batch_tokens_of(count, longest, new_tokens)
         if rows and (
             count > most_rows or tokens > batching.batch_tokens or (len(request.ids) < longest and not may_pad)
         ):
@@ -60,12 +68,43 @@ def in_batches(
 
 
 def generate_batches(
-    sampling: Sampling, model: LoadedModel, batches: Iterable[Sequence[Request]], report: Report
+    sampling: Sampling, batching: Batching, model: LoadedModel, batches: Iterable[Sequence[Request]], report: Report
 ) -> None:
-    with model.running(), torch.inference_mode():
-        for requests in batches:
-            replies = _generate(sampling, model.runner, requests)
-            report({request.key: reply for request, reply in zip(requests, replies, strict=True)})
+    """Report the replies of each batch, by their requests' keys."""
+    runner: Any = model.runner
+    if not runner.model.can_generate():
+        raise ActstoreError(f"A {type(runner.model).__name__} cannot generate. Give a causal language model.")
+    if _counts_padding(runner.model.generation_config):
+        batching = replace(batching, pack_widths=())
+    for requests in batches:
+        left = {request.key: request for request in requests}
+        model.run_batches(partial(_steps_left, sampling, batching, runner, left, report), batching.batch_tokens)
+
+
+def _steps_left(
+    sampling: Sampling, batching: Batching, runner: Any, left: dict[str, Request], report: Report, batch_tokens: int
+) -> Iterator[Step]:
+    def answer(requests: list[Request]) -> None:
+        with torch.inference_mode():
+            replies = _generate(sampling, runner, requests)
+        report({request.key: reply for request, reply in zip(requests, replies, strict=True)})
+        for request in requests:
+            del left[request.key]
+
+    smaller = replace(batching, batch_tokens=batch_tokens)
+    for requests in in_batches(list(left.values()), sampling.max_new_tokens, smaller, n_workers=1):
+        n_tokens = _batch_tokens_of(len(requests), len(requests[0].ids), sampling.max_new_tokens)
+        yield Step(partial(answer, requests), n_tokens, can_shrink=len(requests) > 1)
+
+
+def _batch_tokens_of(n_rows: int, longest_prompt: int, new_tokens: int) -> int:
+    """Return the size of a forward pass that takes as much memory as generating for these prompts."""
+    return n_rows * max(longest_prompt, math.ceil((longest_prompt + new_tokens) / _CACHED_PER_BATCH_TOKEN))
+
+
+def _counts_padding(config: Any) -> bool:
+    """Tell whether a generation config has a rule that would take a prompt's padding for part of it."""
+    return any(getattr(config, name, None) for name in _RULES_THAT_COUNT_PADDING)
 
 
 def end_ids(config: Any, fallback: int | None = None) -> list[int]:
@@ -74,8 +113,6 @@ def end_ids(config: Any, fallback: int | None = None) -> list[int]:
 
 
 def _generate(sampling: Sampling, runner: Any, requests: Sequence[Request]) -> list[Reply]:
-    if not runner.model.can_generate():
-        raise ActstoreError(f"A {type(runner.model).__name__} cannot generate. Give a causal language model.")
     lengths = np.array([len(request.ids) for request in requests])
     padding, ends = lengths.max() - lengths, end_ids(runner.model.generation_config, sampling.tokenizer_end)
     # Padded with a token that the prompt has anyway, since a repetition penalty counts padding too.

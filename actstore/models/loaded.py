@@ -1,41 +1,40 @@
-"""A model that is ready to run texts, and hands what it computes to a sink."""
+"""A model that is ready to run texts, and the one loop that runs its batches."""
 
+import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import chain
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from actstore.compute.memory import OutOfMemoryError, is_out_of_memory
 from actstore.messages import ActstoreError, notify
-from actstore.models.backends.runner import Emit, Runner
+from actstore.models.backends.runner import Runner
 from actstore.models.classes import dtype_name
 from actstore.models.kernels import without_cudnn_attention
-from actstore.models.text.batching import Batch, Batching
-from actstore.models.text.windows import Window
+from actstore.models.text.batching import Batch
 from actstore.points import Point
 
 
-class Sink(Protocol):
-    def open_batch(self, batch: Batch) -> tuple[Collection[Point], Emit]:
-        """The points that it wants of this batch, and what to call with each one's `(rows, length, ...)` values."""
+class Step(NamedTuple):
+    """One batch of some work, ready to be run."""
 
-    def close_batch(self, batch: Batch) -> None: ...
+    run: Callable[[], object]
+    n_tokens: int  # with padding, and with any copies of the batch that run together
+    can_shrink: bool  # False for a single text
 
-
-class BatchTooLargeError(Exception):
-    """The run was cut short in the middle of a batch. The next one has smaller batches."""
+    @classmethod
+    def of(cls, batch: Batch, run: Callable[[], object]) -> "Step":
+        return cls(run, batch.ids.size, can_shrink=len(batch.ids) > 1 or batch.is_packed)
 
 
 class LoadedModel:
     def __init__(self, runner: Runner, fingerprints: tuple[str, ...]) -> None:
         self.runner, self.fingerprints = runner, fingerprints
         self.compute_dtype = dtype_name(runner.dtype)
-        self._most_batch_tokens: int | None = None
+        self._most_batch_tokens = sys.maxsize
         self._one_run_at_a_time = threading.RLock()
 
     @contextmanager
@@ -44,20 +43,15 @@ class LoadedModel:
         with self._one_run_at_a_time, without_cudnn_attention():
             yield
 
-    def run(self, lots: Iterable[Sequence[Window]], batching: Batching, sink: Sink) -> None:
-        """No batch mixes the windows of two lots."""
+    def run_batches(self, steps_left: Callable[[int], Iterable[Step]], batch_tokens: int) -> None:
+        """Run all the batches of some work. Every command does so here, so that all survive a lack of memory.
+
+        `steps_left` cuts the work that is not yet done into batches of a given number of tokens. If one runs out of
+        memory, it is called again with half as many.
+        """
         with self.running():
-            tokens = min(batching.batch_tokens, self._most_batch_tokens or batching.batch_tokens)
-            for batch in chain.from_iterable(map(replace(batching, batch_tokens=tokens).batches, lots)):
-                try:
-                    points, emit = sink.open_batch(batch)
-                    if points:
-                        self.runner.run(batch, points, emit)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    raise self._smaller_batches(batch, tokens) from error
-                sink.close_batch(batch)
+            while not self._run_until_out_of_memory(steps_left, min(batch_tokens, self._most_batch_tokens)):
+                torch.cuda.empty_cache()  # only now, since the error held on to the batch's tensors
 
     def capture(self, batch: Batch, points: Collection[Point]) -> dict[Point, np.ndarray]:
         """Each point's `(tokens, width)` float32 values for one small batch, without padding."""
@@ -79,15 +73,24 @@ class LoadedModel:
             require_finite(point, values[point])
         return values
 
-    def _smaller_batches(self, batch: Batch, tokens: int) -> Exception:
-        if len(batch.ids) == 1 and not batch.is_packed:
-            return OutOfMemoryError(
-                f"Out of memory with a single text of {batch.n_tokens:,} tokens. Offload weights with --max-memory, "
-                "or extract under another --name with a smaller --max-length or --partition-rows."
-            )
-        self._most_batch_tokens = min(tokens, 1 << (batch.ids.size - 1).bit_length()) // 2
-        notify(f"Out of memory: going on with --batch-tokens {self._most_batch_tokens}.")
-        return BatchTooLargeError()
+    def _run_until_out_of_memory(self, steps_left: Callable[[int], Iterable[Step]], batch_tokens: int) -> bool:
+        """Tell whether every step ran. If not, later batches will be smaller."""
+        for step in steps_left(batch_tokens):
+            try:
+                step.run()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if not step.can_shrink or batch_tokens == 1:
+                    raise OutOfMemoryError(
+                        f"Out of memory with a single text of {step.n_tokens:,} tokens. Offload weights with "
+                        "--max-memory, or use shorter texts. An extraction can instead go under another --name, with "
+                        "a smaller --max-length or --partition-rows."
+                    ) from error
+                self._most_batch_tokens = max(1, min(batch_tokens, 1 << (step.n_tokens - 1).bit_length()) // 2)
+                notify(f"Out of memory: going on with --batch-tokens {self._most_batch_tokens}.")
+                return False
+        return True
 
 
 Advance = Callable[[int], object]  # is told of each further batch's tokens

@@ -14,9 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
-from accelerate.utils import align_module_device
 
 from actstore.compute.cores import limit_tokenizer_threads
 from actstore.compute.gpus import oldest_capability
@@ -27,14 +25,21 @@ from actstore.corpus.tables import TOKEN_IDS, Corpus
 from actstore.messages import ActstoreError
 from actstore.models import loading
 from actstore.models.adapters import add_adapter, require_peft, without_wrapper
-from actstore.models.architecture import Architecture, first_position_in
+from actstore.models.architecture import Architecture, first_position_in, require_text_model
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.lens import LensRunner, wrap_in_bridge
 from actstore.models.backends.runner import Runner
 from actstore.models.backends.tracing import TraceRunner, wrap_in_envoy
 from actstore.models.capacity import Demand, MemoryPlan, plan_memory, refusing_too_long_text
 from actstore.models.checkpoints import Checkpoint, find_checkpoints
-from actstore.models.classes import describe_attention, dtype_name, quantisation_name
+from actstore.models.classes import (
+    describe_attention,
+    dtype_name,
+    empty_model,
+    model_class,
+    native_width,
+    quantisation_name,
+)
 from actstore.models.fingerprints import fingerprints
 from actstore.models.footprint import Footprint
 from actstore.models.kernels import use_fast_kernels
@@ -44,6 +49,7 @@ from actstore.models.settings import ModelSettings
 from actstore.models.text.replies import TokenVocabulary, align_replies
 from actstore.models.text.tokenising import leading_token, tokenise
 from actstore.models.text.windows import Windows
+from actstore.points import COMPONENTS, OUTPUTS
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
 _loaded_weights: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
@@ -149,18 +155,23 @@ class ModelSource(ABC):
         names = ["torch", "transformers", "tokenizers", *([self.backend] if self.backend != "hf" else [])]
         return {name: version(name) for name in names}
 
-    def input_embeddings(self) -> np.ndarray:
-        demand = Demand(self.architecture.width, 0)
-        memory = self.plan_memory(demand, Hardware(free_memory()), self.compute_dtype)
-        memory.announce(self.label)
-        with self.loaded(memory) as model:
-            embeddings = model.runner.base.get_input_embeddings()
-            if not isinstance(embeddings, torch.nn.Embedding):  # an adapter wraps it, and its weights are the base's
-                ids = torch.arange(len(embeddings.weight), device=model.runner.device)
-                with torch.no_grad():
-                    return embeddings(ids).cpu().float().numpy()
-            with align_module_device(embeddings):
-                return embeddings.weight.detach().cpu().float().numpy()
+    @abstractmethod
+    def modules(self) -> torch.nn.Module:
+        """Return the model, or one of its shape without weights."""
+
+    def width_of(self, component: str) -> int:
+        """Return the likely width of a component. Only the trial can tell for sure."""
+        if component in OUTPUTS:
+            return 1
+        if component in COMPONENTS:
+            return self.architecture.attn_width if component == "attn" else self.architecture.width
+        if component not in self._native_widths:
+            self._native_widths[component] = native_width(self.modules(), component) or self.architecture.width
+        return self._native_widths[component]
+
+    @cached_property
+    def _native_widths(self) -> dict[str, int]:
+        return {}
 
     def require_head(self) -> None:
         """Before its memory is planned."""
@@ -193,6 +204,7 @@ class SavedModel(ModelSource):
         if self.backend != "hf" and find_spec(self.backend.replace("-", "_")) is None:
             raise ActstoreError(f"--backend {self.backend} needs its package: install actstore's {self.backend} extra.")
         self.config = loading.load_config(checkpoint, settings.trust_remote_code)
+        require_text_model(self.config)
         self.compute_dtype = None if settings.compute_dtype == "auto" else settings.compute_dtype
 
     def __getstate__(self) -> dict[str, Any]:
@@ -250,6 +262,9 @@ class SavedModel(ModelSource):
                 use_fast_kernels(model)
             yield LoadedModel(_RUNNERS[self.backend](model, self.architecture, self.settings.final_norm), hashes)
 
+    def modules(self) -> torch.nn.Module:
+        return empty_model(model_class(self.config, with_head=True), self.config, self.settings.trust_remote_code)
+
     def clean_up(self) -> None:
         if self._downloads and self.settings.delete_downloads:
             self._checkpoint.delete_download()
@@ -285,6 +300,7 @@ class CallersModel(ModelSource):
                 "transformers, TransformerLens or nnsight."
             )
         self.config = self._module.config
+        require_text_model(self.config)
         self.label = check_label(settings.name or default_label(self.config.name_or_path) or self.config.model_type)
         self.compute_dtype = dtype_name(self._module.dtype)
         self._given_tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
@@ -314,6 +330,9 @@ class CallersModel(ModelSource):
         if not name:
             raise ActstoreError("This model does not say where its tokenizer is. Pass it as `tokenizer`.")
         return loading.load_tokenizer(find_checkpoints(name, None)[0], self.config, self.settings.trust_remote_code)
+
+    def modules(self) -> torch.nn.Module:
+        return self._module
 
     def require_head(self) -> None:
         super().require_head()

@@ -42,11 +42,8 @@ class Trial:
     heads: int | None  # of `attn`
     peaks: dict[str, float]  # the largest magnitude seen
     in_float16: set[str]  # the components that the model itself computes in float16
-    allowed_batching: Batching
+    allowed_batching: Batching  # with no size yet
     notices: list[str]
-
-    def batching(self, batch_tokens: int) -> Batching:
-        return replace(self.allowed_batching, batch_tokens=batch_tokens)
 
 
 def try_model(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, takewhile
@@ -203,6 +204,12 @@ def _with_message_parts(tokens: pd.DataFrame, columns: Collection[str] | None) -
         return tokens
     in_message = (tokens["turn"].to_numpy() >= 0).astype(np.int8)
     return tokens.assign(**{MESSAGE_PART: pd.Categorical.from_codes(in_message, ["", "content"])})
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    """Spell some of a recipe's settings as they are typed."""
+    flags = {"--" + name.replace("_", "-"): value for name, value in settings.items()}
+    return " ".join(flag if value is True else f"{flag} {shlex.quote(str(value))}" for flag, value in flags.items())
 
 
 def row_bytes_of(width: int, dtype: str) -> int:

@@ -13,7 +13,7 @@ from actstore.store.files import Files, Location, encode_table
 from actstore.store.locks import corpus_lock, model_lock
 from actstore.store.manifest import Manifest
 from actstore.store.merging import merge_small_segments
-from actstore.store.plan import Component, ModelPlan, ModelSegment, Recipe, read_plan, stored_labels
+from actstore.store.plan import Component, ModelPlan, ModelSegment, Recipe, as_flags, read_plan, stored_labels
 from actstore.store.records import read_record_or_nothing, record_path, write_record
 from actstore.store.root import FORMAT_VERSION, raise_format, read_identity, read_root
 from actstore.store.zarr_tree import write_tree
@@ -85,8 +85,19 @@ def has_tables(files: Files, plan: ModelPlan, index: int, tables: Tables) -> boo
 
 
 def require_recipe(files: Files, plan: ModelPlan, recipe: Recipe) -> None:
-    if differences := recipe_differences(plan.recipe, recipe):
-        raise label_taken(files, plan.label, f"other settings ({differences})")
+    """Refuse other settings than those of the stored model, and say which flags make them the same."""
+    given = asdict(recipe)
+    stored = {name: value for name, value in asdict(plan.recipe).items() if value != given[name]}
+    if not stored:
+        return
+    lacking = {name: value for name, value in stored.items() if value}
+    surplus = {name: True for name, value in stored.items() if not value}
+    remedies = [f"give {as_flags(lacking)}"] if lacking else []
+    remedies += [f"leave out {as_flags(surplus)}"] if surplus else []
+    raise ActstoreError(
+        f"{files.location} already holds {plan.label} with other settings ({recipe_differences(plan.recipe, recipe)}). "
+        f"To add to it, {' and '.join(remedies)}. To keep both, use another --name or another store."
+    )
 
 
 def recipe_differences(stored: Recipe, given: Recipe) -> str:

@@ -43,10 +43,12 @@ def rank_analogies(
 
 def _vocabulary(source: "ModelSource") -> Vocabulary:
     """A checkpoint is known by its files, so that it need not be loaded. A loaded model is known by its values."""
-    stamp = source.origin()["stamp"] or hashlib.sha256(source.input_embeddings().tobytes()).hexdigest()[:32]
+    from actstore.models.opening import input_embeddings
+
+    stamp = source.origin()["stamp"] or hashlib.sha256(input_embeddings(source).tobytes()).hexdigest()[:32]
     identity = {"stamp": stamp, "tokenizer": source.tokenizer_digest}
     source.forget_tokenizer()
-    return Vocabulary(source.label, source.step, identity, lambda: (source.input_embeddings(), source.tokenizer))
+    return Vocabulary(source.label, source.step, identity, lambda: (input_embeddings(source), source.tokenizer))
 
 
 def _read(file: DataFile) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from actstore.corpus.load import Data, read_corpus_as, shaped
 from actstore.corpus.replies import stable_id
 from actstore.corpus.tables import TOKEN_IDS
 from actstore.extract.estimate import Estimate
+from actstore.extract.inheriting import with_stored_settings
 from actstore.extract.models import Models
 from actstore.extract.run import DEFAULT_STORE, plan_extraction, run_extraction
 from actstore.messages import ActstoreError, DamagedStoreError, notify, without_repeated_notices
@@ -46,7 +47,7 @@ def generate(
         **settings: `max_new_tokens`, `temperature`, `top_p`, `samples` and `seed` as in `actstore generate`, and any
             field of `ExtractSettings`, such as `edits`.
     """
-    options = GenerateSettings(**settings)
+    options = GenerateSettings(**with_stored_settings(model, Files(store), settings))
     with without_repeated_notices(), Models(model, options, tokenizer) as models:
         _Generation(models, prompts, Files(store), options).run()
     return open_store(store)
@@ -54,7 +55,7 @@ def generate(
 
 def estimate_generation(model: Any, prompts: Data, store: Location, **settings: Any) -> Estimate:
     """If every reply has its full length."""
-    options = GenerateSettings(**settings)
+    options = GenerateSettings(**with_stored_settings(model, Files(store), settings))
     with without_repeated_notices():
         generation = _Generation(Models(model, options, None, dry_run=True), prompts, Files(store), options)
         if not generation.missing:
@@ -178,18 +179,18 @@ class _Generation:
 
         source, files, settings = self._source, self._files, self._settings
         source.compute_dtype = plan.memory.compute_dtype
-        engine, cluster = self._models.open(source, plan.memory, files)
-        trial = try_plan(plan, engine)
+        model = self._models.open(source, plan.demand, plan.memory, files)
+        trial = try_plan(plan, model)
         self._fingerprint = trial.identity.fingerprints[0]
         behaviour = trial.identity.fingerprints[0], source.origin()["stamp"] or trial.identity.sketches
         changes = trial.allowed_batching.changes
         drawing = settings.max_new_tokens, settings.temperature, settings.top_p
         sampling = Sampling(*drawing, source.tokenizer.eos_token_id, changes)
-        batching = trial.batching(plan.batch_tokens)
+        batching = model.batching(trial, plan.held_bytes_per_token)
 
         def write(requests: list[Request], receive: Callable[[dict[str, Reply]], None]) -> None:
-            batches = in_batches(requests, settings.max_new_tokens, batching, cluster.n_workers)
-            engine.work_through(partial(generate_batches, sampling), batches, receive)
+            batches = in_batches(requests, settings.max_new_tokens, batching, model.cluster.n_workers)
+            model.engine.work_through(partial(generate_batches, sampling, batching), batches, receive)
 
         return _Writer(write, f"{REPLIES}/{stable_id('m', behaviour, source.compute_dtype)}")
 

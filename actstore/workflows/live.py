@@ -13,13 +13,14 @@ from actstore.extract.settings import ExtractSettings
 from actstore.groups import Groups
 from actstore.messages import ActstoreError
 from actstore.models.capacity import Demand
-from actstore.models.engines import Report, cluster_for, open_engine
+from actstore.models.engines import Report
 from actstore.models.gathering import Parcel, RowFormat, gather_in_memory
 from actstore.models.loaded import LoadedModel
+from actstore.models.opening import open_model
 from actstore.models.sources import ModelSource
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window, Windows
-from actstore.models.trial import require_fitted_on, try_model
+from actstore.models.trial import require_fitted_on
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.saved import SavedProbe
 from actstore.probes.using.tables import Scoring
@@ -74,21 +75,17 @@ class _Piece:
 
 def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
     about, component = probe.record, probe.record.component
-    demand = Demand(source.architecture.width, int(windows.lengths.max()), lambda _: 0)
-    memory = source.plan_memory(demand, source.survey(), source.compute_dtype)
-    memory.announce(source.label)
     results: list[tuple[np.ndarray, Prediction]] = []
-    with cluster_for(source, memory) as cluster, open_engine(source, memory, cluster) as engine:
-        trial = try_model(source, engine, windows, subset.parts[0].rows.members[:1], [component], about.layers)
+    with open_model(source, Demand(source.architecture.width, int(windows.lengths.max()))) as model:
+        trial = model.run_trial(windows, subset.parts[0].rows.members[:1], components=[component], layers=about.layers)
         require_fitted_on(source, trial.identity, probe.description)
         row_format = RowFormat(None, trial.widths, {component: about.dtype})
-        batching = trial.batching(source.settings.batch_tokens or memory.batch_tokens(demand, 0))
+        batching = model.batching(trial)
         heads = heads_named(about.head, trial.heads)
         most_tokens = _HELD_BYTES // (4 * trial.widths[component] * len(about.layers))
-        most_tokens = min(most_tokens, -(-len(subset.parts[0].rows.members) // cluster.n_workers))
+        most_tokens = min(most_tokens, -(-len(subset.parts[0].rows.members) // model.cluster.n_workers))
         work = partial(_predict_pieces, probe, heads, row_format, batching)
-        engine.work_through(work, _pieces(subset, windows, most_tokens), results.append)
-    source.clean_up()
+        model.engine.work_through(work, _pieces(subset, windows, most_tokens), results.append)
     order = np.argsort(np.concatenate([examples for examples, _ in results]))
     return Prediction(*(values[order] for values in Prediction.joined([prediction for _, prediction in results])))
 

@@ -11,17 +11,16 @@ import pandas as pd
 import torch
 from transformers import StoppingCriteriaList
 
-from actstore.compute.cluster import Cluster
 from actstore.messages import ActstoreError
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.capacity import Demand
-from actstore.models.engines import open_engine
 from actstore.models.generating import end_ids
+from actstore.models.opening import IN_THIS_PROCESS, open_model
 from actstore.models.settings import ModelSettings
 from actstore.models.sources import CallersModel
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Windows
-from actstore.models.trial import require_fitted_on, try_model
+from actstore.models.trial import require_fitted_on
 from actstore.points import COMPONENTS, Point
 from actstore.probes.saved import SavedProbe, scores_of_rows
 from actstore.workflows.live import heads_named
@@ -53,10 +52,9 @@ def prove_probes(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) -> tu
         about.require_compute_dtype(source.compute_dtype)
     trial_ids = _TRIAL_IDS % source.vocabulary.size
     windows = Windows(pd.DataFrame({"text": 0, "token_id": trial_ids, "special": False}), source.max_length, True)
-    memory = source.plan_memory(Demand(source.architecture.width, 0, lambda _: 0), source.survey(), None)
-    with open_engine(source, memory, Cluster(None, None)) as engine:
-        trial = try_model(source, engine, windows, np.arange(1), [], None, [point for own in points for point in own])
-        runner: Any = engine.call(lambda loaded: loaded.runner)
+    with open_model(source, Demand(source.architecture.width, 0), cluster=IN_THIS_PROCESS) as opened:
+        trial = opened.run_trial(windows, np.arange(1), points=[point for own in points for point in own])
+        runner: Any = opened.engine.call(lambda loaded: loaded.runner)
     for probe in probes:
         require_fitted_on(source, trial.identity, probe.description)
     heads = (heads_named(about.head, trial.heads) for about in abouts)

@@ -10,10 +10,9 @@ import transformers
 from actstore.corpus import SAMPLE, load_corpus
 from actstore.extract import extract_activations
 from actstore.models.capacity import Demand
-from actstore.models.engines import cluster_for, open_engine
+from actstore.models.opening import open_model
 from actstore.models.settings import ModelSettings
 from actstore.models.sources import CallersModel
-from actstore.models.trial import try_model
 from tests.support.models import byte_level_tokenizer, tiny_config, tiny_model
 from tests.support.rounding import LEAKS, SUMMING_ORDERS, imitate_summing_order, plant_leak
 
@@ -31,9 +30,8 @@ PUBLISHED = ["ud/en_ewt/en_ewt-ud-dev.conllu.gz", "geometry_of_truth/cities.csv.
 def trial_of(model, tokenizer, corpus, components=("resid", "attn")):
     source = CallersModel(model, ModelSettings(), tokenizer)
     alignment = source.align(corpus)
-    memory = source.plan_memory(Demand(source.architecture.width, 0), source.survey(), None)
-    with cluster_for(source, memory) as cluster, open_engine(source, memory, cluster) as engine:
-        return try_model(source, engine, source.windows(alignment), np.arange(len(alignment.tokens)), components, None)
+    with open_model(source, Demand(source.architecture.width, 0)) as opened:
+        return opened.run_trial(source.windows(alignment), np.arange(len(alignment.tokens)), components=components)
 
 
 def packs(*arguments, **options):

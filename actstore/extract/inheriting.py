@@ -1,0 +1,52 @@
+"""An append reads its texts as the stored ones were read, so it takes the settings that it does not give itself."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from actstore.extract.settings import ExtractSettings
+from actstore.messages import notify
+from actstore.models.names import is_untrained, stored_label
+from actstore.store.files import Files
+from actstore.store.plan import Recipe, as_flags, read_plan, stored_labels
+from actstore.store.root import is_store
+
+
+def with_stored_settings(model: Any, files: Files, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the keyword arguments of an extraction, with those of the stored model filled in if it is an append."""
+    if not given.get("append") or not is_store(files):
+        return given
+    recipe = _stored_recipe(model, files, given)
+    if recipe is None or recipe.backend == "array":
+        return given
+    stored = asdict(recipe)
+    del stored["compute_dtype"]  # which the plan of memory keeps
+    if not isinstance(model, str | os.PathLike):
+        del stored["backend"]  # a loaded model has its own
+    if given.get("unit", recipe.unit) != recipe.unit:
+        del stored["pool"]
+    usual = asdict(ExtractSettings().recipe("hf", recipe.compute_dtype))
+    inherited = {name: value for name, value in stored.items() if name not in given and value != usual[name]}
+    if inherited:
+        notify(f"Appending with the stored model's {as_flags(inherited)}.")
+    return inherited | given
+
+
+def _stored_recipe(model: Any, files: Files, given: dict[str, Any]) -> Recipe | None:
+    """Return the recipe of the stored model with this one's label, or else of its first checkpoint."""
+    label = _label_of(model, given)
+    labels = stored_labels(files)
+    checkpoints = [other for other in labels if other.startswith(f"{label}@") and not is_untrained(other)]
+    if label in labels and not (given.get("revisions") and checkpoints):
+        return read_plan(files, label).recipe
+    return read_plan(files, checkpoints[0]).recipe if checkpoints else None
+
+
+def _label_of(model: Any, given: dict[str, Any]) -> str:
+    if isinstance(model, str | os.PathLike):
+        adapter = given.get("adapter") and os.fspath(given["adapter"])
+        return stored_label(os.fspath(model), given.get("name"), None, bool(given.get("random_init")), adapter)
+    from actstore.models.settings import ModelSettings
+    from actstore.models.sources import CallersModel
+
+    return CallersModel(model, ModelSettings(name=given.get("name")), None).label

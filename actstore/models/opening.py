@@ -1,0 +1,92 @@
+"""The one way to open a model. Every command that runs one plans its memory, loads it and tries it through here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from accelerate.utils import align_module_device
+
+from actstore.compute.cluster import Cluster
+from actstore.compute.hardware import Hardware
+from actstore.compute.memory import free_memory
+from actstore.models.capacity import Demand, MemoryPlan
+from actstore.models.engines import Engine, cluster_for, open_engine
+from actstore.models.loaded import LoadedModel
+from actstore.models.sources import ModelSource
+from actstore.models.text.batching import Batching
+from actstore.models.text.windows import Windows
+from actstore.models.trial import Trial, try_model
+from actstore.options import Numbers
+from actstore.points import Point
+
+IN_THIS_PROCESS = Cluster(None, None)  # for work too small to be worth a word about where it runs
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    """A model that is loaded, in this process or on every worker."""
+
+    source: ModelSource
+    demand: Demand
+    memory: MemoryPlan
+    cluster: Cluster
+    engine: Engine
+
+    def run_trial(
+        self,
+        windows: Windows,
+        tokens: np.ndarray,
+        *,
+        components: Sequence[str] = (),
+        layers: Numbers | None = None,
+        points: Sequence[Point] = (),
+        may_be_longer: bool = False,
+    ) -> Trial:
+        """Check these components' layers, and any further points, on the texts of a few of `tokens`."""
+        return try_model(
+            self.source, self.engine, windows, tokens, components, layers, points, may_be_longer=may_be_longer
+        )
+
+    def batching(self, trial: Trial, held_bytes_per_token: float = 0) -> Batching:
+        """Return the batching that the trial allows, in the size that the user gave or else the largest that fits."""
+        batch_tokens = self.source.settings.batch_tokens or self.memory.batch_tokens(self.demand, held_bytes_per_token)
+        return replace(trial.allowed_batching, batch_tokens=batch_tokens)
+
+
+@contextmanager
+def open_model(
+    source: ModelSource, demand: Demand, *, memory: MemoryPlan | None = None, cluster: Cluster | None = None
+) -> Iterator[OpenModel]:
+    """Load a model where its settings say, or refuse it if it cannot fit.
+
+    Extraction gives the `memory` that it planned for its estimate, and a `cluster` that serves all its checkpoints.
+    """
+    if memory is None:
+        memory = source.plan_memory(demand, source.survey(), source.compute_dtype)
+        memory.announce(source.label)
+    with ExitStack() as opened:
+        cluster = cluster or opened.enter_context(cluster_for(source, memory))
+        engine = opened.enter_context(open_engine(source, memory, cluster))
+        yield OpenModel(source, demand, memory, cluster, engine)
+    source.clean_up()
+
+
+def input_embeddings(source: ModelSource) -> np.ndarray:
+    """Return a model's `(vocabulary, width)` table of embeddings, loading it on the CPU."""
+    demand = Demand(source.architecture.width, 0)
+    memory = source.plan_memory(demand, Hardware(free_memory()), source.compute_dtype)
+    memory.announce(source.label)
+    with open_model(source, demand, memory=memory, cluster=IN_THIS_PROCESS) as model:
+        return model.engine.call(_read_embeddings)
+
+
+def _read_embeddings(model: LoadedModel) -> np.ndarray:
+    embeddings = model.runner.base.get_input_embeddings()
+    if not isinstance(embeddings, torch.nn.Embedding):  # an adapter wraps it, and its weights are the base's
+        ids = torch.arange(len(embeddings.weight), device=model.runner.device)
+        with torch.no_grad():
+            return embeddings(ids).cpu().float().numpy()
+    with align_module_device(embeddings):
+        return embeddings.weight.detach().cpu().float().numpy()
