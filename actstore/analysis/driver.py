@@ -46,6 +46,7 @@ class _Driver:
         analysis = self._analysis
         folder = self._folder
         wanted = analysis.wanted()
+        own = [result for result in wanted if not result.tables]  # the others, such as baselines, stand beside these
         folder.merge()
         folder.restore_summary()
         with folder.merging_afterwards():
@@ -53,8 +54,9 @@ class _Driver:
             for together in _grouped(wanted, lambda result: result.grounds.settings.name).values():
                 found_in |= self._claim(together)
             folder.mark_superseded([analysis.table, *analysis.detail_tables, *analysis.further_tables])
-            if found_in:
-                count = f"{len(found_in):,} of {len(wanted):,}"
+            n_found = sum(result in found_in for result in own)
+            if n_found:
+                count = f"{n_found:,} of {len(own):,}"
                 notify(f"{count} results are already in {folder.path}, and are not computed again.")
             analysis.prepare(folder, wanted)
             moving = [result for result, run in found_in.items() if run != result.run]
@@ -66,7 +68,7 @@ class _Driver:
                 self._compute(results)
         for name, taken in self._ledgers.items():
             self._finish(name, taken)
-        by_run = _grouped((result for result in wanted if not result.tables), lambda result: result.run)
+        by_run = _grouped(own, lambda result: result.run)
         outcome = Results(folder, {run: _places(results) for run, results in by_run.items()}, analysis.baselines)
         analysis.remark_on(outcome)
         return outcome

@@ -19,6 +19,7 @@ from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.methods.applying import predict, scores_in_blocks
+from actstore.probes.methods.finding import apply_of
 from actstore.probes.records import FitRecord, ProbeRecord
 from actstore.probes.using.arrays import apply_to_array
 from actstore.probes.using.tables import Scoring
@@ -106,7 +107,7 @@ class SavedProbe:
         about = self.record
         probe = PROBES[about.probe]
         return predict(
-            partial(probe.apply, self.arrays, layers), subset, about.kind, about.positive_index, probe.set_cutoff
+            partial(apply_of(probe), self.arrays, layers), subset, about.kind, about.positive_index, probe.set_cutoff
         )
 
     def score(self, source: Source, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
@@ -123,7 +124,7 @@ def scores_of_rows(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.n
     subset = Subset.of_rows(rows)
     if about.has_one_score:
         return probe.predict(layers, subset).score
-    return np.concatenate(list(scores_in_blocks(partial(PROBES[about.probe].apply, probe.arrays, layers), subset)))
+    return np.concatenate(list(scores_in_blocks(partial(apply_of(PROBES[about.probe]), probe.arrays, layers), subset)))
 
 
 def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Callable[[Subset], Prediction]:

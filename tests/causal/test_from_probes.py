@@ -6,9 +6,11 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import RidgeClassifier
 
 from actstore import ActstoreError
 from actstore.causal import Add, Erase, Remove, intervene
+from actstore.causal.saved import intervene_with_saved
 from actstore.cli import main
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
@@ -170,3 +172,36 @@ def test_a_study_asks_for_all_of_it(headed, write, tmp_path):
         for title in ("after erasure", "Effect by layer", "Effect by strength", "Patching resid", "and / a")
     )
     assert run_study(file, tmp_path).steps_run == 0
+
+
+def test_each_probe_has_its_own_run_and_its_rows_name_it(probed, headed, prompts, tmp_path):
+    def along(name, layer):
+        probe = load_probe(probed[1], layer, probe=name)
+        (run,) = intervene(headed("gpt2"), prompts[:2], [Add(probe)], controls=0, bos=True, out=tmp_path).runs
+        return run
+
+    fit_probes(probed[0], "Number", layers="1-2", alpha=1e4, control="none", out=tmp_path / "other")
+    first, further = along("ridge", 1), along("ridge", 2)
+    for layer in (2, 1):
+        edit = Add(load_probe(tmp_path / "other", layer))
+        intervene(headed("gpt2"), prompts[:2], [edit], controls=0, bos=True, out=tmp_path)
+    rows = open_results(tmp_path).table("interventions").query("edit != 'none'")
+    assert (first, rows["superseded"].any(), rows["edit_id"].nunique()) == (further, False, 4)
+    assert rows["source"].tolist() == ["ridge probe of Number, seed 0"] * 4
+    sources = [load_probe(folder, probe="ridge").description["run"] for folder in (probed[1], tmp_path / "other")]
+    assert rows.groupby("run", sort=False)["source_run"].agg(list).tolist() == [[run, run] for run in sources]
+
+
+def test_probes_without_a_direction_are_passed_over_or_refused(probed, prompts, tmp_path):
+    def add(**chosen):
+        return intervene_with_saved(tmp_path, prompts[:2], edit="add", strengths=1, controls=0, **chosen)
+
+    settings = {"layers": 1, "control": "none", "where": "text < 40", "out": tmp_path}
+    fit_probes(probed[0], "Number", ["forest", RidgeClassifier()], **settings)
+    with pytest.raises(ActstoreError, match="Only a linear probe"):
+        add()
+    fit_probes(probed[0], "Number", "mean-diff", **settings)
+    assert add().table("interventions")["source"].tolist() == ["", "mean-diff probe of Number, seed 0"]
+    for name in ("forest", "RidgeClassifier"):
+        with pytest.raises(ActstoreError, match=f"{name} has none"):
+            add(probe=name)

@@ -1,3 +1,5 @@
+import html
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from actstore import ActstoreError
 from actstore.causal import patch
 from actstore.extract import extract_activations
 from actstore.registry import analyse
+from actstore.report import write_report
 from tests.support.editing import Hooked
 from tests.support.models import HEADS
 
@@ -127,3 +130,11 @@ def test_gpt2_gives_the_reference_accuracy_on_minimal_pairs(corpora, store):
     settings = {"text_column": "sentence_good,sentence_bad", "components": "logprob", "unit": "text", "pool": "sum"}
     extract_activations("gpt2", corpora / "blimp", store, bos=True, **settings)
     assert analyse("pairs", store, None).table("pairs")["accuracy"][0] == pytest.approx(0.966, abs=0.003)
+
+
+def test_patching_with_other_answers_keeps_the_earlier_figures(headed, tmp_path):
+    for answer in (" the", " a"):
+        pairs = pd.DataFrame({"text": ["the and of"], "corrupted": "the a of", "answer": answer, "distractor": " of"})
+        page = write_report(patch(headed("gpt2"), pairs, layers=1, out=tmp_path), full=True).read_text()
+    assert len(list((tmp_path / "figures").glob("patching*.png"))) == 2
+    assert all(f"answer ' {answer}'" in html.unescape(page) for answer in ("the", "a"))

@@ -9,15 +9,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from actstore import ActstoreError, open_store
 from actstore.causal import Add
 from actstore.cli import main
-from actstore.extract import extract_activations
+from actstore.extract import extract_activations, layout
 from actstore.models import generating, loading
 from actstore.probes import fit_probes
 from actstore.query import copy_store
-from actstore.store import annotate, verify_store
+from actstore.store import annotate, remove_model, verify_store
 from actstore.workflows import generate
+from actstore.workflows.generation import _Generation
+from actstore.workflows.samples import Samples
 from tests.support.data import snapshot
 from tests.support.editing import Hooked
-from tests.support.models import WIDTH, Plain, byte_level_tokenizer, relative_error, save_tiny
+from tests.support.models import WIDTH, Plain, byte_level_tokenizer, relative_error, save_tiny, tiny_model
 
 PROMPTS = ["The cat", "She walked to the old station and", "Why", "A dog barked at", "The cat"]
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
@@ -272,3 +274,50 @@ def test_ids_of_another_model_are_refused(record, message, tiny, write, store):
     with pytest.raises(ActstoreError, match=message):
         extract_activations(tiny("gpt2"), write("r.jsonl", json.dumps(record)), store)
     assert not store.exists()
+
+
+def replies_of(model, store, prompts=PROMPTS[:2], **settings):
+    settings |= {"tokenizer": byte_level_tokenizer(), "name": "m", "layers": 1, "max_new_tokens": 4}
+    return generate(model, prompts, store, **settings).texts[["reply_id", "prompt", "reply"]].values.tolist()
+
+
+def test_a_removed_models_replies_are_its_own_and_no_others(store, tmp_path):
+    model, other = tiny_model("gpt2"), tiny_model("gpt2", 1)
+    first = replies_of(model, store)
+    remove_model(store, "m")
+    with pytest.raises(ActstoreError, match="from another model"):
+        replies_of(other, store)
+    reconfigured = tiny_model("gpt2")
+    reconfigured.generation_config.suppress_tokens = list(range(2, 690))
+    with pytest.raises(ActstoreError, match="writes other replies"):
+        replies_of(reconfigured, store, append=True)
+    assert replies_of(model, store) == first
+    remove_model(store, "m")
+    extract_activations(other, None, store, name="m", layers=1, tokenizer=byte_level_tokenizer())
+    assert replies_of(other, store, append=True) == first + replies_of(other, tmp_path / "fresh")
+
+
+def test_replies_of_the_second_release_count_while_their_model_is_stored(store, monkeypatch):
+    with monkeypatch.context() as old:
+        old.setattr(layout, "VERSION", "0.1.0")
+        old.setattr(Samples, "reply_ids", lambda samples, _: {each.key: each.key for each in samples.requests})
+        first = replies_of(tiny_model("gpt2"), store)
+    assert replies_of(tiny_model("gpt2"), store) == first
+    assert len(replies_of(tiny_model("gpt2"), store, PROMPTS[:3], append=True)) == 3
+    remove_model(store, "m")
+    assert len(replies_of(tiny_model("gpt2", 1), store, append=True)) == 5
+
+
+def test_two_commands_at_once_store_a_reply_once(store, monkeypatch):
+    model, real = tiny_model("gpt2"), _Generation._generated
+
+    def overtaken(generation):
+        written = real(generation)
+        monkeypatch.undo()
+        replies_of(tiny_model("gpt2"), store, PROMPTS[1:3], append=True)
+        return written
+
+    monkeypatch.setattr(_Generation, "_generated", overtaken)
+    rows = replies_of(model, store, PROMPTS[:2], append=True)
+    assert [prompt for _, prompt, _ in rows] == [PROMPTS[1], PROMPTS[2], PROMPTS[0]]
+    assert verify_store(store).ok

@@ -1,13 +1,20 @@
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from actstore import ActstoreError
+from actstore.causal import Add, intervene
 from actstore.extract import extract_activations
 from actstore.probes import fit_probes, load_probe
 from actstore.workflows import Monitor, score
+from tests.support.models import tiny_config
 
 PROMPTS = ["The cat", "She walked to the old station and", "Why"]
 ENDS = list(range(1, 700, 9))
@@ -85,3 +92,44 @@ def test_nothing_is_left_behind_after_an_error_and_other_weights_are_refused(pro
     assert state(model) == before
     with pytest.raises(ActstoreError, match="is a different model"):
         Monitor(probes[0], AutoModelForCausalLM.from_pretrained(tiny("llama", 1)))
+
+
+def test_tokens_in_a_reused_cache_keep_their_columns(probes, model):
+    first = model.generate(torch.tensor([[0, 70, 71]]), max_new_tokens=3, return_dict_in_generate=True)
+    ids, n_cached = torch.cat([first.sequences, torch.tensor([[80, 81]])], dim=1), first.sequences.shape[1] - 1
+    cache = first.past_key_values
+    with Monitor(probes[0], model) as monitor:
+        written = model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=3)
+        generating = monitor.scores
+        model(written[:, -1:], past_key_values=cache)
+        by_hand = monitor.scores
+        model(written)
+    expected = np.where(np.arange(written.shape[1]) < n_cached, np.nan, monitor.scores)
+    np.testing.assert_allclose(generating, expected[:, :-1], atol=1e-4)
+    np.testing.assert_allclose(by_hand, [[*[np.nan] * (written.shape[1] - 1), expected[0, -1]]], atol=1e-4)
+
+
+def test_a_model_of_another_type_is_refused_for_its_type(probes, model):
+    model = model.to(torch.bfloat16)
+    for use in (
+        lambda: Monitor(probes[0], model),
+        lambda: score(probes[0], PROMPTS, model=model),
+        lambda: intervene(model, PROMPTS, [Add(probes[0])], final_norm=True),
+    ):
+        with pytest.raises(ActstoreError, match=r"computes in bfloat16\. Load it in float32"):
+            use()
+
+
+def test_a_model_of_very_few_tokens_is_watched(store, tmp_path):
+    inner = Tokenizer(WordLevel({word: id for id, word in enumerate("?abc")}, unk_token="?"))
+    inner.pre_tokenizer = WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, unk_token="?")
+    config = tiny_config("gpt2")
+    config.vocab_size = 4
+    toy = AutoModelForCausalLM.from_config(config).eval()
+    table = pd.DataFrame({"text": map(" ".join, product("abc", repeat=3)), "label": np.arange(27) % 2})
+    fit_probes(extract_activations(toy, table, store, tokenizer=tokenizer, layers=1), "label", out=tmp_path / "r")
+    probe = load_probe(tmp_path / "r")
+    with Monitor(probe, toy, tokenizer=tokenizer) as monitor:
+        states = toy(torch.tensor([[1, 2, 3]]), output_hidden_states=True).hidden_states
+    np.testing.assert_allclose(monitor.scores, probe.apply(states[1].detach()), atol=1e-4)

@@ -1,11 +1,13 @@
+import json
 from pathlib import Path
 
 import pytest
 
-from actstore import ActstoreError, open_store
+from actstore import ActstoreError, open_store, report
 from actstore.cli import main
 from actstore.corpus import SAMPLE
 from actstore.probes import open_results
+from actstore.probes.analyses.similarity import Similarity
 from actstore.workflows import run_study
 from actstore.workflows.study_file import read_study
 from tests.support.data import snapshot
@@ -99,3 +101,21 @@ def test_the_bundled_studies_are_valid(name, corpora, monkeypatch):
     study = read_study(Path(__file__).parents[2] / f"studies/{name}.toml")
     assert all(part.steps for part in study.parts)
     assert name != "echoes" or len({subject.model for part in study.parts for subject in part.subjects}) == 25
+
+
+@pytest.mark.parametrize("release", ["this", "second"])
+def test_a_study_redoes_what_was_deleted_or_revised(release, tiny, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "write_report", lambda folder, full: (folder / "report.html").touch(), raising=False)
+    content = f"models = '{tiny('gpt2')}'\ndrop_activations = true\n[corpora.a]\ndata = '{SAMPLE}'\nlimit = 20\n"
+    file, results = write("study.toml", f"{content}layers = '1'\n[[pca]]\n[[compare]]"), tmp_path / "results"
+    assert run_study(file, tmp_path).steps_run == 2
+    if release == "second":
+        entries = json.loads((results / "study.json").read_text())
+        (results / "study.json").write_text(json.dumps([f"{slot} {entry['key']}" for slot, entry in entries.items()]))
+    assert run_study(file, tmp_path).steps_run == 0
+    before = (results / "dimensionality.csv").read_text()
+    (results / "dimensionality.csv").unlink()
+    assert (run_study(file, tmp_path).steps_run, (results / "dimensionality.csv").read_text()) == (1, before)
+    monkeypatch.setattr(Similarity, "revision", 2)
+    assert [run_study(file, tmp_path).steps_run for _ in range(2)] == [1, 0]
+    assert open_results(results).similarity["superseded"].tolist() == [True, False]

@@ -26,6 +26,7 @@ from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.passes import MomentPass, Tally
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
 from actstore.probes.fitting.supervised import Curve, SupervisedAnalysis
+from actstore.probes.methods.finding import jobs_of
 from actstore.probes.settings import ProbeSettings
 from actstore.query.store import Store, source_of
 from actstore.results.saved import eraser_path
@@ -171,7 +172,7 @@ def _erase_and_probe(
     def accuracy(probe: str, of_rows: Work) -> float:
         if PROBES[probe].library == "torch" and work.gpu is not None and gpu_problem("torch", work.gpu):
             of_rows = replace(of_rows, gpu=None)
-        ((outcome,),) = (job.finish() for job in PROBES[probe].jobs(of_rows))
+        ((outcome,),) = (job.finish() for job in jobs_of(PROBES[probe], of_rows))
         return float(np.mean(outcome.predictions[role].predicted == truth))
 
     return arrays, {

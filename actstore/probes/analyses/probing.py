@@ -27,10 +27,11 @@ from actstore.probes.data.design import Design
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES, probes_of
-from actstore.probes.fitting.online_code import with_description_length
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target
 from actstore.probes.fitting.recording import CurveRecorder, record_design
 from actstore.probes.fitting.supervised import Curve, SupervisedAnalysis, by_curve
+from actstore.probes.methods.finding import jobs_of
+from actstore.probes.methods.online_code import with_description_length
 from actstore.probes.saved import SavedProbe
 from actstore.probes.settings import ProbeSettings
 from actstore.query.store import Store
@@ -150,7 +151,7 @@ class Probing(SupervisedAnalysis):
             experiment = first.curve.experiment
             work = self.work(first.curve, list(first.missing), experiment.rounds[fold].subsets, [], cluster, spread)
             for targets, owners in _in_groups(members, work.layers[0].width(work.subsets[TRAIN]), work.layers[0].views):
-                for job in experiment.probe.jobs(replace(work, targets=targets)):
+                for job in jobs_of(experiment.probe, replace(work, targets=targets)):
                     if self.settings.mdl:
                         coded = partial(with_description_length, experiment.probe, replace(work, targets=targets))
                         job = replace(job, finish=partial(coded, job.finish))

@@ -1,15 +1,12 @@
 """The probes. Adding one is a module in `methods` and a row here."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from importlib import import_module
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import listed, parse_names
 from actstore.probes.data.design import TaskData
-from actstore.probes.fitting.problem import Outcome, Work
 from actstore.probes.settings import ProbeSettings
 from actstore.tasks.examples import SHAPES
 
@@ -32,15 +29,6 @@ class Probe:
     most_rows: int | None = None  # of train; beyond it, it takes a sample
     estimator: Any = None  # scikit-learn's, unfitted
     identity: tuple[str, ...] = ()  # what its results depend on that its name does not say
-
-    def jobs(self, work: Work) -> Iterator[Job[list[Outcome]]]:
-        return import_module(f"actstore.probes.methods.{self.module}").jobs(
-            work if self.estimator is None else replace(work, estimator=self.estimator)
-        )
-
-    @property
-    def apply(self) -> Any:
-        return import_module(f"actstore.probes.methods.{'linear' if self.is_linear else self.module}").apply
 
     def check_takes(self, data: TaskData, settings: ProbeSettings) -> None:
         task, labels = data.task.name, data.labels

@@ -14,6 +14,7 @@ from actstore.groups import blocks
 from actstore.probes.data.splits import random_for
 from actstore.probes.fitting.kinds import Probe
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work
+from actstore.probes.methods.finding import apply_of, jobs_of
 from actstore.query.features import Subset
 
 SHARES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1)
@@ -55,7 +56,7 @@ def _code_lengths(probe: Probe, work: Work) -> dict[tuple[int, int], float]:
         smaller = replace(target, n_outputs=len(classes), train=labels[sent], validation=held_out, positive=positive)
         subsets = {TRAIN: train.take(sent), VALIDATION: work.subsets[VALIDATION]}
         some = np.unique(np.linspace(0, len(held_out) - 1, _MOST_CALIBRATING).astype(int))
-        for job in probe.jobs(replace(work, subsets=subsets, targets=[replace(smaller, keep_weights=True)])):
+        for job in jobs_of(probe, replace(work, subsets=subsets, targets=[replace(smaller, keep_weights=True)])):
             for outcome in job.finish():
                 coder = _Coder(probe, work, outcome, subsets[VALIDATION].take(some), held_out[some])
                 bits[outcome.layer, outcome.view] += coder.bits(train.take(coded), labels[coded])
@@ -82,7 +83,7 @@ class _Coder:
         )
 
     def _scores(self, subset: Subset) -> np.ndarray:
-        return self._probe.apply(self._outcome.weights, self._layers, subset, self._outcome.view).astype(np.float64)
+        return apply_of(self._probe)(self._outcome.weights, self._layers, subset, self._outcome.view).astype(np.float64)
 
     def _lengths(self, scores: np.ndarray, labels: np.ndarray, doubts: Sequence[float] | np.ndarray) -> np.ndarray:
         """For each share of the uniform code."""
