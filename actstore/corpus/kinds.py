@@ -41,6 +41,10 @@ def clashes(stored: Mapping[str, str], given: Mapping[str, str]) -> Iterable[tup
             yield name, _in_words(stored[name]), _in_words(given[name])
 
 
+def holds_numbers(kind: str) -> bool:
+    return kind not in (TEXT, TRUTH, BOOLEAN, EMPTY)
+
+
 def dtype_of(kind: str) -> np.dtype:
     return np.dtype(object if kind in (TEXT, TRUTH, EMPTY) else kind)
 

@@ -1,5 +1,6 @@
 """Carries annotations from one corpus over to the same sentences in another."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -181,6 +182,12 @@ def _spelt_like(stored: pd.Series, given: pd.Series) -> Any:
     if not spellings or any(len(set(map(_plain_number, values))) < len(values) for values in (known, distinct)):
         return given  # as where 1.1 and 1.10 are the numbers of two sections
     return map_categories(strings, lambda value: spellings.get(_plain_number(value), value))
+
+
+def with_plain_numbers(table: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """Spell the numbers in these columns of text as a column of numbers is spelt when it is read as text."""
+    of_text = [name for name in table.select_dtypes("category") if name in names]
+    return with_columns(table, {name: map_categories(table[name].array, _plain_number) for name in of_text})
 
 
 def _plain_number(value: str) -> str:

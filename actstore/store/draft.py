@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from actstore.corpus.kinds import holds_numbers
 from actstore.corpus.segments import in_segments
 from actstore.corpus.tables import SOURCE_ADDITION, TOKEN_IDS, TURNS, Corpus, hashes_of
+from actstore.corpus.transfer import with_plain_numbers
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
 from actstore.store.annotations import with_annotations_of
 from actstore.store.files import Files
@@ -176,7 +178,7 @@ class Draft:
         segments = list(stored.segments) if stored else []
         for index, given in enumerate(self._given.segments, start=self._place):
             if index < len(segments):
-                segments[index] = self._updated(segments[index], given, index, offers, announce)
+                segments[index] = self._updated(segments, given, index, offers, announce)
             elif stored is None or self.is_append:
                 offers.take(index, given.read("", staging.read_table, labels_only=True), None)
                 segments.append(given)
@@ -184,12 +186,18 @@ class Draft:
                 raise _another_corpus(self.files)
         return Manifest((stored or self._given).name, tuple(segments))
 
-    def _updated(self, stored: Segment, given: Segment, index: int, offers: Offers, announce: bool) -> Segment:
+    def _not_given(self, segments: list[Segment]) -> list[Segment]:
+        """List the stored segments that this command's data does not repeat."""
+        stop = self._place + len(self._given.segments if self._given else ())
+        return [*segments[: self._place], *segments[stop:]]
+
+    def _updated(self, segments: list[Segment], given: Segment, index: int, offers: Offers, announce: bool) -> Segment:
         staging = self.staging
+        stored = segments[index]
         if stored.identity != given.identity:
             raise _another_corpus(self.files)
         given = staging.named_like(given, stored)
-        annotations = given.read("", staging.read_table, labels_only=True)
+        annotations = _spelt_like(given.read("", staging.read_table, labels_only=True), self._not_given(segments))
         if stored.tables == given.tables:
             offers.take(index, annotations, annotations)
             return stored
@@ -201,6 +209,16 @@ class Draft:
         _require_same_chats(self.files, ours, annotations)
         updated = with_annotations_of(ours, offers.take(index, annotations, ours), announce=announce)
         return stored if updated is ours else staging.stage(updated, opens_addition=stored.opens_addition)
+
+
+def _spelt_like(given: Corpus, others: list[Segment]) -> Corpus:
+    """Where other segments hold numbers in a column that is text here, spell its numbers as theirs will be read."""
+
+    def of_numbers(table: str) -> set[str]:
+        return {name for segment in others for name, kind in segment.kinds[table].items() if holds_numbers(kind)}
+
+    texts = with_plain_numbers(given.texts, of_numbers("text_labels"))
+    return replace(given, texts=texts, words=with_plain_numbers(given.words, of_numbers("word_labels")))
 
 
 def _size(segments: Iterable[Segment]) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ class Kind:
 
     data: object = None
     settings: dict = field(default_factory=dict)
-    task: str = "label"
+    tasks: str = "label"
     where: str = "position > 1"  # a filter on what only this kind has
     family: str = "gpt2"
     has_array: bool = False
@@ -55,7 +55,13 @@ def strings(sample):
 
 
 def words(sample):
-    return sample.texts_between(0, COUNT + 1)
+    """Each word depends on the one before, and only the later texts have named entities."""
+    corpus = sample.texts_between(0, COUNT + 1)
+    places = corpus.words.groupby("text").cumcount().to_numpy()
+    arcs = {"dep_head": places, "deprel": pd.Categorical(np.where(places % 2, "odd", "even"))}
+    firsts = np.flatnonzero((places == 1) & (corpus.words["text"] > 8))
+    entities = corpus.span_of_words(firsts, firsts + 1).assign(label=pd.Categorical(np.resize(["X", "Y"], len(firsts))))
+    return replace(corpus, words=corpus.words.assign(**arcs), spans={"ner": entities})
 
 
 def targets(sample):
@@ -81,17 +87,17 @@ def replies(sample):
 
 
 KINDS = {
-    "words": Kind(words, task="upos", where="upos == 'NOUN'"),
-    "pooled words": Kind(words, {"unit": "word", "pool": "mean"}, task="deprel", where="lower == 'the'"),
-    "targets": Kind(targets, task="size", where="size == 'big'"),
+    "words": Kind(words, tasks="upos,ner:negatives,deprel:subtree,ner", where="upos == 'NOUN'"),
+    "pooled words": Kind(words, {"unit": "word", "pool": "mean"}, tasks="deprel", where="lower == 'the'"),
+    "targets": Kind(targets, tasks="size", where="size == 'big'"),
     "chats": Kind(chats, where="message_part == 'content' and role == 'user'"),
     "minimal pairs": Kind(minimal_pairs, {"components": "resid,logprob", "layers": None}),
     "sentence pairs": Kind(sentence_pairs, family="bert", where="token_type_id == 1"),
     "replies": Kind(replies, where="generated"),
-    "arrays": Kind(words, task="upos", where="upos == 'NOUN'", has_array=True),
-    "int8": Kind(words, {"dtype": "int8"}, task="upos", where="upos == 'NOUN'", tolerance=0.2),
-    "format 1": Kind(task="upos", where="upos == 'NOUN'", released="format_1"),
-    "format 2": Kind(task="upos", where="upos == 'NOUN'", released="format_2", tolerance=0.2),
+    "arrays": Kind(words, tasks="upos", where="upos == 'NOUN'", has_array=True),
+    "int8": Kind(words, {"dtype": "int8"}, tasks="upos", where="upos == 'NOUN'", tolerance=0.2),
+    "format 1": Kind(tasks="upos", where="upos == 'NOUN'", released="format_1"),
+    "format 2": Kind(tasks="upos", where="upos == 'NOUN'", released="format_2", tolerance=0.2),
 }
 TEXT_COLUMNS = {"minimal pairs": "good,bad", "sentence pairs": "a+b"}
 
@@ -220,6 +226,18 @@ def table_of(selection):
     return pd.DataFrame(columns).join(pd.DataFrame(selection.values[0, 0]).add_prefix("value "))
 
 
+def must_answer(ask):
+    """Two refusals are the same too, so this keeps a question from being refused everywhere unnoticed."""
+
+    def answered():
+        try:
+            return ask()
+        except ActstoreError as error:
+            pytest.fail(str(error))
+
+    return answered
+
+
 def select(used):
     for unit, pool in (("subword", None), ("word", None), ("word", "mean"), ("text", "max")):
         yield lambda unit=unit, pool=pool: table_of(used.select(unit=unit, pool=pool))
@@ -248,7 +266,7 @@ def batches(used):
         tokens = np.concatenate([shuffled.tokens(index) for index in range(len(shuffled))])
         return pd.DataFrame(np.concatenate(list(shuffled))).assign(token=tokens)
 
-    yield read
+    yield must_answer(read)
     yield partial(read, unit="word", pool="mean", where="text > 3")
 
 
@@ -258,7 +276,7 @@ def search(used):
         direction = np.ones(used.select().sizes["dim"])
         return store.top(direction, 1, 1000, model=used.maker.label, **settings).sort_values("token", ignore_index=True)
 
-    yield top
+    yield must_answer(top)
     yield partial(top, where=f"text > 4 and {used.kind.where}", by="cosine")
 
 
@@ -277,7 +295,7 @@ def exported(used):
         values, tokens = export(used.select(where="text > 2"), used.folder / "words.npy")
         return pd.read_parquet(tokens).join(pd.DataFrame(np.load(values)[0, 0]))
 
-    yield read_back
+    yield must_answer(read_back)
 
 
 def annotated(used):
@@ -296,14 +314,14 @@ def annotated(used):
 def probe(used):
     def fit(**settings):
         fixed = {"model": used.maker.label, "layers": 1, "alpha": 100, "control": "none"}
-        results = fit_probes(used.path, used.kind.task, "mean-diff", **fixed, **settings)
-        tested = results.examples.merge(results.predictions[["example", "score"]], how="left")
+        results = fit_probes(used.path, used.kind.tasks, "mean-diff", **fixed, **settings)
+        tested = results.examples.merge(results.predictions[["task", "example", "score"]], how="left")
         tested = tested.merge(results.table("texts")[["text", "string"]])
         # Drawn splits depend on what each append brought, so that no later one moves a text.
         is_drawn = used.kind.released
         return tested.drop(columns=["run", "corpus_identity", *(["split", "score"] if is_drawn else [])])
 
-    yield fit
+    yield must_answer(fit)
     yield partial(fit, where="text > 2 and code != 'A9'")
     yield partial(fit, where="text > 99")
 
@@ -313,8 +331,8 @@ def pca(used):
         results = fit_pca(used.path, model=used.maker.label, layers=1, **settings)
         return results.table("variance")[["cumulative"]].assign(rows=results.dimensionality["n_rows"].item())
 
-    yield fit
-    yield partial(fit, task=used.kind.task, where="text > 2")
+    yield must_answer(fit)
+    yield partial(fit, task=used.kind.tasks.rpartition(",")[2], where="text > 2")
     yield partial(fit, where="text > 99")
 
 
@@ -324,7 +342,7 @@ def pairs(used):
         assert table[["preferred", "n_pairs", "accuracy"]].values.tolist() == [["good", 11, 1.0]]
         return table[["accuracy_low", "accuracy_high"]]
 
-    yield count
+    yield must_answer(count) if "logprob" in used.kind.settings.get("components", "") else count
 
 
 USES = {use.__name__: use for use in (select, where, batches, search, info, exported, annotated, probe, pca, pairs)}

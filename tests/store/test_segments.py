@@ -203,6 +203,14 @@ def test_annotate_reads_and_writes_labels_only_where_its_texts_are(store, small_
     assert open_store(store).texts["mood"].tolist() == ["", "x", *[""] * 198]
 
 
+def test_a_number_keeps_one_spelling_when_a_repeated_append_brings_a_stray_word(append, store, notices):
+    append(table(0, 2, size=["1.50", "2.50"]), store)
+    for sizes in (["2.50", "3.50"], ["2.50", "absent"], ["2.50", "absent"]):
+        opened = append(table(2, 4, size=sizes), store)
+    assert opened.texts["size"].tolist() == ["1.5", "2.5", "2.5", "absent"]
+    assert "were changed after" not in notices.text
+
+
 def test_an_append_tells_of_repeats_and_its_texts_say_where_they_came_from(grown, append, notices):
     opened = append(table(30, 65), grown)
     assert "30 of the 35 new texts are already in" in notices.text

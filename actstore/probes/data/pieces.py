@@ -19,7 +19,7 @@ from actstore.probes.data.sample import Sample
 from actstore.query.contexts import text_strings
 from actstore.query.features import BLOCK_ROWS, Pooling, Subset
 from actstore.query.segments import look_up, outline_of
-from actstore.query.selection import StoredUnits, UnitChoice, default_unit
+from actstore.query.selection import UnitChoice, default_unit
 from actstore.query.source import Source
 from actstore.store.plan import ModelPlan
 from actstore.tasks.catalogue import Definition, find_task
@@ -108,20 +108,19 @@ def _of_sample(task: str, sample: Sample, source: Source, plan: ModelPlan, pool:
 
 def _pieces_of(choice: UnitChoice, analysis: str) -> list[Piece]:
     """Make a piece of each group of segments. They are looked through once, for the notices and errors."""
-    only_piece: list[Piece] = []
 
     def count(group: range) -> tuple[range, int, int]:
         units = choice.in_group(group)
-        with_rows = units.with_rows()
-        only_piece[:] = [Piece.holding(*_as_rows(with_rows))]
-        return group, len(units), len(with_rows)
+        return group, len(units), int(np.count_nonzero(units.rows.sizes))
 
     groups, totals, with_rows = zip(*choice.by_group(count), strict=True)
     if not sum(totals):
         filters = [where for where in (choice.plan.recipe.where, choice.where) if where]
         raise no_examples(analysis, choice.source.location, filters)
     _mention_lacking(sum(totals) - sum(with_rows), choice.unit, choice.plan)
-    return only_piece if len(groups) == 1 else [Piece(partial(_load_group, choice, group)) for group in groups]
+    if len(groups) == 1:  # it fits in memory, so it need not be found again for each layer
+        return [Piece.holding(*_load_group(choice, groups[0]))]
+    return [Piece(partial(_load_group, choice, group)) for group in groups]
 
 
 def _held(subset: Subset, numbers: np.ndarray) -> Rows:
@@ -130,10 +129,7 @@ def _held(subset: Subset, numbers: np.ndarray) -> Rows:
 
 def _load_group(choice: UnitChoice, group: range) -> Rows:
     with without_notices():
-        return _as_rows(choice.in_group(group).with_rows())
-
-
-def _as_rows(units: StoredUnits) -> Rows:
+        units = choice.in_group(group).with_rows()
     return Subset((Pooling(units.rows, units.pool),)), units.items
 
 
