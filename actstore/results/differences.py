@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from actstore.results.tables import KEY
 
 Read = Callable[..., pd.DataFrame]  # as `ResultsFolder.read`
 _WHICH = ("model", "component", "head", "probe", "baseline", "test", "layer")
-_PLACE = ("corpus_identity", "text", "start", "end", "start2", "end2", "label")
+_PLACE = ("string", "text", "start", "end", "start2", "end2", "label")
 _ROWS_AT_ONCE = 2_000_000
 
 
@@ -28,14 +29,21 @@ class Tested:
     examples: np.ndarray  # their rows in `of_task`
     guesses: Guesses
     of_task: pd.DataFrame  # every example, with its `group`
+    read_texts: Callable[[], pd.DataFrame]
 
     @property
     def groups(self) -> np.ndarray:
         return pd.factorize(self.of_task["group"].to_numpy()[self.examples])[0]
 
     def places(self) -> pd.MultiIndex:
-        """What tells an example in any run: where it is, its label, and which of several such it is."""
-        table = self.of_task.reindex(columns=_PLACE).iloc[self.examples].fillna(-1).astype({"label": str})
+        """Tell an example in any run by where it is, its label, and which of several such it is.
+
+        A text is known by its number and its string, which stay the same as its store grows.
+        """
+        examples = self.of_task.iloc[self.examples]
+        strings = examples[["corpus_identity", "text"]].merge(self.read_texts(), how="left")["string"]
+        table = examples.assign(string=pd.util.hash_pandas_object(strings, index=False).to_numpy())
+        table = table.reindex(columns=_PLACE).fillna(-1).astype({"label": str})
         return pd.MultiIndex.from_frame(table.assign(copy=table.groupby(list(_PLACE), observed=True).cumcount()))
 
 
@@ -49,12 +57,13 @@ class SavedPredictions:
         which = [name for name in _WHICH if name in rows]
         for (run, task, seed), of_design in rows.groupby(["run", "task", "seed"], sort=False):
             design = {"run": [run], "task": [task], "seed": [int(seed)]}
+            read_texts = cache(partial(self._read, "texts", design))
             for _, some in of_design.groupby(of_design["n_test"].cumsum() // _ROWS_AT_ONCE):
                 only = design | {name: some[name].unique().tolist() for name in which}
                 if not len(predictions := self._read(table, only, categorical=True)):
                     continue
                 places = predictions.groupby(which, observed=True).indices
-                decoder = _Decoder(self._examples(design), predictions, some.iloc[0])
+                decoder = _Decoder(self._examples(design), predictions, some.iloc[0], read_texts)
                 for index, key in zip(some.index, some[which].itertuples(index=False, name=None), strict=True):
                     if key in places:
                         yield index, decoder.tested(places[key])
@@ -109,7 +118,10 @@ def _tied(curve: pd.DataFrame, measured: dict[Hashable, Measured]) -> str:
 class _Decoder:
     """From labels as they are spelt in the tables to numbers."""
 
-    def __init__(self, examples: pd.DataFrame, predictions: pd.DataFrame, row: pd.Series) -> None:
+    def __init__(
+        self, examples: pd.DataFrame, predictions: pd.DataFrame, row: pd.Series, read_texts: Callable[[], pd.DataFrame]
+    ) -> None:
+        self._read_texts = read_texts
         self._examples, self._tested = examples, predictions["example"].to_numpy()
         self._score, self._positive = predictions["score"].to_numpy(float), None
         labels, guessed = examples["label"].array.remove_unused_categories(), predictions["predicted"].array
@@ -132,4 +144,4 @@ class _Decoder:
         examples = self._tested[rows]
         folds = None if self._folds is None else self._folds[examples]
         guesses = Guesses(self._truth[examples], self._predicted[rows], self._score[rows], self._positive, folds)
-        return Tested(examples, guesses, self._examples)
+        return Tested(examples, guesses, self._examples, self._read_texts)

@@ -168,6 +168,16 @@ def test_a_run_keeps_the_texts_of_each_of_its_tasks(store, tmp_path):
     assert open_results(tmp_path / "results").table("texts")["string"].tolist() == [f"store {n}" for n in range(80)]
 
 
+def test_results_from_before_and_after_an_append_are_compared_on_the_texts_of_both(grown, append, tmp_path, notices):
+    before = fit_probes(grown, "label", out=tmp_path / "results").scores.iloc[0]
+    after = fit_probes(append(table(60, 80), grown), "label", out=tmp_path / "results").scores.iloc[0]
+    results = open_results(tmp_path / "results")
+    shared = results.table("predictions", run=after["run"]).merge(results.table("examples")).query("text < 60")
+    difference = results.difference({"run": after["run"]}, {"run": before["run"]})["difference"]
+    assert difference == pytest.approx((shared["predicted"] == shared["label"]).mean() - before["accuracy"])
+    assert "on the 12 test examples that they share, of 16" in notices.text
+
+
 def test_a_model_that_lacks_appended_texts_is_probed_and_scored_on_those_it_has(append, store, tmp_path):
     append(table(0, 40), store)
     add_activations(noise(40, 4), store, name="lagging", unit="text")
