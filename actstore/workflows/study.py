@@ -142,7 +142,9 @@ class _StudyRun:
             key = key_of(
                 corpus.name, annotations, asked, partners, checkpoint, *_other_stores(step), *_causal_inputs(step, part)
             )
-            rows = {"corpus": [corpus.name], "model": [checkpoint.label]}
+            rows = {"model": [checkpoint.label]}
+            if step and step.analysis not in CAUSAL:  # whose rows are named for their prompts
+                rows["corpus"] = [corpus.name]
             return Milestone(key_of(corpus.name, asked, checkpoint.label), key, _analyses_behind(step, part), rows)
 
         def is_done(step: Step | None, checkpoint: _Revision) -> bool:

@@ -7,6 +7,7 @@ import random
 import shutil
 import tempfile
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -290,8 +291,16 @@ class History(RuleBasedStateMachine):
         self.calls.append((analysis, tables, arguments))
         used = self.compare_with_fresh(partial(analysis, self.store, **arguments), "store", tables, fresh)
         if analysis is fit_probes:
+            self.check_no_baseline_is_of_earlier_labels(used)
             weights = [self.last_probe(results).arrays["weight"] for results in (used, fresh)]
             np.testing.assert_allclose(*weights, rtol=1e-5, atol=1e-7)
+
+    def check_no_baseline_is_of_earlier_labels(self, used):
+        everything = open_results(self.out)
+        for entry, row in product(used.runs.values(), everything.table("baselines").itertuples()):
+            other = everything.runs[row.run]
+            if row.task in entry["tasks"] and all(entry[n] == other[n] for n in ("corpus", "extraction", "settings")):
+                assert row.superseded or other["tasks"][row.task] == entry["tasks"][row.task]
 
     def compare_with_fresh(self, call, store, tables, fresh=None):
         fresh = fresh or call()
