@@ -177,7 +177,8 @@ def test_a_second_call_computes_only_what_differs(headed, prompts, tmp_path, not
     ):
         pd.testing.assert_frame_equal(table(**further), table(**further, out=None), check_dtype=False, atol=1e-5)
     everything = open_results(tmp_path).table("interventions")
-    assert (everything["run"].nunique(), everything["superseded"].any()) == (5, False)
+    # The same vector at a further layer joins the first run. The other vector, answer and model each have their own.
+    assert (everything["run"].nunique(), everything["superseded"].any()) == (4, False)
 
 
 def test_extraction_under_edits_is_another_model_of_the_store(headed, prompts, store):
