@@ -139,7 +139,8 @@ def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
 
 
 def _sentences(corpus: Corpus) -> pd.DataFrame:
-    table, forms = corpus.sentences(), corpus.words["form"].tolist()
+    table = corpus.sentences()
+    forms = np.asarray(corpus.words["form"], object).tolist()  # many times quicker than the column's own `tolist`
     table["forms"] = ["\0".join(forms[first:stop]) for first, stop in zip(table["first"], table["stop"], strict=True)]
     whole = corpus.texts["text"].to_numpy(object)[table["text"]]
     return table.assign(string=table["forms"] if "sentence" in corpus.words else whole)

@@ -14,7 +14,6 @@ from actstore.query.segments import SegmentTables, groups_for, look_up, look_up_
 from actstore.query.selection import HeadChoice
 from actstore.query.source import Source
 from actstore.query.units import STRING
-from actstore.store.manifest import Needed
 from actstore.store.plan import Component, ModelPlan
 
 Coordinates = dict[str, Any]
@@ -64,7 +63,9 @@ def token_coordinates(source: Source, plan: ModelPlan, unit: str, items: np.ndar
     eager = len(items) <= _MOST_EAGER_ROWS and len(groups_for(source, plan)) == 1
     if eager:
         # Reading a table's columns together is quicker than reading them one by one.
-        source.corpus(Needed(manifest.kinds["text_labels"], manifest.everything.words if unit == "word" else ()))
+        for name in ("text_labels", "words", "word_labels") if unit == "word" else ("text_labels",):
+            if name in manifest.tables:
+                source.read_segments(manifest.tables[name], manifest.groups()[0], None)
     return {"token": items, **{name: column.variable(eager) for name, column in columns.items()}}
 
 

@@ -1,7 +1,7 @@
 """A store's tables, a few segments at a time, with only the columns that a question needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -202,7 +202,7 @@ def in_pieces(source: Source, unit: str, name: str, stop: int | None = None) -> 
 
 
 def look_up(source: Source, plan: ModelPlan, unit: str, name: str, dtype: np.dtype, items: np.ndarray) -> np.ndarray:
-    """Read a column of some subwords, words or texts. For texts, `text` is their number."""
+    """Read a column of some subwords or words. Texts have only `text` here, which is their number."""
     manifest = source.manifest()
     values = np.empty(len(items), dtype)
     for group, places, rows in _in_groups(groups_for(source, plan), plan.first_items(manifest, unit), items):
@@ -214,7 +214,7 @@ def look_up(source: Source, plan: ModelPlan, unit: str, name: str, dtype: np.dty
         elif (unit, name) == ("text", "text"):
             values[places] = items[places]
         else:
-            values[places] = values_at(_column(source, plan, unit, group, name).array, rows)
+            values[places] = values_at(_column(source, plan, unit, group, name), rows)
             if name == "text":
                 values[places] += manifest.first_texts[group.start]
     return values
@@ -225,7 +225,8 @@ def look_up_texts(source: Source, name: str, dtype: np.dtype, texts: np.ndarray)
     manifest = source.manifest()
     values = np.empty(len(texts), dtype)
     for group, places, rows in _in_groups(manifest.groups(), manifest.first_texts.tolist(), texts):
-        values[places] = values_at(manifest.units("text", group, source.read_segments, [name])[name].array, rows)
+        table = manifest.tables["texts" if name in TEXT_COLUMNS else "text_labels"]
+        values[places] = values_at(source.read_column(table, group, name), rows)
     return values
 
 
@@ -238,24 +239,28 @@ def values_at(column: Any, rows: np.ndarray) -> np.ndarray:
     )
 
 
-def _column(source: Source, plan: ModelPlan, unit: str, group: range, name: str) -> pd.Series:
+def _column(source: Source, plan: ModelPlan, unit: str, group: range, name: str) -> Any:
+    """Read a column of subwords or of words."""
     manifest = source.manifest()
     if unit == "subword":
-        return source.read_segments(plan.table(manifest, "tokens"), group, [*_OF_EVERY_SELECTION, name])[name]
-    together = _RANGE if name in _RANGE else [name]  # they are mostly wanted together, and one read is quicker
-    return manifest.units(unit, group, source.read_segments, together)[name]
+        return source.read_column(plan.table(manifest, "tokens"), group, name, _OF_EVERY_SELECTION)
+    if name in WORD_COLUMNS:
+        return source.read_column(manifest.tables["words"], group, name, _RANGE if name in _RANGE else ())
+    return source.read_column(manifest.tables["word_labels"], group, name)
 
 
 def _in_groups(
     groups: Sequence[range], firsts: Sequence[int], items: np.ndarray
-) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[range, np.ndarray | slice, np.ndarray]]:
     """Yield each group that holds some of the items, their places among the items, and their rows in its tables.
 
     `firsts` are the numbers of each segment's first item. A model has none for the segments that it lacks.
     """
     held = [group for group in groups if group.stop < len(firsts)]
     starts = [firsts[group.start] for group in held]
-    for index, places in grouped_by_range(items, starts):
+    by_group: Iterable[tuple[int, np.ndarray | slice]]
+    by_group = grouped_by_range(items, starts) if len(held) > 1 else [(0, slice(None))]
+    for index, places in by_group:
         yield held[index], places, items[places] - starts[index]
 
 

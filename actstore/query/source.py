@@ -125,7 +125,17 @@ class Source(ABC):
         manifest = self.manifest()
         return manifest.corpus(range(len(manifest.segments)), self.read_segments, needed)
 
+    def read_column(self, table: SegmentedTable, group: range, name: str, along_with: Collection[str] = ()) -> Any:
+        """Read one column of one group of segments. `along_with` are columns that are likely to be wanted next."""
+        return self._kept_table(table, group, [name, *along_with])[name].array
+
     def _read_group(self, table: SegmentedTable, group: range, columns: Collection[str] | None) -> pd.DataFrame:
+        kept = self._kept_table(table, group, columns)
+        wanted = [name for name in kept.columns.tolist() if columns is None or name in columns]
+        return kept if len(wanted) == len(kept.columns) else kept[wanted]
+
+    def _kept_table(self, table: SegmentedTable, group: range, columns: Collection[str] | None) -> pd.DataFrame:
+        """Give a table with at least these columns."""
         kept = self._kept.tables.get(table.key(group), _KeptTable)
         return kept.read(columns, lambda names: table.read_merged(group, names, self.read_table, self.read_file))
 
@@ -144,9 +154,7 @@ class _KeptTable:
                 asked = None if columns is None else {*self._asked, *columns}
                 self._table = read(asked)
                 self._asked = asked
-            table: pd.DataFrame = self._table
-        wanted = [name for name in table.columns.tolist() if columns is None or name in columns]
-        return table if len(wanted) == len(table.columns) else table[wanted]
+            return self._table
 
 
 class _Kept:

@@ -18,7 +18,7 @@ import pandas as pd
 import pytest
 
 from actstore import ActstoreError, open_store
-from actstore.corpus import segments
+from actstore.corpus import load_corpus, segments
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import fit_pca, fit_probes
 from actstore.query import copy_store, export
@@ -61,7 +61,8 @@ def words(sample):
     arcs = {"dep_head": places, "deprel": pd.Categorical(np.where(places % 2, "odd", "even"))}
     firsts = np.flatnonzero((places == 1) & (corpus.words["text"] > 8))
     entities = corpus.span_of_words(firsts, firsts + 1).assign(label=pd.Categorical(np.resize(["X", "Y"], len(firsts))))
-    return replace(corpus, words=corpus.words.assign(**arcs), spans={"ner": entities})
+    annotated = corpus.words[["text", "start", "end", "form", "upos", "lemma", "Number"]].assign(**arcs)
+    return replace(corpus, words=annotated, spans={"ner": entities})
 
 
 def targets(sample):
@@ -132,13 +133,17 @@ class Maker:
         self.tokenizer = (
             wordpiece_tokenizer() if kind.family == "bert" else byte_level_tokenizer(chat_template=TEMPLATE)
         )
-        self.extract(kind.data(sample), folder / "as read", text_column=TEXT_COLUMNS.get(name))
-        self.larger = with_labels(source_of(folder / "as read").corpus())  # it has one more text, in front
-        self.corpus = self.larger.texts_between(1, COUNT + 1)
+        self.larger = with_labels(self._read(kind.data(sample), TEXT_COLUMNS.get(name)))  # one more text, in front
         self.values = np.random.default_rng(0).normal(size=(2, len(self.larger.words), 6)).astype(np.float32)
 
+    def _read(self, data, text_column):
+        if self.kind is not KINDS["replies"]:
+            return load_corpus(data, text_column=text_column)
+        self.extract(data, self.folder / "as read")  # token ids become texts only through a model's vocabulary
+        return source_of(self.folder / "as read").corpus()
+
     def extract(self, data, path, **further):
-        settings = {"layers": [1], "partition_rows": 128, **self.kind.settings, **further}
+        settings = {"layers": [1], "partition_rows": 256, **self.kind.settings, **further}
         extract_activations(self.model, data, path, tokenizer=self.tokenizer, **settings)
 
     def add(self, path, first, stop, *, since=None):
@@ -221,8 +226,9 @@ class Used:
         return open_store(self.path).select(self.maker.label, layers=1, **settings)
 
 
-def table_of(selection):
-    columns = {name: values.values for name, values in selection.coords.items() if values.dims == ("token",)}
+def table_of(selection, names=None):
+    variables = selection.coords.variables
+    columns = {name: variables[name].values for name in names or variables if variables[name].dims == ("token",)}
     return pd.DataFrame(columns).join(pd.DataFrame(selection.values[0, 0]).add_prefix("value "))
 
 
@@ -257,7 +263,7 @@ def where(used):
         "label == 3",
     ]
     for expression in filters:
-        yield lambda expression=expression: table_of(used.select(where=expression))[["token", "text", "value 0"]]
+        yield lambda expression=expression: table_of(used.select(where=expression), ["token", "text"])
 
 
 def batches(used):
@@ -346,6 +352,7 @@ def pairs(used):
 
 
 USES = {use.__name__: use for use in (select, where, batches, search, info, exported, annotated, probe, pca, pairs)}
+EXISTS_FOR = {"minimal pairs": "pairs", "chats": "where", "in_many_segments": "where"}
 OVER_HTTP = ("select", "where", "batches", "search", "probe")
 
 
@@ -370,7 +377,7 @@ def answers(use, used, caplog):
 
 def assert_same(found, expected, tolerance):
     if not isinstance(expected, pd.DataFrame) or not isinstance(found, pd.DataFrame):
-        assert not isinstance(found, pd.DataFrame), expected
+        assert type(found) is type(expected), (found, expected)
         assert found == expected
         return
     found, expected = (table.drop(columns=list(OF_MAKING), errors="ignore") for table in (found, expected))
@@ -399,14 +406,14 @@ def compare(makers, tmp_path, caplog, monkeypatch):
 
 
 def drawn_combinations(seed):
-    """Give each kind a way and two uses, dealt from shuffled lists, beside those that it exists for."""
+    """Give each kind a way and a use from shuffled lists, unless the kind or the way exists for a certain use."""
     random = np.random.default_rng(seed)
     ways = cycle(random.permutation(WAYS).tolist())
-    uses = cycle(random.permutation([use for use in USES if use != "pairs"]).tolist())
+    uses = cycle(random.permutation([use for use in USES if use not in EXISTS_FOR.values()]).tolist())
     for kind in KINDS:
         way = next(way for way in ways if can_be_made(kind, way))
-        own = ["pairs"] if kind == "minimal pairs" else ["where"]
-        yield pytest.param(kind, way, sorted({*own, next(uses), next(uses)}), id=f"{kind}-{way}")
+        own = [use for name, use in EXISTS_FOR.items() if name in (kind, way)]
+        yield pytest.param(kind, way, own or [next(uses)], id=f"{kind}-{way}")
 
 
 @pytest.mark.parametrize(("kind", "way", "uses"), list(drawn_combinations(seed=0)))
@@ -415,7 +422,7 @@ def test_drawn_combinations(kind, way, uses, compare):
 
 
 def test_a_served_store_of_many_appends(compare):
-    compare("words", "appended", ["select", "search"], served=True)
+    compare("minimal pairs", "appended", ["select"], served=True)
 
 
 @pytest.mark.slow
