@@ -1,6 +1,7 @@
 """Worker processes on this machine, each with its GPU and its share of the cores."""
 
 import logging
+import multiprocessing
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 import dask
 
 from actstore.compute.cores import limit_in
+from actstore.messages import ActstoreError
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
@@ -17,6 +19,8 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 def local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any]:
     from distributed import Client, Nanny, Scheduler, SpecCluster
 
+    if multiprocessing.current_process().daemon:
+        raise ActstoreError("A worker of a multiprocessing pool cannot start workers. Leave out `workers` and `gpus`.")
     options = {"nthreads": threads, "memory_limit": 0, "host": "127.0.0.1", "silence_logs": logging.CRITICAL}
     workers = {
         index: {"cls": Nanny, "options": {**options, "env": {"CUDA_VISIBLE_DEVICES": device}}}

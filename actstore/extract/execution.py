@@ -23,12 +23,13 @@ from actstore.models.opening import OpenModel
 from actstore.models.trial import Trial, bound_edits
 from actstore.points import OUTPUTS, Point
 from actstore.store.files import Files
+from actstore.store.inventory import partitions_of
 from actstore.store.locks import model_lock
 from actstore.store.manifest import SPANS
 from actstore.store.packing import SAMPLE_ROWS, Scaling
 from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan, stored_labels
 from actstore.store.provenance import Provenance
-from actstore.store.records import planned_points
+from actstore.store.records import planned_points, read_record
 from actstore.store.root import is_store
 from actstore.store.writer import (
     drop_later_segments,
@@ -42,6 +43,7 @@ from actstore.store.writer import (
 from actstore.store.zarr_tree import write_tree
 
 _NEAR_FLOAT16_LIMIT = 65504 / 4
+_MOST_USUAL_PACKING_ERROR = 0.05  # real models' rows move by about 0.5%
 
 
 def execute(plan: ExtractionPlan, models: Models) -> None:
@@ -226,10 +228,25 @@ def _compute(files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial,
                 )
         if manifest.is_segmented:  # only now, so that plain xarray never takes unwritten rows for NaN
             write_tree(files, saved, manifest)
+    _warn_of_packing_error(files, saved, saved.first_rows[unfinished[0]])
     if odd_texts["words"]:
         notify(f"{odd_texts['words']:,} words have no token in {saved.label}: they are NaN, and probes leave them out.")
     if odd_texts["texts"]:
         notify(f"{odd_texts['texts']:,} texts are over {plan.max_length} tokens, and are read in overlapping windows.")
+
+
+def _warn_of_packing_error(files: Files, plan: ModelPlan, first_row: int) -> None:
+    """Say so if int8 has moved the rows from `first_row` on by far more than is usual."""
+    if plan.recipe.dtype != "int8":
+        return
+    partitions = partitions_of(range(first_row, plan.n_rows), plan.partition_rows)
+    shards = (item for partition in partitions for item in read_record(files, plan, partition).items())
+    point, worst = max(shards, key=lambda item: item[1].error, default=(None, None))
+    if point and worst and worst.error > _MOST_USUAL_PACKING_ERROR:
+        notify(
+            f"Warning: int8 moves the rows of {point[0]} layer {point[1]} by up to {worst.error:.0%} of their length. "
+            "Store these under another --name without --dtype int8."
+        )
 
 
 def _waves(files: Files, plan: ExtractionPlan, indices: list[int], cluster: Cluster) -> Iterator[dict[int, RowLayout]]:

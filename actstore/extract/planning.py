@@ -209,7 +209,6 @@ class ExtractionPlan:
         held = self._held_bytes(self.partition_rows, memory.compute_dtype)
         on_device = memory.weight_bytes + memory.batch_bytes(self.demand, min(self.batch_tokens, tokens))
         on_device += 0 if self.gathers_on_host else held
-        on_device = min(on_device, self.settings.max_memory_bytes or on_device)
         if memory.gpu is None:
             return Estimate([label], tokens, disk, download, on_device, download)
         return Estimate([label], tokens, disk, download, held, download, gpu_bytes=on_device)
@@ -281,7 +280,13 @@ class ExtractionPlan:
         least_rows = self._fixed_partition_rows or FEWEST_PARTITION_ROWS
         later = [index for index in self.unfinished_segments(self.points) if index > self.lead.index]
         longest = max([int(self.lead.windows.lengths.max()), *map(self._longest_window_of, later)])
-        return Demand(self.source.architecture.width, longest, lambda dtype: self._held_bytes(least_rows, dtype))
+        return Demand(
+            self.source.architecture.width,
+            longest,
+            lambda dtype: self._held_bytes(least_rows, dtype),
+            is_new_extraction=self.stored is None,
+            may_change_dtype=self.stored is None,
+        )
 
     def _longest_window_of(self, index: int) -> int:
         """Tokenise a segment's few longest texts, so that one that cannot fit is refused now and not hours later."""

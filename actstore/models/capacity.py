@@ -3,6 +3,7 @@
 `plan_memory` is a plain function of a described checkpoint, run and machine, so it can be tried on any of them.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +29,12 @@ class Demand:
     width: int
     longest_window: int
     least_held_bytes: Callable[[str], int] = lambda _: 0  # of gathered rows, for a compute type
+    # What a refusal may advise. Only a new extraction can cut texts into other windows, and choose its partitions.
+    is_new_extraction: bool = False
+    may_change_dtype: bool = True
+
+    def advice_for_length(self, length: int) -> str:
+        return f"--max-length {length}" if self.is_new_extraction else f"texts of at most {length} tokens"
 
     def batch_bytes(self, batch_tokens: int, bytes_per_token_pair: int) -> int:
         """Return the memory for one forward pass. A text that is longer than a batch is run alone."""
@@ -119,7 +126,7 @@ def refusing_too_long_text(plan: MemoryPlan, demand: Demand) -> MemoryPlan:
         return plan
     fitting = (n for n in _shorter_lengths(demand) if plan.batch_bytes(Demand(demand.width, n), n) <= plan.device_room)
     length = next(fitting, None)
-    advice = f"It would fit with --max-length {length}." if length else "Ask for more memory."
+    advice = f"It would fit with {demand.advice_for_length(length)}." if length else "Ask for more memory."
     needed, free = format_bytes(attention_bytes), format_bytes(plan.device_room)
     cause = f"Attention over a text of {demand.longest_window:,} tokens needs {needed}, and there is {free}."
     return replace(plan, refusal=f"{cause} {advice}")
@@ -137,7 +144,7 @@ def _shortest_list(flags: list[str]) -> list[str]:
     """Keep only the first value that works of each flag."""
     first_of_each: dict[str, str] = {}
     for flag in flags:
-        first_of_each.setdefault(flag.rstrip("0123456789"), flag)
+        first_of_each.setdefault(re.sub("[0-9]+", "", flag), flag)
     return list(first_of_each.values())
 
 
@@ -165,11 +172,11 @@ class _Planner:
     def alternatives(self) -> Iterator[tuple[str, "_Planner"]]:
         """Yield each flag that might help, with the planner for the same command with that flag."""
         demand, hardware = self.demand, self.hardware
-        if self.first_that_fits().compute_dtype == "float32":
+        if demand.may_change_dtype and self.first_that_fits().compute_dtype == "float32":
             yield "--compute-dtype bfloat16", replace(self, compute_dtype="bfloat16")
         for length in _shorter_lengths(demand):
-            yield f"--max-length {length}", replace(self, demand=replace(demand, longest_window=length))
-        if demand.least_held_bytes("float32"):
+            yield demand.advice_for_length(length), replace(self, demand=replace(demand, longest_window=length))
+        if demand.is_new_extraction:
             without_rows = replace(self, demand=Demand(demand.width, demand.longest_window))
             yield "fewer --layers, or a smaller --partition-rows", without_rows
         whole_host = hardware.host_bytes * max(hardware.n_workers, 1)
@@ -177,6 +184,8 @@ class _Planner:
             gpu_bytes = hardware.gpu_bytes * hardware.workers_per_gpu
             alone = replace(hardware, host_bytes=whole_host, gpu_bytes=gpu_bytes, n_workers=1, workers_per_gpu=1)
             yield "--workers 1", replace(self, hardware=alone)
+        if self.settings.max_memory:
+            yield "no --max-memory", replace(self, settings=replace(self.settings, max_memory=None))
         if not self._on_cpu:
             keeps_workers = self.settings.workers or self.settings.scheduler is not None
             host_bytes = hardware.host_bytes if keeps_workers else whole_host
@@ -222,49 +231,61 @@ class _Planner:
 
     def _over_several_gpus(self, dtype: str) -> MemoryPlan | None:
         """Split the layers over the fewest GPUs that hold them. A GPU waits for the others, so more are no faster."""
-        hardware, weight_bytes = self.hardware, self.weight_bytes(dtype)
-        usable = {gpu: int(free * _GPU_SHARE) for gpu, free in hardware.poolable_gpus.items()}
-        limits = {gpu: size - self._batch_bytes(dtype) for gpu, size in usable.items()}
-        roomiest_first = sorted(limits, key=lambda gpu: -limits[gpu])
-        gpus = [gpu for gpu in roomiest_first if limits[gpu] > self._module_bytes(dtype)]
-        if len(gpus) < 2 or self.settings.random_init:
+        usable = {gpu: int(free * _GPU_SHARE) for gpu, free in self.hardware.poolable_gpus.items()}
+        for_weights = {gpu: size - self._batch_bytes(dtype) for gpu, size in usable.items()}
+        for_weights = {gpu: size for gpu, size in for_weights.items() if size > self._module_bytes(dtype)}
+        if len(for_weights) < 2 or self.settings.random_init:
             return None
+        groups = self._groups_that_hold_model(dtype, for_weights)
+        if groups:
+            copies = groups if self.hardware.n_workers else groups[:1]
+            return self._on_groups(dtype, copies, usable, for_weights, offloads=False)
+        if not self._can_offload:
+            return None
+        # Each GPU leaves room for the layers that are swapped in.
+        kept = {gpu: min(size, int(usable[gpu] * (1 + _OFFLOADED_SHARE) / 2)) for gpu, size in for_weights.items()}
+        return self._on_groups(dtype, [list(kept)], usable, kept, offloads=True)
+
+    def _groups_that_hold_model(self, dtype: str, for_weights: dict[int, int]) -> list[list[int]]:
+        """Cut the GPUs, from the roomiest, into the smallest groups that each have room for all the weights."""
 
         def holds_model(group: list[int]) -> bool:
             # Whole modules are placed, which can leave nearly one's worth free on each.
-            return weight_bytes + len(group) * self._module_bytes(dtype) <= sum(limits[gpu] for gpu in group)
+            needed = self.weight_bytes(dtype) + len(group) * self._module_bytes(dtype)
+            return needed <= sum(for_weights[gpu] for gpu in group)
 
-        size = next((size for size in range(2, len(gpus) + 1) if holds_model(gpus[:size])), len(gpus))
-        candidates = [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)]
-        groups = [group for group in candidates if holds_model(group)]
-        fits = bool(groups)
-        if not fits and not self._can_offload:
-            return None
-        if not fits:
-            groups = [gpus]
-            limits = {gpu: min(limits[gpu], int(usable[gpu] * (1 + _OFFLOADED_SHARE) / 2)) for gpu in gpus}
-        if not hardware.n_workers:
-            groups = groups[:1]
-        # All copies follow one plan, that of the group with the least room. A worker numbers its own GPUs from 0.
-        tightest = groups[-1]
-        numbers = tightest if len(groups) == 1 else range(size)
-        weight_limits: dict[int | str, int] = {n: limits[gpu] for n, gpu in sorted(zip(numbers, tightest, strict=True))}
-        on_gpus = min(weight_bytes, sum(weight_limits.values()))
-        host_bytes = self._host_bytes * max(hardware.n_workers, 1) // len(groups)
-        weight_limits["cpu"] = int(host_bytes * _OFFLOADED_SHARE)
+        gpus = sorted(for_weights, key=lambda gpu: -for_weights[gpu])
+        for size in range(2, len(gpus) + 1):
+            groups = [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)]
+            if holds_model(groups[0]):
+                return [group for group in groups if holds_model(group)]
+        return []
+
+    def _on_groups(
+        self, dtype: str, groups: list[list[int]], usable: dict[int, int], for_weights: dict[int, int], offloads: bool
+    ) -> MemoryPlan:
+        """Plan a copy of the model on each group. All follow the plan of the last group, which has the least room."""
+        gpus = sorted(groups[-1])
         if len(groups) > 1:
-            choice = f"{len(groups)} copies run, each with its layers shared over {size} GPUs."
+            # A worker numbers its own GPUs from 0.
+            limits = dict(enumerate(for_weights[gpu] for gpu in groups[-1]))
+            choice = f"{len(groups)} copies run, each with its layers shared over {len(gpus)} GPUs"
         else:
-            choice = f"its layers are shared over GPUs {', '.join(map(str, sorted(tightest)))}"
-            choice += "." if fits else ", and any that do not fit there are offloaded."
+            limits = {gpu: for_weights[gpu] for gpu in gpus}
+            choice = f"its layers are shared over GPUs {', '.join(map(str, gpus))}"
+        if offloads:
+            choice += ", and any that do not fit there are offloaded"
+        on_gpus = min(self.weight_bytes(dtype), sum(limits.values()))
+        host_bytes = self._host_bytes * max(self.hardware.n_workers, 1) // len(groups)
+        on_host = int(host_bytes * _OFFLOADED_SHARE)
         return replace(
             self._on_one_device(dtype, on_gpus, 0),
-            gpu=min(numbers),
-            device_room=(sum(usable[gpu] for gpu in tightest) - on_gpus) // size,
-            host_room=host_bytes if fits else host_bytes - weight_limits["cpu"],
-            weight_limits=weight_limits,
+            gpu=min(limits),
+            device_room=(sum(usable[gpu] for gpu in gpus) - on_gpus) // len(gpus),
+            host_room=host_bytes - on_host if offloads else host_bytes,
+            weight_limits=dict([*limits.items(), ("cpu", on_host)]),
             gpu_groups=tuple(map(tuple, groups)),
-            choice=f"{self._shortfall(dtype)}, so {choice}",
+            choice=f"{self._shortfall(dtype)}, so {choice}.",
         )
 
     def _offloaded(self, dtype: str, max_memory: int | None) -> MemoryPlan:
@@ -273,7 +294,8 @@ class _Planner:
         kept = min(int(budget * _OFFLOADED_SHARE), self._device_bytes - least)
         if not self._can_offload and (kept < self.weight_bytes(dtype) or self.settings.random_init):
             kind = "Untrained" if self.settings.random_init else "Quantised"
-            return self._refused(dtype, f"{self._shortfall(dtype)}. {kind} weights cannot be offloaded.")
+            cause = "Its weights do not fit within --max-memory" if max_memory else self._shortfall(dtype)
+            return self._refused(dtype, f"{cause}. {kind} weights cannot be offloaded.")
         if kept < 0:
             cause = f"With its weights offloaded it would still need {format_bytes(least)}."
             return self._refused(dtype, f"{self._shortfall(dtype)}. {cause}")
@@ -284,6 +306,8 @@ class _Planner:
             on_host = int(self._host_bytes * _OFFLOADED_SHARE)
             limits: dict[int | str, int] = {self.hardware.gpu: kept, "cpu": on_host}
             plan = replace(plan, weight_limits=limits, host_room=self._host_bytes - on_host)
+        if max_memory and least > max_memory:
+            return replace(plan, choice=f"Warning: it needs {format_bytes(least)}, which is over --max-memory.")
         if max_memory:
             return plan
         choice = f"{self._shortfall(dtype)}, so all but {format_bytes(kept)} of its weights are offloaded: slower."

@@ -123,8 +123,9 @@ class _Gatherer:
         self._owners = np.repeat(np.arange(len(parcels)), self._waiting)[order]
         for index in np.flatnonzero(self._waiting == 0).tolist():
             tokenless = self._open.pop(index)
-            for point in parcels[index].points:
-                tokenless.finish(point, torch.device("cpu"))
+            with torch.inference_mode():  # in which the receiver may have made the buffers that it lends
+                for point in parcels[index].points:
+                    tokenless.finish(point, torch.device("cpu"))
 
     @property
     def unfinished(self) -> list[Parcel]:
@@ -196,7 +197,7 @@ class _OpenParcel:
             buffer.index_copy_(0, rows, values.index_select(0, places).to(buffer.dtype))
 
     def finish(self, point: Point, device: torch.device) -> None:
-        """Waits for nothing on the device."""
+        """Pool, check and hand on a point's rows. Only a parcel's first point waits for the device."""
         rows = self._buffers.pop(point) if point in self._buffers else self._new_buffer(point, device)
         if device not in self._sizes_on:
             self._sizes_on[device] = torch.as_tensor(self._sizes[:, None]).to(device)

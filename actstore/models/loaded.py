@@ -105,5 +105,5 @@ def require_finite(point: Point, values: np.ndarray) -> None:
     if np.isinf(values).any():
         raise ActstoreError(
             f"{component} layer {layer} overflows: float16 ends at 65,504. "
-            "Use --dtype float32, and a --compute-dtype other than float16."
+            "Use --dtype float32 and a --compute-dtype other than float16, under a new --name if any of it is stored."
         )

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import threading
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,17 +38,14 @@ def write_unsettled(path: Path, pieces: Iterable[Any], *, bypass_cache: bool) ->
             stream.writelines(pieces)
 
 
-def create_whole(path: Path, data: bytes) -> bool:
+def create_if_absent(path: Path, data: bytes) -> bool:
     """Write a file unless it exists, and tell whether it was written. Of several that try at once, one succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}-{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
-        partial.write_bytes(data)
-        os.link(partial, path)  # unlike an exclusive `open`, this never shows the file without its content
+        with open(path, "xb") as file:
+            file.write(data)
     except FileExistsError:
         return False
-    finally:
-        partial.unlink(missing_ok=True)
     return True
 
 

@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError, DamagedStoreError
-from actstore.store.durable import PARTIAL_SUFFIX, create_whole, sync_folder, write_durably, write_unsettled
+from actstore.store.durable import PARTIAL_SUFFIX, create_if_absent, sync_folder, write_durably, write_unsettled
 from actstore.store.ranges import LocalRanges, Ranges, RemoteRanges
 
 Location = str | os.PathLike[str]
@@ -113,7 +113,7 @@ class Files:
     def create(self, path: str, data: bytes) -> bool:
         """Write a file unless it exists, and tell whether it was written."""
         if self.local_path:
-            return create_whole(Path(self._full(path)), data)
+            return create_if_absent(Path(self._full(path)), data)
         with self._reaching():
             try:
                 self._fs.pipe_file(self._full(path), data, mode="create")

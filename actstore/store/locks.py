@@ -144,8 +144,10 @@ class _Lease:
         if self._files.create(self._path, self._claim()):
             return True
         holder = self._holder()
-        if not holder and not self._files.exists(self._path):  # it has just been released
-            return False
+        if not holder:  # it has just been released, or its holder has yet to write its claim into it
+            time.sleep(1)
+            if self._holder() or not self._files.exists(self._path):
+                return False
         is_dead_here = holder.get("host") == _host() and not psutil.pid_exists(holder["pid"])
         if not is_dead_here and time.time() - holder.get("time", 0) < LEASE_SECONDS:
             return False
@@ -176,4 +178,6 @@ class _Lease:
 
 
 def _host() -> str:
-    return socket.gethostname()
+    """Name the machine, and the container on it: only within one does a process id tell whether a holder lives."""
+    namespace = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()} {namespace.readlink()}" if namespace.is_symlink() else socket.gethostname()

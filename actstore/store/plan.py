@@ -209,7 +209,14 @@ def _with_message_parts(tokens: pd.DataFrame, columns: Collection[str] | None) -
 def as_flags(settings: Mapping[str, Any]) -> str:
     """Spell some of a recipe's settings as they are typed."""
     flags = {"--" + name.replace("_", "-"): value for name, value in settings.items()}
-    return " ".join(flag if value is True else f"{flag} {shlex.quote(str(value))}" for flag, value in flags.items())
+    return " ".join(flag if value is True else f"{flag} {_quoted(str(value))}" for flag, value in flags.items())
+
+
+def _quoted(value: str) -> str:
+    """Quote a value for a shell. A filter often has single quotes in it, and is then more readable in double ones."""
+    if "'" in value and not set(value) & set('"$`\\!'):
+        return f'"{value}"'
+    return shlex.quote(value)
 
 
 def row_bytes_of(width: int, dtype: str) -> int:

@@ -91,7 +91,8 @@ def require_recipe(files: Files, plan: ModelPlan, recipe: Recipe) -> None:
     if not stored:
         return
     lacking = {name: value for name, value in stored.items() if value}
-    surplus = {name: True for name, value in stored.items() if not value}
+    # A model that is stored without pooling has another unit, and --unit subword says all.
+    surplus = {name: True for name, value in stored.items() if not value and name != "pool"}
     remedies = [f"give {as_flags(lacking)}"] if lacking else []
     remedies += [f"leave out {as_flags(surplus)}"] if surplus else []
     raise ActstoreError(

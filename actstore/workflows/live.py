@@ -76,7 +76,8 @@ class _Piece:
 def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
     about, component = probe.record, probe.record.component
     results: list[tuple[np.ndarray, Prediction]] = []
-    with open_model(source, Demand(source.architecture.width, int(windows.lengths.max()))) as model:
+    demand = Demand(source.architecture.width, int(windows.lengths.max()), may_change_dtype=False)
+    with open_model(source, demand) as model:
         trial = model.run_trial(windows, subset.parts[0].rows.members[:1], components=[component], layers=about.layers)
         require_fitted_on(source, trial.identity, probe.description)
         row_format = RowFormat(None, trial.widths, {component: about.dtype})

@@ -95,7 +95,11 @@ def _score_new_text(
 ) -> tuple[Corpus, pd.DataFrame]:
     about, tokenizer, adapter = probe.record, settings.pop("tokenizer", None), settings.pop("adapter", None)
     taken: dict[str, Any] = {"components": about.component, "layers": about.layers, "dtype": about.dtype}
-    options = ExtractSettings(**settings_of_model(about, model, adapter), **taken, **settings)
+    taken |= settings_of_model(about, model, adapter)
+    fixed = sorted(taken.keys() & settings.keys())
+    if fixed:
+        raise ActstoreError(f"A probe reads new text as it read its own, so leave out {', '.join(fixed)}.")
+    options = ExtractSettings(**taken, **settings)
     models = Models(model or about.origin.model, options, tokenizer)
     corpus = read_corpus_as(data, options, vocabulary=models.vocabulary)
     corpus = shaped(corpus, about.context if "document" in corpus.texts else "text", options.limit)

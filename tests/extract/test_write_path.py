@@ -317,3 +317,9 @@ def test_one_value_that_is_not_finite_shows_in_the_extremes(dtype, others, odd):
     rows[400, 7] = odd
     extremes = gathering._extremes(rows)
     assert (extremes.isnan().any(), extremes.isinf().any()) == (rows.isnan().any(), rows.isinf().any())
+
+
+def test_a_partition_of_words_without_tokens_reuses_a_buffer(tiny, sample, store):
+    texts = [*sample.texts["text"][:60], " ".join(["\u200b"] * 200) + " a", *sample.texts["text"][60:70]]
+    words = extract_activations(tiny("bert"), texts, store, unit="word", partition_rows=64, batch_tokens=64).select()
+    assert np.isnan(words.values[0, 0, :, 0]).sum() == 200

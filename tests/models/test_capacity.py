@@ -6,6 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 from actstore import ActstoreError
+from actstore.causal import Ablate, intervene
 from actstore.compute import hardware
 from actstore.compute.hardware import Hardware
 from actstore.corpus import SAMPLE
@@ -176,3 +177,18 @@ def test_mxfp4_without_its_kernels_is_counted_as_it_really_loads(tmp_path, store
 
 def footprint_of(folder, config):
     return loading.outline(find_checkpoints(str(folder), None)[0], config, ModelSettings(), with_head=False)[1]
+
+
+def test_advice_is_what_the_command_can_follow(tmp_path, store, machine):
+    folder, long = save_tiny(tmp_path / "eager", "gemma2", max_position_embeddings=8192), " the" * 4000
+    extract_activations(folder, ["A cat"], store, gpus="none")
+    machine(GB // 4)
+    with pytest.raises(ActstoreError, match=r"It would fit with texts of at most 2048 tokens\.$"):
+        extract_activations(folder, [long], store, gpus="none", append=True)
+    with pytest.raises(ActstoreError, match=r"It would fit with texts of at most 2048 tokens\.$"):
+        intervene(folder, [long], [Ablate(1)], gpus="none")
+
+
+def test_a_max_memory_that_cannot_be_kept_is_not_given_as_the_estimate(llama_8b, store, notices):
+    assert estimate_extraction(llama_8b, ["A cat"], store, max_memory="1MB", gpus="none").memory_bytes > 2 * 10**6
+    assert "over --max-memory" in notices.text

@@ -89,7 +89,9 @@ def node(gpu, count=1, host_bytes=HOST_BYTES):
 
 def plan_for(model, hardware, length=200, dtype=None, footprint=None):
     architecture, usual = described(model)
-    return plan_memory(footprint or usual, Demand(architecture.width, length), hardware, ModelSettings(), dtype)
+    return plan_memory(
+        footprint or usual, Demand(architecture.width, length, is_new_extraction=True), hardware, ModelSettings(), dtype
+    )
 
 
 def least_for_a_text(model, gpu, dtype, length):

@@ -161,3 +161,8 @@ def test_a_rule_that_counts_tokens_does_not_count_padding(rule, tmp_path):
     expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False)[0]
     store = generate(model, prompts, tmp_path / "s.zarr", tokenizer=tokenizer, max_new_tokens=4)
     assert store.select(unit="subword", where="text == 0")["token_id"].values.tolist() == expected.tolist()
+
+
+def test_score_refuses_to_read_text_otherwise_than_its_probe_did(commands):
+    with pytest.raises(ActstoreError, match="leave out max_length"):
+        commands("text", False, True).score(["The cat"], max_length=16)

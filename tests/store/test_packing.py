@@ -108,3 +108,13 @@ def test_pytorch_packs_as_numpy_does(seed, width):
     np.testing.assert_allclose(scaling.unpack(packed.numpy()), expected, atol=0.05)
     errors = np.linalg.norm(scaling.unpack(packed.numpy()) - rows, axis=1) / np.linalg.norm(rows, axis=1)
     assert float(error) == pytest.approx(np.nanmean(errors), rel=1e-3)
+
+
+def test_extraction_warns_where_packing_moves_rows_far(sample, store, tmp_path, notices):
+    model, settings = tiny_model("llama"), {"tokenizer": byte_level_tokenizer(), "dtype": "int8", "layers": 0}
+    extract_activations(model, sample, tmp_path / "usual.zarr", limit=20, **settings)
+    assert "int8 moves" not in notices.text
+    embeddings = model.get_input_embeddings().weight.data
+    embeddings[torch.arange(len(embeddings)) % 5 > 0, 0] = 1e4  # the centre is then far from the other rows
+    extract_activations(model, sample, store, limit=20, **settings)
+    assert "int8 moves the rows of resid layer 0" in notices.text
