@@ -50,7 +50,7 @@ ANSWERS = st.sampled_from([" the", " a"])
 EDITS = {
     "up": Add(np.linspace(-3, 3, WIDTH), 1),
     "down": Add(np.linspace(3, -3, WIDTH), 1),
-    "down later": Add(np.linspace(3, -3, WIDTH), 2),
+    "another, later": Add(np.linspace(1, -3, WIDTH), 2),
     "zero": Ablate(1, "mlp_out"),
     "mean": Ablate(1, "mlp_out", mean=np.linspace(0, 1, WIDTH)),
 }
