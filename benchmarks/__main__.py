@@ -18,6 +18,7 @@ ON_REQUEST = [
     "scale",
     "pairs",
     "words",
+    "segments",
     "int8",
     "causal",
     "generation",
