@@ -13,6 +13,7 @@ import numpy as np
 
 from actstore.compute.arrays import on_host
 from actstore.messages import ActstoreError, require_choice
+from actstore.models.identity import Identity
 from actstore.options import Numbers, format_numbers, parse_numbers
 from actstore.points import COMPONENTS, Point
 
@@ -33,7 +34,8 @@ class FittedOn:
     task: str
     probe: str  # empty for an eraser
     seed: int
-    token_sketch: str | None
+    identity: Identity
+    adapter: str | None
     extraction: Mapping[str, Any]  # the settings that its activations were extracted with
 
     @staticmethod
@@ -49,7 +51,8 @@ class FittedOn:
             task=description["task"],
             probe=description.get("probe", ""),
             seed=description["seed"],
-            token_sketch=description["origin"].get("token_sketch"),
+            identity=Identity.on_record(description["origin"]),
+            adapter=description["origin"].get("adapter"),
             extraction=description["recipe"],
         )
 
@@ -67,7 +70,7 @@ class FittedOn:
 
     def has_tokenizer(self, token_sketch: str) -> bool:
         """Tell whether it was fitted with this tokenizer, as far as it records that."""
-        return self.token_sketch in (None, token_sketch)
+        return self.identity.token_sketch in (None, token_sketch)
 
     def require_compute_dtype(self, compute_dtype: str | None) -> None:
         """Refuse a model of another type. Its fingerprint would differ too, but would not say why."""
@@ -88,8 +91,8 @@ class Edit(ABC):
     def __init__(
         self, source: Any, layer: Numbers | None, component: str | None, where: str | None, name: str | None
     ) -> None:
-        self.fitted_on: dict[str, Any] = getattr(source, "description", None) or {}
-        self.source = FittedOn.of(self.fitted_on) if self.fitted_on else None  # a saved probe or an eraser
+        description = getattr(source, "description", None)
+        self.source = FittedOn.of(description) if description else None  # a saved probe or an eraser
         self.heads: list[int] | None = None
         if self.source:
             layer = self.source.layer if layer is None else layer

@@ -1,17 +1,16 @@
 """A trial run at load: which points does the model have, are they what they claim, and how may it be batched?"""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from actstore.messages import ActstoreError, notify
 from actstore.models.backends.runner import Runner
 from actstore.models.editing import BoundEdit, bind
-from actstore.models.edits import Edit
+from actstore.models.edits import Edit, FittedOn
 from actstore.models.engines import Engine
 from actstore.models.identity import Identity, sketch, sketch_name
 from actstore.models.layers import wanted_points, without_absent
@@ -73,20 +72,21 @@ def try_model(
     return replace(trial, identity=replace(trial.identity, token_sketch=source.token_sketch))
 
 
-def require_fitted_on(source: ModelSource, identity: Identity, about: Mapping[str, Any]) -> None:
-    """`about` describes a saved probe or an eraser."""
-    fitted_on = Identity.on_record(about["origin"])
-    if not identity.has_weights_of(fitted_on):
-        raise different_weights(source, identity, fitted_on.fingerprints[0], about["origin"].get("adapter"))
-    if difference := identity.difference_from(fitted_on, about["recipe"]["compute_dtype"]):
+def require_fitted_on(source: ModelSource, identity: Identity, fitted_on: FittedOn) -> None:
+    """Refuse a model that is not the one that a saved probe or an eraser was fitted on."""
+    if not identity.has_weights_of(fitted_on.identity):
+        fitted_on.require_compute_dtype(source.compute_dtype)
+        raise different_weights(source, identity, fitted_on.identity.fingerprints[0], fitted_on.adapter)
+    difference = identity.difference_from(fitted_on.identity, fitted_on.extraction["compute_dtype"])
+    if difference:
         raise ActstoreError(f"{source.label} is a different model from the one that was probed: it has {difference}.")
 
 
 def bound_edits(source: ModelSource, trial: Trial, edits: Sequence[Edit]) -> list[BoundEdit]:
     """Their points must have been in the trial."""
     for edit in edits:
-        if edit.fitted_on and edit.fitted_on["recipe"]["backend"] != "array":
-            require_fitted_on(source, trial.identity, edit.fitted_on)
+        if edit.source and not edit.source.is_of_array:
+            require_fitted_on(source, trial.identity, edit.source)
     return bind(edits, trial.widths, trial.heads)
 
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from actstore.registry import ANALYSES, analysis_named
-from actstore.report.naming import run_title
+from actstore.report.naming import distinct_titles, run_title
 from actstore.results.errors import Errors, bare_mistakes, with_contexts
 from actstore.results.tables import PARQUET
 from actstore.results.view import current_results, without_superseded
@@ -66,6 +66,8 @@ async def overview(served: TheStore) -> dict[str, Any]:
                 tables[name] = tables[name] if name in tables else without_superseded(results.table(name))
                 if len(rows := tables[name][tables[name]["run"] == run]):
                     runs[run] = {"table": name, "title": run_title(entry, rows)}
+        titles = distinct_titles({run: shown["title"] for run, shown in runs.items()}, results.runs)
+        runs = {run: shown | {"title": titles[run]} for run, shown in runs.items()}
         return {"folder": str(results.path.resolve()), "runs": runs}
 
     return await served.compute(find)

@@ -84,18 +84,19 @@ async def contexts(served: TheStore, asked: Annotated[ContextsAsked, Query()]) -
     def find() -> dict[str, Any]:
         source, by = served.source.now(), "dot" if asked.like is None else "cosine"
         site = asked.model, asked.component or "resid", asked.layer, asked.head or None
-        question, about = Question(*site, asked.unit, asked.pool, asked.where, asked.k, by, "both"), {}
+        question = Question(*site, asked.unit, asked.pool, asked.where, asked.k, by, "both")
+        about: dict[str, Any] = {}
         if asked.like is not None:
             sought = Sought.neighbours(source, question, asked.like)
         elif asked.dim is not None:
             sought = Sought.dimension(source, question, asked.dim)
         else:
             probe = _saved_probe(served, asked)
-            labels = probe.description["labels"]
-            label = asked.label or probe.description["positive"] or next(iter(labels), None)
+            labels = probe.record.labels
+            label = asked.label or probe.record.positive or next(iter(labels), None)
             sought = Sought.probe(source, question, probe, label)
-            about = {"kind": probe.description["kind"], "labels": labels, "label": label}
-            about["index"] = labels.index(label) if labels else 0
+            about = {"kind": probe.record.kind, "labels": labels, "label": label}
+            about["index"] = labels.index(str(label)) if labels else 0
         prepared = sought.search
         found = sought.finished(run_within_limits(served, prepared, sought.directions))
         if sought.itself is not None:
@@ -114,13 +115,18 @@ async def reading(served: TheStore, asked: Annotated[ReadingAsked, Query()]) -> 
 
     def read() -> dict[str, Any]:
         probe, source = _saved_probe(served, asked), served.source.now()
-        about, count = probe.description, int(source.manifest().first_texts[-1])
+        about, count = probe.record, int(source.manifest().first_texts[-1])
         if asked.text >= count:
             raise ActstoreError(f"The store has the texts 0 to {count - 1:,}.")
         plan = stored_model(source, probe.record)
-        unit = "word" if "word" in (about["shape"], about.get("unit")) else plan.recipe.unit
-        chosen = {"model": plan.label, "component": about["component"], "layers": about["layer"], "unit": unit}
-        chosen |= {"heads": about["head"] or None, "pool": None if unit == "subword" else about["pool"][0]}
+        unit = "word" if "word" in (about.shape, about.unit) else plan.recipe.unit
+        chosen: dict[str, Any] = {
+            "model": plan.label,
+            "component": about.component,
+            "layers": about.layer,
+            "unit": unit,
+        }
+        chosen |= {"heads": about.head or None, "pool": None if unit == "subword" else about.pool[0]}
         chosen["where"] = f"text == {asked.text}" + " and not special" * (unit == "subword")
         tokens = served.store.select(**chosen)[0, 0]
         shown, (text,) = tokens[asked.rows], text_strings(source, np.array([asked.text]))
@@ -135,8 +141,8 @@ async def reading(served: TheStore, asked: Annotated[ReadingAsked, Query()]) -> 
             {"start": np.subtract(start, first), "end": np.subtract(end, first), "score": scores.max(axis=1)}
         )
         if not probe.record.has_one_score:
-            rows["label"] = np.array(about["labels"])[scores.argmax(axis=1)]
-        described = {name: about[name] for name in ("kind", "positive", "shape")}
+            rows["label"] = np.array(about.labels)[scores.argmax(axis=1)]
+        described = {"kind": about.kind, "positive": about.positive, "shape": about.shape}
         return {**described, "selection": chosen, "text": text[first:stop], "total": len(tokens), "rows": records(rows)}
 
     return await served.compute(read)

@@ -43,6 +43,11 @@ def append_lock(files: Files) -> AbstractContextManager[Files]:
     return _lock(files, "append", "an append", _APPEND_WAIT_SECONDS)
 
 
+def replies_lock(files: Files) -> AbstractContextManager[Files]:
+    """Commands write replies side by side, but take turns to store them."""
+    return _lock(files, "replies", "replies", math.inf)
+
+
 class FolderLock:
     """A lock on a local folder that waits for its turn. A thread that holds it may take it again."""
 

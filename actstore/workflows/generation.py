@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,7 +19,7 @@ from actstore.messages import ActstoreError, DamagedStoreError, notify, without_
 from actstore.query.store import Store, open_store
 from actstore.store.files import Files, Location
 from actstore.store.incoming import staging_for
-from actstore.store.locks import _lock
+from actstore.store.locks import replies_lock
 from actstore.store.plan import stored_labels
 from actstore.store.root import REPLIES, require_store_or_nothing
 from actstore.workflows.generation_settings import GenerateSettings
@@ -92,7 +90,7 @@ class _Generation:
             notify(f"{len(self._found):,} of these replies are already in {self._files.location}.")
         self._read_stored_texts()
         replies, kept_in = self._generated()
-        with _replies_lock(self._files):
+        with replies_lock(self._files):
             # Another command may have stored some of the same replies in the meantime.
             self._look_in_store()
             if self.missing:
@@ -237,8 +235,3 @@ class _Writer(NamedTuple):
 
     write: Callable[[list[Request], Callable[[dict[str, Reply]], None]], None]  # hands each batch to a receiver
     folder: str  # where the batches of this very model are kept
-
-
-def _replies_lock(files: Files) -> AbstractContextManager[Files]:
-    """Commands write replies side by side, but take turns to store them."""
-    return _lock(files, "replies", "replies", math.inf)

@@ -79,7 +79,7 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
     demand = Demand(source.architecture.width, int(windows.lengths.max()), may_change_dtype=False)
     with open_model(source, demand) as model:
         trial = model.run_trial(windows, subset.parts[0].rows.members[:1], components=[component], layers=about.layers)
-        require_fitted_on(source, trial.identity, probe.description)
+        require_fitted_on(source, trial.identity, probe.record)
         row_format = RowFormat(None, trial.widths, {component: about.dtype})
         batching = model.batching(trial)
         heads = heads_named(about.head, trial.heads)

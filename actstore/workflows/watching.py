@@ -56,7 +56,7 @@ def prove_probes(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) -> tu
         trial = opened.run_trial(windows, np.arange(1), points=[point for own in points for point in own])
         runner: Any = opened.engine.call(lambda loaded: loaded.runner)
     for probe in probes:
-        require_fitted_on(source, trial.identity, probe.description)
+        require_fitted_on(source, trial.identity, probe.record)
     heads = (heads_named(about.head, trial.heads) for about in abouts)
     return runner, [
         Scorer(own, partial(scores_of_rows, probe, next(heads))) for own, probe in zip(points, probes, strict=True)
