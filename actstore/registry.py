@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from actstore.analysis.base import Analysis
     from actstore.query.store import Store
     from actstore.results.view import Results
-    from actstore.store.files import Location
+    from actstore.store.io.files import Location
 
 
 class Listed(NamedTuple):

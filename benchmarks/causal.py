@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from actstore.causal import Add, intervene, patch
-from actstore.models.names import hub_id
+from actstore.models.finding.names import hub_id
 from benchmarks.harness import Bench, print_comparison, timed
 
 MODEL, LAYERS, STRENGTHS = "gpt2", range(1, 13), (-4, -2, 1, 2, 4)

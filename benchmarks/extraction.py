@@ -33,12 +33,12 @@ def run(bench: Bench) -> None:
 @contextmanager
 def timing_extraction() -> Iterator[list[float]]:
     """Collect the seconds of extractions, from each one's first batch to its last completion record."""
-    times, write = [], execution.write_stretches
+    times, write = [], execution.write_partition_groups
 
     def timed_write(*arguments: Any) -> None:
         times.append(timed(lambda: write(*arguments)))
 
-    with patch.object(execution, "write_stretches", timed_write):
+    with patch.object(execution, "write_partition_groups", timed_write):
         yield times
 
 

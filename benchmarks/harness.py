@@ -26,9 +26,9 @@ from actstore import open_store
 from actstore.cli import main
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
+from actstore.models.finding.names import default_label, hub_id
 from actstore.models.kernels import use_fast_kernels
-from actstore.models.names import default_label, hub_id
-from actstore.store.durable import sync_folder
+from actstore.store.io.durable import sync_folder
 from benchmarks.synthetic import save_tiny_gpt2
 
 T = TypeVar("T")

@@ -13,22 +13,22 @@ import numpy as np
 import torch
 
 from actstore.compute.arrays import array_backend
-from actstore.compute.buffers import Buffers
-from actstore.extract.stretches import Stretch
-from actstore.extract.writing import RowEncoder, write_stretches
+from actstore.compute.buffers import BufferPool
+from actstore.extract.partition_groups import PartitionGroup
+from actstore.extract.writing import RowEncoder, write_partition_groups
 from actstore.groups import Groups, blocks
-from actstore.models.gathering import Parcel
 from actstore.models.loaded import LoadedModel
+from actstore.models.running.gathering import RowRequest
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window
-from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset
+from actstore.query.reading.features import BLOCK_ROWS, LayerFeatures, Subset
 from actstore.query.store import source_of
-from actstore.store.chunks import EncodedRows
-from actstore.store.files import Files
-from actstore.store.packing import Scaling
-from actstore.store.partitions import PartitionWriter
-from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan
-from actstore.store.records import planned_points
+from actstore.store.activations.chunks import EncodedRows
+from actstore.store.activations.packing import Scaling
+from actstore.store.activations.partitions import PartitionWriter
+from actstore.store.activations.plan import Component, ModelPlan, chunk_rows_for, read_plan
+from actstore.store.activations.records import planned_points
+from actstore.store.io.files import Files
 from benchmarks.harness import Bench
 from benchmarks.synthetic import ROWS, WIDTH, planted_store
 
@@ -97,11 +97,13 @@ def _from_hooks(bench: Bench, plan: ModelPlan, rows: torch.Tensor) -> float:
     for first in range(0, plan.n_rows, len(rows)):
         tokens = np.arange(first, first + len(rows))
         windows = [Window(of_text, of_text) for of_text in tokens.reshape(-1, _TOKENS_PER_TEXT)]
-        parcel = Parcel(first, planned_points(plan), Groups.of_singles(tokens))
-        stretches.append(Stretch([parcel], [windows], len(rows)))
+        parcel = RowRequest(first, planned_points(plan), Groups.of_singles(tokens))
+        stretches.append(PartitionGroup([parcel], [windows], len(rows)))
     with bench.scratch() as folder:
         start = time.process_time()
-        write_stretches(Files(folder), plan, Batching(len(rows), (), True), False, model, stretches, lambda _: None)
+        write_partition_groups(
+            Files(folder), plan, Batching(len(rows), (), True), False, model, stretches, lambda _: None
+        )
         return time.process_time() - start
 
 
@@ -112,7 +114,7 @@ def _feeding(bench: Bench) -> None:
     in_train = np.flatnonzero(np.random.default_rng(0).random(n_rows // 8).repeat(8) < 0.7)
     print("Feeding float16 rows to a probe, checksums included, in CPU-seconds per GB")
     for name, rows in (("every row", np.arange(n_rows)), ("70% of the texts", in_train)):
-        subset, buffers = Subset.of_rows(rows), Buffers()
+        subset, buffers = Subset.of_rows(rows), BufferPool()
         pieces = [subset.take(block) for block in blocks(len(subset), BLOCK_ROWS)]
         with array_backend(None) as backend:
             feeds = {

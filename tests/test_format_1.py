@@ -16,7 +16,7 @@ from actstore.extract import extract_activations
 from actstore.probes import compare, fit_pca, fit_probes, load_probe, open_results
 from actstore.report import write_report
 from actstore.store import annotate, verify_store
-from actstore.store.reader import LayerReader
+from actstore.store.activations.reader import LayerReader
 from tests.support.data import snapshot
 
 

@@ -16,7 +16,7 @@ from actstore.compute.placement import Placement
 from actstore.corpus.tables import repeated
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing, number
-from actstore.query.source import Source
+from actstore.query.sources.base import StoreSource
 from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import slot_of
 from actstore.results.questions import Question
@@ -28,18 +28,18 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Grounds:
-    """What a result rests on. `probes/fitting/grounds.py` makes these for anything that is read from a store."""
+class CacheKey:
+    """What a result rests on. `CacheKeyMaker` makes these for anything that is read from a store."""
 
     settings: RunSettings
     inputs: dict[str, str]  # by name, a digest of all else that it depends on
-    also_seen: dict[str, str] = field(default_factory=dict)  # inputs of its neighbours in the run
+    other_inputs: dict[str, str] = field(default_factory=dict)  # inputs of its neighbours in the run
     models: dict[str, Any] = field(default_factory=dict)  # as `runs.json` shows them
     tasks: dict[str, str] = field(default_factory=dict)
     question: Question = field(default_factory=Question)
 
 
-class Tables(NamedTuple):
+class ResultTables(NamedTuple):
     """The tables that a result has rows in."""
 
     main: str  # a result is done once it has rows here
@@ -47,14 +47,14 @@ class Tables(NamedTuple):
 
 
 @dataclass(eq=False)
-class Wanted(Generic[T]):
+class PlannedResult(Generic[T]):
     """One result: what is skipped, or else computed, as a whole."""
 
     places: list[dict[str, Any]]  # the columns that identify its rows, for each view, less `run`
-    grounds: Grounds
+    grounds: CacheKey
     subject: T  # whatever the analysis needs to compute it
     library: str | None = "cupy"  # what it uses a GPU through
-    tables: Tables | None = None  # where they are not the analysis's own, as for a baseline
+    tables: ResultTables | None = None  # where they are not the analysis's own, as for a baseline
     runs_here: bool = False  # never on workers, even where a Dask client is open
     run: str = ""  # set by the driver
     is_lost: bool = False  # set by the driver, where one of its tables was deleted
@@ -82,7 +82,7 @@ class Output:
     files: list[SavedArrays] = field(default_factory=list)
 
 
-Recorded = tuple[Job[Any], Callable[[Any], Output]]  # a job, and what turns its result into rows
+JobAndRecorder = tuple[Job[Any], Callable[[Any], Output]]  # a job, and what turns its result into rows
 
 
 class Analysis(ABC, Generic[T]):
@@ -98,14 +98,14 @@ class Analysis(ABC, Generic[T]):
     not_flags: ClassVar[tuple[str, ...]] = ()  # settings that its command leaves out
 
     settings: Placement
-    sources: Sequence[Source] = ()  # the stores that its jobs read
+    sources: Sequence[StoreSource] = ()  # the stores that its jobs read
     baselines: Sequence[str] = ()  # those that this call asks for
 
     @abstractmethod
-    def wanted(self) -> list[Wanted[T]]: ...
+    def wanted(self) -> list[PlannedResult[T]]: ...
 
     @abstractmethod
-    def jobs(self, missing: Sequence[Wanted[T]], cluster: Cluster) -> Iterator[Recorded]: ...
+    def jobs(self, missing: Sequence[PlannedResult[T]], cluster: Cluster) -> Iterator[JobAndRecorder]: ...
 
     @classmethod
     @abstractmethod
@@ -121,14 +121,14 @@ class Analysis(ABC, Generic[T]):
             cells = places.join(of_site[measures].map(lambda value: number(value, ".4g")))
             yield Listing(f"{cls.title} of {model} {component}", f"{task} examples" if task else "", cells)
 
-    def prepare(self, folder: ResultsFolder, wanted: Sequence[Wanted[T]]) -> None:
+    def prepare(self, folder: ResultsFolder, wanted: Sequence[PlannedResult[T]]) -> None:
         """Record what its results share, once they have their runs."""
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         """Where the arrays of the result with this key are within the folder, if it has any."""
         return []
 
-    def confirms(self, folder: ResultsFolder, wanted: Wanted[T], run: str) -> bool:
+    def confirms(self, folder: ResultsFolder, wanted: PlannedResult[T], run: str) -> bool:
         """Tell whether an earlier release's result, which has no key on record, can be shown to be this one."""
         return False
 
@@ -136,7 +136,7 @@ class Analysis(ABC, Generic[T]):
         """Tell the user of anything in the results that could mislead."""
 
 
-def keyed(key: dict[str, Any], columns: dict[str, Any]) -> pd.DataFrame:
+def table_with_key(key: dict[str, Any], columns: dict[str, Any]) -> pd.DataFrame:
     """A table whose every row starts with the same key."""
     count = len(next(iter(columns.values())))
     constants = {

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from actstore.analysis.base import Analysis, Output, SavedArrays, Tables, Wanted
+from actstore.analysis.base import Analysis, Output, PlannedResult, ResultTables, SavedArrays
 from actstore.compute.cluster import Cluster, open_cluster, this_process
 from actstore.compute.jobs import run_jobs
 from actstore.compute.progress import progress_bar
@@ -20,7 +20,7 @@ from actstore.results.ledger import Ledger, Receipt, result_key
 from actstore.results.receipts import issue
 from actstore.results.saved import load_arrays, save_arrays
 from actstore.results.view import Results, rows_at
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 
 def run_analysis(analysis: Callable[[], Analysis], out: Location | None) -> Results:
@@ -39,8 +39,8 @@ class _Driver:
     def __init__(self, analysis: Analysis, folder: ResultsFolder) -> None:
         self._analysis = analysis
         self._folder = folder
-        self._own_tables = Tables(analysis.table, analysis.detail_tables)
-        self._ledgers: dict[str, Sequence[Wanted]] = {}  # by name, the results that each has taken
+        self._own_tables = ResultTables(analysis.table, analysis.detail_tables)
+        self._ledgers: dict[str, Sequence[PlannedResult]] = {}  # by name, the results that each has taken
 
     def run(self) -> Results:
         analysis = self._analysis
@@ -50,7 +50,7 @@ class _Driver:
         folder.merge()
         folder.restore_summary()
         with folder.merging_afterwards():
-            found_in: dict[Wanted, str] = {}
+            found_in: dict[PlannedResult, str] = {}
             for together in _grouped(wanted, lambda result: result.grounds.settings.name).values():
                 found_in |= self._claim(together)
             folder.mark_superseded([analysis.table, *analysis.detail_tables, *analysis.further_tables])
@@ -73,7 +73,7 @@ class _Driver:
         analysis.remark_on(outcome)
         return outcome
 
-    def _claim(self, wanted: Sequence[Wanted]) -> dict[Wanted, str]:
+    def _claim(self, wanted: Sequence[PlannedResult]) -> dict[PlannedResult, str]:
         """Give results with the same settings one run. Returns the run that already holds each, where one does."""
         folder = self._folder
         settings = wanted[0].grounds.settings
@@ -82,7 +82,7 @@ class _Driver:
         seen: dict[str, str] = {}
         parts: dict[str, str] = {}
         for result in wanted:
-            seen |= result.grounds.also_seen | inputs[result.slot]
+            seen |= result.grounds.other_inputs | inputs[result.slot]
             parts |= result.grounds.question.parts
         question = replace(wanted[0].grounds.question, parts=parts)
         # Confirming reads activations, so it is done before the lock is taken.
@@ -112,7 +112,7 @@ class _Driver:
                 found_in[result] = holders[0]
         return found_in
 
-    def _confirmed(self, wanted: Sequence[Wanted], ledger: Ledger) -> dict[str, list[str]]:
+    def _confirmed(self, wanted: Sequence[PlannedResult], ledger: Ledger) -> dict[str, list[str]]:
         """By run, the slots whose results have no key on record but can be shown to be the wanted ones."""
         confirmed = defaultdict(list)
         finished = self._finished(wanted) if ledger.inputs else set()
@@ -127,7 +127,7 @@ class _Driver:
                     confirmed[run].append(result.slot)
         return confirmed
 
-    def _finish(self, name: str, wanted: Sequence[Wanted]) -> None:
+    def _finish(self, name: str, wanted: Sequence[PlannedResult]) -> None:
         """Record in a ledger that its results are whole, and issue their receipts."""
         runs = self._folder.runs
         details = {table for result in wanted for table in self._tables_of(result).details}
@@ -140,18 +140,18 @@ class _Driver:
         for tables, results in _grouped(wanted, self._tables_of).items():
             issue(Receipt(name, tables.main, {result.slot: result_key(self._inputs_of(result)) for result in results}))
 
-    def _inputs_of(self, result: Wanted) -> dict[str, str]:
+    def _inputs_of(self, result: PlannedResult) -> dict[str, str]:
         return result.grounds.inputs | {"method": str(self._analysis.revision)}
 
-    def _tables_of(self, result: Wanted) -> Tables:
+    def _tables_of(self, result: PlannedResult) -> ResultTables:
         return result.tables or self._own_tables
 
-    def _finished(self, wanted: Sequence[Wanted]) -> set[tuple[str, str]]:
+    def _finished(self, wanted: Sequence[PlannedResult]) -> set[tuple[str, str]]:
         each_head = wanted[0].grounds.settings.each_head
         names = {self._tables_of(result).main for result in wanted}
         return {place for name in names for place in self._folder.finished(name, each_head)}
 
-    def _copy(self, source: str, wanted: Sequence[Wanted]) -> None:
+    def _copy(self, source: str, wanted: Sequence[PlannedResult]) -> None:
         """From an earlier run into the one that now has their slots, so that a call's results stay together."""
         folder, run, output = self._folder, wanted[0].run, Output()
         tables = self._tables_of(wanted[0])
@@ -166,7 +166,7 @@ class _Driver:
                     self._record(Output(files=[SavedArrays(new, arrays, {**description, "run": run})]))
         self._record(output)
 
-    def _compute(self, missing: Sequence[Wanted]) -> None:
+    def _compute(self, missing: Sequence[PlannedResult]) -> None:
         analysis = self._analysis
         with _cluster_for(analysis, missing[0]) as cluster:
             for source in analysis.sources:
@@ -189,18 +189,20 @@ class _Driver:
             self._folder.add(**{name: pd.concat(pieces, ignore_index=True) for name, pieces in output.tables.items()})
 
 
-def _cluster_for(analysis: Analysis, wanted: Wanted) -> AbstractContextManager[Cluster]:
+def _cluster_for(analysis: Analysis, wanted: PlannedResult) -> AbstractContextManager[Cluster]:
     if analysis.has_cluster:
         return nullcontext(Cluster(None, None))
     return this_process() if wanted.runs_here else open_cluster(analysis.settings, wanted.library)
 
 
-def _grouped(wanted: Iterable[Wanted], key: Callable[[Wanted], Hashable]) -> dict[Any, list[Wanted]]:
+def _grouped(
+    wanted: Iterable[PlannedResult], key: Callable[[PlannedResult], Hashable]
+) -> dict[Any, list[PlannedResult]]:
     groups = defaultdict(list)
     for result in wanted:
         groups[key(result)].append(result)
     return groups
 
 
-def _places(wanted: Sequence[Wanted]) -> pd.DataFrame:
+def _places(wanted: Sequence[PlannedResult]) -> pd.DataFrame:
     return pd.DataFrame([place for result in wanted for place in result.places])

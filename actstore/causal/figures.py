@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from actstore.figures.curves import series_names
-from actstore.figures.drawing import Plot, by_layer, heatmap, legend_below, panels
-from actstore.figures.listing import Listing, intervals, number
+from actstore.figures.drawing import Plot, heatmap, label_layer_axes, legend_below, panels
+from actstore.figures.listing import Listing, format_intervals, number
 from actstore.figures.styles import line_styles
 from actstore.results.view import without_superseded
 
@@ -85,7 +85,7 @@ def patching_listings(table: pd.DataFrame) -> Iterator[Listing]:
 
 
 def _range(rows: pd.DataFrame, name: str) -> pd.Series:
-    return intervals(rows[f"{name}_low"], rows[f"{name}_high"])
+    return format_intervals(rows[f"{name}_low"], rows[f"{name}_high"])
 
 
 def _draw(axes: Any, rows: pd.DataFrame, across: str, measure: str, plain: float) -> None:
@@ -114,7 +114,7 @@ def _by_layer(model: str, edited: pd.DataFrame, measure: str, plain: float, scor
     figure, axes_list = panels(len(groups) + (1 if len(probed) else 0))
     if len(probed):
         axes = axes_list.pop(0)
-        by_layer(axes, f"probes of {first['task']}", "accuracy")
+        label_layer_axes(axes, f"probes of {first['task']}", "accuracy")
         curves = (
             probed.groupby([series_names(probed, ("probe", "head", "test", "run")), "layer"])["accuracy"]
             .mean()
@@ -124,7 +124,9 @@ def _by_layer(model: str, edited: pd.DataFrame, measure: str, plain: float, scor
         for name, curve in curves.items():
             axes.plot(curve.dropna(), label=name, **styles[name])
     for axes, ((series, strength), rows) in zip(axes_list, groups, strict=False):
-        by_layer(axes, f"{series}, strength {strength:g}" if edited["strength"].ne(1).any() else series, measure)
+        label_layer_axes(
+            axes, f"{series}, strength {strength:g}" if edited["strength"].ne(1).any() else series, measure
+        )
         _draw(axes, rows, "layer", measure, plain)
     legend_below(figure)
     return Plot(f"effect-by-layer-{model}", f"Effect by layer in {model}", _BAND, figure)

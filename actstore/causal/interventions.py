@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Analysis, Output, Recorded, Wanted
+from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import intervention_figures, intervention_listings
 from actstore.causal.prompts import Line, Prompts, digest_of_lines, lines_of
@@ -24,7 +24,7 @@ from actstore.corpus.load import Data
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify, without_repeated_notices
-from actstore.models.editing import BoundEdit, require_fit
+from actstore.models.editing import BoundEdit, require_edits_fit
 from actstore.models.edits import Edit, FittedOn, filters_of, require_edits
 from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.options import format_numbers
@@ -33,7 +33,7 @@ from actstore.results.bootstrap import Bootstrap
 from actstore.results.ledger import digest
 from actstore.results.measures import SIGNIFICANCE
 from actstore.results.view import Results
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 if TYPE_CHECKING:
     from actstore.models.sources import ModelSource
@@ -68,9 +68,9 @@ def intervene(
         raise ActstoreError("Give at least one edit.")
     with without_repeated_notices():
         prompts, source = Prompts.read(data, options), model_with_head(model, options, tokenizer)
-        require_fit(edits, source.architecture, source.backend)
+        require_edits_fit(edits, source.architecture, source.backend)
         for edit in edits:
-            if edit.source and not edit.source.is_of_array:
+            if edit.source and not edit.source.is_from_array:
                 _hold_to_probed_model(source, edit, edit.source)
         lines = lines_of(prompts, source, filters_of(edits))
         with open_session(source, prompts, lines, [point for edit in edits for point in edit.points]) as session:
@@ -107,7 +107,7 @@ class Interventions(Analysis[list[BoundEdit]]):
     def __init__(
         self, session: Session, lines: list[Line], edits: Sequence[Edit], settings: InterventionSettings
     ) -> None:
-        from actstore.models.trial import bound_edits
+        from actstore.models.checking.trial import bound_edits
 
         self.settings, self._session, self._lines = settings, session, lines
         self._edits = bound_edits(session.source, session.trial, edits)
@@ -116,7 +116,7 @@ class Interventions(Analysis[list[BoundEdit]]):
             self._counts[:, line.text] += np.array([0, len(line.own), np.count_nonzero(line.own[:, 1] >= 0)])
         self._counts[0] = 1 if session.prompts.has_answers else np.nan
 
-    def wanted(self) -> list[Wanted[list[BoundEdit]]]:
+    def wanted(self) -> list[PlannedResult[list[BoundEdit]]]:
         by_place: dict[tuple[str, int | None, str], list[BoundEdit]] = defaultdict(list, {("", None, ""): []})
         for bound in self._edits:
             task = bound.edit.source.task if bound.edit.source else ""
@@ -126,13 +126,13 @@ class Interventions(Analysis[list[BoundEdit]]):
         sweep = {"sweep": digest(sorted(set(map(_apart_from_layer, all_edits))))}
         data, wanted = {"data": digest_of_lines(self._lines)}, []
         for place, edits in by_place.items():
-            inputs = {f"edits {place}": digest([[bound.edit.name, bound.edit.for_the_record()] for bound in edits])}
+            inputs = {f"edits {place}": digest([[bound.edit.name, bound.edit.to_record()] for bound in edits])}
             grounds = self._session.grounds(self.name, settings, Asked(data | inputs, sweep, _in_words(all_edits)))
-            wanted.append(Wanted([self._session.place(*place)], grounds, edits, library=None))
+            wanted.append(PlannedResult([self._session.place(*place)], grounds, edits, library=None))
         return wanted
 
-    def jobs(self, missing: Sequence[Wanted[list[BoundEdit]]], cluster: Cluster) -> Iterator[Recorded]:
-        together: list[list[Wanted[list[BoundEdit]]]] = [[]]
+    def jobs(self, missing: Sequence[PlannedResult[list[BoundEdit]]], cluster: Cluster) -> Iterator[JobAndRecorder]:
+        together: list[list[PlannedResult[list[BoundEdit]]]] = [[]]
         for wanted in missing:
             if sum(len(other.subject) for other in together[-1]) * (1 + self.settings.controls) >= _EDITS_PER_JOB:
                 together.append([])
@@ -158,7 +158,7 @@ class Interventions(Analysis[list[BoundEdit]]):
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
         return intervention_listings(rows)
 
-    def _measure(self, some: Sequence[Wanted[list[BoundEdit]]]) -> list[dict[str, Any]]:
+    def _measure(self, some: Sequence[PlannedResult[list[BoundEdit]]]) -> list[dict[str, Any]]:
         from actstore.causal.measures import measure_edits
 
         families = [[bound, *self._controls(bound)] for wanted in some for bound in wanted.subject]
@@ -233,12 +233,12 @@ def _named_apart(edits: Sequence[Edit]) -> list[Edit]:
 
 def _edit_id(edit: Edit) -> str:
     """Identify exactly what an edit does. The letter keeps a spreadsheet from reading it as a number."""
-    return "e" + digest(edit.for_the_record())[:10]
+    return "e" + digest(edit.to_record())[:10]
 
 
 def _apart_from_layer(edit: Edit) -> str:
     """Digest what an edit shares with the same one at another layer, whose results may join it in a curve."""
-    record = edit.for_the_record()
+    record = edit.to_record()
     record["layers"] = [layer - edit.layers[0] for layer in edit.layers]
     if edit.source and edit.source.run:  # one run's probes have other weights at each layer
         record["arrays"] = [edit.source.run, edit.source.model, edit.source.in_words]

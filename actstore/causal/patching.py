@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Analysis, Output, Recorded, Wanted
+from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import patching_figures, patching_listings
 from actstore.causal.interventions import model_with_head
@@ -24,12 +24,12 @@ from actstore.corpus.tables import digest_of
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify, without_repeated_notices
-from actstore.models.layers import standard_layers, wanted_points
+from actstore.models.structure.layers import standard_layers, wanted_points
 from actstore.options import parse_names
 from actstore.points import Point
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.view import Results
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 _MOST_NAMED = 5
 
@@ -67,7 +67,7 @@ class Patching(Analysis[Point]):
         self._bootstrap = Bootstrap(session.prompts.groups, 0)
         self._longest = max(lines, key=lambda line: line.n_own)
 
-    def wanted(self) -> list[Wanted[Point]]:
+    def wanted(self) -> list[PlannedResult[Point]]:
         data = digest_of([digest_of_lines(self._lines)], np.concatenate([line.clean_ids for line in self._lines]))
         wanted = []
         for point in self._points:
@@ -77,10 +77,10 @@ class Patching(Analysis[Point]):
             )
             place = self._session.place(*point)
             places = [{**place, "head": str(head)} for head in range(self._count(point))] if by_head else [place]
-            wanted.append(Wanted(places, grounds, point, library=None))
+            wanted.append(PlannedResult(places, grounds, point, library=None))
         return wanted
 
-    def jobs(self, missing: Sequence[Wanted[Point]], cluster: Cluster) -> Iterator[Recorded]:
+    def jobs(self, missing: Sequence[PlannedResult[Point]], cluster: Cluster) -> Iterator[JobAndRecorder]:
         from actstore.causal.measures import measure_patches
 
         sites = {wanted.subject: self._count(wanted.subject) for wanted in missing}
@@ -98,7 +98,7 @@ class Patching(Analysis[Point]):
     def _count(self, point: Point) -> int:
         return (self._session.trial.heads or 1) if point[0] == "attn" else self._longest.n_own
 
-    def _record(self, missing: Sequence[Wanted[Point]], numbers: np.ndarray) -> Output:
+    def _record(self, missing: Sequence[PlannedResult[Point]], numbers: np.ndarray) -> Output:
         clean, corrupted, *changes = numbers
         gap, rows = clean - corrupted, []
         low, high = self._bootstrap.mean_interval(gap)

@@ -14,12 +14,12 @@ from actstore.causal.settings import CausalSettings
 from actstore.corpus.alignment import Alignment
 from actstore.corpus.formats.cells import spell
 from actstore.corpus.joining import Portion
-from actstore.corpus.load import Data, load_corpus, read_portions, reading_of
+from actstore.corpus.load import Data, combine_portions, load_corpus, read_portions
 from actstore.corpus.tables import TURNS, Corpus, digest_of
 from actstore.messages import ActstoreError, notify
 from actstore.models.edits import EDITED
 from actstore.models.text.windows import Window
-from actstore.query.units import with_edited_tokens
+from actstore.query.selecting.units import with_edited_tokens
 
 if TYPE_CHECKING:
     from actstore.models.sources import ModelSource
@@ -41,8 +41,8 @@ class Prompts:
             if isinstance(data, Corpus)
             else list(read_portions(data, settings, settings.limit, [*ANSWERS, CORRUPTED]))
         )
-        reading = reading_of(contents)
-        corpus = data if isinstance(data, Corpus) else reading.annotating(reading.corpus)
+        reading = combine_portions(contents)
+        corpus = data if isinstance(data, Corpus) else reading.attach_stand_offs(reading.corpus)
         tables = [
             c.verbatim
             for c in contents

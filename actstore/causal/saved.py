@@ -11,10 +11,10 @@ from actstore.options import parse_numbers
 from actstore.probes.erasers import Eraser
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.records import FitRecord
-from actstore.probes.saved import SavedProbe, one_curve, probe_at, settings_of_model
+from actstore.probes.saved import SavedProbe, model_settings_for, probe_at, select_curve
 from actstore.results.saved import eraser_path, load_arrays
 from actstore.results.view import Results, open_results, without_superseded
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 
 def intervene_with_saved(
@@ -29,7 +29,7 @@ def intervene_with_saved(
     fitted = _fitted(opened, rows, chosen, model, corpus)
     about = FitRecord.from_json(fitted[0].description)
     weights = None if model in set(rows["model"]) else model
-    replayed = settings_of_model(about, weights, settings.pop("adapter", None)) | {"backend": None, "name": None}
+    replayed = model_settings_for(about, weights, settings.pop("adapter", None)) | {"backend": None, "name": None}
     return intervene(weights or about.origin.model, data, _edits(fitted, chosen), out=results, **replayed, **settings)
 
 
@@ -41,7 +41,7 @@ def _fitted(results: Results, rows: Any, chosen: SavedEditSettings, model: str |
     if chosen.edit != "erase":
         equal["probe"] = chosen.probe
         rows = _of_linear_probes(rows, chosen.probe)
-    rows = one_curve(rows, equal, results.runs).drop_duplicates("layer")
+    rows = select_curve(rows, equal, results.runs).drop_duplicates("layer")
     if not len(rows):
         raise ActstoreError(f"{results.path} holds nothing current to edit with.")
     layers = rows["layer"].tolist()

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Grounds
+from actstore.analysis.base import CacheKey
 from actstore.causal.prompts import Line, Prompts
-from actstore.models.capacity import Demand
+from actstore.models.memory.capacity import Workload
 from actstore.models.settings import HOW_TEXT_IS_READ
-from actstore.models.text.batching import Batch, Batching, cut_into_lots
+from actstore.models.text.batching import Batch, Batching, cut_into_buckets
 from actstore.models.text.windows import Windows
 from actstore.points import Point
 from actstore.results.ledger import named_inputs
@@ -24,10 +24,10 @@ from actstore.results.runs import RunSettings
 from actstore.version import VERSION
 
 if TYPE_CHECKING:
-    from actstore.models.engines import Engine, Report
-    from actstore.models.loaded import LoadedModel, Step
+    from actstore.models.checking.trial import Trial
+    from actstore.models.loaded import LoadedModel, PendingBatch
+    from actstore.models.running.engines import Engine, OnResult
     from actstore.models.sources import ModelSource
-    from actstore.models.trial import Trial
 
 # Takes a runner, a batch whose `tokens` number its lines, those lines, and the most tokens that it may run at once.
 # Returns numbers with a last axis for the lines.
@@ -56,7 +56,7 @@ class Session:
     def by_text(self, measure: Measure, lines: Sequence[Line]) -> np.ndarray:
         """Summed over each text's lines."""
         tokens = min(self.batching.batch_tokens, -(-sum(len(line.window) for line in lines) // self.n_workers))
-        lots = [lines[lot] for lot in cut_into_lots([len(line.window) for line in lines], 2 * tokens, 0)]
+        lots = [lines[lot] for lot in cut_into_buckets([len(line.window) for line in lines], 2 * tokens, 0)]
         reports: list[tuple[list[int], np.ndarray]] = []
         self.engine.work_through(partial(_measure_lots, measure, self.batching), lots, reports.append)
         totals = np.zeros((len(self.prompts.cells), *reports[0][1].shape[:-1]))
@@ -68,7 +68,7 @@ class Session:
         model = {"corpus": self.prompts.corpus.name, "model": self.source.label, "step": self.source.step}
         return {**model, "component": component, "head": "", "task": task, "layer": layer}
 
-    def grounds(self, analysis: str, settings: dict[str, Any], asked: Asked) -> Grounds:
+    def grounds(self, analysis: str, settings: dict[str, Any], asked: Asked) -> CacheKey:
         """A checkpoint is known by its files. A loaded model is known by its weights and what it computes."""
         source, identity, corpus = self.source, self.trial.identity, self.prompts.corpus
         stamp, last = source.origin()["stamp"], f"resid/{source.architecture.n_layers}"
@@ -91,7 +91,7 @@ class Session:
         words = "; ".join(filter(None, [asked.words, self.prompts.in_words]))
         question = Question({**asked.inputs, **asked.further, f"weights {source.label}": identity.fingerprints[0]})
         run_settings = RunSettings(hashed, {"asked": words, "actstore": VERSION})
-        return Grounds(run_settings, named_inputs(models, {}) | asked.inputs, models=models, question=question)
+        return CacheKey(run_settings, named_inputs(models, {}) | asked.inputs, models=models, question=question)
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def open_session(
     windows = Windows(pd.DataFrame({"text": texts, "token_id": ids, "special": False}), source.max_length, True)
     # Each layer's values are kept for a batch, and a backward pass keeps far more.
     held_per_token = 4 * architecture.width * architecture.n_layers * (24 if source.with_gradients else 2)
-    with open_model(source, Demand(architecture.width, int(windows.lengths.max()))) as model:
+    with open_model(source, Workload(architecture.width, int(windows.lengths.max()))) as model:
         trial = model.run_trial(windows, np.arange(len(ids)), points=[*points, ("resid", architecture.n_layers)])
         batching = model.batching(trial, held_per_token)
         n_workers = model.cluster.n_workers
@@ -113,7 +113,7 @@ def open_session(
 
 
 def _measure_lots(
-    measure: Measure, batching: Batching, model: LoadedModel, lots: Iterable[Sequence[Line]], report: Report
+    measure: Measure, batching: Batching, model: LoadedModel, lots: Iterable[Sequence[Line]], report: OnResult
 ) -> None:
     for lot in lots:
         left = dict(enumerate(lot))
@@ -121,10 +121,10 @@ def _measure_lots(
 
 
 def _steps_left(
-    measure: Measure, batching: Batching, model: LoadedModel, left: dict[int, Line], report: Report, batch_tokens: int
-) -> Iterator[Step]:
+    measure: Measure, batching: Batching, model: LoadedModel, left: dict[int, Line], report: OnResult, batch_tokens: int
+) -> Iterator[PendingBatch]:
     """Yield a step for each batch of the lines that are `left`. A step takes its lines out once they are measured."""
-    from actstore.models.loaded import Step
+    from actstore.models.loaded import PendingBatch
 
     def run(batch: Batch) -> None:
         numbers = np.unique(batch.tokens[batch.tokens >= 0])
@@ -138,6 +138,6 @@ def _steps_left(
     for batch in replace(batching, batch_tokens=batch_tokens).batches(windows):
         n_copies = batch_tokens // batch.ids.size  # a measure may fill the batch size with copies of a small batch
         if n_copies > 1:
-            yield Step(partial(run, batch), n_copies * batch.ids.size, can_shrink=True)
+            yield PendingBatch(partial(run, batch), n_copies * batch.ids.size, can_shrink=True)
         else:
-            yield Step.of(batch, partial(run, batch))
+            yield PendingBatch.of(batch, partial(run, batch))

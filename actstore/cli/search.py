@@ -35,8 +35,8 @@ def search() -> Command:
         **settings: Any,
     ) -> None:
         from actstore.probes import load_probe
-        from actstore.probes.searching import Sought
-        from actstore.query.search import Question
+        from actstore.probes.searching import SearchQuery
+        from actstore.query.searching.search import SearchOptions
         from actstore.query.store import source_of
         from actstore.query.texts import TEXT_ENDINGS, write_table
         from actstore.report.terminal import print_found
@@ -51,16 +51,16 @@ def search() -> Command:
             require_choice("file ending", Path(out).suffix.lower(), (*TEXT_ENDINGS, ".parquet"))
         source, by = source_of(store), by or ("dot" if like is None else "cosine")
         pool, where = settings.pop("pool", None), settings.pop("where", None)
-        question = Question(model, component or "resid", layers, heads, unit, pool, where, top, by, "both")
+        question = SearchOptions(model, component or "resid", layers, heads, unit, pool, where, top, by, "both")
         if results is not None:
             which = {"task": task, "probe": probe, "model": model, "component": component, "head": heads}
-            sought = Sought.probe(
+            sought = SearchQuery.probe(
                 source, question, load_probe(results, layers or "best", **which, run=run, seed=seed), label
             )
         elif like is not None:
-            sought = Sought.neighbours(source, question, like)
+            sought = SearchQuery.neighbours(source, question, like)
         else:
-            sought = Sought.dimension(source, question, dim or 0)
+            sought = SearchQuery.dimension(source, question, dim or 0)
         if len(sought.names) > _MOST_QUERIES_PRINTED and not out:
             raise ActstoreError(f"This probe has {len(sought.names):,} labels. Name one with --label, or give --out.")
         found = sought.finished(sought.search.along(sought.directions, **settings))

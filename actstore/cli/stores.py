@@ -70,7 +70,7 @@ def generate() -> Command:
 
 
 def models() -> None:
-    from actstore.models.names import SHORT_NAMES
+    from actstore.models.finding.names import SHORT_NAMES
 
     print("\n".join(f"{name:<24}{repository}" for name, repository in SHORT_NAMES.items()))
 

@@ -9,7 +9,7 @@ import numpy as np
 _MOST_KEPT = 4  # a block in use, two being read, and one in between
 
 
-class Buffers:
+class BufferPool:
     """An array's memory comes back once nothing refers to it or to a view of it. Any thread may ask."""
 
     def __init__(self) -> None:

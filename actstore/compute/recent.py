@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Recent:
+class RecentCache:
     """Any thread may ask. Two that ask for the same new key both compute it."""
 
     def __init__(self, most: int) -> None:

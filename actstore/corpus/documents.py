@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import OF_READING, Corpus, as_strings
+from actstore.corpus.tables import MODEL_INPUT_TABLES, Corpus, as_strings
 from actstore.messages import ActstoreError
 
 _BETWEEN = " "
@@ -17,7 +17,7 @@ def join_documents(corpus: Corpus) -> Corpus:
         return corpus
     texts = corpus.texts
     if (
-        set(OF_READING) & set(corpus.spans)
+        set(MODEL_INPUT_TABLES) & set(corpus.spans)
         or "document" not in texts
         or (as_strings(texts["document"].array) == "").any()
     ):

@@ -25,7 +25,7 @@ def common_kinds(of_segments: Sequence[Mapping[str, str]]) -> Kinds:
     return {name: _widest({kinds.get(name, EMPTY) for kinds in distinct}) for name in names}
 
 
-def conformed(table: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
+def conform_to_kinds(table: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
     """Give a table every one of these columns, in that kind and order. One that it lacks has no values."""
     dtypes = [(name, "category" if dtype_of(kind).hasobject else kind) for name, kind in kinds.items()]
     if not kinds or dtypes == [(name, dtype.name) for name, dtype in table.dtypes.items()]:
@@ -34,7 +34,7 @@ def conformed(table: pd.DataFrame, kinds: Mapping[str, str]) -> pd.DataFrame:
     return with_columns(table.drop(columns=list(kinds), errors="ignore"), columns)
 
 
-def clashes(stored: Mapping[str, str], given: Mapping[str, str]) -> Iterable[tuple[str, str, str]]:
+def conflicting_kinds(stored: Mapping[str, str], given: Mapping[str, str]) -> Iterable[tuple[str, str, str]]:
     """Each column that would lose its meaning if they were joined, with what it holds in either."""
     for name in (name for name in given if name in stored and EMPTY not in (stored[name], given[name])):
         if _in_words(stored[name]) != _in_words(given[name]):

@@ -30,20 +30,20 @@ SAMPLE = Path(__file__).with_name("sample.conllu")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedData:
     """Files as read: the texts of those that have any, and the annotations of those that point into others."""
 
     corpus: Corpus | None
     stand_offs: list[StandOff]
     has_named_splits: bool = False  # some are only from the name of a file or folder
 
-    def added_to(self, base: Corpus, overwrite: bool) -> Corpus:
+    def merge_into(self, base: Corpus, overwrite: bool) -> Corpus:
         """`base` with these annotations. What a file happens to be called moves no text to another split."""
         if self.corpus is not None:
             base = transfer_annotations(base, self.corpus, overwrite, with_splits=not self.has_named_splits)
-        return self.annotating(base)
+        return self.attach_stand_offs(base)
 
-    def annotating(self, corpus: Corpus | None) -> Corpus:
+    def attach_stand_offs(self, corpus: Corpus | None) -> Corpus:
         if corpus is None:
             raise self.stand_offs[0].lacks_text()
         for stand_off in self.stand_offs:
@@ -98,23 +98,23 @@ def read_corpus_as(
     data: Data, settings: FileSettings, limit: int | None = None, vocabulary: GetVocabulary | None = None
 ) -> Corpus:
     reading = read_data(data, settings, limit, vocabulary)
-    return reading.annotating(reading.corpus)
+    return reading.attach_stand_offs(reading.corpus)
 
 
 def read_data(
     data: Data, settings: FileSettings, limit: int | None = None, vocabulary: GetVocabulary | None = None
-) -> Reading:
+) -> ParsedData:
     if isinstance(data, Corpus):
-        return Reading(data, [])
-    return reading_of(list(read_portions(data, settings, limit, vocabulary=vocabulary)))
+        return ParsedData(data, [])
+    return combine_portions(list(read_portions(data, settings, limit, vocabulary=vocabulary)))
 
 
-def reading_of(contents: Sequence[Portion | StandOff]) -> Reading:
+def combine_portions(contents: Sequence[Portion | StandOff]) -> ParsedData:
     portions = [content for content in contents if isinstance(content, Portion)]
     stand_offs = [content for content in contents if isinstance(content, StandOff)]
     if not portions:
-        return Reading(None, stand_offs)
-    return Reading(join(portions, Survey(portions)), stand_offs, any(portion.named_split for portion in portions))
+        return ParsedData(None, stand_offs)
+    return ParsedData(join(portions, Survey(portions)), stand_offs, any(portion.named_split for portion in portions))
 
 
 def read_portions(

@@ -10,7 +10,7 @@ import numpy as np
 
 from actstore.corpus.formats.standoff import StandOff
 from actstore.corpus.joining import Portion, Survey, join
-from actstore.corpus.load import Data, first_of_each_split, read_portions, reading_of, shaped
+from actstore.corpus.load import Data, combine_portions, first_of_each_split, read_portions, shaped
 from actstore.corpus.replies import GetVocabulary
 from actstore.corpus.settings import CorpusSettings
 from actstore.corpus.tables import EDGES, Corpus, concatenate, stack_tables
@@ -25,7 +25,7 @@ def read_segments(
 ) -> Iterator[Corpus]:
     """All of it is read and checked before the first is given. Annotations without any text are of `stored`."""
     if isinstance(data, Corpus):
-        yield from in_segments([shaped(data, settings.context, settings.limit)])
+        yield from cut_into_segments([shaped(data, settings.context, settings.limit)])
         return
     with tempfile.TemporaryDirectory(prefix="actstore-corpus-") as folder:
         spool, stand_offs, survey = _Spool(Path(folder)), [], Survey()
@@ -36,18 +36,18 @@ def read_segments(
                 survey.add(content)
                 spool.add(content)
         if stand_offs or settings.context != "text" or survey.span_names & _READ_AS_A_WHOLE or not spool.has_spilled:
-            reading = reading_of([*chain.from_iterable(spool), *stand_offs])
+            reading = combine_portions([*chain.from_iterable(spool), *stand_offs])
             corpora: Iterable[Corpus] = [
-                shaped(reading.annotating(reading.corpus or stored()), settings.context, settings.limit)
+                shaped(reading.attach_stand_offs(reading.corpus or stored()), settings.context, settings.limit)
             ]
         elif settings.limit is not None:
             corpora = _first_texts(spool, survey, settings.limit)
         else:
             corpora = (join(portions, survey) for portions in spool)
-        yield from in_segments(corpora)
+        yield from cut_into_segments(corpora)
 
 
-def in_segments(corpora: Iterable[Corpus], sizes: Sequence[int] | None = None) -> Iterator[Corpus]:
+def cut_into_segments(corpora: Iterable[Corpus], sizes: Sequence[int] | None = None) -> Iterator[Corpus]:
     """The same texts, cut after each of `sizes` texts, or else where a segment is full."""
     waiting, wanted = [], list(sizes or ())
 

@@ -29,7 +29,7 @@ TARGET_WORDS, TARGET_SPANS, TURNS = "target_words", "target_spans", "turns"
 PAIRS = "sentence_pairs"  # the two sentences of each text that is a pair
 # For each text, the ids of its `prompt` and `reply` as numbers with spaces between, and the reply's range.
 TOKEN_IDS = "token_ids"
-OF_READING = (TURNS, PAIRS, TOKEN_IDS)  # the span tables that say how a model reads a text, and label nothing
+MODEL_INPUT_TABLES = (TURNS, PAIRS, TOKEN_IDS)  # the span tables that say how a model reads a text, and label nothing
 REPLY_ID, PROMPT_ID, GENERATED = "reply_id", "prompt_id", "generated"
 # Which file, row and column of users' tables a text came from, where that tells texts apart.
 SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, SOURCE_COLUMN = "source_file", "source_folder", "source_row", "source_column"

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import (
+    MODEL_INPUT_TABLES,
     NUMBER,
-    OF_READING,
     RANGE_COLUMNS,
     REPLY_ID,
     SOURCE_COLUMN,
@@ -68,7 +68,7 @@ def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_s
             f"The store's texts are whole documents, so labels of single sentences are left out: {', '.join(labels)}."
         )
     for name, table in given.spans.items():
-        if name not in OF_READING and len(moved := _moved_spans(base, given, table, pairs, word_of)):
+        if name not in MODEL_INPUT_TABLES and len(moved := _moved_spans(base, given, table, pairs, word_of)):
             result = (
                 _with_targets(result, name, moved, overwrite)
                 if name in TARGET_TABLES

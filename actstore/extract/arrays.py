@@ -18,25 +18,25 @@ from actstore.extract.layout import lay_out_rows, partition_rows_for, storage_ve
 from actstore.extract.run import draft_for
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, require_choice
-from actstore.models.names import check_label
-from actstore.query.selection import choose_models
-from actstore.query.source import FileSource, require_segment
+from actstore.models.finding.names import check_label
+from actstore.query.selecting.selection import choose_models
+from actstore.query.selecting.units import UNITS
+from actstore.query.sources.base import FileSource, require_segment
 from actstore.query.store import Store, open_store
-from actstore.query.units import UNITS
-from actstore.store.comparing import holds_values
-from actstore.store.draft import Draft
-from actstore.store.files import Files, Location
-from actstore.store.incoming import staging_for
-from actstore.store.inventory import Inventory
-from actstore.store.locks import model_lock
-from actstore.store.partitions import PartitionWriter
-from actstore.store.plan import Component, ModelPlan, chunk_rows_for
-from actstore.store.provenance import Provenance
-from actstore.store.records import planned_points
-from actstore.store.root import is_store
+from actstore.store.activations.comparing import holds_values
+from actstore.store.activations.inventory import Inventory
+from actstore.store.activations.partitions import PartitionWriter
+from actstore.store.activations.plan import Component, ModelPlan, chunk_rows_for
+from actstore.store.activations.provenance import Provenance
+from actstore.store.activations.records import planned_points
+from actstore.store.corpus.root import is_store
+from actstore.store.corpus.staging import staging_for
+from actstore.store.io.files import Files, Location
+from actstore.store.io.locks import model_lock
+from actstore.store.pending_corpus import PendingCorpus
 from actstore.store.writer import (
-    Tables,
-    label_taken,
+    ModelTables,
+    label_taken_error,
     remove_model_files,
     require_recipe,
     save_plan,
@@ -97,7 +97,7 @@ def add_activations(
         )
         partition_rows = partition_rows_for(array.row_bytes * len(array.layers))
         plan = ModelPlan(check_label(name), None, step, recipe, provenance, partition_rows)
-        draft.offer_as(name)
+        draft.merge_labels(name)
         draft.save()
         with model_lock(files, name) as locked:
             plan = _with_stored(locked, plan, array, component)
@@ -111,7 +111,7 @@ def add_activations(
     return open_store(store)
 
 
-def _model_like(draft: Draft, like: str) -> ModelPlan:
+def _model_like(draft: PendingCorpus, like: str) -> ModelPlan:
     plans = choose_models(FileSource(draft.files.location), like)
     if len(plans) > 1 or plans[0].recipe.unit != "subword":
         raise ActstoreError(f"`like` must be one model that was extracted with --unit subword, which {like} is not.")
@@ -124,7 +124,7 @@ def _with_stored(files: Files, plan: ModelPlan, array: LayeredArray, component: 
     if stored := stored_plan(files, plan.label):
         require_recipe(files, stored, plan.recipe)
         if component not in stored.components or not _begins_with(array, files, stored, component):
-            raise label_taken(files, plan.label, "other values")
+            raise label_taken_error(files, plan.label, "other values")
     else:
         remove_model_files(files, plan.label)
     plan = stored or plan
@@ -154,7 +154,9 @@ def _begins_with(array: LayeredArray, files: Files, stored: ModelPlan, component
     return all(holds_values(files, stored, component, layer, partial(array.read, layer)) for layer in array.layers)
 
 
-def _tables(draft: Draft, plan: ModelPlan, model: ModelPlan | None, array: LayeredArray) -> Iterator[Tables]:
+def _tables(
+    draft: PendingCorpus, plan: ModelPlan, model: ModelPlan | None, array: LayeredArray
+) -> Iterator[ModelTables]:
     for index, present in enumerate(array.present):
         if model:
             yield {name: model.read_table(draft.files, name, index) for name in ("tokens", "words", "rows")}

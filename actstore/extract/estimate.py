@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actstore.messages import ActstoreError, format_bytes
-from actstore.store.files import Files
+from actstore.store.io.files import Files
 
 
 @dataclass(frozen=True)

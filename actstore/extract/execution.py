@@ -11,29 +11,29 @@ from actstore.compute.progress import progress_bar
 from actstore.corpus.tables import TURNS
 from actstore.extract.layout import RowLayout, storage_versions
 from actstore.extract.models import Models
+from actstore.extract.partition_groups import PartitionGroup, in_turns
 from actstore.extract.planning import ExtractionPlan
 from actstore.extract.resuming import compute_rows, few_rows, first_changed_point
-from actstore.extract.stretches import Stretch, in_turns
-from actstore.extract.writing import write_stretches
+from actstore.extract.writing import write_partition_groups
 from actstore.messages import ActstoreError, notify
+from actstore.models.checking.trial import Trial, bound_edits
 from actstore.models.edits import EDITED
-from actstore.models.gathering import Parcel, RowFormat
 from actstore.models.identity import Identity, other_values_at
 from actstore.models.opening import OpenModel
-from actstore.models.trial import Trial, bound_edits
+from actstore.models.running.gathering import RowFormat, RowRequest
 from actstore.points import OUTPUTS, Point
-from actstore.store.files import Files
-from actstore.store.inventory import partitions_of
-from actstore.store.locks import model_lock
-from actstore.store.manifest import SPANS
-from actstore.store.packing import SAMPLE_ROWS, Scaling
-from actstore.store.plan import Component, ModelPlan, chunk_rows_for, read_plan, stored_labels
-from actstore.store.provenance import Provenance
-from actstore.store.records import planned_points, read_record
-from actstore.store.root import is_store
+from actstore.store.activations.inventory import partitions_of
+from actstore.store.activations.packing import SAMPLE_ROWS, Scaling
+from actstore.store.activations.plan import Component, ModelPlan, chunk_rows_for, read_plan, stored_labels
+from actstore.store.activations.provenance import Provenance
+from actstore.store.activations.records import planned_points, read_record
+from actstore.store.corpus.manifest import SPANS
+from actstore.store.corpus.root import is_store
+from actstore.store.io.files import Files
+from actstore.store.io.locks import model_lock
 from actstore.store.writer import (
     drop_later_segments,
-    label_taken,
+    label_taken_error,
     remove_model_files,
     save_plan,
     stored_plan,
@@ -57,8 +57,8 @@ def execute(plan: ExtractionPlan, models: Models) -> None:
             plan.draft.save()
             notify(f"{source.label} is already in {files.location}: nothing to do.")
             return
-        model = models.open(source, plan.demand, plan.memory, plan.files)
-        trial = try_plan(plan, model)
+        model = models.open(source, plan.workload, plan.memory, plan.files)
+        trial = run_plan_trial(plan, model)
         plan.draft.save()
         if not existed:
             files = lock.enter_context(model_lock(files, source.label))
@@ -74,7 +74,7 @@ def _still_holds(plan: ExtractionPlan) -> bool:
     return plan.inventory is None or plan.inventory.is_current(plan.files)
 
 
-def try_plan(plan: ExtractionPlan, model: OpenModel) -> Trial:
+def run_plan_trial(plan: ExtractionPlan, model: OpenModel) -> Trial:
     """Refuses a model that is not the one stored under its label."""
     lead, label = plan.lead, plan.source.label
     trial = model.run_trial(
@@ -90,9 +90,9 @@ def try_plan(plan: ExtractionPlan, model: OpenModel) -> Trial:
     if plan.source.with_head and not lead.layout.tables["tokens"]["special"].iloc[0]:
         notify("Nothing comes before a text's first token, so its logprob and entropy are 0. --bos gives it its own.")
     if plan.stored and not trial.identity.has_weights_of(plan.stored.provenance.identity):
-        raise label_taken(plan.files, label, "other weights")
-    if changed := first_changed_point(plan, model.batching(trial, plan.held_bytes_per_token), model.engine):
-        raise label_taken(plan.files, label, other_values_at(changed))
+        raise label_taken_error(plan.files, label, "other weights")
+    if changed := first_changed_point(plan, model.batching(trial, plan.buffer_bytes_per_token), model.engine):
+        raise label_taken_error(plan.files, label, other_values_at(changed))
     return trial
 
 
@@ -131,9 +131,9 @@ def _scalings(plan: ExtractionPlan, trial: Trial, model: OpenModel) -> dict[Poin
         return {}
     rows, windows = plan.lead.layout.rows, plan.lead.windows
     most = min(SAMPLE_ROWS, plan.partition_rows)
-    parcel = Parcel(0, points, rows.take(few_rows(rows, windows, most, enough_tokens=2 * SAMPLE_ROWS)))
+    parcel = RowRequest(0, points, rows.take(few_rows(rows, windows, most, enough_tokens=2 * SAMPLE_ROWS)))
     row_format = RowFormat(plan.recipe.pool, trial.widths, dict.fromkeys(trial.widths, "float32"))
-    sample = compute_rows(model.engine, parcel, windows, row_format, model.batching(trial, plan.held_bytes_per_token))
+    sample = compute_rows(model.engine, parcel, windows, row_format, model.batching(trial, plan.buffer_bytes_per_token))
     return {point: str(Scaling.of(values)) for point, values in sample.items()}
 
 
@@ -141,7 +141,7 @@ def _provenance(plan: ExtractionPlan, trial: Trial) -> Provenance:
     source = plan.source
     return Provenance(
         **source.origin(),
-        **trial.identity.for_the_record(),
+        **trial.identity.to_record(),
         edits=plan.edits,
         tokenizer=source.tokenizer_digest,
         quantisation=source.quantisation,
@@ -200,11 +200,11 @@ def _compute(files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial,
         save_plan(files, saved)
         notify(f"{saved.label} is already in {files.location}: nothing to do.")
         return
-    batching, odd_texts = model.batching(trial, plan.held_bytes_per_token), Counter[str]()
+    batching, odd_texts = model.batching(trial, plan.buffer_bytes_per_token), Counter[str]()
     gathers_on_host = plan.gathers_on_host
     with progress_bar(f"Extracting {saved.label}", plan.estimate().tokens, "tokens") as bar:
         for wave in _waves(files, plan, unfinished, model.cluster):
-            stretches: list[Stretch] = []
+            stretches: list[PartitionGroup] = []
             for index, layout in wave.items():
                 if index != plan.lead.index:
                     plan.require_same_tables(index, layout)
@@ -224,7 +224,7 @@ def _compute(files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial,
             save_plan(files, saved)
             for turn in in_turns(stretches, saved.partition_rows):
                 model.engine.work_through(
-                    partial(write_stretches, files, saved, batching, gathers_on_host), turn, bar.update
+                    partial(write_partition_groups, files, saved, batching, gathers_on_host), turn, bar.update
                 )
         if manifest.is_segmented:  # only now, so that plain xarray never takes unwritten rows for NaN
             write_tree(files, saved, manifest)

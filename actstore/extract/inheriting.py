@@ -6,10 +6,10 @@ from typing import Any
 
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import notify
-from actstore.models.names import is_untrained, stored_label
-from actstore.store.files import Files
-from actstore.store.plan import Recipe, as_flags, read_plan, stored_labels
-from actstore.store.root import is_store
+from actstore.models.finding.names import is_untrained, stored_label
+from actstore.store.activations.plan import Recipe, as_flags, read_plan, stored_labels
+from actstore.store.corpus.root import is_store
+from actstore.store.io.files import Files
 
 
 def with_stored_settings(model: Any, files: Files, given: dict[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import pandas as pd
 from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import Corpus
 from actstore.groups import Groups
-from actstore.query.units import select_units
-from actstore.query.where import parse_where
-from actstore.store.plan import Recipe, power_of_two_below
+from actstore.query.selecting.units import select_units
+from actstore.query.selecting.where import parse_where
+from actstore.store.activations.plan import Recipe, power_of_two_below
 from actstore.version import VERSION
 
 _USUAL_PARTITION_BYTES, _MOST_PARTITION_BYTES = 512 << 20, 4 << 30

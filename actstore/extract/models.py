@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from actstore.compute.cluster import Cluster
 from actstore.compute.hardware import Hardware
 from actstore.corpus.replies import Vocabulary
-from actstore.models.capacity import Demand, MemoryPlan
+from actstore.models.memory.capacity import MemoryPlan, Workload
 from actstore.models.settings import ModelSettings
-from actstore.store.files import LOCKS, Files
+from actstore.store.io.files import LOCKS, Files
 
 if TYPE_CHECKING:
     from actstore.models.opening import OpenModel
@@ -44,10 +44,10 @@ class Models(ExitStack):
     def vocabulary(self) -> Vocabulary:
         return self.sources[0].vocabulary
 
-    def open(self, source: ModelSource, demand: Demand, memory: MemoryPlan, files: Files) -> OpenModel:
+    def open(self, source: ModelSource, workload: Workload, memory: MemoryPlan, files: Files) -> OpenModel:
         """Open a model, which stays loaded until another is opened. Workers are started once for all revisions."""
-        from actstore.models.engines import cluster_for
         from actstore.models.opening import open_model
+        from actstore.models.running.engines import cluster_for
 
         if self._open is None or self._open.source is not source:
             self.unload()
@@ -57,8 +57,8 @@ class Models(ExitStack):
                 self.push(self._loading)  # so that it is closed before its cluster
             self._loading.callback(source.forget_tokenizer)
             cluster = self._clusters[memory.gpu_groups]
-            self._open = self._loading.enter_context(open_model(source, demand, memory=memory, cluster=cluster))
-        return replace(self._open, demand=demand, memory=memory)
+            self._open = self._loading.enter_context(open_model(source, workload, memory=memory, cluster=cluster))
+        return replace(self._open, workload=workload, memory=memory)
 
     def unload(self) -> None:
         self._open = None

@@ -9,25 +9,25 @@ from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import TURNS
 from actstore.extract.estimate import Estimate
 from actstore.extract.layout import FEWEST_PARTITION_ROWS, RowLayout, lay_out_rows, partition_rows_for
+from actstore.extract.partition_groups import PartitionGroups
 from actstore.extract.reading import SegmentReader
 from actstore.extract.settings import ExtractSettings
-from actstore.extract.stretches import Stretches
 from actstore.groups import BLENDING_POOLS
 from actstore.messages import ActstoreError
-from actstore.models.capacity import Demand, MemoryPlan
-from actstore.models.editing import require_fit
+from actstore.models.editing import require_edits_fit
 from actstore.models.edits import filters_of
-from actstore.models.layers import expected_layers, wanted_points, without_absent
+from actstore.models.memory.capacity import MemoryPlan, Workload
 from actstore.models.sources import ModelSource
+from actstore.models.structure.layers import expected_layers, wanted_points, without_absent
 from actstore.models.text.windows import Windows
 from actstore.options import format_numbers, parse_names
 from actstore.points import OUTPUTS, Point
-from actstore.store.draft import Draft
-from actstore.store.inventory import Inventory, partitions_of
-from actstore.store.manifest import SPANS
-from actstore.store.plan import ModelPlan, Recipe, row_bytes_of, stored_labels
-from actstore.store.records import planned_points
-from actstore.store.writer import has_tables, label_taken, require_recipe, stored_plan
+from actstore.store.activations.inventory import Inventory, partitions_of
+from actstore.store.activations.plan import ModelPlan, Recipe, row_bytes_of, stored_labels
+from actstore.store.activations.records import planned_points
+from actstore.store.corpus.manifest import SPANS
+from actstore.store.pending_corpus import PendingCorpus
+from actstore.store.writer import has_tables, label_taken_error, require_recipe, stored_plan
 from actstore.store.zarr_tree import declared_rows
 
 _PARTITIONS_HELD = 3  # a batch may end in the next one while the last is still being written
@@ -48,7 +48,7 @@ class ExtractionPlan:
     """`layouts` is shared among revisions, so that they tokenise a corpus of one segment once."""
 
     def __init__(
-        self, draft: Draft, source: ModelSource, settings: ExtractSettings, hardware: Hardware, layouts: Layouts
+        self, draft: PendingCorpus, source: ModelSource, settings: ExtractSettings, hardware: Hardware, layouts: Layouts
     ) -> None:
         self.files, self.draft, self.source, self.settings = draft.files, draft, source, settings
         self._hardware, self._layouts = hardware, layouts
@@ -57,8 +57,8 @@ class ExtractionPlan:
         self.reader = SegmentReader(
             source, recipe, draft.manifest, draft.staging.read_table, filters_of(settings.edits)
         )
-        self.edits = [edit.for_the_record() for edit in settings.edits]
-        require_fit(settings.edits, source.architecture, source.backend)
+        self.edits = [edit.to_record() for edit in settings.edits]
+        require_edits_fit(settings.edits, source.architecture, source.backend)
         self.on_disk = stored_plan(self.files, source.label)  # perhaps with an append that was given up
         self.stored = self.on_disk and self._usable_part(self.on_disk)
         self.inventory = Inventory.of(self.files, self.stored) if self.stored else None
@@ -144,11 +144,13 @@ class ExtractionPlan:
     def require_same_tables(self, index: int, layout: RowLayout) -> None:
         stored = self.stored
         if stored and index < len(stored.segments) and not has_tables(self.files, stored, index, layout.tables):
-            raise label_taken(self.files, self.source.label, "other tokens (its tokenizer or filtered column changed)")
+            raise label_taken_error(
+                self.files, self.source.label, "other tokens (its tokenizer or filtered column changed)"
+            )
 
     @cached_property
     def memory(self) -> MemoryPlan:
-        return self.source.plan_memory(self.demand, self._hardware, self._compute_dtype)
+        return self.source.plan_memory(self.workload, self._hardware, self._compute_dtype)
 
     @property
     def recipe(self) -> Recipe:
@@ -164,7 +166,7 @@ class ExtractionPlan:
         asked = self.settings.max_memory_bytes
         rows = partition_rows_for(row_bytes, asked and asked // 8)
         # The size is for the store's life, so a small GPU has no say in it: see `gathers_on_host`.
-        room = self.memory.host_room_for_rows(self.demand)
+        room = self.memory.host_room_for_rows(self.workload)
         while rows > FEWEST_PARTITION_ROWS and self._held_bytes(rows, self.memory.compute_dtype) > room:
             rows //= 2
         return rows
@@ -173,10 +175,10 @@ class ExtractionPlan:
     def gathers_on_host(self) -> bool:
         """Tell whether rows leave the GPU batch by batch, since whole partitions do not fit there."""
         held_bytes = self._held_bytes(self.partition_rows, self.memory.compute_dtype)
-        return self.memory.gpu is not None and held_bytes > self.memory.device_room_for_rows(self.demand)
+        return self.memory.gpu is not None and held_bytes > self.memory.device_room_for_rows(self.workload)
 
     @cached_property
-    def held_bytes_per_token(self) -> float:
+    def buffer_bytes_per_token(self) -> float:
         """The rows that each token of a batch leaves on the device."""
         if self.gathers_on_host:
             return 0
@@ -185,14 +187,16 @@ class ExtractionPlan:
 
     @cached_property
     def batch_tokens(self) -> int:
-        return self.settings.batch_tokens or self.memory.batch_tokens(self.demand, self.held_bytes_per_token)
+        return self.settings.batch_tokens or self.memory.batch_tokens(self.workload, self.buffer_bytes_per_token)
 
-    def stretches(self, points: list[Point], first_row: int, layout: RowLayout, windows: Windows) -> Stretches | None:
+    def stretches(
+        self, points: list[Point], first_row: int, layout: RowLayout, windows: Windows
+    ) -> PartitionGroups | None:
         """Of one segment. None where it lacks nothing."""
         missing = self._missing(points, range(first_row, first_row + len(layout.rows)))
         if not missing:
             return None
-        return Stretches(missing, layout.rows, self.partition_rows, windows, self.batch_tokens, first_row)
+        return PartitionGroups(missing, layout.rows, self.partition_rows, windows, self.batch_tokens, first_row)
 
     def estimate(self, *, exact: bool = False) -> Estimate:
         """Unless it is `exact`, one segment is tokenised, and the others are taken to be like it."""
@@ -207,7 +211,7 @@ class ExtractionPlan:
             factor = sum(words) / max(sum(words[: len(costs)]), 1)
             tokens, disk = int(tokens * factor), int(disk * factor)
         held = self._held_bytes(self.partition_rows, memory.compute_dtype)
-        on_device = memory.weight_bytes + memory.batch_bytes(self.demand, min(self.batch_tokens, tokens))
+        on_device = memory.weight_bytes + memory.batch_bytes(self.workload, min(self.batch_tokens, tokens))
         on_device += 0 if self.gathers_on_host else held
         if memory.gpu is None:
             return Estimate([label], tokens, disk, download, on_device, download)
@@ -224,7 +228,7 @@ class ExtractionPlan:
                 yield 0, 0
                 continue
             windows = self.lead.windows if index == self.lead.index else self.source.windows(layout.alignment)
-            tokens = Stretches(missing, layout.rows, size, windows, self.batch_tokens, rows.start).n_tokens
+            tokens = PartitionGroups(missing, layout.rows, size, windows, self.batch_tokens, rows.start).n_tokens
             counts = {n: min(rows.stop, (n + 1) * size) - max(rows.start, n * size) for n in missing}
             dtype = self.memory.compute_dtype
             yield tokens, sum(counts[n] * self._row_bytes(points, dtype, on_disk=True) for n, points in missing.items())
@@ -276,11 +280,11 @@ class ExtractionPlan:
         return dict.fromkeys(partitions_of(rows, self.partition_rows), points)
 
     @cached_property
-    def demand(self) -> Demand:
+    def workload(self) -> Workload:
         least_rows = self._fixed_partition_rows or FEWEST_PARTITION_ROWS
         later = [index for index in self.unfinished_segments(self.points) if index > self.lead.index]
         longest = max([int(self.lead.windows.lengths.max()), *map(self._longest_window_of, later)])
-        return Demand(
+        return Workload(
             self.source.architecture.width,
             longest,
             lambda dtype: self._held_bytes(least_rows, dtype),

@@ -10,9 +10,9 @@ from actstore.corpus.tables import digest_of
 from actstore.extract.layout import RowLayout, lay_out_rows
 from actstore.groups import blocks
 from actstore.models.sources import ModelSource
-from actstore.query.units import with_edited_tokens
-from actstore.store.manifest import Manifest, ReadTable
-from actstore.store.plan import Recipe
+from actstore.query.selecting.units import with_edited_tokens
+from actstore.store.activations.plan import Recipe
+from actstore.store.corpus.manifest import Manifest, ReadTable
 
 
 @dataclass(frozen=True)

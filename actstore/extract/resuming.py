@@ -5,17 +5,17 @@ import numpy as np
 from actstore.extract.planning import ExtractionPlan
 from actstore.extract.writing import row_format
 from actstore.groups import Groups
-from actstore.models.engines import Engine
-from actstore.models.gathering import Parcel, RowFormat, gather_in_memory
 from actstore.models.identity import are_alike
+from actstore.models.running.engines import Engine
+from actstore.models.running.gathering import RowFormat, RowRequest, gather_in_memory
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Windows
 from actstore.points import Point
-from actstore.store.inventory import partitions_of
-from actstore.store.packing import Scaling, mean_error
-from actstore.store.plan import ModelPlan
-from actstore.store.records import with_rows
-from actstore.store.shards import Shard
+from actstore.store.activations.inventory import partitions_of
+from actstore.store.activations.packing import Scaling, mean_error
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.activations.records import with_rows
+from actstore.store.activations.shards import Shard
 
 _MOST_ROWS, _ENOUGH_TOKENS = 64, 256
 
@@ -33,7 +33,7 @@ def first_changed_point(plan: ExtractionPlan, batching: Batching, engine: Engine
             numbers = np.arange(max(partition * size, rows.start), min((partition + 1) * size, rows.stop))
             if segment and held[partition] and (here := segment.layout.rows.take(numbers - rows.start)).sizes.any():
                 chosen = few_rows(here, segment.windows)
-                parcel = Parcel(0, sorted(held[partition], key=lambda point: point[::-1]), here.take(chosen))
+                parcel = RowRequest(0, sorted(held[partition], key=lambda point: point[::-1]), here.take(chosen))
                 computed = compute_rows(engine, parcel, segment.windows, row_format(stored), batching)
                 for point, values in computed.items():
                     shard = Shard(plan.files, stored, *point, partition)
@@ -46,7 +46,7 @@ def first_changed_point(plan: ExtractionPlan, batching: Batching, engine: Engine
 
 
 def compute_rows(
-    engine: Engine, parcel: Parcel, windows: Windows, row_format: RowFormat, batching: Batching
+    engine: Engine, parcel: RowRequest, windows: Windows, row_format: RowFormat, batching: Batching
 ) -> dict[Point, np.ndarray]:
     """A few, in the order of the parcel's points."""
     holding = windows.holding(parcel.rows.members)

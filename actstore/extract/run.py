@@ -13,14 +13,14 @@ from actstore.extract.inheriting import with_stored_settings
 from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, without_repeated_notices
+from actstore.query.selecting.where import parse_where
 from actstore.query.store import Store, open_store
-from actstore.query.where import parse_where
-from actstore.store.draft import Draft
-from actstore.store.files import Files, Location
-from actstore.store.incoming import Staging, staging_for
-from actstore.store.locks import append_lock
-from actstore.store.plan import read_plan, stored_labels
-from actstore.store.root import CORPUS_MANIFEST, is_store, read_identity, read_manifest, require_store_or_nothing
+from actstore.store.activations.plan import read_plan, stored_labels
+from actstore.store.corpus.root import CORPUS_MANIFEST, is_store, read_identity, read_manifest, require_store_or_nothing
+from actstore.store.corpus.staging import Staging, staging_for
+from actstore.store.io.files import Files, Location
+from actstore.store.io.locks import append_lock
+from actstore.store.pending_corpus import PendingCorpus
 
 if TYPE_CHECKING:
     from actstore.extract.planning import ExtractionPlan
@@ -82,7 +82,7 @@ def estimate_extraction(
 
 def draft_for(
     staging: Staging, data: Data | None, settings: ExtractSettings, vocabulary: GetVocabulary | None = None
-) -> Draft:
+) -> PendingCorpus:
     files = staging.files
     if data is None and settings.append:
         raise ActstoreError("--append needs --data: the texts to add.")
@@ -96,18 +96,18 @@ def draft_for(
 
     if data is None and settings.limit is None and settings.context == "text":
         notify(f"No --data given: using the store's corpus, {read_manifest(files).name}.")
-        return Draft(staging, None)
+        return PendingCorpus(staging, None)
     annotated = partial(stored_corpus, "--data holds no text") if is_store(files) else lambda: None
     segments = read_segments(
         stored_corpus("No --data given") if data is None else data, settings, annotated, vocabulary
     )
-    draft = Draft(staging, staging.stage_addition(segments), append=settings.append)
+    draft = PendingCorpus(staging, staging.stage_addition(segments), append=settings.append)
     if draft.is_append:
         _require_filtered_columns(draft)
     return draft
 
 
-def _require_filtered_columns(draft: Draft) -> None:
+def _require_filtered_columns(draft: PendingCorpus) -> None:
     """A model's filter is applied to every text, so the new ones must have its columns too."""
     new = draft.given_columns
     for plan in (read_plan(draft.files, label) for label in stored_labels(draft.files)):
@@ -121,7 +121,7 @@ def _require_filtered_columns(draft: Draft) -> None:
             )
 
 
-def _mention_append(draft: Draft, labels: list[str]) -> None:
+def _mention_append(draft: PendingCorpus, labels: list[str]) -> None:
     if draft.is_append:
         first, total = draft.manifest.first_texts[[draft.n_kept, -1]]
         notify(f"Appended {total - first:,} texts, numbered from {first}.")
@@ -143,7 +143,7 @@ def plan_extraction(
     # Not before now, so that a bad file is refused without waiting for torch.
     from actstore.extract.planning import ExtractionPlan, Layouts
 
-    draft.offer_as(models.sources[0].label.partition("@")[0])
+    draft.merge_labels(models.sources[0].label.partition("@")[0])
     layouts: Layouts = {}
     plans = []
     for source in models.sources:

@@ -10,10 +10,10 @@ from actstore.messages import ActstoreError, require_choice
 from actstore.models.edits import require_edits
 from actstore.models.settings import ModelSettings
 from actstore.options import Names, Numbers, parse_names, parse_numbers
-from actstore.query.units import UNITS
-from actstore.query.where import parse_where
+from actstore.query.selecting.units import UNITS
+from actstore.query.selecting.where import parse_where
 from actstore.settings import setting
-from actstore.store.plan import DTYPES, Recipe
+from actstore.store.activations.plan import DTYPES, Recipe
 
 _USUAL_COMPONENTS = ("resid",)
 

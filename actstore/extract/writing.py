@@ -11,27 +11,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from actstore.extract.stretches import Stretch
-from actstore.models.gathering import Parcel, RowFormat, gather_rows
-from actstore.models.loaded import Advance, LoadedModel, require_finite
+from actstore.extract.partition_groups import PartitionGroup
+from actstore.models.loaded import LoadedModel, OnProgress, require_finite
+from actstore.models.running.gathering import RowFormat, RowRequest, gather_rows
 from actstore.models.text.batching import Batching
 from actstore.points import Point
-from actstore.store import bfloat16
-from actstore.store.chunks import EncodedRows, takes_bfloat16_blocks
-from actstore.store.files import Files
-from actstore.store.packing import Scaling
-from actstore.store.partitions import PartitionWriter
-from actstore.store.plan import ModelPlan
+from actstore.store.activations import bfloat16
+from actstore.store.activations.chunks import EncodedRows, takes_bfloat16_blocks
+from actstore.store.activations.packing import Scaling
+from actstore.store.activations.partitions import PartitionWriter
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.io.files import Files
 
 
-def write_stretches(
+def write_partition_groups(
     files: Files,
     plan: ModelPlan,
     batching: Batching,
     gathers_on_host: bool,
     model: LoadedModel,
-    stretches: Iterable[Stretch],
-    advance: Advance,
+    stretches: Iterable[PartitionGroup],
+    advance: OnProgress,
 ) -> None:
     with PartitionWriter(files, plan) as writer:
         receiver = ToStore(writer, plan)
@@ -119,13 +119,13 @@ class ToStore:
     def buffer(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return _new_buffer(self._buffers, shape, dtype, device)
 
-    def receive(self, parcel: Parcel, point: Point, rows: torch.Tensor, extremes: torch.Tensor) -> None:
+    def receive(self, parcel: RowRequest, point: Point, rows: torch.Tensor, extremes: torch.Tensor) -> None:
         encoded, error = self._encoder.encode(point, rows)
         if encoded is not rows and rows.is_cpu:
             self._buffers.give_back(rows)
         self.submit(parcel, point, encoded, torch.cat([extremes.float(), error[None]]))
 
-    def submit(self, parcel: Parcel, point: Point, rows: torch.Tensor, summary: torch.Tensor) -> None:
+    def submit(self, parcel: RowRequest, point: Point, rows: torch.Tensor, summary: torch.Tensor) -> None:
         """Take encoded rows to the host and write them. `summary` is their two extremes and their mean error."""
         if rows.is_cpu:
             arrival = _once_arrived(point, rows, summary, None, self._buffers)

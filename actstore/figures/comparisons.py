@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 
 from actstore.figures.curves import main_curves, over_seeds, quantity, series_names
-from actstore.figures.drawing import Plot, by_layer, heatmap, legend_below, panels
+from actstore.figures.drawing import Plot, heatmap, label_layer_axes, legend_below, panels
 from actstore.figures.styles import line_styles
 from actstore.results.summary import model_correlations
 
@@ -23,8 +23,8 @@ def mixing_figures(mixing: pd.DataFrame, scores: pd.DataFrame) -> Iterator[Plot]
     tasks = full.groupby("task", sort=False)
     figure, axes_list = panels(2 * len(tasks), columns=2, width=4.8, height=2.4)
     for weights, deltas, (task, rows) in zip(axes_list[::2], axes_list[1::2], tasks, strict=False):
-        by_layer(weights, f"{task}: weights of the full mix", "weight")
-        by_layer(deltas, f"{task}: gain from adding a layer", f"change in {quantity(cumulative)}")
+        label_layer_axes(weights, f"{task}: weights of the full mix", "weight")
+        label_layer_axes(deltas, f"{task}: gain from adding a layer", f"change in {quantity(cumulative)}")
         width = 0.8 / len(styles)
         for index, (series, style) in enumerate(styles.items()):
             bars = {

@@ -72,7 +72,7 @@ def lines_by_layer(table: pd.DataFrame, titles: Mapping[str, str], quantity: str
     curves, styles = table.sort_values("layer", kind="stable").groupby("series", sort=False), line_styles(table)
     figure, axes_list = panels(len(titles))
     for axes, (column, title) in zip(axes_list, titles.items(), strict=True):
-        by_layer(axes, title, quantity)
+        label_layer_axes(axes, title, quantity)
         for series, curve in curves:
             axes.plot(curve["layer"], curve[column], label=series, **styles[series])
             if not (rest := curve.get(f"{column}_without_outliers", curve[column])).equals(curve[column]):
@@ -89,7 +89,7 @@ def explain(axes: Axes, label: str, **style: Any) -> None:
     axes.plot([], [], label=label, **style)
 
 
-def by_layer(axes: Axes, title: str, quantity: str) -> None:
+def label_layer_axes(axes: Axes, title: str, quantity: str) -> None:
     from matplotlib.ticker import MaxNLocator
 
     axes.set(title=title, xlabel="layer", ylabel=quantity)

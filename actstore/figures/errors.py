@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.figures.curves import is_earlier_checkpoint
-from actstore.figures.drawing import Plot, by_layer, heatmap, legend_below, panels
+from actstore.figures.drawing import Plot, heatmap, label_layer_axes, legend_below, panels
 from actstore.figures.layout import shortened, tick_labels
 from actstore.figures.listing import Listing
 from actstore.figures.styles import colours, marker
@@ -96,7 +96,7 @@ def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
     for axes, (model, heading) in zip(
         axes_list, ((model, heading) for model in models for heading in tables), strict=True
     ):
-        by_layer(axes, f"{model}: {heading}", "F1" if "F1" in heading else "accuracy")
+        label_layer_axes(axes, f"{model}: {heading}", "F1" if "F1" in heading else "accuracy")
         curves = tables[heading][tables[heading]["model"] == model].groupby("group", observed=True)
         for index, (colour, (group, curve)) in enumerate(zip(colours(len(curves)), curves, strict=True)):
             axes.plot(

@@ -19,5 +19,5 @@ def number(value: Any, spec: str = ".3f") -> str:
     return "–" if pd.isna(value) else format(value, spec)
 
 
-def intervals(low: pd.Series, high: pd.Series) -> pd.Series:
+def format_intervals(low: pd.Series, high: pd.Series) -> pd.Series:
     return (low.map(number) + " to " + high.map(number)).where(low.notna(), "–")

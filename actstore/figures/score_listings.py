@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from actstore.figures.curves import is_per_head, over_seeds, series_names, with_best_heads
-from actstore.figures.listing import Listing, intervals, number
+from actstore.figures.listing import Listing, format_intervals, number
 from actstore.results import Results
 from actstore.results.measures import TITLES
 from actstore.results.tables import KEY
@@ -39,7 +39,7 @@ def score_listings(scores: pd.DataFrame) -> Iterator[Listing]:
         rows = rows.nlargest(_BEST_HEADS_SHOWN, "score") if heads == "each" else rows.sort_values("layer")
         cells = {name: rows[name].astype(str) for name in places}
         cells["R2" if rows["accuracy"].isna().all() else "accuracy"] = rows["score"].map(number)
-        cells["95% interval"] = intervals(rows["low"], rows["high"])
+        cells["95% interval"] = format_intervals(rows["low"], rows["high"])
         cells |= {
             title: rows[name].map(number)
             for name, title in _SCORE_HEADINGS.items()
@@ -105,5 +105,5 @@ def chosen_cells(rows: pd.DataFrame) -> dict[str, pd.Series]:
     return {
         "measure": rows["chosen_by"].map(TITLES),
         "score": of_measure("").map(number),
-        "95% interval": intervals(of_measure("_low"), of_measure("_high")),
+        "95% interval": format_intervals(of_measure("_low"), of_measure("_high")),
     }

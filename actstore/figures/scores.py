@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.figures.curves import base_model, is_per_head, main_curves, over_seeds, quantity, series_names
-from actstore.figures.drawing import Plot, by_layer, explain, heatmap, legend_below, panels, shade
+from actstore.figures.drawing import Plot, explain, heatmap, label_layer_axes, legend_below, panels, shade
 from actstore.figures.layout import tick_labels
 from actstore.figures.styles import colours, faint, line_styles
 from actstore.results.measures import TITLES
@@ -61,7 +61,7 @@ def _lines(table: pd.DataFrame, column: str, label: str | None) -> Figure:
     low, high = ("low", "high") if column == "score" else (f"{column}_low", f"{column}_high")
     figure, axes_list = panels(len(tasks))
     for axes, (task, rows) in zip(axes_list, tasks, strict=False):
-        by_layer(axes, task, label or quantity(rows))
+        label_layer_axes(axes, task, label or quantity(rows))
         has_bands = low in rows and rows[low].notna().any() and len(styles) <= _MOST_CURVES_WITH_BANDS
         has_controls = column == "score" and rows["control"].notna().any() and len(styles) <= _MOST_CURVES_WITH_CONTROLS
         for series, curve in rows.sort_values("layer", kind="stable").groupby("series", sort=False):
@@ -121,7 +121,7 @@ def _training(table: pd.DataFrame) -> Iterator[Plot]:
     groups = table.groupby("series", sort=False)
     figure, axes_list = panels(len(groups), columns=2, width=5.0, height=3.0)
     for axes, (series, rows) in zip(axes_list, groups, strict=False):
-        by_layer(axes, series, quantity(rows))
+        label_layer_axes(axes, series, quantity(rows))
         checkpoints = rows.sort_values("layer").groupby(["step", "model"])
         named = set(np.linspace(0, len(checkpoints) - 1, _MOST_CHECKPOINTS_NAMED).round())
         for index, ((step, _), curve) in enumerate(checkpoints):

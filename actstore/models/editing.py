@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from actstore.messages import ActstoreError
-from actstore.models.architecture import Architecture
 from actstore.models.edits import Edit, filters_of
-from actstore.models.layers import standard_layers
+from actstore.models.structure.architecture import Architecture
+from actstore.models.structure.layers import standard_layers
 from actstore.models.text.batching import Batch
 from actstore.options import format_numbers
 from actstore.points import Point
@@ -38,7 +38,7 @@ class BoundEdit:
         return changed.to(values.dtype)
 
 
-def require_fit(edits: Sequence[Edit], architecture: Architecture, backend: str) -> None:
+def require_edits_fit(edits: Sequence[Edit], architecture: Architecture, backend: str) -> None:
     """As far as that is known without weights."""
     if edits and backend != "hf":
         raise ActstoreError("Edits need the hf backend: give a model's name, or a transformers model.")

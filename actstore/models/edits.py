@@ -51,13 +51,13 @@ class FittedOn:
             task=description["task"],
             probe=description.get("probe", ""),
             seed=description["seed"],
-            identity=Identity.on_record(description["origin"]),
+            identity=Identity.from_record(description["origin"]),
             adapter=description["origin"].get("adapter"),
             extraction=description["recipe"],
         )
 
     @property
-    def is_of_array(self) -> bool:
+    def is_from_array(self) -> bool:
         """Whether its activations were given as an array, so that nothing is known of their model."""
         return bool(self.extraction["backend"] == "array")
 
@@ -75,7 +75,7 @@ class FittedOn:
     def require_compute_dtype(self, compute_dtype: str | None) -> None:
         """Refuse a model of another type. Its fingerprint would differ too, but would not say why."""
         own = self.extraction["compute_dtype"]
-        if not self.is_of_array and compute_dtype not in (None, own):
+        if not self.is_from_array and compute_dtype not in (None, own):
             raise ActstoreError(
                 f"The {self.in_words} was fitted on {self.model} computing in {own}, and this model computes in "
                 f"{compute_dtype}. Load it in {own}, or extract with --compute-dtype {compute_dtype} and fit again."
@@ -120,7 +120,7 @@ class Edit(ABC):
     def width(self) -> int | None:
         return next((array.shape[-1] for array in self.arrays.values()), None)
 
-    def for_the_record(self) -> dict[str, Any]:
+    def to_record(self) -> dict[str, Any]:
         digest = hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in self.arrays.values()))
         place = {"component": self.component, "layers": self.layers, "heads": self.heads, "where": self.where}
         return {"kind": self.kind, **place, "strength": self.strength, "arrays": digest.hexdigest()[:20]}

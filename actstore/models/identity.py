@@ -25,14 +25,14 @@ class Identity:
     token_sketch: str | None = None  # a digest of some of its vocabulary, and of how it reads a fixed text
 
     @classmethod
-    def on_record(cls, provenance: Mapping[str, Any]) -> Identity:
+    def from_record(cls, provenance: Mapping[str, Any]) -> Identity:
         """From a store's plan or a saved probe. The first release recorded one fingerprint and no sketch."""
         others = provenance.get("other_fingerprints") or ()
         return cls(
             (provenance["fingerprint"], *others), provenance.get("sketches") or {}, provenance.get("token_sketch")
         )
 
-    def for_the_record(self) -> dict[str, Any]:
+    def to_record(self) -> dict[str, Any]:
         first, *others = self.fingerprints
         return {
             "fingerprint": first,

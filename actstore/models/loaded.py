@@ -12,13 +12,13 @@ import torch
 from actstore.compute.memory import OutOfMemoryError, is_out_of_memory
 from actstore.messages import ActstoreError, notify
 from actstore.models.backends.runner import Runner
-from actstore.models.classes import dtype_name
 from actstore.models.kernels import without_cudnn_attention
+from actstore.models.structure.classes import dtype_name
 from actstore.models.text.batching import Batch
 from actstore.points import Point
 
 
-class Step(NamedTuple):
+class PendingBatch(NamedTuple):
     """One batch of some work, ready to be run."""
 
     run: Callable[[], object]
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     can_shrink: bool  # False for a single text
 
     @classmethod
-    def of(cls, batch: Batch, run: Callable[[], object]) -> "Step":
+    def of(cls, batch: Batch, run: Callable[[], object]) -> "PendingBatch":
         return cls(run, batch.ids.size, can_shrink=len(batch.ids) > 1 or batch.is_packed)
 
 
@@ -43,7 +43,7 @@ class LoadedModel:
         with self._one_run_at_a_time, without_cudnn_attention():
             yield
 
-    def run_batches(self, steps_left: Callable[[int], Iterable[Step]], batch_tokens: int) -> None:
+    def run_batches(self, steps_left: Callable[[int], Iterable[PendingBatch]], batch_tokens: int) -> None:
         """Run all the batches of some work. Every command does so here, so that all survive a lack of memory.
 
         `steps_left` cuts the work that is not yet done into batches of a given number of tokens. If one runs out of
@@ -73,7 +73,7 @@ class LoadedModel:
             require_finite(point, values[point])
         return values
 
-    def _run_until_out_of_memory(self, steps_left: Callable[[int], Iterable[Step]], batch_tokens: int) -> bool:
+    def _run_until_out_of_memory(self, steps_left: Callable[[int], Iterable[PendingBatch]], batch_tokens: int) -> bool:
         """Tell whether every step ran. If not, later batches will be smaller."""
         for step in steps_left(batch_tokens):
             try:
@@ -93,7 +93,7 @@ class LoadedModel:
         return True
 
 
-Advance = Callable[[int], object]  # is told of each further batch's tokens
+OnProgress = Callable[[int], object]  # is told of each further batch's tokens
 
 
 def require_finite(point: Point, values: np.ndarray) -> None:

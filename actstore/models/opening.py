@@ -11,13 +11,13 @@ from accelerate.utils import align_module_device
 from actstore.compute.cluster import Cluster
 from actstore.compute.hardware import Hardware
 from actstore.compute.memory import free_memory
-from actstore.models.capacity import Demand, MemoryPlan
-from actstore.models.engines import Engine, cluster_for, open_engine
+from actstore.models.checking.trial import Trial, try_model
 from actstore.models.loaded import LoadedModel
+from actstore.models.memory.capacity import MemoryPlan, Workload
+from actstore.models.running.engines import Engine, cluster_for, open_engine
 from actstore.models.sources import ModelSource
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Windows
-from actstore.models.trial import Trial, try_model
 from actstore.options import Numbers
 from actstore.points import Point
 
@@ -29,7 +29,7 @@ class OpenModel:
     """A model that is loaded, in this process or on every worker."""
 
     source: ModelSource
-    demand: Demand
+    workload: Workload
     memory: MemoryPlan
     cluster: Cluster
     engine: Engine
@@ -49,36 +49,38 @@ class OpenModel:
             self.source, self.engine, windows, tokens, components, layers, points, may_be_longer=may_be_longer
         )
 
-    def batching(self, trial: Trial, held_bytes_per_token: float = 0) -> Batching:
+    def batching(self, trial: Trial, buffer_bytes_per_token: float = 0) -> Batching:
         """Return the batching that the trial allows, in the size that the user gave or else the largest that fits."""
-        batch_tokens = self.source.settings.batch_tokens or self.memory.batch_tokens(self.demand, held_bytes_per_token)
+        batch_tokens = self.source.settings.batch_tokens or self.memory.batch_tokens(
+            self.workload, buffer_bytes_per_token
+        )
         return replace(trial.allowed_batching, batch_tokens=batch_tokens)
 
 
 @contextmanager
 def open_model(
-    source: ModelSource, demand: Demand, *, memory: MemoryPlan | None = None, cluster: Cluster | None = None
+    source: ModelSource, workload: Workload, *, memory: MemoryPlan | None = None, cluster: Cluster | None = None
 ) -> Iterator[OpenModel]:
     """Load a model where its settings say, or refuse it if it cannot fit.
 
     Extraction gives the `memory` that it planned for its estimate, and a `cluster` that serves all its checkpoints.
     """
     if memory is None:
-        memory = source.plan_memory(demand, source.survey(), source.compute_dtype)
+        memory = source.plan_memory(workload, source.survey(), source.compute_dtype)
         memory.announce(source.label)
     with ExitStack() as opened:
         cluster = cluster or opened.enter_context(cluster_for(source, memory))
         engine = opened.enter_context(open_engine(source, memory, cluster))
-        yield OpenModel(source, demand, memory, cluster, engine)
+        yield OpenModel(source, workload, memory, cluster, engine)
     source.clean_up()
 
 
 def input_embeddings(source: ModelSource) -> np.ndarray:
     """Return a model's `(vocabulary, width)` table of embeddings, loading it on the CPU."""
-    demand = Demand(source.architecture.width, 0)
-    memory = source.plan_memory(demand, Hardware(free_memory()), source.compute_dtype)
+    workload = Workload(source.architecture.width, 0)
+    memory = source.plan_memory(workload, Hardware(free_memory()), source.compute_dtype)
     memory.announce(source.label)
-    with open_model(source, demand, memory=memory, cluster=IN_THIS_PROCESS) as model:
+    with open_model(source, workload, memory=memory, cluster=IN_THIS_PROCESS) as model:
         return model.engine.call(_read_embeddings)
 
 

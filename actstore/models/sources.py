@@ -23,16 +23,19 @@ from actstore.compute.memory import free_memory
 from actstore.corpus.alignment import Alignment
 from actstore.corpus.tables import TOKEN_IDS, Corpus
 from actstore.messages import ActstoreError
-from actstore.models import loading
-from actstore.models.adapters import add_adapter, require_peft, without_wrapper
-from actstore.models.architecture import Architecture, first_position_in, require_text_model
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.lens import LensRunner, wrap_in_bridge
 from actstore.models.backends.runner import Runner
 from actstore.models.backends.tracing import TraceRunner, wrap_in_envoy
-from actstore.models.capacity import Demand, MemoryPlan, plan_memory, refusing_too_long_text
-from actstore.models.checkpoints import Checkpoint, find_checkpoints
-from actstore.models.classes import (
+from actstore.models.finding.checkpoints import Checkpoint, find_checkpoints
+from actstore.models.finding.names import check_label, default_label, step_of, stored_label
+from actstore.models.kernels import use_fast_kernels
+from actstore.models.loaded import LoadedModel
+from actstore.models.memory.capacity import MemoryPlan, Workload, plan_memory, refusing_too_long_text
+from actstore.models.memory.footprint import Footprint
+from actstore.models.settings import ModelSettings
+from actstore.models.structure.architecture import Architecture, first_position_in, require_text_model
+from actstore.models.structure.classes import (
     describe_attention,
     dtype_name,
     empty_model,
@@ -40,15 +43,12 @@ from actstore.models.classes import (
     native_width,
     quantisation_name,
 )
-from actstore.models.fingerprints import fingerprints
-from actstore.models.footprint import Footprint
-from actstore.models.kernels import use_fast_kernels
-from actstore.models.loaded import LoadedModel
-from actstore.models.names import check_label, default_label, step_of, stored_label
-from actstore.models.settings import ModelSettings
 from actstore.models.text.replies import TokenVocabulary, align_replies
 from actstore.models.text.tokenising import leading_token, tokenise
 from actstore.models.text.windows import Windows
+from actstore.models.weights import loading
+from actstore.models.weights.adapters import add_adapter, require_peft, without_wrapper
+from actstore.models.weights.fingerprints import fingerprints
 from actstore.points import COMPONENTS, OUTPUTS
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
@@ -81,7 +81,7 @@ class ModelSource(ABC):
     def survey(self, *, assume_gpus: bool = False) -> Hardware: ...
 
     @abstractmethod
-    def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan: ...
+    def plan_memory(self, workload: Workload, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan: ...
 
     @abstractmethod
     def loaded(self, memory: MemoryPlan) -> AbstractContextManager[LoadedModel]: ...
@@ -238,8 +238,8 @@ class SavedModel(ModelSource):
     def survey(self, *, assume_gpus: bool = False) -> Hardware:
         return survey(self.settings, assume_gpus=assume_gpus)
 
-    def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
-        return plan_memory(self._footprint, demand, hardware, self.settings, compute_dtype)
+    def plan_memory(self, workload: Workload, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
+        return plan_memory(self._footprint, workload, hardware, self.settings, compute_dtype)
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
@@ -352,13 +352,13 @@ class CallersModel(ModelSource):
         gpu_bytes = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
         return Hardware(free_memory(), min(gpus), gpu_bytes, capability=oldest_capability(sorted(gpus)))
 
-    def plan_memory(self, demand: Demand, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
+    def plan_memory(self, workload: Workload, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
         weight_bytes = sum(weight.numel() * weight.element_size() for weight in self._module.parameters())
         room = hardware.host_bytes if hardware.gpu is None else hardware.gpu_bytes
         dtype = dtype_name(self._module.dtype)
         pair_bytes = describe_attention(self._module, self.architecture).bytes_per_token_pair(dtype, hardware)
         plan = MemoryPlan(dtype, hardware.gpu, weight_bytes, room, hardware.host_bytes, pair_bytes)
-        return refusing_too_long_text(plan, demand)
+        return refusing_too_long_text(plan, workload)
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:

@@ -8,8 +8,8 @@ import numpy as np
 from actstore.compute.arrays import ArrayBackend
 from actstore.groups import Groups
 from actstore.messages import ActstoreError
-from actstore.probes.fitting.moments import Moments
-from actstore.query.source import Layer
+from actstore.probes.fitting.statistics.moments import Moments
+from actstore.query.sources.base import Layer
 
 _LEAST_VARIANCE = 1e-12  # of the largest: below it lies only the rounding of float32
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from actstore.corpus.segmenting import WordRules
+from actstore.corpus.word_splitting import WordRules
 from actstore.messages import ActstoreError
 from actstore.models.edits import FittedOn
-from actstore.store.plan import Recipe
-from actstore.store.provenance import Provenance
+from actstore.store.activations.plan import Recipe
+from actstore.store.activations.provenance import Provenance
 
 _TREEBANK_TASKS = ("upos", "xpos", "lemma", "inflection", "feats", "pos", "chunk", "ner_tag")
 

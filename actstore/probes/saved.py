@@ -23,17 +23,17 @@ from actstore.probes.methods.finding import apply_of
 from actstore.probes.records import FitRecord, ProbeRecord
 from actstore.probes.using.arrays import apply_to_array
 from actstore.probes.using.tables import Scoring
-from actstore.query.features import HeldRows, LayerFeatures, Subset
-from actstore.query.matching import same_model_in
-from actstore.query.segments import SegmentTables
-from actstore.query.selection import HeadChoice, choose_heads, choose_layers
-from actstore.query.source import PoolingLayer, Source
+from actstore.query.reading.features import InMemoryRows, LayerFeatures, Subset
+from actstore.query.selecting.segments import SegmentTables
+from actstore.query.selecting.selection import HeadChoice, choose_heads, choose_layers
+from actstore.query.sources.base import PoolingLayer, StoreSource
+from actstore.query.sources.matching import same_model_in
 from actstore.results.naming import require_one
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.summary import best_row
 from actstore.results.view import Results, open_results, without_superseded
-from actstore.store.files import Location
-from actstore.store.plan import ModelPlan
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.io.files import Location
 from actstore.tasks.catalogue import plain_task_name
 from actstore.tasks.examples import Examples
 
@@ -96,7 +96,7 @@ class SavedProbe:
         """
         width = next((self.arrays[name].shape[1] for name in ("hidden_weight", "weight") if name in self.arrays), None)
         width = self.record.width or width
-        return apply_to_array(self.record, width, partial(scores_of_rows, self, None), activations)
+        return apply_to_array(self.record, width, partial(score_vectors, self, None), activations)
 
     def examples_in(self, corpus: Corpus, unit: str | None) -> Examples:
         """What to score: a table's targets, every word or text, or the spans that the data annotates."""
@@ -110,24 +110,24 @@ class SavedProbe:
             partial(apply_of(probe), self.arrays, layers), subset, about.kind, about.positive_index, probe.set_cutoff
         )
 
-    def score(self, source: Source, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
+    def score(self, source: StoreSource, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
         """A row per example that passes the probe's filters, with no prediction where it has no token."""
         scoring = Scoring(self.record, examples.shape if examples.shape in ("word", "text") else None, where=where)
         tables = SegmentTables.for_model(source, plan, None)
-        return scoring.table(tables, plan, examples, predicting_from(self, source, plan))
+        return scoring.table(tables, plan, examples, make_predictor(self, source, plan))
 
 
-def scores_of_rows(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.ndarray) -> np.ndarray:
+def score_vectors(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.ndarray) -> np.ndarray:
     """As `apply`, from `(rows, dim)` values at each layer that the description lists."""
     about, rows = probe.record, np.arange(len(of_layers[0]))
-    layers = [LayerFeatures(0, [PoolingLayer(HeldRows(rows, values))], heads) for values in of_layers]
+    layers = [LayerFeatures(0, [PoolingLayer(InMemoryRows(rows, values))], heads) for values in of_layers]
     subset = Subset.of_rows(rows)
     if about.has_one_score:
         return probe.predict(layers, subset).score
     return np.concatenate(list(scores_in_blocks(partial(apply_of(PROBES[about.probe]), probe.arrays, layers), subset)))
 
 
-def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Callable[[Subset], Prediction]:
+def make_predictor(probe: SavedProbe, source: StoreSource, plan: ModelPlan) -> Callable[[Subset], Prediction]:
     about = probe.record
     choose_layers(plan, about.component, about.layers)
     heads = choose_heads(plan, about.component, about.head or None)
@@ -135,7 +135,7 @@ def predicting_from(probe: SavedProbe, source: Source, plan: ModelPlan) -> Calla
     return partial(probe.predict, site.features([(source, plan)], site.layers))
 
 
-def stored_model(source: Source, about: ProbeRecord) -> ModelPlan:
+def stored_model(source: StoreSource, about: ProbeRecord) -> ModelPlan:
     """The one that a saved probe was fitted on, read in the same way."""
     probed = ModelPlan(about.model, None, None, about.recipe, about.origin, 1)
     plan = same_model_in(source, probed, HOW_TEXT_IS_READ)
@@ -182,7 +182,7 @@ def _read_probe(path: Path) -> SavedProbe:
     return SavedProbe(arrays, description)
 
 
-def one_curve(scores: pd.DataFrame, equal: dict[str, Any], runs: dict[str, Any]) -> pd.DataFrame:
+def select_curve(scores: pd.DataFrame, equal: dict[str, Any], runs: dict[str, Any]) -> pd.DataFrame:
     """The rows that have these values, which must differ in nothing but layer and test set."""
     for name, value in equal.items():
         if value is not None:
@@ -200,14 +200,14 @@ def one_curve(scores: pd.DataFrame, equal: dict[str, Any], runs: dict[str, Any])
 def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any], runs: dict[str, Any]) -> Any:
     if not len(scores):
         raise ActstoreError("These results hold no probe. Run `actstore probe` first.")
-    scores = one_curve(scores, equal, runs)
+    scores = select_curve(scores, equal, runs)
     scores = scores[scores["test"] == ("test" if (scores["test"] == "test").any() else scores["test"].iloc[0])]
     layers = scores["layer"].astype(str)
     wanted = best_row(scores)["layer"] if layer == "best" else layer
     return scores[layers == require_choice("layer", str(wanted), layers)].iloc[0]
 
 
-def settings_of_model(about: FitRecord, model: Any, adapter: str | None) -> dict[str, Any]:
+def model_settings_for(about: FitRecord, model: Any, adapter: str | None) -> dict[str, Any]:
     """Those that load and run it as it was for a saved probe or eraser."""
     origin = about.origin
     recipe = about.recipe

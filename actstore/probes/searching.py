@@ -10,14 +10,14 @@ import pandas as pd
 from actstore.messages import ActstoreError, require_choice
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.saved import SavedProbe, stored_model
-from actstore.query.search import Question, Search
-from actstore.query.selection import choose_units
-from actstore.query.source import Source
-from actstore.query.where import parse_where
+from actstore.query.searching.search import Search, SearchOptions
+from actstore.query.selecting.selection import choose_units
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import StoreSource
 
 
 @dataclass(frozen=True)
-class Sought:
+class SearchQuery:
     """Directions to search along, and how to read what is found."""
 
     search: Search
@@ -27,14 +27,14 @@ class Sought:
     itself: int | None = None  # the token whose neighbours they are
 
     @classmethod
-    def dimension(cls, source: Source, question: Question, dim: int) -> Sought:
+    def dimension(cls, source: StoreSource, question: SearchOptions, dim: int) -> SearchQuery:
         search = Search(source, question)
         if not 0 <= dim < (width := search.features.vector_width):
             raise ActstoreError(f"These rows have the dimensions 0 to {width - 1}, not {dim}.")
         return cls(search, np.eye(1, width, dim, np.float32), [f"dimension {dim}"])
 
     @classmethod
-    def neighbours(cls, source: Source, question: Question, token: int | str) -> Sought:
+    def neighbours(cls, source: StoreSource, question: SearchOptions, token: int | str) -> SearchQuery:
         """`token` is a number in the unit's table, or a word, of which the first use is taken."""
         search = Search(source, replace(question, k=question.k + 1, side="top"))
         if not str(token).isdecimal():
@@ -42,10 +42,10 @@ class Sought:
             if search.unit != "word" or not len(units):
                 raise ActstoreError(f"No {search.unit} is {token!r}. Give the number that a search shows as its token.")
             token = units.items[0]
-        return cls(search, search.vector_of(int(token))[None], [f"{search.unit} {token}"], itself=int(token))
+        return cls(search, search.vector_of_item(int(token))[None], [f"{search.unit} {token}"], itself=int(token))
 
     @classmethod
-    def probe(cls, source: Source, question: Question, probe: SavedProbe, label: str | None) -> Sought:
+    def probe(cls, source: StoreSource, question: SearchOptions, probe: SavedProbe, label: str | None) -> SearchQuery:
         """Its own scores, on rows that are selected as its own were wherever the question leaves that open."""
         about = probe.record
         about.require_one_vector()

@@ -10,7 +10,7 @@ from actstore.compute.placement import Placement
 from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, parse_names, parse_numbers
-from actstore.query.where import parse_where
+from actstore.query.selecting.where import parse_where
 from actstore.results.measures import TITLES
 from actstore.settings import setting
 

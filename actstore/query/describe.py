@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from actstore.corpus.tables import OF_READING
-from actstore.query.segments import outline_of
-from actstore.query.selection import choose_models
-from actstore.query.source import Source
-from actstore.store.manifest import Manifest, Needed
-from actstore.store.plan import ModelPlan
-from actstore.store.records import packing_errors
+from actstore.corpus.tables import MODEL_INPUT_TABLES
+from actstore.query.selecting.segments import outline_of
+from actstore.query.selecting.selection import choose_models
+from actstore.query.sources.base import StoreSource
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.activations.records import packing_errors
+from actstore.store.corpus.manifest import Manifest, Needed
 from actstore.tasks.overview import describe_tasks
 
 COMPONENT_MEANINGS = {
@@ -26,7 +26,7 @@ COMPONENT_MEANINGS = {
 }
 
 
-def describe(source: Source) -> dict[str, Any]:
+def describe(source: StoreSource) -> dict[str, Any]:
     manifest = source.manifest()
     plans = choose_models(source, None) if source.labels() else []
     splits, words_per_text = Counter[str](), Counter[int]()
@@ -55,16 +55,16 @@ def describe(source: Source) -> dict[str, Any]:
     }
 
 
-def _describe_tasks(source: Source, manifest: Manifest) -> dict[str, Any]:
+def _describe_tasks(source: StoreSource, manifest: Manifest) -> dict[str, Any]:
     """Where only texts have labels, nothing but those is read."""
-    span_names = [name for name in manifest.span_names if name not in OF_READING]
+    span_names = [name for name in manifest.span_names if name not in MODEL_INPUT_TABLES]
     needed = Needed(manifest.kinds["text_labels"], (), span_names)
     if span_names or manifest.kinds["word_labels"]:
         needed |= Needed(words=manifest.everything.words)
     return describe_tasks(source.corpus(needed), outline_of(source))
 
 
-def _describe_model(source: Source, manifest: Manifest, plan: ModelPlan) -> dict[str, Any]:
+def _describe_model(source: StoreSource, manifest: Manifest, plan: ModelPlan) -> dict[str, Any]:
     progress, tokens_per_word = source.progress(plan), Counter[int]()
     groups = manifest.groups(range(len(plan.segments)))
     for group in groups:

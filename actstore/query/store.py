@@ -10,14 +10,14 @@ import pandas as pd
 
 from actstore.notebooks import as_html
 from actstore.options import Names, Numbers, format_numbers
-from actstore.query.batches import Batches, Shuffling
-from actstore.query.compact import RowIndex
 from actstore.query.describe import describe
-from actstore.query.selection import UnitChoice, choose_layer, choose_models
-from actstore.query.source import FileSource, Source
+from actstore.query.reading.batches import Batches, Shuffling
+from actstore.query.reading.row_index import RowIndex
+from actstore.query.selecting.selection import UnitChoice, choose_layer, choose_models
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import FileSource, StoreSource
 from actstore.query.texts import texts_of
-from actstore.query.where import parse_where
-from actstore.store.files import Location, is_served
+from actstore.store.io.files import Location, is_served
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -29,7 +29,7 @@ _MOST_BUFFER_ROWS = 1 << 19  # the numbers of very narrow rows would take more t
 class Store:
     """A store opened for reading. Get one from `open_store`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: StoreSource) -> None:
         self._source = source
 
     def __repr__(self) -> str:
@@ -84,7 +84,10 @@ class Store:
             where: A filter such as `"upos == 'VERB'"`. It applies before pooling.
             join: `outer` pads models of unequal width or depth with NaN instead of refusing them.
         """
-        from actstore.query.labelled import Request, select  # xarray takes a while to load, and probes do without
+        from actstore.query.arrays.labelled import (
+            Request,
+            select,
+        )  # xarray takes a while to load, and probes do without
 
         return select(self._source.now(), Request(model, component, layers, heads, unit, pool, where, join))
 
@@ -158,9 +161,9 @@ class Store:
             side: `top`, `bottom`, or `both` with the column `side`.
             **placement: `workers`, `gpus` or `scheduler`. A served store is searched by its server instead.
         """
-        from actstore.query.search import Question, Search
+        from actstore.query.searching.search import Search, SearchOptions
 
-        question = Question(model, component, layer, heads, unit, pool, where, k, by, side)
+        question = SearchOptions(model, component, layer, heads, unit, pool, where, k, by, side)
         found = Search(self._source.now(), question).along(direction, **placement)
         return found.drop(columns=["query"] * (len(np.shape(direction)) == 1) + ["side"] * (side != "both"))
 
@@ -175,21 +178,21 @@ def export(selection: xr.DataArray, out: Location) -> list[Path]:
 
     The first two cannot hold coordinates, so those go beside them in `NAME.tokens.parquet`.
     """
-    from actstore.query.streaming import write_selection
+    from actstore.query.arrays.streaming import write_selection
 
     return write_selection(selection, out)
 
 
-def source_of(store: Store | Location) -> Source:
+def source_of(store: Store | Location) -> StoreSource:
     """As it is now."""
     return _opened(store).now()
 
 
-def _opened(store: Store | Location) -> Source:
+def _opened(store: Store | Location) -> StoreSource:
     if isinstance(store, Store):
         return store._source
     if is_served(store):
-        from actstore.query.remote import RemoteSource
+        from actstore.query.sources.remote import RemoteSource
 
         return RemoteSource(str(store))
     return FileSource(store)

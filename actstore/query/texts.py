@@ -8,18 +8,18 @@ import pandas as pd
 from actstore.corpus.replies import prompt_and_reply
 from actstore.corpus.tables import REPLY_ID, SOURCE_ADDITION, TOKEN_IDS, TURNS
 from actstore.messages import ActstoreError
-from actstore.query.segments import SegmentTables
-from actstore.query.source import Source
-from actstore.query.units import Columns
-from actstore.query.where import parse_where
+from actstore.query.selecting.segments import SegmentTables
+from actstore.query.selecting.units import Columns
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import StoreSource
 from actstore.spreadsheet import as_text
-from actstore.store.durable import write_durably
-from actstore.store.manifest import SPANS, Needed
+from actstore.store.corpus.manifest import SPANS, Needed
+from actstore.store.io.durable import write_durably
 
 TEXT_ENDINGS = (".csv", ".tsv", ".jsonl")
 
 
-def texts_of(source: Source) -> pd.DataFrame:
+def texts_of(source: StoreSource) -> pd.DataFrame:
     """Read every text with its columns. In a store that has grown, one of them says which append brought it."""
     manifest = source.manifest()
     has_replies = TOKEN_IDS in manifest.span_names
@@ -28,7 +28,7 @@ def texts_of(source: Source) -> pd.DataFrame:
     return corpus.texts.assign(**prompt_and_reply(corpus) if has_replies else {})
 
 
-def export_texts(source: Source, path: Path, where: str | None) -> int:
+def export_texts(source: StoreSource, path: Path, where: str | None) -> int:
     """Returns how many. Labels are added to such a file by hand, so none is written over."""
     if path.exists():
         raise ActstoreError(f"{path} exists, and may hold labels. Delete it, or choose another --out.")

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from actstore.figures.drawing import STYLE, Plot
 from actstore.figures.layout import fix_layout
 from actstore.figures.styles import with_models
-from actstore.models.names import is_untrained
+from actstore.models.finding.names import is_untrained
 from actstore.registry import analysis_named
 from actstore.results import Results
 

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from actstore.registry import analysis_named
-from actstore.results.naming import date_of, spelt, unusual_extraction
+from actstore.results.naming import date_of, describe_settings, unusual_extraction
 
 _MOST_NAMED, _LONGEST_SLUG = 3, 150
 
@@ -17,7 +17,7 @@ _MOST_NAMED, _LONGEST_SLUG = 3, 150
 def unusual_settings(entry: Mapping[str, Any]) -> str:
     """Those of a run, and of the extraction that it read, that are not the defaults."""
     defaults = {declared.name: declared.default for declared in fields(analysis_named(entry["analysis"]).settings_type)}
-    own = spelt({name: value for name, value in entry["settings"].items() if value != defaults.get(name)})
+    own = describe_settings({name: value for name, value in entry["settings"].items() if value != defaults.get(name)})
     return "; ".join(filter(None, [own, unusual_extraction(entry)]))
 
 

@@ -24,12 +24,12 @@ from actstore.report.sections import FIGURES, Content, Section, Sections
 from actstore.results import Results, open_results
 from actstore.results.folder import REPORT
 from actstore.results.ledger import digest
-from actstore.results.naming import date_of, spelt
+from actstore.results.naming import date_of, describe_settings
 from actstore.results.tables import SUPERSEDED, file_of
-from actstore.results.view import current_results, of_run, without_superseded
-from actstore.store.durable import write_durably
-from actstore.store.files import Location
-from actstore.store.locks import FolderLock
+from actstore.results.view import current_results, results_of_run, without_superseded
+from actstore.store.io.durable import write_durably
+from actstore.store.io.files import Location
+from actstore.store.io.locks import FolderLock
 from actstore.version import VERSION
 
 _MOST_LISTINGS = 200
@@ -84,7 +84,7 @@ def _sections(
         beside = current["scores"] if entry["analysis"] == "intervene" else baselines
         colours = [models.index(model) for model in entry["models"]]
         key = digest([VERSION, in_full, titles[run], entry, colours, _digest_of(rows), _digest_of(beside)])
-        content = partial(_content, of_run(results, run), run, entry, rows, in_full)
+        content = partial(_content, results_of_run(results, run), run, entry, rows, in_full)
         yield drawn.get(run, titles[run], run_subject(entry, rows), key, content)
     scores = current["scores"]
     if len(tested := scores[scores.groupby("run")["test"].transform("nunique") > 1]):
@@ -114,8 +114,8 @@ def _content(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFra
         "Asked": entry.get("asked", ""),
         "Texts in the store": f"{entry['corpus_state']['texts']:,}" if "corpus_state" in entry else "",
         "Models": ", ".join(rows["model"].unique()),
-        "Extraction": spelt(entry["extraction"]),
-        "Settings": spelt(entry["settings"]),
+        "Extraction": describe_settings(entry["extraction"]),
+        "Settings": describe_settings(entry["settings"]),
         "Seeds": f"{format_numbers(seeds)}. Curves and their tables are means over these." if len(seeds) > 1 else "",
     }
     answers = answers_of(results, run) if analysis.table == "scores" else []

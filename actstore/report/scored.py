@@ -12,7 +12,7 @@ import pandas as pd
 from actstore.probes.records import ProbeRecord
 from actstore.query.texts import write_table
 from actstore.report.html import template
-from actstore.store.durable import write_durably
+from actstore.store.io.durable import write_durably
 
 ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", ".html")
 MOST_TEXTS_ON_PAGE, _MOST_CLASSES_COLOURED = 2000, 20

@@ -18,7 +18,7 @@ from actstore.messages import notify
 from actstore.report.html import template
 from actstore.report.naming import slug
 from actstore.results.tables import write_csv
-from actstore.store.durable import write_durably
+from actstore.store.io.durable import write_durably
 
 FIGURES = "figures"
 _KEPT = ".report"

@@ -15,14 +15,14 @@ from actstore.figures.listing import Listing
 from actstore.figures.score_listings import further_listings, summary_listing
 from actstore.messages import format_bytes
 from actstore.options import format_numbers
-from actstore.query.contexts import in_context
+from actstore.query.searching.contexts import in_context
 from actstore.registry import analysis_named
 from actstore.results import Results
 from actstore.results.audit import audit_lines
 from actstore.results.naming import named_runs
 
 if TYPE_CHECKING:
-    from actstore.probes.searching import Sought
+    from actstore.probes.searching import SearchQuery
 
 _MOST_CURVES_PRINTED = 12
 _LABELS_SHOWN = 4
@@ -59,7 +59,7 @@ def print_results(results: Results) -> None:
         print("Audit", *lines, "", sep="\n")
 
 
-def print_found(sought: "Sought", found: pd.DataFrame) -> None:
+def print_found(sought: "SearchQuery", found: pd.DataFrame) -> None:
     search = sought.search
     place = f"{search.plan.label} {search.question.component} layer {search.features.layer}"
     caption = f"Where {search.question.where}." if search.question.where else ""

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from actstore.models.names import is_untrained, untrained_label
+from actstore.models.finding.names import is_untrained, untrained_label
 from actstore.options import format_numbers
-from actstore.query.outliers import OUTLIER_FACTOR
+from actstore.query.reading.outliers import OUTLIER_FACTOR
 from actstore.results.differences import Read, SavedPredictions, Tested, difference
 from actstore.results.measures import SIGNIFICANCE, TITLES
 from actstore.results.summary import best_row, is_at_chance, measure_of
@@ -160,7 +160,7 @@ class _Task:
             rivals.append((baselines.loc[index, "baseline"], baselines.loc[index], found))
         for rival, row, theirs in rivals:
             if best.name in tested and theirs and np.isin(theirs.examples, tested[best.name].examples).any():
-                yield rival, (row[name], difference(tested[best.name], theirs, name, quietly=True).p_ahead)
+                yield rival, (row[name], difference(tested[best.name], theirs, name, quietly=True).p_if_better)
 
 
 def _shortfall(ours: float, theirs: float) -> str:

@@ -12,7 +12,7 @@ from actstore.corpus.tables import parse_set
 from actstore.groups import linked
 from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
-from actstore.results.measures import Difference, Guesses, Measured, measure, separated
+from actstore.results.measures import Difference, Measurement, Predictions, holm_rejections, measure
 from actstore.results.summary import best_row, measure_of
 from actstore.results.tables import KEY
 
@@ -27,7 +27,7 @@ class Tested:
     """One result's test examples."""
 
     examples: np.ndarray  # their rows in `of_task`
-    guesses: Guesses
+    guesses: Predictions
     of_task: pd.DataFrame  # every example, with its `group`
     read_texts: Callable[[], pd.DataFrame]
 
@@ -106,13 +106,13 @@ def difference(first: Tested, second: Tested, name: str, *, quietly: bool = Fals
     return one.by_group(groups).less(other.by_group(groups))
 
 
-def _tied(curve: pd.DataFrame, measured: dict[Hashable, Measured]) -> str:
+def _tied(curve: pd.DataFrame, measured: dict[Hashable, Measurement]) -> str:
     best = best_row(curve)
     others = curve.drop(index=best.name)
     if len(others) and not all(index in measured for index in curve.index):
         return ""
     p_values = np.array([measured[best.name].less(measured[index]).p for index in others.index])
-    return format_numbers([best["layer"], *others["layer"][~separated(p_values)]])
+    return format_numbers([best["layer"], *others["layer"][~holm_rejections(p_values)]])
 
 
 class _Decoder:
@@ -143,5 +143,5 @@ class _Decoder:
     def tested(self, rows: np.ndarray) -> Tested:
         examples = self._tested[rows]
         folds = None if self._folds is None else self._folds[examples]
-        guesses = Guesses(self._truth[examples], self._predicted[rows], self._score[rows], self._positive, folds)
+        guesses = Predictions(self._truth[examples], self._predicted[rows], self._score[rows], self._positive, folds)
         return Tested(examples, guesses, self._examples, self._read_texts)

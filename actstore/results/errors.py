@@ -9,7 +9,7 @@ import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
 from actstore.notebooks import as_html
-from actstore.query.contexts import marked, pieces
+from actstore.query.searching.contexts import context_pieces, marked_context
 from actstore.results.summary import best_row
 
 ONE_OF_EACH = ("run", "task", "probe", "component", "head", "seed", "test")
@@ -98,7 +98,7 @@ class Errors:
 
     def mistakes(self) -> pd.DataFrame:
         """Every wrong prediction, in context."""
-        wrong, contexts = bare_mistakes(self), self._in_context(self._is_hard())["context"]
+        wrong, contexts = mistakes_without_contexts(self), self._in_context(self._is_hard())["context"]
         wrong.insert(wrong.columns.get_loc("predicted"), "context", contexts.loc[wrong["example"]].array)
         return wrong
 
@@ -157,14 +157,14 @@ class Errors:
 
     def _in_context(self, rows: np.ndarray) -> pd.DataFrame:
         examples = self._examples[rows]
-        return examples[["text", "label"]].assign(context=[marked(*place) for place in self._places(examples)])
+        return examples[["text", "label"]].assign(context=[marked_context(*place) for place in self._places(examples)])
 
     def _places(self, examples: pd.DataFrame) -> Iterator[tuple[str, np.ndarray]]:
         strings = examples[["corpus_identity", "text"]].merge(self._texts(), how="left")["string"]
         return zip(strings, examples.reindex(columns=["start", "end", "start2", "end2"]).to_numpy(float), strict=True)
 
 
-def bare_mistakes(errors: Errors) -> pd.DataFrame:
+def mistakes_without_contexts(errors: Errors) -> pd.DataFrame:
     """Without their contexts, which take most of the time."""
     described, tables = errors._examples[["text", "label"]], {}
     for model, predicted in errors._predicted.items():
@@ -175,6 +175,8 @@ def bare_mistakes(errors: Errors) -> pd.DataFrame:
 
 
 def with_contexts(errors: Errors, mistakes: pd.DataFrame) -> pd.DataFrame:
-    """Also as `pieces` for a page to mark, whatever brackets their texts have."""
+    """Also as `context_pieces` for a page to mark, whatever brackets their texts have."""
     places = list(errors._places(errors._examples.loc[mistakes["example"]]))
-    return mistakes.assign(context=[marked(*place) for place in places], pieces=[pieces(*place) for place in places])
+    return mistakes.assign(
+        context=[marked_context(*place) for place in places], pieces=[context_pieces(*place) for place in places]
+    )

@@ -34,9 +34,9 @@ from actstore.results.tables import (
     typed,
     write_csv,
 )
-from actstore.store.durable import PARTIAL_SUFFIX, write_durably
-from actstore.store.files import Location
-from actstore.store.locks import FolderLock
+from actstore.store.io.durable import PARTIAL_SUFFIX, write_durably
+from actstore.store.io.files import Location
+from actstore.store.io.locks import FolderLock
 
 REPORT = "report.html"
 _OF_ALL_SCORES = (*KEY, "layer", "accuracy", "r2", "validation_score", "n_test", "extraction_where")

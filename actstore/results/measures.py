@@ -28,7 +28,7 @@ TITLES = {
 
 
 @dataclass(frozen=True)
-class Guesses:
+class Predictions:
     """What a probe made of some examples. Labels are class numbers, rows of booleans for sets, or numbers."""
 
     truth: np.ndarray
@@ -37,7 +37,7 @@ class Guesses:
     positive: int | None = None
     folds: np.ndarray | None = None  # each example's, where several probes guessed
 
-    def take(self, rows: np.ndarray) -> Guesses:
+    def take(self, rows: np.ndarray) -> Predictions:
         folds = None if self.folds is None else self.folds[rows]
         return replace(
             self, truth=self.truth[rows], predicted=self.predicted[rows], score=self.score[rows], folds=folds
@@ -51,21 +51,21 @@ class Difference(NamedTuple):
     p: float
 
     @property
-    def p_ahead(self) -> float:
+    def p_if_better(self) -> float:
         """`p` where the first is ahead, and otherwise 1."""
         return self.p if self.difference > 0 or np.isnan(self.p) else 1.0
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurement:
     value: float
     influence: np.ndarray
 
-    def by_group(self, groups: np.ndarray) -> Measured:
+    def by_group(self, groups: np.ndarray) -> Measurement:
         """With an influence for each group, as intervals and tests need. `groups` are numbered from 0 without gaps."""
-        return Measured(self.value, np.bincount(groups, self.influence))
+        return Measurement(self.value, np.bincount(groups, self.influence))
 
-    def less(self, other: Measured) -> Difference:
+    def less(self, other: Measurement) -> Difference:
         difference = self.value - other.value
         error, freedom = _standard_error(self.influence - other.influence)
         if error == 0:
@@ -90,7 +90,7 @@ class Measured:
         return float(expit(logit(self.value) - margin)), float(expit(logit(self.value) + margin))
 
 
-def measure(name: str, guesses: Guesses) -> Measured:
+def measure(name: str, guesses: Predictions) -> Measurement:
     """NaN where the examples do not define it, as with AUROC and a single class."""
     if name not in RANKING:
         return _OF_LABELS[name](guesses.truth, guesses.predicted)
@@ -103,10 +103,14 @@ def measure(name: str, guesses: Guesses) -> Measured:
             of_fold = (_auroc if name == "auroc" else _average_precision)(is_positive, guesses.score[here])
             values.append(of_fold.value)
             influence[here] = of_fold.influence
-    return Measured(float(np.mean(values)), influence / len(values)) if values else Measured(np.nan, influence * np.nan)
+    return (
+        Measurement(float(np.mean(values)), influence / len(values))
+        if values
+        else Measurement(np.nan, influence * np.nan)
+    )
 
 
-def separated(p_values: np.ndarray) -> np.ndarray:
+def holm_rejections(p_values: np.ndarray) -> np.ndarray:
     """Which of several tests reject, with a 5% chance at most that any does so wrongly: Holm's method."""
     order, rejects = np.argsort(p_values), np.zeros(len(p_values), bool)
     rejects[order] = np.logical_and.accumulate(p_values[order] < SIGNIFICANCE / np.arange(len(order), 0, -1))
@@ -130,19 +134,19 @@ def _margin(error: float, freedom: float) -> float:
     return float(error * stdtrit(freedom, 1 - SIGNIFICANCE / 2))
 
 
-def _accuracy(truth: np.ndarray, predicted: np.ndarray) -> Measured:
+def _accuracy(truth: np.ndarray, predicted: np.ndarray) -> Measurement:
     correct = (truth == predicted).reshape(len(truth), -1).mean(axis=1)
-    return Measured(float(np.mean(truth == predicted)), (correct - correct.mean()) / len(correct))
+    return Measurement(float(np.mean(truth == predicted)), (correct - correct.mean()) / len(correct))
 
 
-def _balanced_accuracy(truth: np.ndarray, predicted: np.ndarray) -> Measured:
+def _balanced_accuracy(truth: np.ndarray, predicted: np.ndarray) -> Measurement:
     _, classes, sizes = np.unique(truth, return_inverse=True, return_counts=True)
     correct = truth == predicted
     recalls = np.bincount(classes, correct) / sizes
-    return Measured(float(recalls.mean()), (correct - recalls[classes]) / sizes[classes] / len(sizes))
+    return Measurement(float(recalls.mean()), (correct - recalls[classes]) / sizes[classes] / len(sizes))
 
 
-def _macro_f1(truth: np.ndarray, predicted: np.ndarray) -> Measured:
+def _macro_f1(truth: np.ndarray, predicted: np.ndarray) -> Measurement:
     """Over the classes, or the properties of sets, that are true or predicted somewhere."""
     if truth.ndim == 2:
         used = (truth | predicted).any(axis=0)
@@ -150,21 +154,21 @@ def _macro_f1(truth: np.ndarray, predicted: np.ndarray) -> Measured:
         sizes = mentions.sum(axis=0)
         f1 = 2 * hits.sum(axis=0) / sizes
         influence = hits @ (2 / sizes) - mentions @ (f1 / sizes)
-        return Measured(float(ratio(f1.sum(), len(f1))), influence / max(len(f1), 1))
+        return Measurement(float(ratio(f1.sum(), len(f1))), influence / max(len(f1), 1))
     _, classes, sizes = np.unique(np.concatenate([truth, predicted]), return_inverse=True, return_counts=True)
     true, guessed = np.split(classes, 2)
     f1 = 2 * np.bincount(true, true == guessed, len(sizes)) / sizes
     influence = (2 * (true == guessed) - f1[true]) / sizes[true] - f1[guessed] / sizes[guessed]
-    return Measured(float(f1.mean()), influence / len(f1))
+    return Measurement(float(f1.mean()), influence / len(f1))
 
 
-def _r2(truth: np.ndarray, predicted: np.ndarray) -> Measured:
+def _r2(truth: np.ndarray, predicted: np.ndarray) -> Measurement:
     errors, deviations = (truth - predicted) ** 2, (truth - truth.mean()) ** 2
     unexplained = float(ratio(errors.sum(), deviations.sum()))
-    return Measured(1 - unexplained, ratio(unexplained * deviations - errors, deviations.sum()))
+    return Measurement(1 - unexplained, ratio(unexplained * deviations - errors, deviations.sum()))
 
 
-def _auroc(is_positive: np.ndarray, score: np.ndarray) -> Measured:
+def _auroc(is_positive: np.ndarray, score: np.ndarray) -> Measurement:
     """The chance that a positive example outscores a negative one. A tie counts half."""
     places = np.unique(score, return_inverse=True)[1]
 
@@ -174,10 +178,10 @@ def _auroc(is_positive: np.ndarray, score: np.ndarray) -> Measured:
 
     wins = np.where(is_positive, share_below(~is_positive), 1 - share_below(is_positive))
     value = float(wins[is_positive].mean())
-    return Measured(value, (wins - value) / np.where(is_positive, is_positive.sum(), (~is_positive).sum()))
+    return Measurement(value, (wins - value) / np.where(is_positive, is_positive.sum(), (~is_positive).sum()))
 
 
-def _average_precision(is_positive: np.ndarray, score: np.ndarray) -> Measured:
+def _average_precision(is_positive: np.ndarray, score: np.ndarray) -> Measurement:
     places = np.unique(-score, return_inverse=True)[1]
     positives, flagged = np.bincount(places, is_positive), np.cumsum(np.bincount(places))
     precision = np.cumsum(positives) / flagged
@@ -187,10 +191,10 @@ def _average_precision(is_positive: np.ndarray, score: np.ndarray) -> Measured:
         return np.cumsum(values[::-1])[::-1][places]
 
     own = is_positive * (precision[places] - value + from_here_on(positives / flagged))
-    return Measured(value, (own - from_here_on(positives * precision / flagged)) / positives.sum())
+    return Measurement(value, (own - from_here_on(positives * precision / flagged)) / positives.sum())
 
 
-_OF_LABELS: dict[str, Callable[[np.ndarray, np.ndarray], Measured]] = {
+_OF_LABELS: dict[str, Callable[[np.ndarray, np.ndarray], Measurement]] = {
     "accuracy": _accuracy,
     "balanced_accuracy": _balanced_accuracy,
     "macro_f1": _macro_f1,

@@ -13,7 +13,7 @@ _NOT_SHOWN = ("save_probes", "head_predictions")
 _USUAL_EXTRACTION = {"unit": "subword", "spacing": "natural"}
 
 
-def spelt(settings: Mapping[str, Any]) -> str:
+def describe_settings(settings: Mapping[str, Any]) -> str:
     """Spell settings as their flags, such as `alpha 3, no intercept`."""
     words = []
     for name, value in settings.items():
@@ -31,7 +31,7 @@ def spelt(settings: Mapping[str, Any]) -> str:
 def unusual_extraction(entry: Mapping[str, Any]) -> str:
     """Spell the settings of the extraction that a run read, where they are not the defaults."""
     unusual = {name: value for name, value in entry["extraction"].items() if value != _USUAL_EXTRACTION.get(name)}
-    words = spelt(unusual)
+    words = describe_settings(unusual)
     return words and f"extracted with {words}"
 
 
@@ -40,7 +40,9 @@ def description_of(entry: Mapping[str, Any], settings: Mapping[str, Any]) -> str
     subject = f"{entry['analysis']} on {entry['corpus']['name']}"
     if "corpus_state" in entry:
         subject += f" ({entry['corpus_state']['texts']:,} texts)"
-    return "; ".join(filter(None, [subject, entry.get("asked"), spelt(settings), unusual_extraction(entry)]))
+    return "; ".join(
+        filter(None, [subject, entry.get("asked"), describe_settings(settings), unusual_extraction(entry)])
+    )
 
 
 def date_of(entry: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from actstore.store.durable import durable_stream, sync_folder
+from actstore.store.io.durable import durable_stream, sync_folder
 
 _ROWS_AT_ONCE = 1 << 19
 _KEYS = b"actstore_keys"  # in a file's footer: the hash of every key that it has rows for

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from actstore.results.ledger import Inputs, Ledger
-from actstore.store.manifest import Manifest
+from actstore.store.corpus.manifest import Manifest
 
 ANALYSED = ""  # the name of the analysed store, among those that test or calibrate
 

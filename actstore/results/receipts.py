@@ -36,7 +36,7 @@ class ReceiptChecker:
         self._finished = cache(folder.finished)
         self._ledger = cache(folder.runs.ledger)
 
-    def all_hold(self, receipts: Iterable[Receipt]) -> bool:
+    def all_current(self, receipts: Iterable[Receipt]) -> bool:
         """Tell whether every one of these results is still whole and current."""
         return all(self._holds(receipt, slot) for receipt in receipts for slot in receipt.keys)
 

@@ -15,7 +15,7 @@ from actstore.results.ledger import SLOT, Inputs, Ledger, named_inputs, run_id, 
 from actstore.results.naming import description_of
 from actstore.results.questions import ANALYSED, Question, starts_with
 from actstore.results.tables import file_of
-from actstore.store.durable import write_durably
+from actstore.store.io.durable import write_durably
 
 RESULTS_VERSION = 2
 RUNS = "runs.json"

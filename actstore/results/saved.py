@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError
-from actstore.store.durable import write_durably
+from actstore.store.io.durable import write_durably
 
 ARRAYS_VERSION = 1
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from actstore.messages import ActstoreError
 from actstore.spreadsheet import as_text, from_text
-from actstore.store.durable import write_durably
+from actstore.store.io.durable import write_durably
 
 SITE = ["run", "corpus", "model", "step", "component", "head", "task"]
 KEY = [*SITE, "probe", "seed", "test"]

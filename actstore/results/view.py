@@ -19,7 +19,7 @@ from actstore.results.measures import TITLES
 from actstore.results.naming import require_one
 from actstore.results.summary import best_row, measure_of, model_correlations, with_comparisons
 from actstore.results.tables import IDENTIFYING, OF_PROBES, PARQUET, SUPERSEDED, typed
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 from actstore.tasks.catalogue import plain_task_name
 
 if TYPE_CHECKING:
@@ -223,7 +223,7 @@ def current_results(results: Results) -> Results:
     return Results(folder, {run: places for run, places in only.items() if places is None or len(places)})
 
 
-def of_run(results: Results, run: str) -> Results:
+def results_of_run(results: Results, run: str) -> Results:
     return Results(results._folder, {run: None if results._only is None else results._only[run]}, results._baselines)
 
 

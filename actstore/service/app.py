@@ -11,12 +11,12 @@ from fastapi.responses import FileResponse, RedirectResponse, Response
 from fastapi.staticfiles import StaticFiles
 
 from actstore.messages import ActstoreError, notify
-from actstore.query.connection import ERROR_KINDS
-from actstore.query.remote import TOKEN_VARIABLE
+from actstore.query.sources.connection import ERROR_KINDS
+from actstore.query.sources.remote import TOKEN_VARIABLE
 from actstore.service import catalogue, findings, searches, slices, tree
 from actstore.service.guard import HEALTH, Guard, Limits, Refusal, is_loopback
 from actstore.service.served import Problem, Served
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 from actstore.version import VERSION
 
 _STATIC = Path(__file__).with_name("static")

@@ -7,7 +7,7 @@ import pandas as pd
 from fastapi import APIRouter
 
 from actstore.corpus.kinds import TEXT, dtype_of
-from actstore.query.segments import look_up_texts
+from actstore.query.selecting.segments import look_up_texts
 from actstore.service.served import Page, ThePage, TheStore
 
 router = APIRouter()

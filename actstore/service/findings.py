@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from actstore.registry import ANALYSES, analysis_named
 from actstore.report.naming import distinct_titles, run_title
-from actstore.results.errors import Errors, bare_mistakes, with_contexts
+from actstore.results.errors import Errors, mistakes_without_contexts, with_contexts
 from actstore.results.tables import PARQUET
 from actstore.results.view import current_results, without_superseded
 from actstore.service.guard import Refusal
@@ -79,7 +79,7 @@ async def mistakes(served: TheStore, asked: Annotated[MistakesAsked, Query()]) -
 
     def analyse() -> tuple[Errors, pd.DataFrame]:
         errors = served.results.errors(**asked.equal)
-        return errors, bare_mistakes(errors)
+        return errors, mistakes_without_contexts(errors)
 
     def find() -> dict[str, Any]:
         errors, wrong = served.remembered(["mistakes", asked.equal], analyse)

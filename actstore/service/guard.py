@@ -10,7 +10,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from actstore.query.remote import TOKEN_VARIABLE
+from actstore.query.sources.remote import TOKEN_VARIABLE
 
 HEALTH = "/v1/health"
 STALL_SECONDS = 60

@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from actstore.compute.cluster import Cluster
 from actstore.messages import ActstoreError, format_bytes
 from actstore.probes.saved import SavedProbe, probe_in, stored_model
-from actstore.probes.searching import Sought
-from actstore.query.contexts import in_context, pieces, text_strings
-from actstore.query.remote import MAX_HITS, MAX_QUERIES, MAX_SEARCH_BYTES
-from actstore.query.search import Question, Search
-from actstore.query.source import Source
+from actstore.probes.searching import SearchQuery
+from actstore.query.searching.contexts import context_pieces, in_context, text_strings
+from actstore.query.searching.search import Search, SearchOptions
+from actstore.query.sources.base import StoreSource
+from actstore.query.sources.remote import MAX_HITS, MAX_QUERIES, MAX_SEARCH_BYTES
 from actstore.service.findings import Filters
 from actstore.service.guard import Refusal
 from actstore.service.served import MAX_WHERE_CHARACTERS, Paging, Served, TheStore, body_of, records
@@ -53,7 +53,7 @@ async def search(served: TheStore, request: Request) -> dict[str, list[Any]]:
             asked = SearchAsked.model_validate_json(body)
         except ValidationError as error:
             raise RequestValidationError([{**e, "loc": ("body", *e["loc"][:1])} for e in error.errors()[:5]]) from error
-        prepared = Search(served.source.now(), Question(**asked.model_dump(exclude={"directions"})))
+        prepared = Search(served.source.now(), SearchOptions(**asked.model_dump(exclude={"directions"})))
         return {
             str(name): column.tolist() for name, column in run_within_limits(served, prepared, asked.directions).items()
         }
@@ -84,17 +84,17 @@ async def contexts(served: TheStore, asked: Annotated[ContextsAsked, Query()]) -
     def find() -> dict[str, Any]:
         source, by = served.source.now(), "dot" if asked.like is None else "cosine"
         site = asked.model, asked.component or "resid", asked.layer, asked.head or None
-        question = Question(*site, asked.unit, asked.pool, asked.where, asked.k, by, "both")
+        question = SearchOptions(*site, asked.unit, asked.pool, asked.where, asked.k, by, "both")
         about: dict[str, Any] = {}
         if asked.like is not None:
-            sought = Sought.neighbours(source, question, asked.like)
+            sought = SearchQuery.neighbours(source, question, asked.like)
         elif asked.dim is not None:
-            sought = Sought.dimension(source, question, asked.dim)
+            sought = SearchQuery.dimension(source, question, asked.dim)
         else:
             probe = _saved_probe(served, asked)
             labels = probe.record.labels
             label = asked.label or probe.record.positive or next(iter(labels), None)
-            sought = Sought.probe(source, question, probe, label)
+            sought = SearchQuery.probe(source, question, probe, label)
             about = {"kind": probe.record.kind, "labels": labels, "label": label}
             about["index"] = labels.index(str(label)) if labels else 0
         prepared = sought.search
@@ -153,9 +153,9 @@ def _saved_probe(served: Served, asked: Filters) -> SavedProbe:
     return probe_in(served.results, "best" if asked.layer is None else asked.layer, equal)
 
 
-def _with_pieces(source: Source, found: pd.DataFrame, unit: str) -> pd.DataFrame:
+def _with_pieces(source: StoreSource, found: pd.DataFrame, unit: str) -> pd.DataFrame:
     offsets = found[[] if unit == "text" else ["start", "end"]].to_numpy(float)
-    return found.assign(pieces=list(map(pieces, text_strings(source, found["text"].to_numpy()), offsets)))
+    return found.assign(pieces=list(map(context_pieces, text_strings(source, found["text"].to_numpy()), offsets)))
 
 
 def run_within_limits(served: Served, prepared: Search, directions: Any) -> pd.DataFrame:

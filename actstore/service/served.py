@@ -14,15 +14,15 @@ from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
 
 from actstore.compute.cores import usable_cores
-from actstore.compute.recent import Recent
+from actstore.compute.recent import RecentCache
 from actstore.messages import ActstoreError, DamagedStoreError
-from actstore.query.source import FileSource
+from actstore.query.sources.base import FileSource
 from actstore.query.store import Store
 from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import digest
 from actstore.results.view import Results
 from actstore.service.guard import Limits, Load, Refusal
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 T = TypeVar("T")
 MAX_PAGE_ROWS, MAX_WHERE_CHARACTERS = 10_000, 10_000
@@ -58,7 +58,7 @@ class Served:
     def __init__(self, store: Location, results: Location | None, limits: Limits) -> None:
         self.source, self.limits = FileSource(store), limits
         self.store, self.load = Store(self.source), Load()
-        self._answers = Recent(_MOST_REMEMBERED)
+        self._answers = RecentCache(_MOST_REMEMBERED)
         self._folder = None if results is None else ResultsFolder(results)
         self._threads: anyio.CapacityLimiter | None = None
         if self._folder and not self._folder.exists:

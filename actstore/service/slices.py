@@ -11,19 +11,19 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from actstore.compute.buffers import Buffers
+from actstore.compute.buffers import BufferPool
 from actstore.groups import Groups, blocks
 from actstore.messages import ActstoreError, format_bytes
-from actstore.query import streaming
-from actstore.query.contexts import text_strings
-from actstore.query.projection import project
-from actstore.query.remote import MAX_ROWS_PER_REQUEST
-from actstore.query.selection import choose_layers
+from actstore.query.arrays import streaming
+from actstore.query.arrays.projection import project
+from actstore.query.searching.contexts import text_strings
+from actstore.query.selecting.selection import choose_layers
+from actstore.query.sources.remote import MAX_ROWS_PER_REQUEST
 from actstore.service.guard import Refusal
 from actstore.service.served import MAX_WHERE_CHARACTERS, Page, Paging, Served, TheStore, body_of, records
 
 router = APIRouter()
-_buffers = Buffers()
+_buffers = BufferPool()
 MAX_POINTS, _CLASSES = 5000, 13
 _Pool = Literal["last", "first", "mean", "max", "sum"]
 _ARROW = "application/vnd.apache.arrow.stream"

@@ -11,9 +11,9 @@ from fastapi.responses import JSONResponse, Response
 from actstore.groups import blocks
 from actstore.service.guard import Refusal
 from actstore.service.served import Served, TheStore
-from actstore.store.durable import PARTIAL_SUFFIX
-from actstore.store.files import Files
-from actstore.store.ranges import Stretch
+from actstore.store.io.durable import PARTIAL_SUFFIX
+from actstore.store.io.files import Files
+from actstore.store.io.ranges import ByteRange
 
 router = APIRouter()
 _PATH = re.compile(r"zarr\.json|(corpus|models)(/\w[\w.@+\[\]-]{0,200}){1,8}", re.ASCII)
@@ -87,4 +87,4 @@ def _size(served: Served, path: str) -> int:
 def _pieces(files: Files, path: str, start: int, stop: int, block_bytes: int) -> Iterator[bytes]:
     with files.open(path) as opened:
         for part in blocks(stop - start, block_bytes):
-            yield next(opened.read([Stretch(start + part.start, part.stop - part.start)])).tobytes()
+            yield next(opened.read([ByteRange(start + part.start, part.stop - part.start)])).tobytes()

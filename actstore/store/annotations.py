@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from actstore.corpus.formats.rows import plain_heading
-from actstore.corpus.load import Data, Reading, read_data
+from actstore.corpus.load import Data, ParsedData, read_data
 from actstore.corpus.settings import FileSettings
-from actstore.corpus.tables import OF_READING, REPLY_ID, TOKEN_IDS, WORD_COLUMNS, Corpus, with_columns
+from actstore.corpus.tables import MODEL_INPUT_TABLES, REPLY_ID, TOKEN_IDS, WORD_COLUMNS, Corpus, with_columns
 from actstore.corpus.transfer import SentenceFinder, has_reply_id_of, transfer_by_id
 from actstore.messages import notify
-from actstore.store.files import Files, Location
-from actstore.store.incoming import staging_for
-from actstore.store.locks import corpus_lock
-from actstore.store.manifest import SPANS, Manifest, Needed
+from actstore.store.corpus.manifest import SPANS, Manifest, Needed
+from actstore.store.corpus.relabelling import Concerned
+from actstore.store.corpus.root import read_manifest, write_manifest
+from actstore.store.corpus.staging import staging_for
+from actstore.store.io.files import Files, Location
+from actstore.store.io.locks import corpus_lock
 from actstore.store.merging import merge_small_segments
-from actstore.store.relabelling import Concerned
-from actstore.store.root import read_manifest, write_manifest
 
 _OF_SENTENCES = ("split", "sent_id", "document", "sentence")  # the columns that sentences are matched by
 
@@ -58,7 +58,7 @@ def annotate(
         if by_reply_id and reading.corpus is not None:
             labelled = transfer_by_id(stored, reading.corpus, replace, with_splits=not reading.has_named_splits)
         else:
-            labelled = reading.added_to(stored, replace)
+            labelled = reading.merge_into(stored, replace)
         texts, words, spans = _all_changes(stored, labelled, announce=True)
         if texts or words or spans:
             changes = Corpus(stored.name, labelled.texts[list(texts)], labelled.words[list(words)], spans)
@@ -71,13 +71,13 @@ def annotate(
     merge_small_segments(files)
 
 
-def _concerned(files: Files, manifest: Manifest, reading: Reading, by_reply_id: bool) -> Concerned:
+def _concerned(files: Files, manifest: Manifest, reading: ParsedData, by_reply_id: bool) -> Concerned:
     """Read the texts that the data may be about, with the columns and spans that it may change."""
     given = reading.corpus
     span_names = {stand_off.task for stand_off in reading.stand_offs}
     columns = set(_OF_SENTENCES)
     if given is not None:
-        span_names |= set(given.spans) - set(OF_READING)
+        span_names |= set(given.spans) - set(MODEL_INPUT_TABLES)
         columns |= {*given.texts, *given.words}
     for name in span_names:
         columns |= set(manifest.kinds.get(SPANS + name, ()))  # those of targets are copied to their words

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from actstore.messages import DamagedStoreError, UnfinishedStoreError
-from actstore.store.files import Files
-from actstore.store.locks import corpus_lock
-from actstore.store.plan import MODEL_TABLES, read_plan, stored_labels
-from actstore.store.root import read_manifest
-from actstore.store.tables import MERGED_FOLDER, SegmentedTable
+from actstore.store.activations.plan import MODEL_TABLES, read_plan, stored_labels
+from actstore.store.corpus.root import read_manifest
+from actstore.store.corpus.tables import MERGED_FOLDER, SegmentedTable
+from actstore.store.io.files import Files
+from actstore.store.io.locks import corpus_lock
 
 
 def merge_small_segments(files: Files) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from zarr.abc.codec import ArrayBytesCodec
 
-from actstore.store.chunks import decode_sparse, encode_sparse
+from actstore.store.activations.chunks import decode_sparse, encode_sparse
 
 NAME = "actstore.csr"
 

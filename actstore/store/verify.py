@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from actstore.compute.progress import progress_bar
 from actstore.messages import DamagedStoreError, UnfinishedStoreError
-from actstore.store.files import Files, Location
-from actstore.store.locks import model_lock
-from actstore.store.manifest import Manifest
+from actstore.store.activations.plan import ModelPlan, read_plan, stored_labels
+from actstore.store.activations.records import PartitionRecord, planned_points, read_record, with_rows, write_record
+from actstore.store.activations.shards import Shard
+from actstore.store.corpus.manifest import Manifest
+from actstore.store.corpus.root import read_identity, read_manifest
+from actstore.store.io.files import Files, Location
+from actstore.store.io.locks import model_lock
 from actstore.store.merging import damaged_merged_files
-from actstore.store.plan import ModelPlan, read_plan, stored_labels
-from actstore.store.records import PartitionRecord, planned_points, read_record, with_rows, write_record
-from actstore.store.root import read_identity, read_manifest
-from actstore.store.shards import Shard
 from actstore.store.zarr_tree import has_file, render_tree
 
 

@@ -9,17 +9,25 @@ import pandas as pd
 from actstore.compute.checksums import checksum
 from actstore.corpus.tables import MESSAGE_PART, same_values
 from actstore.messages import ActstoreError, require_choice
-from actstore.store.files import Files, Location, encode_table
-from actstore.store.locks import corpus_lock, model_lock
-from actstore.store.manifest import Manifest
+from actstore.store.activations.plan import (
+    Component,
+    ModelPlan,
+    ModelSegment,
+    Recipe,
+    as_flags,
+    read_plan,
+    stored_labels,
+)
+from actstore.store.activations.records import read_record_or_nothing, record_path, write_record
+from actstore.store.corpus.manifest import Manifest
+from actstore.store.corpus.root import FORMAT_VERSION, raise_format, read_identity, read_root
+from actstore.store.io.files import Files, Location, encode_table
+from actstore.store.io.locks import corpus_lock, model_lock
 from actstore.store.merging import merge_small_segments
-from actstore.store.plan import Component, ModelPlan, ModelSegment, Recipe, as_flags, read_plan, stored_labels
-from actstore.store.records import read_record_or_nothing, record_path, write_record
-from actstore.store.root import FORMAT_VERSION, raise_format, read_identity, read_root
 from actstore.store.zarr_tree import write_tree
 
 ORDINARY = "ordinary"  # the table of rows that `batches` gives by default, which spares reading any other
-Tables = Mapping[str, pd.DataFrame]
+ModelTables = Mapping[str, pd.DataFrame]
 
 
 def stored_plan(files: Files, label: str) -> ModelPlan | None:
@@ -30,7 +38,9 @@ def stored_plan(files: Files, label: str) -> ModelPlan | None:
     return plan if any(read_record_or_nothing(files, plan, number) for number in _recorded(files, plan)) else None
 
 
-def with_segment(files: Files, plan: ModelPlan, index: int, tables: Tables, corpus: str, read_from: str) -> ModelPlan:
+def with_segment(
+    files: Files, plan: ModelPlan, index: int, tables: ModelTables, corpus: str, read_from: str
+) -> ModelPlan:
     """Write a segment's tables where they are missing. The plan that vouches for them is still to be saved."""
     known = plan.segments[index].tables if index < len(plan.segments) else {}
     checksums = dict(known)
@@ -71,7 +81,7 @@ def drop_later_segments(files: Files, plan: ModelPlan, manifest: Manifest) -> No
     plan.save(files)
 
 
-def has_tables(files: Files, plan: ModelPlan, index: int, tables: Tables) -> bool:
+def has_tables(files: Files, plan: ModelPlan, index: int, tables: ModelTables) -> bool:
     """Whether these are the tables that a segment was made with. A lost one is known by its checksum alone."""
 
     def is_stored(name: str, table: pd.DataFrame) -> bool:
@@ -106,7 +116,7 @@ def recipe_differences(stored: Recipe, given: Recipe) -> str:
     return "; ".join(f"{name.replace('_', '-')} is {old}, not {new}" for (name, old), new in pairs if old != new)
 
 
-def label_taken(files: Files, label: str, what: str) -> ActstoreError:
+def label_taken_error(files: Files, label: str, what: str) -> ActstoreError:
     return ActstoreError(
         f"{files.location} already holds {label} with {what}. Store this one under another --name, "
         f"or first run `actstore remove {files.location} --model {label}`."

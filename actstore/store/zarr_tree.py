@@ -12,12 +12,12 @@ import pandas as pd
 from actstore.corpus.tables import shifted
 from actstore.groups import blocks
 from actstore.messages import DamagedStoreError
-from actstore.store import packing
-from actstore.store.chunks import BLOSC
-from actstore.store.files import Files
-from actstore.store.manifest import Manifest
-from actstore.store.plan import Component, ModelPlan
-from actstore.store.root import read_manifest
+from actstore.store.activations import packing
+from actstore.store.activations.chunks import BLOSC
+from actstore.store.activations.plan import Component, ModelPlan
+from actstore.store.corpus.manifest import Manifest
+from actstore.store.corpus.root import read_manifest
+from actstore.store.io.files import Files
 
 _MOST_CHUNK_ROWS = 1 << 22
 _GROWING_CHUNK_ROWS = 1 << 17  # an append writes the last one again

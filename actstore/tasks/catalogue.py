@@ -8,7 +8,7 @@ import numpy as np
 
 from actstore.corpus.tables import (
     EDGES,
-    OF_READING,
+    MODEL_INPUT_TABLES,
     PROMPT_ID,
     RANGE_COLUMNS,
     REPLY_ID,
@@ -109,7 +109,7 @@ def available_tasks(corpus: Corpus) -> dict[str, Definition]:
             for column in table:
                 if column not in _NOT_LABELS:
                     tasks[column] = Definition(partial(_targets, table=name, column=column), spans=[name])
-        elif name not in OF_READING:
+        elif name not in MODEL_INPUT_TABLES:
             tasks[name] = Definition(partial(_spans, name=name), spans=[name])
             if name in ("srl", "spr", EDGES) and "start2" in table:
                 tasks[f"{name}:argument"] = Definition(partial(_argument_alone, name=name), spans=[name])

@@ -10,9 +10,9 @@ from actstore.analysis.driver import run_analysis
 from actstore.corpus.datafile import DataFile
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError
-from actstore.probes.analyses.analogies import WORDS, Analogies, Vocabulary
+from actstore.probes.analyses.analogies import WORDS, Analogies, EmbeddingModel
 from actstore.results.view import Results
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 if TYPE_CHECKING:
     from actstore.models.sources import ModelSource
@@ -41,14 +41,14 @@ def rank_analogies(
     return run_analysis(lambda: Analogies(analogies, corpus, models), out)
 
 
-def _vocabulary(source: "ModelSource") -> Vocabulary:
+def _vocabulary(source: "ModelSource") -> EmbeddingModel:
     """A checkpoint is known by its files, so that it need not be loaded. A loaded model is known by its values."""
     from actstore.models.opening import input_embeddings
 
     stamp = source.origin()["stamp"] or hashlib.sha256(input_embeddings(source).tobytes()).hexdigest()[:32]
     identity = {"stamp": stamp, "tokenizer": source.tokenizer_digest}
     source.forget_tokenizer()
-    return Vocabulary(source.label, source.step, identity, lambda: (input_embeddings(source), source.tokenizer))
+    return EmbeddingModel(source.label, source.step, identity, lambda: (input_embeddings(source), source.tokenizer))
 
 
 def _read(file: DataFile) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from actstore.extract.run import extract_activations
 from actstore.messages import notify
 from actstore.probes import Results, fit_pca, fit_probes, open_results
 from actstore.results.view import current_results
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 
 def run_demo(out: Location = "actstore-demo") -> Results:

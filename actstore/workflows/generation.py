@@ -17,16 +17,16 @@ from actstore.extract.models import Models
 from actstore.extract.run import DEFAULT_STORE, plan_extraction, run_extraction
 from actstore.messages import ActstoreError, DamagedStoreError, notify, without_repeated_notices
 from actstore.query.store import Store, open_store
-from actstore.store.files import Files, Location
-from actstore.store.incoming import staging_for
-from actstore.store.locks import replies_lock
-from actstore.store.plan import stored_labels
-from actstore.store.root import REPLIES, require_store_or_nothing
+from actstore.store.activations.plan import stored_labels
+from actstore.store.corpus.root import REPLIES, require_store_or_nothing
+from actstore.store.corpus.staging import staging_for
+from actstore.store.io.files import Files, Location
+from actstore.store.io.locks import replies_lock
 from actstore.workflows.generation_settings import GenerateSettings
 
 if TYPE_CHECKING:
     from actstore.extract.planning import ExtractionPlan
-    from actstore.models.generating import Reply, Request
+    from actstore.models.running.generating import GenerationRequest, Reply
 
 _REHEARSED = 64
 _WRITTEN_AGAIN = 4
@@ -104,9 +104,9 @@ class _Generation:
             if not self._files.sizes_under(REPLIES):
                 self._files.delete(REPLIES)
 
-    def rehearse(self, requests: list[Request]) -> tuple[ExtractionPlan, Estimate]:
+    def rehearse(self, requests: list[GenerationRequest]) -> tuple[ExtractionPlan, Estimate]:
         """Plans with stand-in replies, so that whatever extraction would refuse is refused before any is written."""
-        from actstore.models.generating import Reply
+        from actstore.models.running.generating import Reply
 
         word = self._source.tokenizer(" a", add_special_tokens=False)["input_ids"][-1]
         stand_in = Reply([word] * self._settings.max_new_tokens, "length")
@@ -172,22 +172,22 @@ class _Generation:
 
     def _writer(self, plan: ExtractionPlan) -> _Writer:
         """Load the model, and learn its fingerprint."""
-        from actstore.extract.execution import try_plan
-        from actstore.models.generating import Sampling, generate_batches, in_batches
+        from actstore.extract.execution import run_plan_trial
+        from actstore.models.running.generating import Sampling, batch_requests, generate_batches
 
         source, files, settings = self._source, self._files, self._settings
         source.compute_dtype = plan.memory.compute_dtype
-        model = self._models.open(source, plan.demand, plan.memory, files)
-        trial = try_plan(plan, model)
+        model = self._models.open(source, plan.workload, plan.memory, files)
+        trial = run_plan_trial(plan, model)
         self._fingerprint = trial.identity.fingerprints[0]
         behaviour = trial.identity.fingerprints[0], source.origin()["stamp"] or trial.identity.sketches
         changes = trial.allowed_batching.changes
         drawing = settings.max_new_tokens, settings.temperature, settings.top_p
         sampling = Sampling(*drawing, source.tokenizer.eos_token_id, changes)
-        batching = model.batching(trial, plan.held_bytes_per_token)
+        batching = model.batching(trial, plan.buffer_bytes_per_token)
 
-        def write(requests: list[Request], receive: Callable[[dict[str, Reply]], None]) -> None:
-            batches = in_batches(requests, settings.max_new_tokens, batching, model.cluster.n_workers)
+        def write(requests: list[GenerationRequest], receive: Callable[[dict[str, Reply]], None]) -> None:
+            batches = batch_requests(requests, settings.max_new_tokens, batching, model.cluster.n_workers)
             model.engine.work_through(partial(generate_batches, sampling, batching), batches, receive)
 
         return _Writer(write, f"{REPLIES}/{stable_id('m', behaviour, source.compute_dtype)}")
@@ -213,7 +213,7 @@ class _Generation:
 
     def _kept_replies(self, folder: str) -> tuple[dict[str, Reply], list[str]]:
         """Read the missing replies that an interrupted command kept, and name the files that hold no others."""
-        from actstore.models.generating import Reply
+        from actstore.models.running.generating import Reply
 
         wanted = {request.key for request in self.missing}
         replies: dict[str, Reply] = {}
@@ -233,5 +233,7 @@ class _Generation:
 class _Writer(NamedTuple):
     """A loaded model that is ready to write replies."""
 
-    write: Callable[[list[Request], Callable[[dict[str, Reply]], None]], None]  # hands each batch to a receiver
+    write: Callable[
+        [list[GenerationRequest], Callable[[dict[str, Reply]], None]], None
+    ]  # hands each batch to a receiver
     folder: str  # where the batches of this very model are kept

@@ -15,7 +15,7 @@ from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import Receipt, model_in
 from actstore.results.receipts import ReceiptChecker
 from actstore.results.view import without_superseded
-from actstore.store.durable import write_durably
+from actstore.store.io.durable import write_durably
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Journal:
         if "receipts" not in entry:
             return self._has_rows_of_earlier_release(milestone)
         receipts = [Receipt(**receipt) for receipt in entry["receipts"]]
-        return entry["revisions"] == milestone.revisions and self._checker.all_hold(receipts)
+        return entry["revisions"] == milestone.revisions and self._checker.all_current(receipts)
 
     def add(self, milestones: Sequence[Milestone], receipts: Sequence[Receipt] = ()) -> None:
         """Record that these steps gave the results of these receipts."""

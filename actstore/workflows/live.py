@@ -12,24 +12,24 @@ from actstore.corpus.tables import TURNS, Corpus
 from actstore.extract.settings import ExtractSettings
 from actstore.groups import Groups
 from actstore.messages import ActstoreError
-from actstore.models.capacity import Demand
-from actstore.models.engines import Report
-from actstore.models.gathering import Parcel, RowFormat, gather_in_memory
+from actstore.models.checking.trial import require_fitted_on
 from actstore.models.loaded import LoadedModel
+from actstore.models.memory.capacity import Workload
 from actstore.models.opening import open_model
+from actstore.models.running.engines import OnResult
+from actstore.models.running.gathering import RowFormat, RowRequest, gather_in_memory
 from actstore.models.sources import ModelSource
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window, Windows
-from actstore.models.trial import require_fitted_on
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.saved import SavedProbe
 from actstore.probes.using.tables import Scoring
-from actstore.query.features import HeldRows, LayerFeatures, Subset
-from actstore.query.segments import Tables
-from actstore.query.selection import HeadChoice
-from actstore.query.source import PoolingLayer
-from actstore.store.plan import ModelPlan
-from actstore.store.provenance import Provenance
+from actstore.query.reading.features import InMemoryRows, LayerFeatures, Subset
+from actstore.query.selecting.segments import Tables
+from actstore.query.selecting.selection import HeadChoice
+from actstore.query.sources.base import PoolingLayer
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.activations.provenance import Provenance
 from actstore.tasks.examples import Examples
 
 _HELD_BYTES = 256 << 20
@@ -76,8 +76,8 @@ class _Piece:
 def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
     about, component = probe.record, probe.record.component
     results: list[tuple[np.ndarray, Prediction]] = []
-    demand = Demand(source.architecture.width, int(windows.lengths.max()), may_change_dtype=False)
-    with open_model(source, demand) as model:
+    workload = Workload(source.architecture.width, int(windows.lengths.max()), may_change_dtype=False)
+    with open_model(source, workload) as model:
         trial = model.run_trial(windows, subset.parts[0].rows.members[:1], components=[component], layers=about.layers)
         require_fitted_on(source, trial.identity, probe.record)
         row_format = RowFormat(None, trial.widths, {component: about.dtype})
@@ -117,14 +117,15 @@ def _predict_pieces(
     batching: Batching,
     model: LoadedModel,
     pieces: Iterable[_Piece],
-    report: Report,
+    report: OnResult,
 ) -> None:
     points = [(probe.record.component, layer) for layer in probe.record.layers]
     for piece in pieces:
         values = gather_in_memory(
-            model, piece.windows, Parcel(0, points, Groups.of_singles(piece.tokens)), row_format, batching
+            model, piece.windows, RowRequest(0, points, Groups.of_singles(piece.tokens)), row_format, batching
         )
         layers = [
-            LayerFeatures(point[1], [PoolingLayer(HeldRows(piece.tokens, values[point]))], heads) for point in points
+            LayerFeatures(point[1], [PoolingLayer(InMemoryRows(piece.tokens, values[point]))], heads)
+            for point in points
         ]
         report((piece.examples, probe.predict(layers, piece.subset)))

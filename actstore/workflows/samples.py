@@ -21,10 +21,10 @@ from actstore.corpus.tables import (
 from actstore.groups import Groups
 from actstore.messages import ActstoreError
 from actstore.models.edits import EDITED, filters_of
-from actstore.models.generating import Reply, Request
+from actstore.models.running.generating import GenerationRequest, Reply
 from actstore.models.sources import ModelSource
-from actstore.query.units import with_edited_tokens
-from actstore.query.where import parse_where
+from actstore.query.selecting.units import with_edited_tokens
+from actstore.query.selecting.where import parse_where
 from actstore.workflows.generation_settings import GenerateSettings
 
 _OWN_COLUMNS = (REPLY_ID, PROMPT_ID, "sample", "stop_reason", "generated_by", GENERATED)
@@ -47,7 +47,9 @@ class Samples:
         for number, (of_prompt, edited) in enumerate(zip(self._prompt_ids, self._edited_tokens(), strict=True)):
             seen[asked := stable_id("", of_prompt, number % settings.samples, seed)] += 1
             key = stable_id("r", asked, seen[asked], source.label, drawing)
-            self.requests.append(Request(key, of_prompt, int(stable_id("", asked, seen[asked]), 16) >> 1, edited))
+            self.requests.append(
+                GenerationRequest(key, of_prompt, int(stable_id("", asked, seen[asked]), 16) >> 1, edited)
+            )
 
     def reply_ids(self, fingerprint: str) -> dict[str, str]:
         """By request, the id of its reply from the model with this fingerprint, which covers weights and edits."""

@@ -10,23 +10,23 @@ from typing import Any
 import pandas as pd
 
 from actstore.corpus.load import Data, read_corpus_as, shaped
-from actstore.corpus.segmenting import with_words_split
 from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import PAIRS, TURNS, Corpus
+from actstore.corpus.word_splitting import with_words_split
 from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.records import ProbeRecord
-from actstore.probes.saved import SavedProbe, load_probe, predicting_from, settings_of_model, stored_model
+from actstore.probes.saved import SavedProbe, load_probe, make_predictor, model_settings_for, stored_model
 from actstore.probes.using.tables import Scoring
-from actstore.query.segments import SegmentTables
-from actstore.query.source import Source
+from actstore.query.selecting.segments import SegmentTables
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import StoreSource
 from actstore.query.store import Store, source_of
-from actstore.query.where import parse_where
 from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.results.folder import require_no_result_at
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 
 def score(
@@ -81,7 +81,7 @@ def score(
         tables = SegmentTables.for_model(source, plan, parse_where(plan.recipe.where, where))
         corpus = tables.corpus()
         _require_same_kind_of_text(about, corpus)
-        table = scoring.table(tables, plan, scoring.examples_in(corpus), predicting_from(results, source, plan))
+        table = scoring.table(tables, plan, scoring.examples_in(corpus), make_predictor(results, source, plan))
     else:
         corpus, table = _score_new_text(results, data, scoring, model, settings)
     notify(f"Scored with {about.probe} for {about.task} on {about.model}, layer {about.layer}.")
@@ -95,7 +95,7 @@ def _score_new_text(
 ) -> tuple[Corpus, pd.DataFrame]:
     about, tokenizer, adapter = probe.record, settings.pop("tokenizer", None), settings.pop("adapter", None)
     taken: dict[str, Any] = {"components": about.component, "layers": about.layers, "dtype": about.dtype}
-    taken |= settings_of_model(about, model, adapter)
+    taken |= model_settings_for(about, model, adapter)
     fixed = sorted(taken.keys() & settings.keys())
     if fixed:
         raise ActstoreError(f"A probe reads new text as it read its own, so leave out {', '.join(fixed)}.")
@@ -112,7 +112,7 @@ def _score_new_text(
     return corpus, score_live(probe, models.sources[0], options, examples, scoring)
 
 
-def _store_in(data: Data) -> Source | None:
+def _store_in(data: Data) -> StoreSource | None:
     location = data[0] if isinstance(data, list) and len(data) == 1 else data
     if isinstance(location, str | os.PathLike):
         is_url = re.fullmatch(r"\w+://\S+", os.fspath(location)) and isinstance(data, str | os.PathLike)

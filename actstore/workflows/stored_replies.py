@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from actstore.corpus.replies import parse_ids
 from actstore.corpus.tables import REPLY_ID, TOKEN_IDS
-from actstore.models.generating import Reply
-from actstore.store.files import Files
-from actstore.store.root import CORPUS_MANIFEST, read_manifest
+from actstore.models.running.generating import Reply
+from actstore.store.corpus.root import CORPUS_MANIFEST, read_manifest
+from actstore.store.io.files import Files
 from actstore.store.writer import stored_plan
 from actstore.workflows.samples import Samples
 

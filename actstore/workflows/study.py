@@ -15,16 +15,16 @@ from actstore.corpus.tables import digest_of
 from actstore.extract.estimate import Estimate
 from actstore.extract.run import estimate_extraction, extract_activations
 from actstore.messages import ActstoreError, format_bytes, notify
-from actstore.models.checkpoints import find_checkpoints
-from actstore.models.names import stored_label
+from actstore.models.finding.checkpoints import find_checkpoints
+from actstore.models.finding.names import stored_label
 from actstore.models.settings import ModelSettings
 from actstore.query.store import source_of
 from actstore.registry import analyse
 from actstore.results.folder import REPORT, ResultsFolder
 from actstore.results.ledger import Receipt
 from actstore.results.receipts import collecting_receipts
-from actstore.store.files import Files, Location
-from actstore.store.plan import stored_labels
+from actstore.store.activations.plan import stored_labels
+from actstore.store.io.files import Files, Location
 from actstore.store.writer import remove_model
 from actstore.workflows.analogies import rank_analogies
 from actstore.workflows.journal import Journal, Milestone, key_of

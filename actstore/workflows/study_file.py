@@ -18,7 +18,7 @@ from actstore.corpus.settings import CorpusSettings
 from actstore.corpus.tables import Corpus
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.models.names import check_label
+from actstore.models.finding.names import check_label
 from actstore.models.settings import ModelSettings
 from actstore.options import parse_names
 from actstore.registry import ANALYSES, analysis_named
@@ -114,7 +114,7 @@ def _corpus(name: str, table: dict[str, Any], folder: Path) -> Corpus | None:
         raise ActstoreError(f"the environment variable {unset[1]} is not set.")
     corpus = shaped(read_corpus_as(data, settings), settings.context, settings.limit)
     for file in _listed(table.get("annotations", [])):
-        corpus = read_data(_located(file, folder), settings).added_to(corpus, overwrite=False)
+        corpus = read_data(_located(file, folder), settings).merge_into(corpus, overwrite=False)
     return replace(corpus, name=name)
 
 

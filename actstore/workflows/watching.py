@@ -13,16 +13,16 @@ from transformers import StoppingCriteriaList
 
 from actstore.messages import ActstoreError
 from actstore.models.backends.hooks import HookRunner
-from actstore.models.capacity import Demand
-from actstore.models.generating import end_ids
+from actstore.models.checking.trial import require_fitted_on
+from actstore.models.memory.capacity import Workload
 from actstore.models.opening import IN_THIS_PROCESS, open_model
+from actstore.models.running.generating import end_ids
 from actstore.models.settings import ModelSettings
 from actstore.models.sources import CallersModel
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Windows
-from actstore.models.trial import require_fitted_on
 from actstore.points import COMPONENTS, Point
-from actstore.probes.saved import SavedProbe, scores_of_rows
+from actstore.probes.saved import SavedProbe, score_vectors
 from actstore.workflows.live import heads_named
 
 _TRIAL_IDS = np.arange(5, 17)
@@ -52,14 +52,14 @@ def prove_probes(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) -> tu
         about.require_compute_dtype(source.compute_dtype)
     trial_ids = _TRIAL_IDS % source.vocabulary.size
     windows = Windows(pd.DataFrame({"text": 0, "token_id": trial_ids, "special": False}), source.max_length, True)
-    with open_model(source, Demand(source.architecture.width, 0), cluster=IN_THIS_PROCESS) as opened:
+    with open_model(source, Workload(source.architecture.width, 0), cluster=IN_THIS_PROCESS) as opened:
         trial = opened.run_trial(windows, np.arange(1), points=[point for own in points for point in own])
         runner: Any = opened.engine.call(lambda loaded: loaded.runner)
     for probe in probes:
         require_fitted_on(source, trial.identity, probe.record)
     heads = (heads_named(about.head, trial.heads) for about in abouts)
     return runner, [
-        Scorer(own, partial(scores_of_rows, probe, next(heads))) for own, probe in zip(points, probes, strict=True)
+        Scorer(own, partial(score_vectors, probe, next(heads))) for own, probe in zip(points, probes, strict=True)
     ]
 
 

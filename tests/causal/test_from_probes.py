@@ -14,7 +14,7 @@ from actstore.causal.saved import intervene_with_saved
 from actstore.cli import main
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
-from actstore.models import loading
+from actstore.models.weights import loading
 from actstore.probes import fit_eraser, fit_probes, load_probe, open_results
 from actstore.registry import analyse
 from actstore.workflows import run_study

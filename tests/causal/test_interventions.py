@@ -9,7 +9,8 @@ from transformers import AutoModel
 from actstore import ActstoreError
 from actstore.causal import Ablate, Add, Erase, Remove, intervene
 from actstore.extract import extract_activations
-from actstore.models import loading, neighbours
+from actstore.models.checking import neighbours
+from actstore.models.weights import loading
 from actstore.probes import compare, open_results
 from actstore.probes.erasers import Eraser
 from tests.support.editing import Hooked

@@ -14,12 +14,12 @@ from actstore import ActstoreError
 from actstore.cli import main
 from actstore.compute import memory, nvidia
 from actstore.compute.arrays import array_backend
-from actstore.compute.buffers import Buffers
+from actstore.compute.buffers import BufferPool
 from actstore.compute.widening import converted
 from actstore.extract import add_activations
 from actstore.probes import fit_pca, fit_probes
 from actstore.probes.methods import logistic, ridge
-from actstore.store.reader import LayerReader
+from actstore.store.activations.reader import LayerReader
 from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes
 
@@ -216,7 +216,7 @@ def test_slurms_limit_holds(variables, monkeypatch):
 
 
 def test_a_buffer_is_used_again_only_when_no_view_of_it_is_left():
-    buffers = Buffers()
+    buffers = BufferPool()
     view = buffers.empty((4, 8), np.float32)[1:, ::2].T
     address = view.base.ctypes.data
     other = buffers.empty((4, 8), np.float32)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actstore.corpus import load_corpus
-from actstore.corpus.segmenting import WordRules, with_words_split
+from actstore.corpus.word_splitting import WordRules, with_words_split
 from actstore.probes import fit_probes
 from actstore.workflows import score
 

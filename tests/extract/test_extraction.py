@@ -15,7 +15,7 @@ from actstore.extract import add_activations, estimate_extraction, extract_activ
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window
-from actstore.store.partitions import PartitionWriter
+from actstore.store.activations.partitions import PartitionWriter
 from tests.support.data import snapshot
 from tests.support.models import WIDTH, byte_level_tokenizer, relative_error, save_tiny, tiny_model
 

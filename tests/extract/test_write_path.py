@@ -13,22 +13,24 @@ from torch.utils._pytree import tree_leaves
 from actstore import ActstoreError, open_store
 from actstore.corpus import SAMPLE
 from actstore.extract import estimate_extraction, execution, extract_activations
+from actstore.extract.partition_groups import PartitionGroups
 from actstore.extract.planning import ExtractionPlan
-from actstore.extract.stretches import Stretches
 from actstore.extract.writing import RowEncoder
 from actstore.groups import Groups
-from actstore.models import gathering
-from actstore.models.architecture import Architecture
 from actstore.models.backends.hooks import HookRunner
-from actstore.models.gathering import Parcel, RowFormat, gather_rows
 from actstore.models.loaded import LoadedModel
+from actstore.models.running import gathering
+from actstore.models.running.gathering import RowFormat, RowRequest, gather_rows
+from actstore.models.structure.architecture import Architecture
 from actstore.models.text.batching import Batch, Batching
 from actstore.models.text.windows import Window, Windows
-from actstore.store import durable, partitions, verify_store
-from actstore.store.files import Files
-from actstore.store.packing import Scaling
-from actstore.store.plan import Component
-from actstore.store.shards import Shard
+from actstore.store import verify_store
+from actstore.store.activations import partitions
+from actstore.store.activations.packing import Scaling
+from actstore.store.activations.plan import Component
+from actstore.store.activations.shards import Shard
+from actstore.store.io import durable
+from actstore.store.io.files import Files
 from tests.support.data import snapshot, token_table
 from tests.support.models import WIDTH, Plain, byte_level_tokenizer, relative_error, save_tiny, tiny_model
 
@@ -36,14 +38,14 @@ from tests.support.models import WIDTH, Plain, byte_level_tokenizer, relative_er
 @pytest.fixture
 def batches(monkeypatch):
     """Every batch after the trial."""
-    seen, run, write = [], HookRunner.run, execution.write_stretches
+    seen, run, write = [], HookRunner.run, execution.write_partition_groups
 
     def watched_write(*arguments):
         with monkeypatch.context() as patch:
             patch.setattr(HookRunner, "run", lambda *a: (seen.append(a[1]), run(*a)))
             write(*arguments)
 
-    monkeypatch.setattr(execution, "write_stretches", watched_write)
+    monkeypatch.setattr(execution, "write_partition_groups", watched_write)
     return seen
 
 
@@ -74,7 +76,7 @@ def test_the_estimate_counts_overlapping_windows_and_only_what_is_missing(tiny, 
 def test_stretches_run_at_most_a_tenth_more_than_is_stored(lengths, batch_tokens):
     windows, rows = Windows(token_table(lengths), 40_000, True), Groups.of_singles(np.arange(sum(lengths)))
     missing = {partition: [("resid", 0)] for partition in range(-(-len(rows) // 4096))}
-    stretches = Stretches(missing, rows, 4096, windows, batch_tokens)
+    stretches = PartitionGroups(missing, rows, 4096, windows, batch_tokens)
     assert [parcel.number // 4096 for stretch in stretches for parcel in stretch.parcels] == list(missing)
     assert stretches.n_tokens == sum(len(window) for stretch in stretches for lot in stretch.lots for window in lot)
     assert stretches.n_tokens <= 1.1 * len(rows)
@@ -84,7 +86,7 @@ def test_a_treebank_gives_each_of_eight_gpus_its_share():
     windows, rows = Windows(token_table([20] * 15_000), 512, True), Groups.of_singles(np.arange(300_000))
     missing = {partition: [("resid", 0)] for partition in range(-(-len(rows) // 8192))}
     busy_for = [0] * 8
-    for stretch in Stretches(missing, rows, 8192, windows, 16384):
+    for stretch in PartitionGroups(missing, rows, 8192, windows, 16384):
         busy_for[np.argmin(busy_for)] += sum(len(window) for lot in stretch.lots for window in lot)
     assert min(busy_for) > 0
     assert max(busy_for) < 1.35 * 300_000 / 8
@@ -123,7 +125,7 @@ def test_cudnn_attention_is_off_only_while_the_model_runs(store):
 @given(st.lists(st.integers(0, 3 << 20), max_size=5))
 def test_writing_past_the_cache_gives_the_same_bytes(tmp_path_factory, sizes):
     path, pieces = tmp_path_factory.getbasetemp() / "direct", [os.urandom(size) for size in sizes]
-    durable.write_unsettled(path, pieces, bypass_cache=True)
+    durable.write_unsynced(path, pieces, bypass_cache=True)
     assert path.read_bytes() == b"".join(pieces)
 
 
@@ -206,7 +208,7 @@ def test_rows_are_gathered_cast_and_checked_without_leaving_the_device(family, p
         receive=lambda _, point, values, extremes: received.append((values.is_meta, extremes.is_meta, values.dtype)),
     )
     parcel, row_format = (
-        Parcel(0, [("resid", 0), ("resid", 3)], rows),
+        RowRequest(0, [("resid", 0), ("resid", 3)], rows),
         RowFormat(pool, {"resid": WIDTH}, {"resid": "float16"}),
     )
     with OneDeviceAtATime():
@@ -265,7 +267,7 @@ class LateEvent:
 @pytest.fixture
 def late_copies(monkeypatch):
     """While rows are written, tensors pass for a GPU's. Gives the pinned buffers that were made."""
-    pinned, streams, empty, copy, write = [], [], torch.empty, torch.Tensor.copy_, execution.write_stretches
+    pinned, streams, empty, copy, write = [], [], torch.empty, torch.Tensor.copy_, execution.write_partition_groups
 
     def maybe_pinned(*shape, pin_memory=False, **options):
         tensor = empty(*shape, **options)
@@ -285,7 +287,7 @@ def late_copies(monkeypatch):
                     patch.setattr(owner, name, value)
             write(*arguments)
 
-    monkeypatch.setattr(execution, "write_stretches", write_as_from_a_gpu)
+    monkeypatch.setattr(execution, "write_partition_groups", write_as_from_a_gpu)
     return pinned
 
 

@@ -70,7 +70,7 @@ def test_logistic_and_class_means(words, cupy_gpus):
 
 @pytest.mark.parametrize("probe", ["mlp", "mix", "bilstm", "bilstm-mix"])
 def test_trained_probes(probe, words, torch_gpus, monkeypatch):
-    monkeypatch.setattr(inputs, "HOLDING_BYTES", 1)  # the CPU then reads rows again, and a GPU keeps them
+    monkeypatch.setattr(inputs, "BUFFER_BYTES", 1)  # the CPU then reads rows again, and a GPU keeps them
     settings = {"layers": 2, "hidden": 8, "epochs": 3, "learning_rate": 0.01, "control": "none"}
     on_gpu, on_cpu = (fit_probes(words, "label", probe, gpus=gpus, **settings).scores for gpus in (torch_gpus, "none"))
     assert on_cpu["accuracy"].item() > 0.9

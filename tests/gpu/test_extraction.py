@@ -8,7 +8,8 @@ from actstore.corpus import SAMPLE, load_corpus
 from actstore.extract import extract_activations
 from actstore.extract.planning import ExtractionPlan
 from actstore.probes import fit_probes
-from actstore.store import partitions, verify_store
+from actstore.store import verify_store
+from actstore.store.activations import partitions
 from actstore.workflows import score
 from tests.support.models import byte_level_tokenizer, relative_error, save_tiny, tiny_model
 

@@ -11,15 +11,16 @@ from actstore.compute import hardware
 from actstore.compute.hardware import Hardware
 from actstore.corpus import SAMPLE
 from actstore.extract import estimate_extraction, extract_activations
-from actstore.models import loading, sources
-from actstore.models.capacity import Demand, plan_memory
-from actstore.models.checkpoints import find_checkpoints
+from actstore.models import sources
+from actstore.models.finding.checkpoints import find_checkpoints
+from actstore.models.memory.capacity import Workload, plan_memory
 from actstore.models.settings import ModelSettings
+from actstore.models.weights import loading
 from benchmarks.synthetic import LLAMA_8B
 from tests.support.models import byte_level_tokenizer, relative_error, save_tiny, tiny_config, tiny_model
 
 GB = 10**9
-DEMAND = Demand(4096, 200, lambda dtype: 10**8)
+DEMAND = Workload(4096, 200, lambda dtype: 10**8)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def test_the_first_plan_that_fits_is_chosen(machine_, dtype, placed_on, weights)
     assert (plan.compute_dtype, list(plan.weight_limits), plan.refusal) == (dtype, placed_on, None)
     assert bool(plan.gpu_groups) == (len(placed_on) == 3)
     assert bool(plan.choice) == (bool(placed_on) or machine_.host_bytes == 24 * GB)
-    assert plan.device_room >= plan.batch_bytes(DEMAND, 256) + DEMAND.least_held_bytes(dtype)
+    assert plan.device_room >= plan.batch_bytes(DEMAND, 256) + DEMAND.min_buffer_bytes(dtype)
 
 
 def test_weights_are_counted_as_published_and_as_quantised(llama_8b, weights):
@@ -165,7 +166,7 @@ def test_mxfp4_without_its_kernels_is_counted_as_it_really_loads(tmp_path, store
     config.save_pretrained(folder)
 
     plain = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)
-    plan = plan_memory(footprint_of(folder, config), Demand(32, 10), Hardware(GB), ModelSettings(), None)
+    plan = plan_memory(footprint_of(folder, config), Workload(32, 10), Hardware(GB), ModelSettings(), None)
     assert plan.weight_bytes == sum(weight.nbytes for weight in plain.parameters())
     stored = extract_activations(folder, ["The cat sat."], store, final_norm=True).select(unit="subword", layers=3)
     assert "dequantised to" in notices.text

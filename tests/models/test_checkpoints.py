@@ -15,8 +15,8 @@ import transformers
 from actstore import ActstoreError, open_store
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
-from actstore.models import loading
-from actstore.models.names import SHORT_NAMES, step_of
+from actstore.models.finding.names import SHORT_NAMES, step_of
+from actstore.models.weights import loading
 from actstore.probes import fit_probes
 from actstore.report import write_report
 from tests.support.models import Plain, byte_level_tokenizer, relative_error, save_tiny, tiny_model
@@ -202,9 +202,8 @@ def test_hub_revisions_and_hub_errors(hub, tiny, store, tmp_path):
 
 
 def test_a_hub_model_is_found_by_a_process_that_has_imported_nothing_else(hub, tmp_path):
-    program = (
-        "from actstore.models.checkpoints import find_checkpoints as find; print(find('lab/tiny', None)[0].location)"
-    )
+    program = "from actstore.models.finding.checkpoints import find_checkpoints as find; "
+    program += "print(find('lab/tiny', None)[0].location)"
     environment = {**os.environ, "HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120)
     assert done.stdout.strip() == "lab/tiny", done.stderr

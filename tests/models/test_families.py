@@ -5,7 +5,7 @@ import torch
 from actstore import ActstoreError
 from actstore.corpus import load_corpus
 from actstore.extract import extract_activations
-from actstore.models import loading
+from actstore.models.weights import loading
 from actstore.points import COMPONENTS
 from tests.support.models import (
     CONFIGS,

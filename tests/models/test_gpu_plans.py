@@ -12,14 +12,15 @@ from actstore.compute import cluster
 from actstore.compute.hardware import Hardware
 from actstore.extract import ExtractSettings, models
 from actstore.extract.run import plan_extraction
-from actstore.models import classes, engines
-from actstore.models.architecture import Architecture
-from actstore.models.capacity import Demand, plan_memory
-from actstore.models.footprint import Quantisation
+from actstore.models.memory.capacity import Workload, plan_memory
+from actstore.models.memory.footprint import Quantisation
+from actstore.models.running import engines
 from actstore.models.settings import ModelSettings
 from actstore.models.sources import one_model
-from actstore.store.files import Files
-from actstore.store.incoming import staging_for
+from actstore.models.structure import classes
+from actstore.models.structure.architecture import Architecture
+from actstore.store.corpus.staging import staging_for
+from actstore.store.io.files import Files
 from benchmarks.synthetic import LLAMA_8B
 from tests.support.models import byte_level_tokenizer
 
@@ -90,7 +91,11 @@ def node(gpu, count=1, host_bytes=HOST_BYTES):
 def plan_for(model, hardware, length=200, dtype=None, footprint=None):
     architecture, usual = described(model)
     return plan_memory(
-        footprint or usual, Demand(architecture.width, length, is_new_extraction=True), hardware, ModelSettings(), dtype
+        footprint or usual,
+        Workload(architecture.width, length, is_new_extraction=True),
+        hardware,
+        ModelSettings(),
+        dtype,
     )
 
 

@@ -10,7 +10,7 @@ from crc32c import crc32c
 
 from actstore import ActstoreError, open_store
 from actstore.extract import extract_activations
-from actstore.models.fingerprints import fingerprints
+from actstore.models.weights.fingerprints import fingerprints
 from actstore.probes import fit_probes
 from actstore.store import remove_model
 from actstore.workflows import score

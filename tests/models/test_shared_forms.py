@@ -11,7 +11,7 @@ import transformers
 
 from actstore import ActstoreError
 from actstore.extract import extract_activations
-from actstore.models import adapters
+from actstore.models.weights import adapters
 from actstore.probes import fit_probes
 from actstore.workflows import rank_analogies, score
 from tests.support.models import byte_level_tokenizer, relative_error, save_tiny, tiny_config, tiny_model

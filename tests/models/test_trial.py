@@ -9,7 +9,7 @@ import transformers
 
 from actstore.corpus import SAMPLE, load_corpus
 from actstore.extract import extract_activations
-from actstore.models.capacity import Demand
+from actstore.models.memory.capacity import Workload
 from actstore.models.opening import open_model
 from actstore.models.settings import ModelSettings
 from actstore.models.sources import CallersModel
@@ -30,7 +30,7 @@ PUBLISHED = ["ud/en_ewt/en_ewt-ud-dev.conllu.gz", "geometry_of_truth/cities.csv.
 def trial_of(model, tokenizer, corpus, components=("resid", "attn")):
     source = CallersModel(model, ModelSettings(), tokenizer)
     alignment = source.align(corpus)
-    with open_model(source, Demand(source.architecture.width, 0)) as opened:
+    with open_model(source, Workload(source.architecture.width, 0)) as opened:
         return opened.run_trial(source.windows(alignment), np.arange(len(alignment.tokens)), components=components)
 
 

@@ -95,7 +95,7 @@ def test_the_forest_keeps_shallow_where_labels_are_noisy_and_refuses_many_classe
 
 @pytest.mark.parametrize("window_bytes", [1 << 28, 0])
 def test_the_perceptron_solves_an_xor_that_ridge_cannot_despite_massive_activations(window_bytes, store, monkeypatch):
-    monkeypatch.setattr(inputs, "HOLDING_BYTES", window_bytes)
+    monkeypatch.setattr(inputs, "BUFFER_BYTES", window_bytes)
     x = np.random.default_rng(0).normal(size=(2000, 6))
     x = x[np.argsort(x[:, 0] * x[:, 1] > 0, kind="stable")]  # sorted by label, as windows must not be
     labels = x[:, 0] * x[:, 1] > 0
@@ -206,7 +206,7 @@ def test_each_head_gets_a_perceptron_of_its_own(tiny_store):
 
 @pytest.mark.parametrize("probe", ["mlp", "mix", "bilstm"])
 def test_keeping_every_row_on_a_device_changes_no_batch(probe, words, monkeypatch):
-    monkeypatch.setattr(inputs, "HOLDING_BYTES", 1)
+    monkeypatch.setattr(inputs, "BUFFER_BYTES", 1)
     reads, read = [], inputs.Inputs._read_examples
     monkeypatch.setattr(inputs.Inputs, "_read_examples", lambda *a: (reads.append(1), read(*a))[1])
     settings = {"layers": 2, "hidden": 8, "epochs": 2, "control": "none", "gpus": "none"}

@@ -8,9 +8,9 @@ from sklearn.linear_model import Ridge
 
 from actstore.compute.arrays import array_backend
 from actstore.probes import fit_pca, fit_probes
-from actstore.probes.fitting import passes, spectra
+from actstore.probes.fitting.statistics import passes, spectra
 from actstore.probes.methods import ridge_systems
-from actstore.query.features import block_rows
+from actstore.query.reading.features import block_rows
 from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes, text_store
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge, RidgeClassifier
 
 from actstore import ActstoreError, open_store
 from actstore.probes import fit_probes
-from actstore.probes.fitting import moments
+from actstore.probes.fitting.statistics import moments
 from actstore.probes.methods import ridge_systems
 from actstore.results.saved import load_arrays, probe_path
 from tests.support.data import given_splits, planted_classes, text_store

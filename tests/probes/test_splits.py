@@ -11,7 +11,7 @@ from actstore.extract import add_activations, extract_activations
 from actstore.probes import ProbeSettings, fit_probes
 from actstore.probes.data.splits import split_examples
 from actstore.results.bootstrap import Bootstrap
-from actstore.results.measures import Guesses, measure
+from actstore.results.measures import Predictions, measure
 from actstore.results.summary import depth_statistics
 from actstore.tasks.labels import Labels
 from tests.support.data import given_splits, planted_classes, text_store
@@ -130,7 +130,7 @@ def test_the_interval_resamples_texts_not_words():
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), min_size=2, max_size=30))
 def test_auroc_with_ties(pairs):
     positive, score = map(np.array, zip(*pairs, (True, 1), (False, 1), strict=True))
-    assert measure("auroc", Guesses(positive, positive, score, 1)).value == pytest.approx(
+    assert measure("auroc", Predictions(positive, positive, score, 1)).value == pytest.approx(
         metrics.roc_auc_score(positive, score)
     )
 

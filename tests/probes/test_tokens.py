@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from actstore import ActstoreError, open_store
 from actstore.extract import extract_activations
 from actstore.probes import fit_probes, load_probe
-from actstore.probes.fitting.aggregating import aggregated
+from actstore.probes.fitting.evaluation.aggregating import aggregated
 from actstore.probes.methods import inputs
 from actstore.workflows import score
 from tests.support.data import given_splits
@@ -72,7 +72,7 @@ def test_max_and_attention_find_three_tokens_among_two_thousand(short, tiny, tmp
 @pytest.mark.parametrize("name", ["max", "attention"])
 def test_training_equals_plain_pytorch_also_where_no_text_fits_in_memory(name, short, monkeypatch):
     (store, values, labels), train = short, np.flatnonzero(given_splits(400) == "train")
-    monkeypatch.setattr(inputs, "HOLDING_BYTES", 20 * 4 * 16)
+    monkeypatch.setattr(inputs, "BUFFER_BYTES", 20 * 4 * 16)
     results = fit_probes(store, "label", name, max_steps=30, standardise=False, **PLANTED)
     weight, query, bias = (torch.zeros(size, requires_grad=True) for size in (16, 16, 2))
     optimiser = torch.optim.AdamW([weight, query, bias], 1e-2, weight_decay=0.01)

@@ -9,8 +9,8 @@ from actstore import ActstoreError, open_store
 from actstore.cli import main
 from actstore.extract import extract_activations
 from actstore.probes import fit_pca, fit_probes, load_probe
-from actstore.query import features
-from actstore.query.remote import MAX_HITS
+from actstore.query.reading import features
+from actstore.query.sources.remote import MAX_HITS
 from actstore.workflows import score
 from tests.support import strict_cupy
 from tests.support.data import text_store
@@ -94,8 +94,8 @@ def test_the_service_searches_on_its_side_within_its_limits(tiny_store, monkeypa
         remote = open_store(url)
         for selection in SELECTIONS:
             assert_as_brute_force(remote, selection, "cosine")
-        monkeypatch.setattr("actstore.query.remote._RemoteLayer.read", None)
-        monkeypatch.setattr("actstore.query.remote.MAX_QUERIES", 2)
+        monkeypatch.setattr("actstore.query.sources.remote._RemoteLayer.read", None)
+        monkeypatch.setattr("actstore.query.sources.remote.MAX_QUERIES", 2)
         queries = np.eye(5, remote.select("gpt2").shape[-1])
         pd.testing.assert_frame_equal(
             *(store.top(queries, 1, model="gpt2") for store in (remote, open_store(tiny_store)))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from actstore import ActstoreError, open_store
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
-from actstore.store.files import Files
+from actstore.store.io.files import Files
 from tests.support.models import Plain, relative_error, save_tiny
 
 

@@ -4,7 +4,7 @@ from scipy.stats import norm
 from sklearn import metrics
 
 from actstore.results.bootstrap import Bootstrap
-from actstore.results.measures import Guesses, measure, separated
+from actstore.results.measures import Predictions, holm_rejections, measure
 
 BY_SCIKIT_LEARN = {
     "accuracy": lambda g, **w: metrics.accuracy_score(g.truth, g.predicted, **w),
@@ -21,7 +21,7 @@ def test_a_measure_and_its_influences_are_scikit_learns_value_and_slopes(name):
     random = np.random.default_rng(0)
     truth = random.random((60, 4)) < 0.3 if "sets" in name else random.integers(3, size=60)
     predicted = np.where(random.random(truth.shape) < 0.6, truth, random.permutation(truth))
-    guesses = Guesses(truth, predicted, random.normal(truth.reshape(60, -1)[:, 0] == 1).round(1), positive=1)
+    guesses = Predictions(truth, predicted, random.normal(truth.reshape(60, -1)[:, 0] == 1).round(1), positive=1)
     name = name.split()[0]
     found, expected = measure(name, guesses), BY_SCIKIT_LEARN[name](guesses)
     assert found.value == pytest.approx(expected)
@@ -36,7 +36,7 @@ def clustered(random, texts=80, each=8):
     for _ in range(2):
         shared = random.normal(size=(texts, 2))[groups, truth]
         score = 2 * truth - 1 + (shared + random.normal(size=len(truth))) / np.sqrt(2)
-        layers.append(Guesses(truth, (score > 0).astype(int), score, positive=1))
+        layers.append(Predictions(truth, (score > 0).astype(int), score, positive=1))
     return groups, layers
 
 
@@ -63,5 +63,5 @@ def test_intervals_cover_the_truth_and_equal_layers_are_seldom_told_apart():
 
 
 def test_several_tests_are_allowed_for():
-    assert separated(np.array([0.04, 0.001, 0.03, 0.014])).tolist() == [False, True, False, True]
-    assert separated(np.array([np.nan, 0.02])).tolist() == [False, True]
+    assert holm_rejections(np.array([0.04, 0.001, 0.03, 0.014])).tolist() == [False, True, False, True]
+    assert holm_rejections(np.array([np.nan, 0.02])).tolist() == [False, True]

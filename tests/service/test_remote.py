@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 from actstore import ActstoreError, DamagedStoreError, open_store
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import fit_pca, fit_probes
-from actstore.query import connection, copy_store, export
+from actstore.query import copy_store, export
+from actstore.query.sources import connection
 from actstore.service import serve
 from actstore.store import remove_model
 from tests.support.data import text_store

@@ -18,7 +18,7 @@ from actstore.extract import extract_activations
 from actstore.probes import fit_pca
 from actstore.query import copy_store
 from actstore.store import verify_store
-from actstore.store.files import Files
+from actstore.store.io.files import Files
 from tests.support.data import assert_same_selection, text_store
 from tests.support.models import byte_level_tokenizer, tiny_model
 

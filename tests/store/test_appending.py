@@ -11,7 +11,7 @@ from actstore import ActstoreError, UnfinishedStoreError, open_store
 from actstore.extract import add_activations, estimate_extraction, extract_activations
 from actstore.probes import fit_probes, open_results
 from actstore.store import annotate, verify_store
-from actstore.store.draft import Draft
+from actstore.store.pending_corpus import PendingCorpus
 from tests.support.data import assert_same_selection, snapshot
 from tests.support.models import byte_level_tokenizer, tiny_model
 
@@ -147,7 +147,7 @@ def test_pairs_of_two_appends_are_different_groups(extract):
 def test_an_append_that_is_given_up_leaves_no_trace_in_the_next(extract, tables, store, tmp_path, monkeypatch):
     before = extract(tables[0]).select().values
     with monkeypatch.context() as patch:
-        patch.setattr(Draft, "commit", lambda _: None)
+        patch.setattr(PendingCorpus, "commit", lambda _: None)
         extract(tables[1], append=True)
     np.testing.assert_array_equal(open_store(store).select(), before)
     assert verify_store(store).ok

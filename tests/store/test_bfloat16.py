@@ -9,7 +9,8 @@ from numcodecs import Blosc
 from actstore import ActstoreError
 from actstore.extract import extract_activations
 from actstore.query import copy_store
-from actstore.store import bfloat16, verify_store
+from actstore.store import verify_store
+from actstore.store.activations import bfloat16
 from tests.support.models import byte_level_tokenizer, tiny_model, wordpiece_tokenizer
 
 

@@ -12,8 +12,8 @@ from actstore import ActstoreError, open_store
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
 from actstore.store import remove_model, verify_store
-from actstore.store.files import Files
-from actstore.store.locks import model_lock
+from actstore.store.io.files import Files
+from actstore.store.io.locks import model_lock
 
 MOMENTS = np.random.default_rng(0).random(20).tolist()
 SURVIVED = {
@@ -50,7 +50,7 @@ def test_a_store_without_its_corpus_resumes_only_with_that_corpus(tiny, store, t
 def test_one_writer_per_model_and_a_dead_one_blocks_nobody(tiny, store):
     extract_activations(tiny("gpt2"), ["The cat sat."], store, layers=0)
     holding = (
-        "import sys, time; from actstore.store.locks import *; from actstore.store.files import Files\n"
+        "import sys, time; from actstore.store.io.locks import *; from actstore.store.io.files import Files\n"
         "with model_lock(Files(sys.argv[1]), 'gpt2'): print(flush=True); time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", holding, store], stdout=subprocess.PIPE) as holder:

@@ -9,7 +9,7 @@ import xarray as xr
 
 from actstore import open_store
 from actstore.extract import extract_activations
-from actstore.store.files import Files
+from actstore.store.io.files import Files
 
 SPECIFICATION = (Path(__file__).parents[2] / "docs/format.md").read_text()
 

@@ -15,9 +15,10 @@ from actstore import ActstoreError
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
 from actstore.probes import fit_probes
-from actstore.store import locks, verify_store
-from actstore.store.files import Files
-from actstore.store.locks import FolderLock, model_lock
+from actstore.store import verify_store
+from actstore.store.io import locks
+from actstore.store.io.files import Files
+from actstore.store.io.locks import FolderLock, model_lock
 
 LEASE = ".locks/model-gpt2.lease"
 
@@ -70,7 +71,7 @@ def test_a_writer_whose_lease_was_taken_writes_nothing_more(store):
         with pytest.raises(ActstoreError, match="lapsed"):
             locked.write("late", b"")
         with pytest.raises(ActstoreError, match="lapsed"):
-            locked.write_unsettled("late", [], bypass_cache=False)
+            locked.write_unsynced("late", [], bypass_cache=False)
     assert not (store / "late").exists()
 
 

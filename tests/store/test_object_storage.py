@@ -13,8 +13,8 @@ from actstore.extract import execution, extract_activations
 from actstore.probes import fit_probes
 from actstore.query import copy_store
 from actstore.store import remove_model, verify_store
-from actstore.store.files import Files
-from actstore.store.locks import LEASE_SECONDS, model_lock
+from actstore.store.io.files import Files
+from actstore.store.io.locks import LEASE_SECONDS, model_lock
 
 
 @pytest.fixture(scope="module")
@@ -89,8 +89,10 @@ def test_a_lease_lapses_where_the_server_names_no_condition(bucket, monkeypatch)
 
 
 def test_a_writer_that_has_lost_its_lease_writes_nothing_more(bucket, tiny, monkeypatch):
-    files, write, taken = Files(f"{bucket}/lost.zarr"), execution.write_stretches, b'{"token": "another"}'
-    monkeypatch.setattr(execution, "write_stretches", lambda *a: (files.write(".locks/model-gpt2", taken), write(*a)))
+    files, write, taken = Files(f"{bucket}/lost.zarr"), execution.write_partition_groups, b'{"token": "another"}'
+    monkeypatch.setattr(
+        execution, "write_partition_groups", lambda *a: (files.write(".locks/model-gpt2", taken), write(*a))
+    )
     with pytest.raises(ActstoreError, match="lapsed"):
         extract_activations(tiny("gpt2"), ["The cat sat."], files.location)
     assert not [path for path in files.sizes_under("models") if "activations/c/" in path or "records" in path]

@@ -13,7 +13,7 @@ from actstore.extract import extract_activations
 from actstore.probes import fit_probes
 from actstore.query import copy_store
 from actstore.store import verify_store
-from actstore.store.packing import Scaling, packed_width
+from actstore.store.activations.packing import Scaling, packed_width
 from actstore.workflows import score
 from tests.support.models import byte_level_tokenizer, relative_error, tiny_model
 

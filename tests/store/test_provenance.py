@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from actstore.store.provenance import Provenance
+from actstore.store.activations.provenance import Provenance
 
 PLANS = sorted(Path(__file__).parents[1].glob("format_*/store.zarr/models/*/plan.json"))
 

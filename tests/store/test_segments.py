@@ -18,8 +18,8 @@ from actstore.probes.data import design
 from actstore.query import copy_store
 from actstore.query.store import source_of
 from actstore.store import annotate, remove_model, verify_store
-from actstore.store.files import Files
-from actstore.store.root import read_manifest
+from actstore.store.corpus.root import read_manifest
+from actstore.store.io.files import Files
 from actstore.workflows import score
 from tests.support.data import assert_same_selection, snapshot, text_store
 from tests.support.models import byte_level_tokenizer, tiny_model

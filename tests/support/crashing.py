@@ -20,7 +20,9 @@ import actstore.extract.execution  # noqa: F401  (loaded once, before any fork)
 from actstore import ActstoreError, open_store
 from actstore.cli import main
 from actstore.corpus import SAMPLE, load_corpus, segments
-from actstore.store import durable, partitions, verify_store
+from actstore.store import verify_store
+from actstore.store.activations import partitions
+from actstore.store.io import durable
 
 
 class Faulty:

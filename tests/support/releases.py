@@ -5,7 +5,7 @@ import shutil
 import pandas as pd
 
 from actstore.compute.checksums import checksum
-from actstore.store.files import Files, encode_table
+from actstore.store.io.files import Files, encode_table
 
 MANIFEST = "corpus/manifest.json"
 

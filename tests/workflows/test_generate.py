@@ -10,7 +10,8 @@ from actstore import ActstoreError, open_store
 from actstore.causal import Add
 from actstore.cli import main
 from actstore.extract import extract_activations, layout
-from actstore.models import generating, loading
+from actstore.models.running import generating
+from actstore.models.weights import loading
 from actstore.probes import fit_probes
 from actstore.query import copy_store
 from actstore.store import annotate, remove_model, verify_store

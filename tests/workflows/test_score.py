@@ -13,7 +13,7 @@ from actstore.extract import extract_activations
 from actstore.probes import fit_probes
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.methods import forest
-from actstore.store.files import Files
+from actstore.store.io.files import Files
 from actstore.workflows import rank_analogies, score
 from tests.support.models import Plain, byte_level_tokenizer, save_tiny
 

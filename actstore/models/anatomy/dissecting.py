@@ -14,17 +14,17 @@ from torch.overrides import TorchFunctionMode
 from actstore.compute.memory import is_out_of_memory
 from actstore.messages import ActstoreError, first_line
 from actstore.models.anatomy.flow import Flow, Sum
-from actstore.models.anatomy.parts import Block, Tap, leading_tensor
+from actstore.models.anatomy.parts import Block, HookPoint, leading_tensor
 from actstore.models.anatomy.sorting import block_of, is_residual
-from actstore.models.architecture import Architecture
 from actstore.models.kernels import without_cudnn_attention
+from actstore.models.structure.architecture import Architecture
 
 
 @dataclass
 class _Call:
     """Of a module that may be a block."""
 
-    entry: Tap
+    entry: HookPoint
     stream_in: torch.Tensor
     stream_out: torch.Tensor | None = None
     output: Sum | None = None
@@ -63,7 +63,9 @@ class _Tracer(TorchFunctionMode):
         self.calls: list[_Call] = []
         self._counts: Counter[torch.nn.Module] = Counter()
         self._flow: Flow | None = None
-        self._running: list[tuple[Tap, Any]] = []  # the parts of the block that is being followed, with their inputs
+        self._running: list[
+            tuple[HookPoint, Any]
+        ] = []  # the parts of the block that is being followed, with their inputs
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -107,9 +109,9 @@ class _Tracer(TorchFunctionMode):
         if self._flow:
             self._flow.after_module(tap, within, given, leading_tensor(output))
 
-    def _next_call(self, module: torch.nn.Module, side: str) -> Tap:
+    def _next_call(self, module: torch.nn.Module, side: str) -> HookPoint:
         self._counts[module] += 1
-        return Tap(module, side, self._counts[module] - 1)
+        return HookPoint(module, side, self._counts[module] - 1)
 
 
 def _outermost_lists(module: torch.nn.Module) -> Iterator[torch.nn.ModuleList]:

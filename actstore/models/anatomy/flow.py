@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from actstore.models.anatomy.parts import Tap
+from actstore.models.anatomy.parts import HookPoint
 
 _RESHAPING = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as", "getitem"}
 # In evaluation mode, and short of an overflow. The trial then checks the numbers.
@@ -17,10 +17,10 @@ _DIVIDING = {"div", "truediv", "itruediv"}
 
 
 @dataclass(eq=False)
-class Origin:
+class Summand:
     """A tensor that is not known to be a sum of others."""
 
-    tap: Tap | None = None  # None where no module gives it
+    tap: HookPoint | None = None  # None where no module gives it
     within: tuple[torch.nn.Module, ...] = ()  # the modules that were running, outermost first, down to its own
     made_from: Sum | None = None  # a norm's input, or else what its module's output was a sum of
     is_norm: bool = False
@@ -29,7 +29,7 @@ class Origin:
     input_width: int = 0
 
 
-Sum = dict[Origin, float]
+Sum = dict[Summand, float]
 
 
 class Flow:
@@ -37,11 +37,11 @@ class Flow:
         self._shape = stream.shape
         self._sums: dict[int, tuple[torch.Tensor, Sum]] = {}  # with the tensor, so that no other takes its id
         self._joined_heads = 0, 0  # how many, and their width together, when some were last put side by side
-        self._remember(stream, {Origin(is_stream=True): 1.0})
+        self._remember(stream, {Summand(is_stream=True): 1.0})
 
     def sum_of(self, tensor: torch.Tensor) -> Sum:
         if id(tensor) not in self._sums:
-            self._remember(tensor, {Origin(): 1.0})
+            self._remember(tensor, {Summand(): 1.0})
         return self._sums[id(tensor)][1]
 
     def after_function(self, name: str, arguments: tuple[Any, ...], result: Any) -> None:
@@ -52,14 +52,14 @@ class Flow:
         if is_by_head and result.shape[-1:] == (first.shape[2] * first.shape[3],):
             self._joined_heads = first.shape[2], result.shape[-1]
         if self._is_like_stream(result):
-            self._remember(result, self._as_sum(name, arguments) or {Origin(): 1.0})
+            self._remember(result, self._as_sum(name, arguments) or {Summand(): 1.0})
 
-    def after_module(self, tap: Tap, within: tuple[torch.nn.Module, ...], given: Any, output: Any) -> None:
+    def after_module(self, tap: HookPoint, within: tuple[torch.nn.Module, ...], given: Any, output: Any) -> None:
         if not self._is_like_stream(output) or output.shape[-1] != self._shape[-1]:
             return
         if is_norm(tap.module) and self._is_like_stream(given):
             normed = self.sum_of(given)
-            origin = Origin(tap, within, normed, is_norm=True, is_stream=holds_stream(normed))
+            origin = Summand(tap, within, normed, is_norm=True, is_stream=holds_stream(normed))
         elif next(tap.module.parameters(), None) is None and not is_projection(tap.module):
             return
         elif holds_stream(self.sum_of(output)):
@@ -67,7 +67,7 @@ class Flow:
         else:
             heads, joined_width = self._joined_heads
             width = given.shape[-1] if torch.is_tensor(given) else 0
-            origin = Origin(tap, within, self.sum_of(output), input_width=width)
+            origin = Summand(tap, within, self.sum_of(output), input_width=width)
             origin.heads = heads if width == joined_width else None
         self._remember(output, {origin: 1.0})
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 
-class Tap(NamedTuple):
+class HookPoint(NamedTuple):
     module: torch.nn.Module
     side: str  # "input" or "output"
     call: int | None = None  # which call in a forward pass, for a module that serves several layers
@@ -33,11 +33,11 @@ class Tap(NamedTuple):
 class Term(NamedTuple):
     """A component is the sum of its terms."""
 
-    tap: Tap
+    tap: HookPoint
     scale: float = 1.0
 
 
-class Step(NamedTuple):
+class ResidualStep(NamedTuple):
     """`stream = scale * norm(stream) + the components`. A block that norms only its branches is one step."""
 
     norm: Callable[[torch.Tensor], torch.Tensor] | None
@@ -45,10 +45,10 @@ class Step(NamedTuple):
     components: tuple[str, ...]
 
 
-class Projection(NamedTuple):
+class OutputProjection(NamedTuple):
     """`attn` enters `tap`. From there, these modules and their factors lead to what attention adds."""
 
-    tap: Tap
+    tap: HookPoint
     path: tuple[tuple[torch.nn.Module, float], ...]
     heads: int | None
     width: int
@@ -56,12 +56,12 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    entry: Tap
-    exit: Tap
-    steps: tuple[Step, ...] = ()  # none where its output could not be traced to its input and what is added
+    entry: HookPoint
+    exit: HookPoint
+    steps: tuple[ResidualStep, ...] = ()  # none where its output could not be traced to its input and what is added
     terms: Mapping[str, tuple[Term, ...]] = field(default_factory=dict)  # of `attn_out` and `mlp_out`
     attention: tuple[Term, ...] = ()  # those terms of `attn_out` that are attention proper
-    projection: Projection | None = None
+    projection: OutputProjection | None = None
 
     def lacks(self, component: str) -> bool:
         """Whether it is known to have no such part."""

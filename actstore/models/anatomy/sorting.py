@@ -3,8 +3,8 @@
 import re
 from collections import defaultdict
 
-from actstore.models.anatomy.flow import Origin, Sum, holds_stream, is_projection
-from actstore.models.anatomy.parts import Block, Projection, Step, Tap, Term
+from actstore.models.anatomy.flow import Sum, Summand, holds_stream, is_projection
+from actstore.models.anatomy.parts import Block, HookPoint, OutputProjection, ResidualStep, Term
 
 # By the end of a class's name, since its start is the family's: ConvBertOutput has no convolution.
 _ROLES = {
@@ -15,10 +15,10 @@ _ROLES = {
 _COMPONENT_OF = {"attention": "attn_out", "mixer": "attn_out", "mlp": "mlp_out", "bare": "mlp_out"}
 
 
-def block_of(entry: Tap, exit: Tap, output: Sum) -> Block:
+def block_of(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
     """From the sum that is its output. It has no steps unless every term has a module and a known role."""
-    steps: list[Step] = []
-    by_role: dict[str, list[tuple[Origin, float]]] = defaultdict(list)
+    steps: list[ResidualStep] = []
+    by_role: dict[str, list[tuple[Summand, float]]] = defaultdict(list)
     origins: Sum | None = output
     while origins:
         streams = [origin for origin in origins if origin.is_stream]
@@ -29,7 +29,7 @@ def block_of(entry: Tap, exit: Tap, output: Sum) -> Block:
             by_role[role].append((origin, origins[origin]))
         components = tuple(sorted({_COMPONENT_OF[role] for role in roles.values()}))
         norm = streams[0].tap
-        steps.insert(0, Step(norm.module if norm else None, origins[streams[0]], components))
+        steps.insert(0, ResidualStep(norm.module if norm else None, origins[streams[0]], components))
         origins = streams[0].made_from
     added = [component for step in steps for component in step.components]
     if not added or len(added) > len(set(added)):  # a part must lie within one step
@@ -54,7 +54,7 @@ def is_residual(output: Sum) -> bool:
     return holds_stream(output)
 
 
-def _role_of(origin: Origin) -> str:
+def _role_of(origin: Summand) -> str:
     """Empty where it is not known."""
     if origin.tap is None:
         return ""
@@ -68,14 +68,16 @@ def _role_of(origin: Origin) -> str:
     return roles.pop() if len(roles) == 1 else ""
 
 
-def _projection_behind(origin: Origin, scale: float) -> Projection | None:
+def _projection_behind(origin: Summand, scale: float) -> OutputProjection | None:
     """The linear layer that only norms and factors separate from this origin."""
     path = []
     while origin.tap:
         module = origin.tap.module
         if is_projection(module):
             path.append((module, scale))
-            return Projection(origin.tap._replace(side="input"), tuple(path[::-1]), origin.heads, origin.input_width)
+            return OutputProjection(
+                origin.tap._replace(side="input"), tuple(path[::-1]), origin.heads, origin.input_width
+            )
         if origin.is_norm:
             path.append((module, scale))
             scale = 1.0

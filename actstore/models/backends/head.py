@@ -9,7 +9,7 @@ import torch
 from actstore.compute import onednn
 from actstore.groups import blocks
 from actstore.messages import ActstoreError
-from actstore.models.anatomy.parts import Tap, leading_tensor
+from actstore.models.anatomy.parts import HookPoint, leading_tensor
 from actstore.models.text.batching import Batch
 
 _CPU_LOGITS, _GPU_LOGITS = 1 << 23, 1 << 27
@@ -24,7 +24,7 @@ class Head:
             model.get_output_embeddings(),
             getattr(model.config.get_text_config(), "final_logit_softcapping", None),
         )
-        self.tap, self._factor = Tap(self._layer, "input"), 1.0
+        self.tap, self._factor = HookPoint(self._layer, "input"), 1.0
         seen: list[Any] = []
         with torch.inference_mode(), self.tap.attach(lambda value: seen.append(leading_tensor(value))):
             expected = model(**inputs).logits.float()

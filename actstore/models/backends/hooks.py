@@ -11,8 +11,7 @@ import torch
 
 from actstore.messages import ActstoreError
 from actstore.models.anatomy.dissecting import dissect
-from actstore.models.anatomy.parts import Block, Projection, Step, Tap, Term
-from actstore.models.architecture import Architecture
+from actstore.models.anatomy.parts import Block, HookPoint, OutputProjection, ResidualStep, Term
 from actstore.models.backends.head import Head
 from actstore.models.backends.runner import (
     BLOCK_OUT,
@@ -24,9 +23,10 @@ from actstore.models.backends.runner import (
     countdown,
     first_tensor,
 )
-from actstore.models.classes import dtype_name
-from actstore.models.footprint import has_flash_attention
-from actstore.models.layers import unknown_component
+from actstore.models.memory.footprint import has_flash_attention
+from actstore.models.structure.architecture import Architecture
+from actstore.models.structure.classes import dtype_name
+from actstore.models.structure.layers import unknown_component
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Window
 from actstore.points import COMPONENTS, OUTPUTS, Point
@@ -104,7 +104,7 @@ class HookRunner(Runner):
         blocks = enumerate(self.blocks, start=1)
         return [layer for layer, block in blocks if len(block.terms.get("attn_out", ())) > len(block.attention)]
 
-    def steps(self, layer: int) -> Sequence[Step]:
+    def steps(self, layer: int) -> Sequence[ResidualStep]:
         return self.blocks[layer - 1].steps
 
     def terms(self, point: Point) -> Sequence[Term]:
@@ -114,7 +114,7 @@ class HookRunner(Runner):
         if component == "resid" and layer < len(self.blocks):
             return [Term(self.blocks[layer].entry)]  # as in `hidden_states`, after whatever lies between two blocks
         if component == "resid" and self.final_norm:
-            return [Term(Tap(self.base, "output"))]
+            return [Term(HookPoint(self.base, "output"))]
         block = self.blocks[layer - 1]
         if component in ("resid", BLOCK_OUT):
             return [Term(block.exit)]
@@ -128,7 +128,7 @@ class HookRunner(Runner):
             raise self._unavailable(point, "its attention does not end in one linear layer")
         return [Term(block.projection.tap)]
 
-    def projection(self, layer: int) -> Projection | None:
+    def projection(self, layer: int) -> OutputProjection | None:
         self.terms(("attn", layer))
         return self.blocks[layer - 1].projection
 

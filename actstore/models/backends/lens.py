@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from actstore.messages import ActstoreError, unknown_choice
-from actstore.models.anatomy.parts import Step
-from actstore.models.architecture import Architecture
+from actstore.models.anatomy.parts import ResidualStep
 from actstore.models.backends.runner import BLOCK_OUT, Emit, EnoughCaptured, Runner, countdown
+from actstore.models.structure.architecture import Architecture
 from actstore.models.text.batching import Batch
 from actstore.points import COMPONENTS, Point
 
@@ -81,12 +81,12 @@ class LensRunner(Runner):
         layer = 0 if re.search(r"(?<!un)embed", component) else self.architecture.n_layers
         return range(layer, layer + 1)
 
-    def steps(self, layer: int) -> Sequence[Step]:
+    def steps(self, layer: int) -> Sequence[ResidualStep]:
         if self.architecture.model_type not in _POST_NORMS:
-            return [Step(None, 1, ("attn_out", "mlp_out"))]
+            return [ResidualStep(None, 1, ("attn_out", "mlp_out"))]
         blocks, *norms = _POST_NORMS[self.architecture.model_type]
         first, second = attrgetter(*norms)(attrgetter(blocks)(self.base)[layer - 1])
-        return [Step(None, 1, ("attn_out",)), Step(first, 1, ("mlp_out",)), Step(second, 1, ())]
+        return [ResidualStep(None, 1, ("attn_out",)), ResidualStep(first, 1, ("mlp_out",)), ResidualStep(second, 1, ())]
 
     def _hook_name(self, point: Point) -> str:
         component, layer = point

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from actstore.messages import ActstoreError
-from actstore.models.anatomy.parts import Projection, Step, leading_tensor
-from actstore.models.architecture import Architecture
-from actstore.models.layers import output_layers, standard_layers
+from actstore.models.anatomy.parts import OutputProjection, ResidualStep, leading_tensor
+from actstore.models.structure.architecture import Architecture
+from actstore.models.structure.layers import output_layers, standard_layers
 from actstore.models.text.batching import Batch
 from actstore.points import COMPONENTS, OUTPUTS, Point
 
@@ -60,10 +60,10 @@ class Runner(ABC):
         return []
 
     @abstractmethod
-    def steps(self, layer: int) -> Sequence[Step]:
+    def steps(self, layer: int) -> Sequence[ResidualStep]:
         """How a block's output follows from its input, `attn_out` and `mlp_out`."""
 
-    def projection(self, layer: int) -> Projection | None:
+    def projection(self, layer: int) -> OutputProjection | None:
         """None where the backend itself says what `attn` is."""
         return None
 

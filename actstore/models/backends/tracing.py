@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from actstore.messages import ActstoreError, unknown_choice
-from actstore.models.anatomy.parts import Tap, Term
-from actstore.models.architecture import Architecture
+from actstore.models.anatomy.parts import HookPoint, Term
 from actstore.models.backends.hooks import HookRunner, TermSum
 from actstore.models.backends.runner import BLOCK_OUT, PROJECTED, Emit, first_tensor
+from actstore.models.structure.architecture import Architecture
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Window
 from actstore.points import COMPONENTS, Point
@@ -78,12 +78,12 @@ class TraceRunner(HookRunner):
         return [Term(tap)]
 
     @staticmethod
-    def _find(parent: torch.nn.Module, component: str) -> Tap | None:
+    def _find(parent: torch.nn.Module, component: str) -> HookPoint | None:
         match = re.fullmatch(r"(.*?)(?:\.(input|output))?", re.sub(r"\[([0-9]+)\]", r".\1", component))
         modules = dict(parent.named_modules())
         path = component if component in modules or match is None else match[1]
         side = "output" if path == component or match is None else match[2] or "output"
-        return Tap(modules[path], side) if path in modules else None
+        return HookPoint(modules[path], side) if path in modules else None
 
     def _in_execution_order(self, points: Collection[Point]) -> list[tuple[Point, Term]]:
         """A trace must ask for values in the order that they are computed."""

@@ -85,7 +85,7 @@ class Batching:
     changes: Sequence[Change] = ()  # for every batch
 
     def batches(self, windows: Sequence[Window]) -> Iterator[Batch]:
-        for lot in cut_into_lots([len(window) for window in windows], self.batch_tokens, self.lookahead):
+        for lot in cut_into_buckets([len(window) for window in windows], self.batch_tokens, self.lookahead):
             yield from (replace(batch, changes=self.changes) for batch in self._reordered(windows[lot]))
 
     def _reordered(self, windows: Sequence[Window]) -> Iterator[Batch]:
@@ -113,7 +113,7 @@ class Batching:
             yield Batch.of(rows)
 
 
-def cut_into_lots(lengths: Iterable[int], batch_tokens: int, lookahead: int) -> Iterator[slice]:
+def cut_into_buckets(lengths: Iterable[int], batch_tokens: int, lookahead: int) -> Iterator[slice]:
     """Runs of windows that fill a whole number of batches. Only the windows of one lot ever share a batch."""
     places = batch_tokens * max(1, lookahead // batch_tokens)
     capacity = places - max(_SLACK_SHARE * places, min(_LEAST_SLACK, places / 8))

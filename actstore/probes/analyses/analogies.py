@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Analysis, Grounds, Output, Recorded, Wanted
+from actstore.analysis.base import Analysis, CacheKey, JobAndRecorder, Output, PlannedResult
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.compute.placement import Placement
@@ -24,7 +24,7 @@ _RANKS = {"rank_whole_words": "whole words", "rank_subwords": "averaged subwords
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class EmbeddingModel:
     """A model, as far as analogies need it."""
 
     label: str
@@ -33,29 +33,31 @@ class Vocabulary:
     load: Callable[[], tuple[np.ndarray, Any]]  # both of those
 
 
-class Analogies(Analysis[Vocabulary]):
+class Analogies(Analysis[EmbeddingModel]):
     name, title, table = "analogies", "Analogies", "analogies"
     settings_type = Placement
 
-    def __init__(self, analogies: pd.DataFrame, corpus: dict[str, str], models: Sequence[Vocabulary]) -> None:
+    def __init__(self, analogies: pd.DataFrame, corpus: dict[str, str], models: Sequence[EmbeddingModel]) -> None:
         self.settings, self._analogies, self._corpus, self._models = Placement(), analogies, corpus, models
 
-    def wanted(self) -> list[Wanted[Vocabulary]]:
+    def wanted(self) -> list[PlannedResult[EmbeddingModel]]:
         settings = RunSettings({"analysis": self.name, "corpus": self._corpus, "extraction": {}, "settings": {}}, {})
         wanted = []
         for model in self._models:
             named = {model.label: {**model.identity, "step": model.step}}
-            grounds = Grounds(settings, named_inputs(named, {}), models=named)
+            grounds = CacheKey(settings, named_inputs(named, {}), models=named)
             wanted.append(
-                Wanted([{"model": model.label, "step": model.step}], grounds, model, library=None, runs_here=True)
+                PlannedResult(
+                    [{"model": model.label, "step": model.step}], grounds, model, library=None, runs_here=True
+                )
             )
         return wanted
 
-    def jobs(self, missing: Sequence[Wanted[Vocabulary]], cluster: Cluster) -> Iterator[Recorded]:
-        def rank(model: Vocabulary) -> dict[str, list[float]]:
+    def jobs(self, missing: Sequence[PlannedResult[EmbeddingModel]], cluster: Cluster) -> Iterator[JobAndRecorder]:
+        def rank(model: EmbeddingModel) -> dict[str, list[float]]:
             return _ranks(self._analogies, *model.load())
 
-        def record(wanted: Wanted[Vocabulary], ranks: dict[str, list[float]]) -> Output:
+        def record(wanted: PlannedResult[EmbeddingModel], ranks: dict[str, list[float]]) -> Output:
             return Output({self.table: [pd.DataFrame({**wanted.keys[0], **self._analogies, **ranks})]})
 
         return (

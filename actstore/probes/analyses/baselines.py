@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Output, Recorded, Tables, Wanted
+from actstore.analysis.base import JobAndRecorder, Output, PlannedResult, ResultTables
 from actstore.compute.jobs import Job
 from actstore.corpus.tables import digest_of
 from actstore.messages import ActstoreError
 from actstore.probes.data.design import TaskData
-from actstore.probes.fitting.choosing import best_of, merit
-from actstore.probes.fitting.cues import cells_by_length, guessed_by_cell
-from actstore.probes.fitting.experiment import Experiment
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Prediction, decide
-from actstore.probes.fitting.recording import predictions_table
-from actstore.probes.fitting.scoring import TestSet
-from actstore.probes.fitting.supervised import Curve
+from actstore.probes.fitting.bases.supervised import Curve
+from actstore.probes.fitting.evaluation.recording import predictions_table
+from actstore.probes.fitting.evaluation.scoring import TestSet
+from actstore.probes.fitting.evaluation.shortcuts import group_by_length, predict_group_majority
+from actstore.probes.fitting.experiments.experiment import Experiment
+from actstore.probes.fitting.experiments.validation import index_of_best, validation_score
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Prediction, predict_from_scores
 from actstore.probes.settings import ProbeSettings
 from actstore.results.ledger import named_inputs
 
-BASELINE_TABLES = Tables("baselines", ("baseline_predictions",))
+BASELINE_TABLES = ResultTables("baselines", ("baseline_predictions",))
 ALPHAS = (1.0, 10.0, 0.1)  # the first is for where nothing validates
 _OF_LAYERS = ["depth", "extraction_where", "outlier_rows", "outlier_test_rows", "alpha"]
 MOST_CLASSES, _MOST_FEATURES = 100, 200_000
@@ -38,9 +38,9 @@ def check_applies(name: str, data: TaskData) -> None:
         )
 
 
-def wanted_baselines(names: Sequence[str], of_probes: Sequence[Wanted[Curve]]) -> list[Wanted[Curve]]:
+def wanted_baselines(names: Sequence[str], of_probes: Sequence[PlannedResult[Curve]]) -> list[PlannedResult[Curve]]:
     """Plan each baseline once for every task and seed of a run. It depends on no model."""
-    firsts: dict[tuple[str, str, int], Wanted[Curve]] = {}
+    firsts: dict[tuple[str, str, int], PlannedResult[Curve]] = {}
     for probed in of_probes if names else ():
         design = probed.subject.experiment.design
         firsts.setdefault((probed.grounds.settings.name, design.data.task.name, design.seed), probed)
@@ -48,14 +48,14 @@ def wanted_baselines(names: Sequence[str], of_probes: Sequence[Wanted[Curve]]) -
     for (_, task, seed), probed in firsts.items():
         splits = digest_of(probed.subject.experiment.design.split)
         inputs = named_inputs({}, probed.grounds.tasks) | {f"splits {task} {seed}": splits}
-        grounds = replace(probed.grounds, inputs=inputs, also_seen={})
+        grounds = replace(probed.grounds, inputs=inputs, other_inputs={})
         for name in names:
             place = {"task": task, "baseline": name, "seed": seed}
-            wanted.append(Wanted([place], grounds, probed.subject, None, BASELINE_TABLES, runs_here=True))
+            wanted.append(PlannedResult([place], grounds, probed.subject, None, BASELINE_TABLES, runs_here=True))
     return wanted
 
 
-def baseline_job(wanted: Wanted[Curve], settings: ProbeSettings) -> Recorded:
+def baseline_job(wanted: PlannedResult[Curve], settings: ProbeSettings) -> JobAndRecorder:
     """Make the job that scores one baseline."""
     experiment = wanted.subject.experiment.for_baselines(settings)
     score = partial(_baseline_tables, wanted.places[0]["baseline"], experiment, settings, wanted.run)
@@ -66,7 +66,7 @@ def _baseline_tables(
     name: str, experiment: Experiment, settings: ProbeSettings, run: str
 ) -> dict[str, list[pd.DataFrame]]:
     design, rows, predictions = experiment.design, [], []
-    outcomes = [Outcome(0, 0, 0, dict(_BASELINES[name](experiment, fold))) for fold in range(len(experiment.rounds))]
+    outcomes = [FitResult(0, 0, 0, dict(_BASELINES[name](experiment, fold))) for fold in range(len(experiment.rounds))]
     for test_name, role in experiment.rounds[0].tests.items():
         key = {"run": run, "task": design.data.task.name, "baseline": name, "seed": design.seed, "test": test_name}
         test = TestSet(experiment, role, settings)
@@ -77,7 +77,7 @@ def _baseline_tables(
 
 def _length(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:
     data, fit = experiment.design.data, experiment.rounds[fold]
-    predicted, score = guessed_by_cell(data, cells_by_length(data, fit.positions[TRAIN]), fit.positions[TRAIN])
+    predicted, score = predict_group_majority(data, group_by_length(data, fit.positions[TRAIN]), fit.positions[TRAIN])
     if data.labels.kind == "class":
         predicted = np.searchsorted(fit.classes(data.labels.values), predicted)
     return ((role, Prediction(predicted[rows], score[rows])) for role, rows in fit.positions.items())
@@ -102,10 +102,14 @@ def _ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction
 
     def predict(model: Any, role: str) -> Prediction:
         scores = model.predict(held_out[role]).reshape(-1, target.n_outputs)
-        return decide(scores, target.kind, target.positive, cutoff=0.5)
+        return predict_from_scores(scores, target.kind, target.positive, cutoff=0.5)
 
     models = [Ridge(alpha).fit(train, wanted) for alpha in (ALPHAS if VALIDATION in held_out else ALPHAS[:1])]
-    best = best_of([merit(target, predict(model, VALIDATION)) for model in models]) if len(models) > 1 else 0
+    best = (
+        index_of_best([validation_score(target, predict(model, VALIDATION)) for model in models])
+        if len(models) > 1
+        else 0
+    )
     return ((role, predict(models[best], role)) for role in held_out)
 
 

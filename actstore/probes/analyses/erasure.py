@@ -9,30 +9,30 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Output, Recorded, SavedArrays, Wanted
+from actstore.analysis.base import JobAndRecorder, Output, PlannedResult, SavedArrays
 from actstore.compute.arrays import array_backend
 from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.gpus import gpu_problem
 from actstore.compute.jobs import Job, run_jobs
 from actstore.figures.curves import series_names
-from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, legend_below, panels
+from actstore.figures.drawing import ROW_SERIES, Plot, label_layer_axes, legend_below, panels
 from actstore.figures.listing import Listing, number
 from actstore.figures.styles import colours
 from actstore.messages import ActstoreError, notify
 from actstore.probes.analyses.steering import Steering
 from actstore.probes.data.sites import describe_model
 from actstore.probes.erasers import ErasedLayer, Eraser, solve_eraser
+from actstore.probes.fitting.bases.supervised import Curve, SupervisedAnalysis
 from actstore.probes.fitting.kinds import PROBES
-from actstore.probes.fitting.passes import MomentPass, Tally
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
-from actstore.probes.fitting.supervised import Curve, SupervisedAnalysis
+from actstore.probes.fitting.statistics.passes import MomentPass, PartialSums
 from actstore.probes.methods.finding import jobs_of
 from actstore.probes.settings import ProbeSettings
 from actstore.query.store import Store, source_of
 from actstore.results.saved import eraser_path
 from actstore.results.view import Results
 from actstore.settings import setting
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 # It chooses nothing, so that an eraser is fitted on all of train.
 _ERASER = replace(PROBES["mean-diff"], name="erasure", shapes=("word", "span", "text"), most_classes=100)
@@ -84,15 +84,15 @@ class Erasure(SupervisedAnalysis):
     settings: ErasureSettings
     not_flags = (*Steering.not_flags, "heads")
 
-    def wanted(self) -> list[Wanted[Curve]]:
-        return list(self.wanted_of([self.settings.task], [_ERASER], name_probe=False))
+    def wanted(self) -> list[PlannedResult[Curve]]:
+        return list(self.plan_results([self.settings.task], [_ERASER], name_probe=False))
 
-    def work_for(self, wanted: Wanted[Curve], cluster: Cluster, spread: int) -> Work:
+    def work_for(self, wanted: PlannedResult[Curve], cluster: Cluster, spread: int) -> Work:
         experiment, layer = wanted.subject.experiment, wanted.places[0]["layer"]
         targets = experiment.targets(0, 0, keep_weights=False)
         return self.work(wanted.subject, [layer], experiment.rounds[0].subsets, targets, cluster, spread)
 
-    def jobs(self, missing: Sequence[Wanted[Curve]], cluster: Cluster) -> Iterator[Recorded]:
+    def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
         for wanted in missing:
             work, experiment = (
                 self.work_for(wanted, cluster, -(-cluster.n_workers // len(missing))),
@@ -121,7 +121,7 @@ class Erasure(SupervisedAnalysis):
         groups = table.groupby(series_names(table, ROW_SERIES), sort=False)
         figure, axes_list = panels(len(groups))
         for axes, (series, rows) in zip(axes_list, groups, strict=False):
-            by_layer(axes, f"{series}: {rows['task'].iloc[0]}", "accuracy")
+            label_layer_axes(axes, f"{series}: {rows['task'].iloc[0]}", "accuracy")
             means = rows.groupby("layer")[list(_CURVES)].mean()
             for (column, label), colour, style in zip(
                 _CURVES.items(), colours(4), ("o-", "s-", "^-", ":"), strict=True
@@ -139,7 +139,7 @@ class Erasure(SupervisedAnalysis):
             )
             yield Listing(f"Erasing {of_site['task'].iloc[0]} from {series}", "Test accuracy.", cells)
 
-    def _record(self, wanted: Wanted[Curve], result: tuple[dict[str, np.ndarray], dict[str, float]]) -> Output:
+    def _record(self, wanted: PlannedResult[Curve], result: tuple[dict[str, np.ndarray], dict[str, float]]) -> Output:
         (arrays, numbers), key = result, wanted.keys[0]
         row = {**key, **numbers, "extraction_where": wanted.subject.site.plan.recipe.where}
         return Output(
@@ -147,7 +147,7 @@ class Erasure(SupervisedAnalysis):
         )
 
 
-def _description(wanted: Wanted[Curve], key: dict[str, Any]) -> dict[str, Any]:
+def _description(wanted: PlannedResult[Curve], key: dict[str, Any]) -> dict[str, Any]:
     return {**key, **describe_model(wanted.subject.site, [key["layer"]])}
 
 
@@ -155,13 +155,13 @@ def _statistics(work: Work) -> MomentPass:
     return MomentPass(work.layers[0], work.subsets[TRAIN], work.targets)
 
 
-def _solve(work: Work, *shares: Tally) -> tuple[dict[str, np.ndarray], float]:
+def _solve(work: Work, *shares: PartialSums) -> tuple[dict[str, np.ndarray], float]:
     with array_backend(work.gpu) as backend:
         return solve_eraser(backend, _statistics(work).moments(backend, shares)[0])
 
 
 def _erase_and_probe(
-    work: Work, spare: np.ndarray, role: str, truth: np.ndarray, *shares: Tally
+    work: Work, spare: np.ndarray, role: str, truth: np.ndarray, *shares: PartialSums
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     arrays, change = _solve(work, *shares)
     majority = np.bincount(work.targets[0].train).argmax()

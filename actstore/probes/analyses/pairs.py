@@ -11,17 +11,17 @@ import pandas as pd
 from actstore.compute.jobs import Job
 from actstore.corpus.tables import SOURCE_ADDITION, SOURCE_COLUMN, SOURCE_ROW, digest_of
 from actstore.figures.drawing import Plot
-from actstore.figures.listing import Listing, intervals, number
+from actstore.figures.listing import Listing, format_intervals, number
 from actstore.messages import ActstoreError
 from actstore.probes.data.pieces import Population
 from actstore.probes.data.sites import Site
-from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
+from actstore.probes.fitting.bases.by_layer import LayerAnalysis, LayerRows
 from actstore.probes.settings import RowSelection
-from actstore.query.features import LayerFeatures, Subset
-from actstore.query.source import Source
+from actstore.query.reading.features import LayerFeatures, Subset
+from actstore.query.sources.base import StoreSource
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.view import Results
-from actstore.store.manifest import Needed
+from actstore.store.corpus.manifest import Needed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Pairs(LayerAnalysis):
     settings_type: ClassVar[type[PairSettings]] = PairSettings
     not_flags = ("component", "pool", "task", "layers", "heads")
 
-    def __init__(self, source: Source, settings: RowSelection) -> None:
+    def __init__(self, source: StoreSource, settings: RowSelection) -> None:
         super().__init__(source, settings)
         self._texts = source.corpus(Needed([SOURCE_ROW, SOURCE_COLUMN, SOURCE_ADDITION])).texts
         if not {SOURCE_COLUMN, SOURCE_ROW} <= set(self._texts):
@@ -46,7 +46,7 @@ class Pairs(LayerAnalysis):
             )
         self._texts = self._texts.assign(is_preferred=_are_preferred(self._texts))
 
-    def population(self, source: Source, site: Site) -> Population:
+    def population(self, source: StoreSource, site: Site) -> Population:
         population = super().population(source, site)
         headings = self._texts[SOURCE_COLUMN]
         if self._texts["is_preferred"].equals(headings == headings.iloc[0]):
@@ -55,7 +55,7 @@ class Pairs(LayerAnalysis):
         return replace(population, rows_digest=digest_of([population.rows_digest], self._texts["is_preferred"]))
 
     def job(self, rows: LayerRows, gpu: int | None, spread: int) -> Job[Any]:
-        ((piece,),) = rows.population.shared_out(1)
+        ((piece,),) = rows.population.split_among_workers(1)
         subset, numbers = piece.load()
         texts = self._texts.iloc[rows.population.places(numbers)["text"]]
         return Job(partial(_compare, rows.features, subset, texts))
@@ -70,7 +70,7 @@ class Pairs(LayerAnalysis):
             "model": rows["model"],
             "pairs": rows["n_pairs"],
             "accuracy": rows["accuracy"].map(number),
-            "95% interval": intervals(rows["accuracy_low"], rows["accuracy_high"]),
+            "95% interval": format_intervals(rows["accuracy_low"], rows["accuracy_high"]),
         }
         caption = f"How often {rows['preferred'].iloc[0]} has the highest summed log-probability. A tie is a miss."
         yield Listing("Minimal pairs", caption, pd.DataFrame(cells))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Output, SavedArrays, Wanted, keyed
+from actstore.analysis.base import Output, PlannedResult, SavedArrays, table_with_key
 from actstore.analysis.driver import analyse_store
 from actstore.compute.jobs import Job
 from actstore.figures.curves import is_per_head, main_curves, series_names
@@ -17,15 +17,15 @@ from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
 from actstore.probes.data.sites import describe_model
-from actstore.probes.fitting.by_layer import LayerAnalysis, LayerRows
-from actstore.probes.fitting.passes import origin_of
-from actstore.probes.fitting.spectra import PERCENTS, Decomposition, Spectrum, decompose, decompose_few
-from actstore.probes.fitting.sweeps import Sweep
-from actstore.query.outliers import OUTLIER_FACTOR
+from actstore.probes.fitting.bases.by_layer import LayerAnalysis, LayerRows
+from actstore.probes.fitting.statistics.covariance import CovariancePass
+from actstore.probes.fitting.statistics.passes import estimate_centre
+from actstore.probes.fitting.statistics.spectra import PERCENTS, Decomposition, Spectrum, decompose, decompose_few_rows
+from actstore.query.reading.outliers import OUTLIER_FACTOR
 from actstore.query.store import Store
 from actstore.results.saved import components_path
 from actstore.results.view import Results
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 _OUTLIERS_NAMED, _CURVE_POINTS = 5, 120
 
@@ -49,19 +49,19 @@ class Pca(LayerAnalysis):
     table, detail_tables = "dimensionality", ("variance",)
 
     def job(self, rows: LayerRows, gpu: int | None, spread: int) -> Job[Decomposition]:
-        (pieces,) = rows.population.shared_out(1)
+        (pieces,) = rows.population.split_among_workers(1)
         subsets = (subset for subset, _ in (piece.load() for piece in pieces) if len(subset))
         first = next(subsets, None)
         if first is None or (len(first) < 2 and next(subsets, None) is None):
             raise ActstoreError(f"PCA needs at least 2 rows, and {rows.site.plan.label} has {len(first or ())} here.")
-        sweep = Sweep(rows.features, origin_of(rows.features, first))
-        memory, shares = 2 * sweep.moment_pass(first).memory, rows.population.shared_out(spread)
+        sweep = CovariancePass(rows.features, estimate_centre(rows.features, first))
+        memory, shares = 2 * sweep.moment_pass(first).memory, rows.population.split_among_workers(spread)
         if len(pieces) == 1 and len(first) < rows.features.width(first):
-            return Job(partial(decompose_few, sweep, pieces[0], gpu), memory=memory // 2)
+            return Job(partial(decompose_few_rows, sweep, pieces[0], gpu), memory=memory // 2)
         on_workers = [partial(sweep.on_host, gpu, share) for share in shares if len(shares) > 1]
         return Job(partial(decompose, sweep, pieces, gpu), on_workers, memory)
 
-    def output(self, wanted: Wanted[LayerRows], result: Decomposition) -> Output:
+    def output(self, wanted: PlannedResult[LayerRows], result: Decomposition) -> Output:
         rows = wanted.subject
         outliers, forms = (
             rows.population.places(result.outliers),
@@ -74,7 +74,7 @@ class Pca(LayerAnalysis):
         for key, (spectrum, without) in zip(wanted.keys, result.views, strict=True):
             curves = {"cumulative": spectrum.cumulative, "cumulative_without_outliers": without.cumulative}
             output.tables["variance"].append(
-                keyed(key, {"n_components": np.arange(len(spectrum.variance)) + 1, **curves})
+                table_with_key(key, {"n_components": np.arange(len(spectrum.variance)) + 1, **curves})
             )
             arrays = {
                 "mean": spectrum.mean,

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Output, Recorded, Wanted
+from actstore.analysis.base import JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import analyse_store
 from actstore.compute.cluster import Cluster
 from actstore.figures.comparisons import correlation_figures, mixing_figures
@@ -20,16 +20,16 @@ from actstore.figures.listing import Listing
 from actstore.figures.score_listings import further_listings, score_listings, summary_listing
 from actstore.figures.scores import probe_figures
 from actstore.messages import ActstoreError, notify
-from actstore.models.names import untrained_label
+from actstore.models.finding.names import untrained_label
 from actstore.options import Names, parse_names
 from actstore.probes.analyses.baselines import BASELINE_TABLES, baseline_job, check_applies, wanted_baselines
 from actstore.probes.data.design import Design
 from actstore.probes.data.sites import Site
-from actstore.probes.fitting.experiment import Experiment
+from actstore.probes.fitting.bases.supervised import Curve, SupervisedAnalysis, by_curve
+from actstore.probes.fitting.evaluation.recording import CurveRecorder, record_design
+from actstore.probes.fitting.experiments.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES, probes_of
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target
-from actstore.probes.fitting.recording import CurveRecorder, record_design
-from actstore.probes.fitting.supervised import Curve, SupervisedAnalysis, by_curve
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Target
 from actstore.probes.methods.finding import jobs_of
 from actstore.probes.methods.online_code import with_description_length
 from actstore.probes.saved import SavedProbe
@@ -40,7 +40,7 @@ from actstore.results.folder import ResultsFolder
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.view import Results
 from actstore.settings import setting
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 _MOST_SHARED_WEIGHTS = 50_000_000
 _ROWS_TO_CONFIRM = 512
@@ -98,9 +98,9 @@ class Probing(SupervisedAnalysis):
     settings_type: ClassVar[type[ProbingSettings]] = ProbingSettings
     settings: ProbingSettings
 
-    def wanted(self) -> list[Wanted[Curve]]:
+    def wanted(self) -> list[PlannedResult[Curve]]:
         settings = self.settings
-        wanted = list(self.wanted_of(parse_names(settings.tasks), probes_of(settings.probes), name_probe=True))
+        wanted = list(self.plan_results(parse_names(settings.tasks), probes_of(settings.probes), name_probe=True))
         self.baselines = parse_names(settings.baselines)
         for curve in dict.fromkeys(result.subject for result in wanted):
             for name in self.baselines:
@@ -109,7 +109,7 @@ class Probing(SupervisedAnalysis):
             self._mention_further_baselines([result.subject.site for result in wanted])
         return [*wanted_baselines(self.baselines, wanted), *wanted]
 
-    def prepare(self, folder: ResultsFolder, wanted: Sequence[Wanted[Curve]]) -> None:
+    def prepare(self, folder: ResultsFolder, wanted: Sequence[PlannedResult[Curve]]) -> None:
         designs: dict[tuple[str, Design], list[Experiment]] = defaultdict(list)
         for run, experiment in dict.fromkeys((result.run, result.subject.experiment) for result in wanted):
             designs[run, experiment.design].append(experiment)
@@ -134,7 +134,7 @@ class Probing(SupervisedAnalysis):
             if 0 in plan.components[site.component].layers and 0 not in site.layers and plan.recipe.backend != "array":
                 notify("The store has layer 0. Add it to --layers, and it serves as a baseline too.")
 
-    def jobs(self, missing: Sequence[Wanted[Curve]], cluster: Cluster) -> Iterator[Recorded]:
+    def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
         """Folds of curves with the same probe, site, rows and missing layers share their jobs, and so their passes."""
         if missing[0].tables == BASELINE_TABLES:
             yield from (baseline_job(wanted, self.settings) for wanted in missing)
@@ -160,7 +160,7 @@ class Probing(SupervisedAnalysis):
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         return [] if "baseline" in key else [probe_path(key)]
 
-    def confirms(self, folder: ResultsFolder, wanted: Wanted[Curve], run: str) -> bool:
+    def confirms(self, folder: ResultsFolder, wanted: PlannedResult[Curve], run: str) -> bool:
         """If its saved probe gives its stored scores on the activations that are there now, those are the same."""
         if wanted.tables == BASELINE_TABLES:
             return True  # it depends only on its task's examples, which the driver has compared
@@ -178,7 +178,7 @@ class Probing(SupervisedAnalysis):
         ):
             return False
         probe = SavedProbe(*load_arrays(path))
-        layers = site.features(self.stores.plans_like(site.plan), probe.record.layers)
+        layers = site.features(self.stores.matching_plans(site.plan), probe.record.layers)
         stored = folder.read("predictions", {name: [value] for name, value in key.items() if name != "step"})
         for name, role in fit.tests.items():
             of_test = stored[stored["test"] == name]
@@ -244,7 +244,7 @@ def _in_groups(
     return groups
 
 
-def _record(owners: list[_Owner], outcomes: list[Outcome]) -> Output:
+def _record(owners: list[_Owner], outcomes: list[FitResult]) -> Output:
     output = Output()
     for outcome in outcomes:
         recorder, fold, is_control = owners[outcome.target]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Analysis, Output, Recorded, Wanted
+from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import analyse_store
 from actstore.compute.arrays import WIDEST_SYMMETRIC, array_backend
 from actstore.compute.cluster import Cluster
@@ -22,18 +22,18 @@ from actstore.messages import ActstoreError, notify
 from actstore.probes.data.pieces import sample_for
 from actstore.probes.data.sites import Site, choose_sites
 from actstore.probes.data.splits import random_for
-from actstore.probes.fitting.grounds import GroundsMaker, LayersRead
-from actstore.probes.fitting.moments import add_outer
-from actstore.probes.fitting.passes import origin_of
+from actstore.probes.fitting.bases.cache_keys import CacheKeyMaker, LayersRead
+from actstore.probes.fitting.statistics.moments import add_outer
+from actstore.probes.fitting.statistics.passes import estimate_centre
 from actstore.probes.settings import RowSelection
-from actstore.query.features import LayerFeatures, Subset
-from actstore.query.outliers import OUTLIER_FACTOR, find_outliers
-from actstore.query.source import Source
+from actstore.query.reading.features import LayerFeatures, Subset
+from actstore.query.reading.outliers import OUTLIER_FACTOR, find_outliers
+from actstore.query.sources.base import StoreSource
 from actstore.query.store import Store
 from actstore.results.tables import OTHER_SIDE
 from actstore.results.view import Results
 from actstore.settings import setting
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 _MOST_SIDES_DRAWN = 8
 
@@ -82,12 +82,12 @@ class Similarity(Analysis[_Pair]):
     settings_type: ClassVar[type[SimilaritySettings]] = SimilaritySettings
     settings: SimilaritySettings
 
-    def __init__(self, source: Source, settings: SimilaritySettings) -> None:
+    def __init__(self, source: StoreSource, settings: SimilaritySettings) -> None:
         self.sources, self.settings = [source], settings
 
-    def wanted(self) -> list[Wanted[_Pair]]:
+    def wanted(self) -> list[PlannedResult[_Pair]]:
         (source,), (sides, examples) = self.sources, self._sides()
-        maker, wanted = GroundsMaker(self.name, source, self.settings), []
+        maker, wanted = CacheKeyMaker(self.name, source, self.settings), []
         for pair in combinations_with_replacement(sides, 2):
             pair = _in_order(*pair)
             task = pair[0].place["task"]
@@ -97,12 +97,12 @@ class Similarity(Analysis[_Pair]):
             }
             readings = [LayersRead(side.site, [(source, side.site.plan)], [side.features.layer]) for side in pair]
             places = [_place(*ordered) for ordered in dict.fromkeys([pair, pair[::-1]])]
-            wanted.append(Wanted(places, maker.grounds(readings, task, examples, rows_used), pair))
+            wanted.append(PlannedResult(places, maker.grounds(readings, task, examples, rows_used), pair))
         for result in wanted:  # one run, also for models that read the text in different ways
             result.grounds = replace(result.grounds, settings=wanted[0].grounds.settings)
         return wanted
 
-    def jobs(self, missing: Sequence[Wanted[_Pair]], cluster: Cluster) -> Iterator[Recorded]:
+    def jobs(self, missing: Sequence[PlannedResult[_Pair]], cluster: Cluster) -> Iterator[JobAndRecorder]:
         """Each layer with itself first, since those scale all the others."""
         norms: dict[_Pair, float] = {}
         waiting = {wanted.subject: wanted for wanted in missing}
@@ -221,7 +221,7 @@ def _cross_norm(sides: list[tuple[LayerFeatures, Subset]], gpu: int | None) -> t
     count, norms = len(sides[0][1]), []
     with array_backend(gpu) as backend:
         xp = backend.xp
-        origins = [xp.asarray(origin_of(*side)) for side in sides]
+        origins = [xp.asarray(estimate_centre(*side)) for side in sides]
         product, totals = xp.zeros((len(origins[0]), len(origins[-1]))), [xp.zeros(len(origin)) for origin in origins]
         for read in zip(*(features.blocks(subset, backend) for features, subset in sides), strict=True):
             values = [block.values - origin for block, origin in zip(read, origins, strict=True)]

@@ -10,27 +10,27 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from actstore.analysis.base import Output, Recorded, Wanted
+from actstore.analysis.base import JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import analyse_store
 from actstore.compute.arrays import array_backend
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.figures.curves import is_per_head, series_names
-from actstore.figures.drawing import ROW_SERIES, Plot, by_layer, legend_below, panels, shade
+from actstore.figures.drawing import ROW_SERIES, Plot, label_layer_axes, legend_below, panels, shade
 from actstore.figures.listing import Listing, number
 from actstore.figures.styles import marker
 from actstore.messages import ActstoreError, notify
 from actstore.probes.data.splits import random_for
-from actstore.probes.fitting.experiment import Experiment
+from actstore.probes.fitting.bases.supervised import Curve, SupervisedAnalysis, by_curve
+from actstore.probes.fitting.experiments.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES
-from actstore.probes.fitting.passes import MomentPass
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
-from actstore.probes.fitting.supervised import Curve, SupervisedAnalysis, by_curve
+from actstore.probes.fitting.statistics.passes import MomentPass
 from actstore.probes.settings import ProbeSettings
 from actstore.query.store import Store
 from actstore.results.view import Results
 from actstore.settings import setting
-from actstore.store.files import Location
+from actstore.store.io.files import Location
 
 METHODS, STRENGTHS, STEERED_EXAMPLES = ("contrast", "difference"), (1, 5, 10, 20, 100), 1000
 _JUDGE = replace(PROBES["mlp"], name="steering", kinds=("class",), shapes=("word", "span", "text"), most_classes=100)
@@ -74,10 +74,10 @@ class Steering(SupervisedAnalysis):
         *("head_predictions", "unit", "aggregate", "window", "choose_by", "baselines", "mdl"),
     )
 
-    def wanted(self) -> list[Wanted[Curve]]:
-        return list(self.wanted_of([self.settings.task], [_JUDGE], name_probe=False))
+    def wanted(self) -> list[PlannedResult[Curve]]:
+        return list(self.plan_results([self.settings.task], [_JUDGE], name_probe=False))
 
-    def jobs(self, missing: Sequence[Wanted[Curve]], cluster: Cluster) -> Iterator[Recorded]:
+    def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
         from actstore.probes.methods.mlp import in_groups_of_layers
 
         for curve, results in by_curve(missing).items():
@@ -86,7 +86,9 @@ class Steering(SupervisedAnalysis):
             for some in in_groups_of_layers(work):
                 yield Job(partial(_steer, some, truth), uses_every_core=True), partial(self._record, results)
 
-    def _record(self, results: Mapping[int, Wanted[Curve]], effects: list[tuple[int, int, dict[str, Any]]]) -> Output:
+    def _record(
+        self, results: Mapping[int, PlannedResult[Curve]], effects: list[tuple[int, int, dict[str, Any]]]
+    ) -> Output:
         rows = [
             {**results[layer].keys[view], **numbers, "extraction_where": results[layer].subject.site.plan.recipe.where}
             for layer, view, numbers in effects
@@ -106,7 +108,7 @@ class Steering(SupervisedAnalysis):
         figure, axes_list = panels(2 * len(groups), columns=4, width=2.7, height=2.4)
         for changes, flips, ((series, method), rows) in zip(axes_list[::2], axes_list[1::2], groups, strict=False):
             for axes, column in ((changes, "probability_change"), (flips, "flip_rate")):
-                by_layer(axes, f"{series}: {method}", column.replace("_", " "))
+                label_layer_axes(axes, f"{series}: {method}", column.replace("_", " "))
                 curves = rows.pivot_table(column, "layer", "strength")
                 for index, (strength, curve) in enumerate(curves.items()):
                     colour = shade("plasma_r", 0.15 + 0.2 * index)

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
-from actstore.corpus.segmenting import WordRules
 from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, TOKEN_IDS, digest_of, map_categories, repeated
+from actstore.corpus.word_splitting import WordRules
 from actstore.groups import linked
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.data.reading import read_sample
@@ -19,8 +19,8 @@ from actstore.probes.data.splits import Fold, random_for, split_examples
 from actstore.probes.data.stores import HeldOut, Stores
 from actstore.probes.data.unseen import without_unseen_in_splits, without_unseen_in_store
 from actstore.probes.settings import ProbeSettings
-from actstore.query.segments import first_words, outline_of
-from actstore.store.plan import ModelPlan
+from actstore.query.selecting.segments import first_words, outline_of
+from actstore.store.activations.plan import ModelPlan
 from actstore.tasks.catalogue import Task, find_task
 from actstore.tasks.labels import Labels
 

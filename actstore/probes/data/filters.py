@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError, notify
-from actstore.query.units import Columns
-from actstore.query.where import parse_where
-from actstore.store.plan import ModelPlan
+from actstore.query.selecting.units import Columns
+from actstore.query.selecting.where import parse_where
+from actstore.store.activations.plan import ModelPlan
 from actstore.tasks.examples import Examples
 
 

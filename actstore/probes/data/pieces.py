@@ -16,12 +16,12 @@ from actstore.messages import notify, without_notices
 from actstore.probes.data.filters import no_examples
 from actstore.probes.data.reading import read_sample
 from actstore.probes.data.sample import Sample
-from actstore.query.contexts import text_strings
-from actstore.query.features import BLOCK_ROWS, Pooling, Subset
-from actstore.query.segments import look_up, outline_of
-from actstore.query.selection import UnitChoice, default_unit
-from actstore.query.source import Source
-from actstore.store.plan import ModelPlan
+from actstore.query.reading.features import BLOCK_ROWS, Pooling, Subset
+from actstore.query.searching.contexts import text_strings
+from actstore.query.selecting.segments import look_up, outline_of
+from actstore.query.selecting.selection import UnitChoice, default_unit
+from actstore.query.sources.base import StoreSource
+from actstore.store.activations.plan import ModelPlan
 from actstore.tasks.catalogue import Definition, find_task
 
 Rows = tuple[Subset, np.ndarray]  # examples that have a vector, and a number for each that `Population` knows it by
@@ -49,7 +49,7 @@ class Population:
     places: Callable[[np.ndarray], pd.DataFrame]  # gives `text`, and any `start` and `end`, of some examples
     forms: Callable[[np.ndarray], Sequence[str]]
 
-    def shared_out(self, ways: int) -> list[list[Piece]]:
+    def split_among_workers(self, ways: int) -> list[list[Piece]]:
         """Divide the pieces into at most so many shares. A single piece is cut up."""
         if len(self.pieces) > 1 or ways == 1:
             return [self.pieces[first::ways] for first in range(min(ways, len(self.pieces)))]
@@ -69,7 +69,7 @@ class Population:
 
 
 def sample_for(
-    source: Source, plan: ModelPlan, task: str | None, where: str | None, analysis: str
+    source: StoreSource, plan: ModelPlan, task: str | None, where: str | None, analysis: str
 ) -> tuple[str, Sample]:
     """Give the task's name, which is empty for every word or text, and its examples that pass the filters."""
     if not task:
@@ -79,7 +79,7 @@ def sample_for(
 
 
 def population_for(
-    source: Source, plan: ModelPlan, task: str | None, pool: str | None, where: str | None, analysis: str
+    source: StoreSource, plan: ModelPlan, task: str | None, pool: str | None, where: str | None, analysis: str
 ) -> Population:
     """Take a task's examples, which are held in memory, or else every word or text, which are found when needed."""
     if task:
@@ -90,7 +90,7 @@ def population_for(
     return Population("", pieces, *digests, partial(_places_of, choice), partial(_forms_of, choice))
 
 
-def _of_sample(task: str, sample: Sample, source: Source, plan: ModelPlan, pool: str | None) -> Population:
+def _of_sample(task: str, sample: Sample, source: StoreSource, plan: ModelPlan, pool: str | None) -> Population:
     subset = sample.rows_in(source, plan, pool)
     numbers = np.flatnonzero(subset.has_rows)
     _mention_lacking(len(subset) - len(numbers), sample.examples.shape, plan)

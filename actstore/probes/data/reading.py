@@ -10,11 +10,11 @@ from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, WORD_CO
 from actstore.messages import with_common_notices, without_repeated_notices
 from actstore.probes.data.filters import Filters
 from actstore.probes.data.sample import Origin, Sample, column_of
-from actstore.query.segments import SegmentTables, in_pieces, may_pass, outline_of
-from actstore.query.source import Source
-from actstore.query.where import parse_where
-from actstore.store.manifest import Needed
-from actstore.store.plan import ModelPlan
+from actstore.query.selecting.segments import SegmentTables, in_pieces, may_pass, outline_of
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import StoreSource
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.corpus.manifest import Needed
 from actstore.tasks.catalogue import Definition
 from actstore.tasks.examples import Examples
 
@@ -23,7 +23,12 @@ _OF_EVERY_SAMPLE = ("split", "upos", "sentence", SOURCE_ROW, SOURCE_COLUMN, PROM
 
 
 def read_sample(
-    source: Source, task: str, definition: Definition, plan: ModelPlan, where: str | None, group_by: str | None = None
+    source: StoreSource,
+    task: str,
+    definition: Definition,
+    plan: ModelPlan,
+    where: str | None,
+    group_by: str | None = None,
 ) -> Sample:
     """Read the examples that pass the filters. Their corpus has only their own texts and words."""
     both = parse_where(plan.recipe.where, where)
@@ -52,25 +57,25 @@ def read_sample(
     return Sample(joined, filters.on_tokens, filters.listed, origin)
 
 
-def has_test_split(source: Source, definition: Definition) -> bool:
+def has_test_split(source: StoreSource, definition: Definition) -> bool:
     """Tell whether any example of a task, labelled or not, is in the split `test`."""
     return any((column_of(examples, "split") == "test").any() for examples in _by_group(source, definition))
 
 
-def shape_in(source: Source, definition: Definition) -> str:
+def shape_in(source: StoreSource, definition: Definition) -> str:
     return next(_by_group(source, definition)).shape
 
 
-def _by_group(source: Source, definition: Definition) -> Iterator[Examples]:
+def _by_group(source: StoreSource, definition: Definition) -> Iterator[Examples]:
     return (_build(source, definition, group, ()) for group in _groups(source, definition))
 
 
-def _groups(source: Source, definition: Definition) -> list[range]:
+def _groups(source: StoreSource, definition: Definition) -> list[range]:
     manifest = source.manifest()
     return [range(len(manifest.segments))] if definition.is_sampled else manifest.groups()
 
 
-def _build(source: Source, definition: Definition, group: range, names: Collection[str]) -> Examples:
+def _build(source: StoreSource, definition: Definition, group: range, names: Collection[str]) -> Examples:
     columns = [*definition.columns, *_OF_EVERY_SAMPLE]
     needed = Needed(["text", *columns], [*WORD_COLUMNS, *columns], definition.spans)
     return definition.build(SegmentTables(source, group, names, needed).corpus())

@@ -12,12 +12,12 @@ from actstore.corpus.tables import as_strings, digest_of, hashes_of
 from actstore.groups import Groups, grouped_by_range
 from actstore.messages import ActstoreError, notify, with_common_notices
 from actstore.probes.data.filters import Filters, columns_of
-from actstore.query.features import Pooling, Subset
-from actstore.query.segments import Tables, groups_for, in_pieces, may_pass
-from actstore.query.selection import choose_pool, choose_ranges, tables_for, units_in
-from actstore.query.source import Source
-from actstore.query.where import parse_where
-from actstore.store.plan import ModelPlan
+from actstore.query.reading.features import Pooling, Subset
+from actstore.query.selecting.segments import Tables, groups_for, in_pieces, may_pass
+from actstore.query.selecting.selection import choose_pool, choose_ranges, tables_for, units_in
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import StoreSource
+from actstore.store.activations.plan import ModelPlan
 from actstore.tasks.examples import Examples, Extents
 
 FindGroups = Callable[[Tables, np.ndarray], Sequence[Groups]]
@@ -27,7 +27,7 @@ FindGroups = Callable[[Tables, np.ndarray], Sequence[Groups]]
 class Origin:
     """The store that some examples were read from, and its numbers for the texts and words of their corpus."""
 
-    source: Source
+    source: StoreSource
     texts: np.ndarray
     words: np.ndarray
 
@@ -108,7 +108,7 @@ class Sample:
         return as_strings(self.texts) if name.lower() == "text" else column_of(self.examples, name)
 
     def rows_in(
-        self, source: Source | Tables, plan: ModelPlan, pool: str | Sequence[str] | None, store: int = 0
+        self, source: StoreSource | Tables, plan: ModelPlan, pool: str | Sequence[str] | None, store: int = 0
     ) -> Subset:
         """`pool` may be one for each part. An example gets no rows where it has no token that passes the filter."""
         pools = [pool] * 2 if pool is None or isinstance(pool, str) else pool
@@ -124,7 +124,7 @@ class Sample:
         return Subset(tuple(parts), store)
 
     def by_tables(
-        self, source: Source | Tables, plan: ModelPlan, unit: str, find: FindGroups, count: int
+        self, source: StoreSource | Tables, plan: ModelPlan, unit: str, find: FindGroups, count: int
     ) -> list[Groups]:
         """Gather `count` kinds of groups, with one of each for every example.
 
@@ -149,7 +149,7 @@ class Sample:
         return [Groups.joined([of_group[kind] for of_group in found]).take(order) for kind in range(count)]
 
     def _unit_rows(
-        self, source: Source | Tables, plan: ModelPlan, unit: str, items: np.ndarray, pool: str | None
+        self, source: StoreSource | Tables, plan: ModelPlan, unit: str, items: np.ndarray, pool: str | None
     ) -> Pooling:
         pool = choose_pool(plan, pool)
 
@@ -162,7 +162,7 @@ class Sample:
 
         return Pooling(self.by_tables(source, plan, unit, find, 1)[0], pool)
 
-    def _span_rows(self, source: Source | Tables, plan: ModelPlan, spans: Extents, pool: str) -> Pooling:
+    def _span_rows(self, source: StoreSource | Tables, plan: ModelPlan, spans: Extents, pool: str) -> Pooling:
         texts = self.texts
 
         def find(tables: Tables, places: np.ndarray) -> list[Groups]:

@@ -7,10 +7,10 @@ from typing import Any
 from actstore.messages import ActstoreError
 from actstore.options import parse_names
 from actstore.probes.settings import Selection
-from actstore.query.features import LayerFeatures
-from actstore.query.selection import HeadChoice, choose_heads, choose_layers, choose_models
-from actstore.query.source import Source
-from actstore.store.plan import ModelPlan
+from actstore.query.reading.features import LayerFeatures
+from actstore.query.selecting.selection import HeadChoice, choose_heads, choose_layers, choose_models
+from actstore.query.sources.base import StoreSource
+from actstore.store.activations.plan import ModelPlan
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Site:
             return [str(head) for head in range(self.heads.n_heads)]
         return [str(self.heads or "")]
 
-    def features(self, copies: Sequence[tuple[Source, ModelPlan]], layers: Sequence[int]) -> list[LayerFeatures]:
+    def features(self, copies: Sequence[tuple[StoreSource, ModelPlan]], layers: Sequence[int]) -> list[LayerFeatures]:
         """`copies` are this model in each store that is read."""
         for _, plan in copies:
             choose_layers(plan, self.component, layers)
@@ -54,13 +54,13 @@ class Site:
     def layers_up_to(self, top: int) -> range:
         return range(self.plan.components[self.component].first_layer, top + 1)
 
-    def places(self, source: Source, task: str) -> list[dict[str, Any]]:
+    def places(self, source: StoreSource, task: str) -> list[dict[str, Any]]:
         """The first columns of each view's results."""
         model = {"corpus": source.manifest().name, "model": self.plan.label, "step": self.plan.step}
         return [{**model, "component": self.component, "head": head, "task": task} for head in self.head_names]
 
 
-def choose_sites(source: Source, selection: Selection) -> list[Site]:
+def choose_sites(source: StoreSource, selection: Selection) -> list[Site]:
     components, sites = parse_names(selection.component), []
     if not components:
         raise ActstoreError("--component is empty. Name at least one, such as resid.")
@@ -82,7 +82,7 @@ def describe_model(site: Site, layers: Sequence[int]) -> dict[str, Any]:
     }
     identity = plan.provenance.identity.only_at([("resid", 1), *((site.component, n) for n in layers)])
     return {
-        "origin": {**origin, **identity.for_the_record(), "revision": plan.revision},
+        "origin": {**origin, **identity.to_record(), "revision": plan.revision},
         "recipe": asdict(plan.recipe),
         "dtype": plan.components[site.component].value_dtype,
     }

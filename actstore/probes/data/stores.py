@@ -15,12 +15,12 @@ from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.probes.data.reading import has_test_split, read_sample, shape_in
 from actstore.probes.data.sample import Sample, column_of
 from actstore.probes.settings import ProbeSettings
-from actstore.query.matching import same_model_in
-from actstore.query.segments import in_pieces, outline_of
-from actstore.query.source import Source
+from actstore.query.selecting.segments import in_pieces, outline_of
+from actstore.query.sources.base import StoreSource
+from actstore.query.sources.matching import same_model_in
 from actstore.query.store import source_of
-from actstore.store.manifest import Manifest
-from actstore.store.plan import ModelPlan
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.corpus.manifest import Manifest
 from actstore.tasks.catalogue import Definition, Task, available_tasks, find_task, plain_task_name
 from actstore.tasks.examples import Examples
 
@@ -34,7 +34,7 @@ class HeldOut:
 @dataclass(frozen=True)
 class OtherStore:
     name: str
-    source: Source
+    source: StoreSource
     calibrates: bool
 
     def plan_like(self, plan: ModelPlan) -> ModelPlan:
@@ -65,13 +65,13 @@ class OtherStore:
 
 @dataclass(frozen=True)
 class Stores:
-    probed: Source
+    probed: StoreSource
     others: list[OtherStore]
     tests: list[HeldOut]
     calibration: HeldOut | None
 
     @classmethod
-    def of(cls, probed: Source, settings: ProbeSettings) -> Stores:
+    def of(cls, probed: StoreSource, settings: ProbeSettings) -> Stores:
         named = [*settings.tests, *([] if settings.calibrate is None else [settings.calibrate])]
         splits = _splits_of(probed) if named else []
         sources = [_store_named(given, splits) for given in named]
@@ -96,7 +96,7 @@ class Stores:
             raise ActstoreError(f"{calibration.name} cannot both set the threshold and test it.")
         return cls(probed, others, tests, calibration)
 
-    def plans_like(self, plan: ModelPlan) -> list[tuple[Source, ModelPlan]]:
+    def matching_plans(self, plan: ModelPlan) -> list[tuple[StoreSource, ModelPlan]]:
         return [(self.probed, plan), *((other.source, other.plan_like(plan)) for other in self.others)]
 
     def spelt_out(self) -> dict[str, Any]:
@@ -111,11 +111,11 @@ class Stores:
         return {name: value for name, value in spelt.items() if value}
 
 
-def _splits_of(source: Source) -> list[str]:
+def _splits_of(source: StoreSource) -> list[str]:
     return sorted({split for piece in in_pieces(source, "text", "split") for split in piece.unique()} - {""})
 
 
-def _store_named(given: Any, splits: list[str]) -> Source | None:
+def _store_named(given: Any, splits: list[str]) -> StoreSource | None:
     """Open the store that `--test` or `--calibrate` names. None means that it names a split."""
     if isinstance(given, str) and given in splits:
         return None

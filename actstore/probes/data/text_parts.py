@@ -8,13 +8,13 @@ import numpy as np
 
 from actstore.groups import Groups
 from actstore.probes.data.sample import Sample
-from actstore.query.features import Pooling, Subset
-from actstore.query.segments import Tables
-from actstore.query.selection import choose_pool, units_in
-from actstore.query.source import Source
-from actstore.query.units import poolable_tokens
-from actstore.query.where import parse_where
-from actstore.store.plan import ModelPlan
+from actstore.query.reading.features import Pooling, Subset
+from actstore.query.selecting.segments import Tables
+from actstore.query.selecting.selection import choose_pool, units_in
+from actstore.query.selecting.units import poolable_tokens
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import StoreSource
+from actstore.store.activations.plan import ModelPlan
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TextParts:
 
     @classmethod
     def of(
-        cls, sample: Sample, source: Source | Tables, plan: ModelPlan, unit: str, pool: str | None, store: int = 0
+        cls, sample: Sample, source: StoreSource | Tables, plan: ModelPlan, unit: str, pool: str | None, store: int = 0
     ) -> TextParts:
         """The tokens are those that pooling would take."""
         where = parse_where(plan.recipe.where, sample.token_filter)

@@ -10,7 +10,7 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.probes.settings import ProbeSettings
-from actstore.query.features import LayerFeatures, Subset
+from actstore.query.reading.features import LayerFeatures, Subset
 
 TRAIN, VALIDATION, CALIBRATION = "train", "validation", "calibration"
 
@@ -62,7 +62,7 @@ class Prediction(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class FitResult:
     """One target at one layer and view."""
 
     layer: int
@@ -73,10 +73,10 @@ class Outcome:
     weights: dict[str, np.ndarray] | None = None
     mixing: dict[int, float] = field(default_factory=dict)  # each mixed layer's share
     description: dict[str, Any] = field(default_factory=dict)  # further entries for its saved probe
-    by_size: dict[int, Outcome] = field(default_factory=dict)  # of `sparse`: with each number of dimensions
+    by_size: dict[int, FitResult] = field(default_factory=dict)  # of `sparse`: with each number of dimensions
 
 
-def decide(
+def predict_from_scores(
     scores: Array, kind: str, positive: int | None, cutoff: float = 0.0, backend: ArrayBackend | None = None
 ) -> Prediction:
     """From `(rows, outputs)` scores. `score` is the positive class's lead over the best other, or else the winner's."""

@@ -6,8 +6,8 @@ from typing import TypeVar
 import numpy as np
 
 from actstore.groups import blocks
-from actstore.probes.fitting.problem import Outcome, Prediction, Work, decide
-from actstore.query.features import LayerFeatures, Subset
+from actstore.probes.fitting.problem import FitResult, Prediction, Work, predict_from_scores
+from actstore.query.reading.features import LayerFeatures, Subset
 
 T = TypeVar("T")
 Apply = Callable[[Mapping[str, np.ndarray], Sequence[LayerFeatures], Subset, int], np.ndarray]
@@ -21,14 +21,16 @@ def scores_in_blocks(score: Callable[[Subset], T], subset: Subset) -> Iterator[T
 def predict(
     score: Callable[[Subset], np.ndarray], subset: Subset, kind: str, positive: int | None, cutoff: float = 0.0
 ) -> Prediction:
-    return Prediction.joined([decide(scores, kind, positive, cutoff) for scores in scores_in_blocks(score, subset)])
+    return Prediction.joined(
+        [predict_from_scores(scores, kind, positive, cutoff) for scores in scores_in_blocks(score, subset)]
+    )
 
 
 def outcome_of(
     work: Work, layers: Sequence[LayerFeatures], view: int, index: int, arrays: dict[str, np.ndarray], apply: Apply
-) -> Outcome:
+) -> FitResult:
     target = work.targets[index]
-    outcome = Outcome(layers[-1].layer, view, index, weights=arrays if target.keep_weights else None)
+    outcome = FitResult(layers[-1].layer, view, index, weights=arrays if target.keep_weights else None)
     for role, subset in work.subsets.items():
         if target.is_scored_on(role):
             outcome.predictions[role] = predict(

@@ -14,12 +14,12 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_sequence
 
 from actstore.compute.jobs import Job
-from actstore.probes.fitting.problem import TRAIN, Outcome, Work
+from actstore.probes.fitting.problem import TRAIN, FitResult, Work
 from actstore.probes.methods import mix
-from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_subwords
+from actstore.probes.methods.inputs import BUFFER_BYTES, Holding, Inputs, read_subwords
 from actstore.probes.methods.mlp import perceptron_weights
 from actstore.probes.methods.training import Schedule, Weights, train_all
-from actstore.query.features import LayerFeatures, Subset
+from actstore.query.reading.features import LayerFeatures, Subset
 
 USUAL = Schedule(
     hidden=256, batch_size=32, learning_rate=1e-3, weight_decay=0.01, patience=3, epochs=100, standardise=True
@@ -38,12 +38,12 @@ INPUT_DROPOUT, RECURRENT_DROPOUT, OTHER_DROPOUT = 0.2, 0.3, 0.2
 _LSTM = "lstm_"
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         layers = [lower for lower in work.below if lower.layer <= features.layer] or [features]
         yield Job(
             partial(_fit, work.at([features]), layers),
-            memory=3 * mix.LAYERS_PER_HOLDING * HOLDING_BYTES,
+            memory=3 * mix.LAYERS_PER_HOLDING * BUFFER_BYTES,
             uses_every_core=True,
         )
 
@@ -63,7 +63,7 @@ def apply(
         ).numpy()
 
 
-def _fit(work: Work, layers: list[LayerFeatures]) -> list[Outcome]:
+def _fit(work: Work, layers: list[LayerFeatures]) -> list[FitResult]:
     schedule, subset = (PAPER if work.settings.paper else USUAL).with_settings(work.settings), work.subsets[TRAIN]
     subwords = sum(len(part.rows.members) for part in subset.parts) / len(subset)
     row_bytes = 4 * layers[0].vector_width * subwords * max(1, len(layers) / mix.LAYERS_PER_HOLDING)

@@ -11,15 +11,15 @@ from sklearn.exceptions import ConvergenceWarning
 
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError, format_bytes
-from actstore.probes.fitting.problem import TRAIN, Outcome, Prediction, Target, Work, decide
+from actstore.probes.fitting.problem import TRAIN, FitResult, Prediction, Target, Work, predict_from_scores
 from actstore.probes.methods.applying import scores_in_blocks
-from actstore.query.features import LayerFeatures, Subset
-from actstore.query.outliers import find_outliers
+from actstore.query.reading.features import LayerFeatures, Subset
+from actstore.query.reading.outliers import find_outliers
 
 MOST_BYTES = 2 * 10**9  # of one layer's training rows, in float32
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     train = work.subsets[TRAIN]
     if (size := 4 * len(train) * work.layers[0].views * work.layers[0].width(train)) > MOST_BYTES:
         raise ActstoreError(
@@ -44,7 +44,7 @@ def fitted(estimator: Any, values: Any, labels: np.ndarray, seed: int) -> tuple[
     return estimator, not any(warning.category is ConvergenceWarning for warning in caught)
 
 
-def _fit(work: Work) -> list[Outcome]:
+def _fit(work: Work) -> list[FitResult]:
     features, train, outcomes = work.layers[0], work.subsets[TRAIN], []
     values = features.read(train)
     massive = len(find_outliers(np.sqrt(np.vecdot(values, values))))
@@ -53,7 +53,9 @@ def _fit(work: Work) -> list[Outcome]:
         estimator, converged = fitted(
             work.estimator, values[:, features.columns(train, view)].copy(), target.train, target.seed
         )
-        outcomes.append(Outcome(features.layer, view, index, details={"converged": converged, "outlier_rows": massive}))
+        outcomes.append(
+            FitResult(features.layer, view, index, details={"converged": converged, "outlier_rows": massive})
+        )
         for role in filter(target.is_scored_on, work.subsets):
             predict = partial(_predict, estimator, target, features, view)
             outcomes[-1].predictions[role] = Prediction.joined(list(scores_in_blocks(predict, work.subsets[role])))
@@ -64,11 +66,11 @@ def _predict(estimator: Any, target: Target, features: LayerFeatures, view: int,
     values = features.read(block)[:, features.columns(block, view)]
     predicted = np.ravel(estimator.predict(values.copy()))
     if target.kind == "number":
-        return decide(predicted[:, None], "number", None)
+        return predict_from_scores(predicted[:, None], "number", None)
     method = next((name for name in ("decision_function", "predict_proba") if hasattr(estimator, name)), None)
     scores = getattr(estimator, method)(values) if method else np.eye(target.n_outputs)[predicted]
     if scores.ndim == 1:
         scores = np.stack([-scores / 2, scores / 2], axis=1)
     if scores.shape[1] != target.n_outputs:
         raise ActstoreError(f"{type(estimator).__name__} must give a score for each class, as 'ovr' does.")
-    return Prediction(predicted.astype(np.int32), decide(scores, "class", target.positive).score)
+    return Prediction(predicted.astype(np.int32), predict_from_scores(scores, "class", target.positive).score)

@@ -7,10 +7,10 @@ from typing import Any
 
 from actstore.compute.jobs import Job
 from actstore.probes.fitting.kinds import Probe
-from actstore.probes.fitting.problem import Outcome, Work
+from actstore.probes.fitting.problem import FitResult, Work
 
 
-def jobs_of(probe: Probe, work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs_of(probe: Probe, work: Work) -> Iterator[Job[list[FitResult]]]:
     """Make the jobs that fit this probe."""
     if probe.estimator is not None:
         work = replace(work, estimator=probe.estimator)

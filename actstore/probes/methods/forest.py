@@ -11,16 +11,16 @@ import numpy as np
 from sklearn.ensemble import RandomForestClassifier
 
 from actstore.compute.jobs import Job, cores_for_job
-from actstore.probes.fitting.choosing import best_of, merit
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Prediction, Target, Work, decide
+from actstore.probes.fitting.experiments.validation import index_of_best, validation_score
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Prediction, Target, Work, predict_from_scores
 from actstore.probes.methods.applying import outcome_of, scores_in_blocks
-from actstore.query.features import LayerFeatures, Subset
+from actstore.query.reading.features import LayerFeatures, Subset
 
 TREES, DEPTHS = (50, 100, 200), (5, 10, 20, np.inf)
 _Forest = dict[str, np.ndarray]
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         train = work.subsets[TRAIN]
         memory = 8 * len(train) * features.views * features.width(train)
@@ -34,7 +34,7 @@ def apply(
     return _class_scores(_votes(arrays, values, [float(arrays["depth"][0])])[0].mean(axis=2))
 
 
-def _fit(work: Work) -> list[Outcome]:
+def _fit(work: Work) -> list[FitResult]:
     features, outcomes = work.layers[0], []
     values = features.read(work.subsets[TRAIN])
     for view in range(features.views):
@@ -82,10 +82,12 @@ def _best_size(
     def predictions(block: Subset) -> list[Prediction]:
         by_depth = _votes(forest, features.read(block)[:, features.columns(block, view)], DEPTHS)
         scores = (_class_scores(votes[..., :n].mean(axis=2)) for votes, n in product(by_depth, TREES))
-        return [decide(of_size, target.kind, target.positive) for of_size in scores]
+        return [predict_from_scores(of_size, target.kind, target.positive) for of_size in scores]
 
     by_size = zip(*scores_in_blocks(predictions, subset), strict=True)
-    depth, trees = list(product(DEPTHS, TREES))[best_of([merit(target, Prediction.joined(some)) for some in by_size])]
+    depth, trees = list(product(DEPTHS, TREES))[
+        index_of_best([validation_score(target, Prediction.joined(some)) for some in by_size])
+    ]
     return trees, depth
 
 

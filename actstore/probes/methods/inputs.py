@@ -13,9 +13,9 @@ from actstore.compute.arrays import kept_share
 from actstore.compute.jobs import prefetched
 from actstore.groups import Groups, blocks
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
-from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset, combine
+from actstore.query.reading.features import BLOCK_ROWS, LayerFeatures, Subset, combine
 
-HOLDING_BYTES = 256 << 20  # of one layer
+BUFFER_BYTES = 256 << 20  # of one layer
 CPU = torch.device("cpu")
 _RUN_ROWS = 16
 
@@ -95,7 +95,7 @@ class Inputs:
     ) -> tuple[Inputs, Inputs]:
         """Train and validation, standardised as the first holding of train is."""
         device = training_device(work.gpu)
-        holding_rows = max(BLOCK_ROWS // 4, int(HOLDING_BYTES // row_bytes))
+        holding_rows = max(BLOCK_ROWS // 4, int(BUFFER_BYTES // row_bytes))
         train, validation = (
             cls(partial(read, layers), work.subsets[role], holding_rows, device) for role in (TRAIN, VALIDATION)
         )

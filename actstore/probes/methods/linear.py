@@ -8,10 +8,10 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
-from actstore.probes.fitting.moments import Moments
-from actstore.probes.fitting.problem import TRAIN, Outcome, Prediction, Target, Work, decide
-from actstore.query.features import Block, LayerFeatures, Subset
-from actstore.query.outliers import find_outliers
+from actstore.probes.fitting.problem import TRAIN, FitResult, Prediction, Target, Work, predict_from_scores
+from actstore.probes.fitting.statistics.moments import Moments
+from actstore.query.reading.features import FeatureBlock, LayerFeatures, Subset
+from actstore.query.reading.outliers import find_outliers
 
 K = TypeVar("K", bound=Hashable)
 
@@ -40,7 +40,7 @@ class LinearMap:
         if id(self.origin) not in shared:
             shared[id(self.origin)] = values[:, self.columns] - self.origin
         scores = shared[id(self.origin)] @ self.weight + self.bias
-        return decide(scores, self.target.kind, self.target.positive, self.cutoff, self.backend)
+        return predict_from_scores(scores, self.target.kind, self.target.positive, self.cutoff, self.backend)
 
     def weights(self) -> dict[str, np.ndarray]:
         weight, origin, bias = map(self.backend.to_host, (self.weight, self.origin, self.bias))
@@ -53,7 +53,7 @@ def raw_weights(weight: np.ndarray, origin: np.ndarray, bias: np.ndarray) -> dic
     return {"weight": rounded, "bias": bias.astype(np.float64) - rounded @ origin.astype(np.float64)}
 
 
-def keep_class_means(backend: ArrayBackend, work: Work, moments: Moments, outcomes: Iterable[Outcome]) -> None:
+def keep_class_means(backend: ArrayBackend, work: Work, moments: Moments, outcomes: Iterable[FitResult]) -> None:
     """With the weights of a probe of two classes, since an edit along it is measured in their distance."""
     for outcome in outcomes:
         target = work.targets[outcome.target]
@@ -63,7 +63,7 @@ def keep_class_means(backend: ArrayBackend, work: Work, moments: Moments, outcom
             outcome.weights["class_means"] = backend.to_host(means[:, columns]).astype(np.float32)
 
 
-def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[Block]) -> dict[K, Prediction]:
+def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[FeatureBlock]) -> dict[K, Prediction]:
     parts: dict[K, list[Prediction]] = defaultdict(list)
     for block in blocks:
         shared: dict[int, Array] = {}
@@ -74,16 +74,16 @@ def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[Block]) -> d
 
 def outcomes_of(
     backend: ArrayBackend, work: Work, features: LayerFeatures, predictors: Mapping[tuple[int, int], Predictor]
-) -> dict[tuple[int, int], Outcome]:
+) -> dict[tuple[int, int], FitResult]:
     """Score predictors, which are keyed by view and target, on every subset but train."""
     outcomes = {
-        (view, target): Outcome(features.layer, view, target, weights=predictor.weights() if keep else None)
+        (view, target): FitResult(features.layer, view, target, weights=predictor.weights() if keep else None)
         for (view, target), predictor in predictors.items()
         for keep in [work.targets[target].keep_weights]
     }
     norms = []
 
-    def read(subset: Subset) -> Iterator[Block]:
+    def read(subset: Subset) -> Iterator[FeatureBlock]:
         for block in features.blocks(subset, backend):
             norms.append(backend.to_host(block.norms))
             yield block

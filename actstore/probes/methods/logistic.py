@@ -12,13 +12,13 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend, array_backend
 from actstore.compute.jobs import Job
-from actstore.probes.fitting.choosing import Merit, best_of, merit
-from actstore.probes.fitting.moments import Moments
-from actstore.probes.fitting.passes import MomentPass
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work
+from actstore.probes.fitting.experiments.validation import Merit, index_of_best, validation_score
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Target, Work
+from actstore.probes.fitting.statistics.moments import Moments
+from actstore.probes.fitting.statistics.passes import MomentPass
 from actstore.probes.methods.linear import LinearMap, keep_class_means, outcomes_of, predict_all
-from actstore.query.features import Block
-from actstore.query.outliers import find_outliers
+from actstore.query.reading.features import FeatureBlock
+from actstore.query.reading.outliers import find_outliers
 
 ALPHAS = (1e4, 1e3, 1e2, 1e1, 1e0, 1e-1)  # each fit starts from the last
 MAX_ITERATIONS = 500
@@ -26,7 +26,7 @@ _TOLERANCE, _HISTORY = 1e-5, 10
 _KEPT_BYTES = 1 << 30
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         statistics = MomentPass(features, work.subsets[TRAIN], work.targets, may_round=True)  # it only preconditions
         kept = 4 * features.width(statistics.subset) * sum(map(len, work.subsets.values()))
@@ -35,7 +35,7 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
         )
 
 
-def _fit(work: Work, statistics: MomentPass) -> list[Outcome]:
+def _fit(work: Work, statistics: MomentPass) -> list[FitResult]:
     predictors = {}
     details: dict[tuple[int, int], dict[str, float]] = {}
     with array_backend(work.gpu) as backend:
@@ -83,7 +83,7 @@ class _Standardised:
     def best_on_validation(self, target: Target) -> tuple[float, tuple[Array, bool]]:
         features, subset = self._work.layers[0], self._work.subsets[VALIDATION]
         fits = self._backend.can_keep(4 * len(subset) * features.views * features.width(subset), _KEPT_BYTES)
-        kept: list[Block] | None = list(features.blocks(subset, self._backend)) if fits else None
+        kept: list[FeatureBlock] | None = list(features.blocks(subset, self._backend)) if fits else None
         merits: list[Merit] = []
         fitted = []
         weights = None
@@ -92,12 +92,12 @@ class _Standardised:
             predictions = predict_all(
                 {0: self.linear_map(target, weights)}, kept or features.blocks(subset, self._backend)
             )
-            merits.append(merit(target, predictions[0]))
+            merits.append(validation_score(target, predictions[0]))
             fitted.append((alpha, (weights, converged)))
             values = [tried.value for tried in merits]
             if max(values[-2:]) < max(values) - merits[0].tolerance:
                 break
-        return fitted[best_of(merits)]
+        return fitted[index_of_best(merits)]
 
     def linear_map(self, target: Target, weights: Array) -> LinearMap:
         if target.kind == "class" and len(weights) == 1:

@@ -5,13 +5,13 @@ from functools import partial
 
 from actstore.compute.arrays import array_backend
 from actstore.compute.jobs import Job
-from actstore.probes.fitting.passes import MomentPass, Tally
-from actstore.probes.fitting.problem import TRAIN, Outcome, Work
+from actstore.probes.fitting.problem import TRAIN, FitResult, Work
+from actstore.probes.fitting.statistics.passes import MomentPass, PartialSums
 from actstore.probes.methods.linear import LinearMap, keep_class_means, outcomes_of
-from actstore.query.outliers import find_outliers
+from actstore.query.reading.outliers import find_outliers
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         statistics = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False)
         yield Job(
@@ -19,7 +19,7 @@ def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
         )
 
 
-def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
+def _fit(work: Work, statistics: MomentPass, *shares: PartialSums) -> list[FitResult]:
     with array_backend(work.gpu) as backend:
         moments, norms = statistics.moments(backend, shares)
         predictors = {}

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from actstore.compute.jobs import Job
-from actstore.probes.fitting.problem import TRAIN, Outcome, Work
+from actstore.probes.fitting.problem import TRAIN, FitResult, Work
 from actstore.probes.methods import mlp
 from actstore.probes.methods.applying import Apply, outcome_of
-from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_parts
+from actstore.probes.methods.inputs import BUFFER_BYTES, Holding, Inputs, read_parts
 from actstore.probes.methods.training import Trained, Weights, train_all
-from actstore.query.features import LayerFeatures, Subset, combine
+from actstore.query.reading.features import LayerFeatures, Subset, combine
 
 LAYERS_PER_HOLDING = 4  # a holding of all the layers may be as large as this many holdings of one
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
-    yield Job(partial(_fit, work), memory=3 * LAYERS_PER_HOLDING * HOLDING_BYTES, uses_every_core=True)
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
+    yield Job(partial(_fit, work), memory=3 * LAYERS_PER_HOLDING * BUFFER_BYTES, uses_every_core=True)
 
 
 def apply(
@@ -51,7 +51,7 @@ def mixed_values(arrays: Mapping[str, np.ndarray], values: torch.Tensor) -> torc
 
 def mixed_outcome(
     work: Work, layers: Sequence[LayerFeatures], train: Inputs, trained: Trained, apply: Apply
-) -> Outcome:
+) -> FitResult:
     """`layers` are those that this network mixed: the first of those that were read."""
     arrays = dict(trained.weights)
     shares = torch.from_numpy(arrays.pop("mixing")[: len(layers)]).softmax(0).numpy()
@@ -65,7 +65,7 @@ def mixed_outcome(
     return outcome
 
 
-def _fit(work: Work) -> list[Outcome]:
+def _fit(work: Work) -> list[FitResult]:
     schedule, subset = mlp.schedule_for(work.settings), work.subsets[TRAIN]
     # By the model's depth, so that a layer's batches do not depend on which other layers are asked for.
     row_bytes = 4 * len(subset.parts) * work.below[0].vector_width * work.depth / LAYERS_PER_HOLDING

@@ -10,13 +10,13 @@ import torch
 from actstore.compute.jobs import Job
 from actstore.compute.onednn import weighted_sums
 from actstore.groups import blocks
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work
 from actstore.probes.methods.applying import outcome_of
-from actstore.probes.methods.inputs import HOLDING_BYTES, Holding, Inputs, read_features
+from actstore.probes.methods.inputs import BUFFER_BYTES, Holding, Inputs, read_features
 from actstore.probes.methods.linear import raw_weights
 from actstore.probes.methods.training import Schedule, Weights, linear_weights, train_all
 from actstore.probes.settings import ProbeSettings
-from actstore.query.features import LayerFeatures, Subset
+from actstore.query.reading.features import LayerFeatures, Subset
 
 USUAL = Schedule(
     hidden=64, batch_size=None, learning_rate=1e-3, weight_decay=0.01, patience=5, epochs=100, standardise=True
@@ -28,19 +28,19 @@ def schedule_for(settings: ProbeSettings) -> Schedule:
     return replace(USUAL, standardise=not settings.paper).with_settings(settings)
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     return (Job(partial(fit, some), memory=_JOB_BYTES, uses_every_core=True) for some in in_groups_of_layers(work))
 
 
 def in_groups_of_layers(work: Work) -> Iterator[Work]:
     """As many layers as fit in memory together, unless workers would then be idle."""
     sizes = [_row_bytes(work) * len(work.subsets[role]) for role in (TRAIN, VALIDATION)]
-    fitting = max(1, _JOB_BYTES // sum(size if size <= HOLDING_BYTES else 3 * HOLDING_BYTES for size in sizes))
+    fitting = max(1, _JOB_BYTES // sum(size if size <= BUFFER_BYTES else 3 * BUFFER_BYTES for size in sizes))
     groups = max(-(-len(work.layers) // fitting), min(work.n_workers, len(work.layers)))
     return (work.at(work.layers[some]) for some in blocks(len(work.layers), -(-len(work.layers) // groups)))
 
 
-def fit(work: Work) -> list[Outcome]:
+def fit(work: Work) -> list[FitResult]:
     schedule, views = schedule_for(work.settings), work.layers[0].views
     train, validation = Inputs.of(work, work.layers, read_features, _row_bytes(work), schedule.standardise)
     network, outcomes = _Perceptron(work.layers[0].width(work.subsets[TRAIN]), schedule.hidden), []

@@ -13,16 +13,18 @@ import numpy as np
 from actstore.groups import blocks
 from actstore.probes.data.splits import random_for
 from actstore.probes.fitting.kinds import Probe
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work
 from actstore.probes.methods.finding import apply_of, jobs_of
-from actstore.query.features import Subset
+from actstore.query.reading.features import Subset
 
 SHARES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1)
 _SHARPNESS, _DOUBTS = np.geomspace(0.01, 100, 33), np.geomspace(1e-5, 1, 21)
 _MOST_CALIBRATING, _ROWS_AT_ONCE = 4096, 2048
 
 
-def with_description_length(probe: Probe, work: Work, fit: Callable[..., list[Outcome]], *shares: Any) -> list[Outcome]:
+def with_description_length(
+    probe: Probe, work: Work, fit: Callable[..., list[FitResult]], *shares: Any
+) -> list[FitResult]:
     """Runs a job, and adds the columns to the outcomes of its real tasks."""
     outcomes = fit(*shares)
     real = [outcome for outcome in outcomes if work.targets[outcome.target].control_of is None]
@@ -66,7 +68,7 @@ def _code_lengths(probe: Probe, work: Work) -> dict[tuple[int, int], float]:
 class _Coder:
     """Makes probabilities of any probe's scores: a softmax mixed with the uniform code, both tuned on validation."""
 
-    def __init__(self, probe: Probe, work: Work, outcome: Outcome, validation: Subset, labels: np.ndarray) -> None:
+    def __init__(self, probe: Probe, work: Work, outcome: FitResult, validation: Subset, labels: np.ndarray) -> None:
         self._probe, self._outcome, self._classes = probe, outcome, work.targets[0].n_outputs
         self._layers = [lower for lower in work.below if lower.layer <= outcome.layer]
         self._layers = self._layers or [layer for layer in work.layers if layer.layer == outcome.layer]

@@ -14,20 +14,20 @@ import numpy as np
 from actstore.compute.arrays import ArrayBackend, array_backend
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError
-from actstore.probes.fitting.choosing import Merit, best_of, merit
-from actstore.probes.fitting.moments import Moments
-from actstore.probes.fitting.passes import MomentPass, Tally
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work, real_targets
+from actstore.probes.fitting.experiments.validation import Merit, index_of_best, validation_score
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work, real_targets
+from actstore.probes.fitting.statistics.moments import Moments
+from actstore.probes.fitting.statistics.passes import MomentPass, PartialSums
 from actstore.probes.methods.linear import Predictor, keep_class_means, outcomes_of, predict_all
 from actstore.probes.methods.ridge_systems import ColumnSystem, RowSystem, System, TooRoughError
-from actstore.query.outliers import find_outliers
+from actstore.query.reading.outliers import find_outliers
 
 ALPHA_STEPS = range(1, -6, -1)  # powers of ten around a typical feature's scatter, largest first so that it wins ties
 _MOST_WEIGHTS_TOGETHER, _KEPT_VALIDATION_BYTES = 1 << 20, 128 << 20
 _Key = tuple[int, int]  # view, target
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         statistics = MomentPass(features, work.subsets[TRAIN], work.targets, may_round=True)
         shares = () if _has_few_rows(statistics) else statistics.shares(work.gpu, work.spread)
@@ -40,7 +40,7 @@ def _has_few_rows(statistics: MomentPass) -> bool:
     return rows + 2 * outputs < statistics.features.width(statistics.subset)
 
 
-def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
+def _fit(work: Work, statistics: MomentPass, *shares: PartialSums) -> list[FitResult]:
     with array_backend(work.gpu) as backend:
         solved = None
         with suppress(TooRoughError):
@@ -54,7 +54,7 @@ def _fit(work: Work, statistics: MomentPass, *shares: Tally) -> list[Outcome]:
 
 
 def _solved(
-    backend: ArrayBackend, work: Work, statistics: MomentPass, shares: Sequence[Tally]
+    backend: ArrayBackend, work: Work, statistics: MomentPass, shares: Sequence[PartialSums]
 ) -> tuple[Moments, dict[_Key, Predictor], dict[_Key, dict[str, float]]]:
     system: System
     if _has_few_rows(statistics):
@@ -97,11 +97,11 @@ def _choose_alphas(backend: ArrayBackend, work: Work, system: System) -> dict[_K
         if are_large or step == ALPHA_STEPS[-1]:
             rows = kept or features.blocks(validation, backend)
             for (view, index, alpha), guessed in predict_all(predictors, rows).items():
-                tried[view, index][alpha] = merit(work.targets[index], guessed)
+                tried[view, index][alpha] = validation_score(work.targets[index], guessed)
             predictors = {}
     if len(tried) < len(views) * len(real):
         raise _singular(features.layer, "auto")
-    best = {key: list(merits)[best_of(list(merits.values()))] for key, merits in tried.items()}
+    best = {key: list(merits)[index_of_best(list(merits.values()))] for key, merits in tried.items()}
     owners = [index if target.control_of is None else target.control_of for index, target in enumerate(work.targets)]
     return {(view, target): best[view, owner] for view in views for target, owner in enumerate(owners)}
 

@@ -8,8 +8,8 @@ import numpy as np
 from actstore.compute.arrays import WIDEST_SYMMETRIC, Array, ArrayBackend
 from actstore.groups import blocks
 from actstore.probes.fitting.kinds import PROBES
-from actstore.probes.fitting.moments import Moments, Outputs, add_outer, dense_weights, row_products
 from actstore.probes.fitting.problem import TRAIN, Work
+from actstore.probes.fitting.statistics.moments import Moments, Outputs, add_outer, dense_weights, row_products
 from actstore.probes.methods.linear import LinearMap, Predictor
 from actstore.probes.methods.many_classes import WhitenedClasses, Whitener
 

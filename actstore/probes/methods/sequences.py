@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from actstore.compute.jobs import Job
 from actstore.groups import Groups, blocks
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Work
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work
 from actstore.probes.methods import inputs
 from actstore.probes.methods.applying import outcome_of
 from actstore.probes.methods.inputs import Holding, Inputs, read_parts, standardisation, training_device
 from actstore.probes.methods.linear import raw_weights
 from actstore.probes.methods.training import Schedule, Weights, train_all
-from actstore.query.features import BLOCK_ROWS, LayerFeatures, Subset
+from actstore.query.reading.features import BLOCK_ROWS, LayerFeatures, Subset
 
 USUAL = Schedule(
     hidden=0, batch_size=16, learning_rate=1e-2, weight_decay=0.01, patience=5, epochs=100, standardise=True
@@ -35,8 +35,8 @@ class Pooler:
     pool: Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
     has_query: bool  # as its first projection
 
-    def jobs(self, work: Work) -> Iterator[Job[list[Outcome]]]:
-        memory = 3 * inputs.HOLDING_BYTES
+    def jobs(self, work: Work) -> Iterator[Job[list[FitResult]]]:
+        memory = 3 * inputs.BUFFER_BYTES
         return (Job(partial(self._fit, work.at([layer])), memory=memory, uses_every_core=True) for layer in work.layers)
 
     def apply(self, arrays: Mapping[str, np.ndarray], layers: Any, subset: Subset, view: int = 0) -> np.ndarray:
@@ -52,7 +52,7 @@ class Pooler:
     def _names(self) -> list[str]:
         return ["query", "weight"] if self.has_query else ["weight"]
 
-    def _fit(self, work: Work) -> list[Outcome]:
+    def _fit(self, work: Work) -> list[FitResult]:
         schedule, layer = USUAL.with_settings(work.settings), work.layers[0]
         device, tokens = training_device(work.gpu), _tokens_of(work.subsets[TRAIN])
         some = np.unique(np.random.default_rng(0).integers(len(tokens), size=_SAMPLED_TOKENS))
@@ -127,7 +127,7 @@ class _Sequences(Inputs):
     """A holding has as many texts as fit by their tokens."""
 
     def __init__(self, layer: LayerFeatures, subset: Subset, mean: torch.Tensor, scale: torch.Tensor) -> None:
-        super().__init__(self._read_texts, subset, inputs.HOLDING_BYTES // (4 * layer.vector_width), mean.device)
+        super().__init__(self._read_texts, subset, inputs.BUFFER_BYTES // (4 * layer.vector_width), mean.device)
         self.mean, self.scale, self._layer, self._sizes = mean, scale, layer, subset.parts[0].rows.sizes
         if self._sizes.sum() <= self._holding_rows:
             self._kept = self._read_texts(subset, self.device)

@@ -9,25 +9,25 @@ from sklearn.linear_model import LogisticRegression
 
 from actstore.compute.arrays import ArrayBackend, array_backend
 from actstore.compute.jobs import Job
-from actstore.probes.fitting.choosing import best_of, merit
-from actstore.probes.fitting.moments import Moments
-from actstore.probes.fitting.passes import MomentPass
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, Outcome, Target, Work, decide
+from actstore.probes.fitting.experiments.validation import index_of_best, validation_score
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Target, Work, predict_from_scores
+from actstore.probes.fitting.statistics.moments import Moments
+from actstore.probes.fitting.statistics.passes import MomentPass
 from actstore.probes.methods.estimators import fitted
 from actstore.probes.methods.linear import keep_class_means, raw_weights
-from actstore.query.outliers import find_outliers
+from actstore.query.reading.outliers import find_outliers
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
-def jobs(work: Work) -> Iterator[Job[list[Outcome]]]:
+def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         statistics = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False)
         yield Job(partial(_fit, work.at([features]), statistics), memory=statistics.memory, uses_every_core=True)
 
 
-def _fit(work: Work, statistics: MomentPass) -> list[Outcome]:
-    features, outcomes = statistics.features, dict[tuple[int, int], Outcome]()
+def _fit(work: Work, statistics: MomentPass) -> list[FitResult]:
+    features, outcomes = statistics.features, dict[tuple[int, int], FitResult]()
     with array_backend(work.gpu) as backend:
         moments, norms = statistics.moments(backend)
         ranked = _ranked_dimensions(backend, work, moments)
@@ -76,7 +76,7 @@ def _ranked_dimensions(backend: ArrayBackend, work: Work, moments: Moments) -> d
     return ranked
 
 
-def _fit_on(work: Work, view: int, index: int, rows: dict[str, np.ndarray], dimensions: np.ndarray) -> Outcome:
+def _fit_on(work: Work, view: int, index: int, rows: dict[str, np.ndarray], dimensions: np.ndarray) -> FitResult:
     features, target, train = work.layers[0], work.targets[index], rows[TRAIN].astype(np.float64)
     mean, scale = train.mean(axis=0), np.where(train.std(axis=0) > 0, train.std(axis=0), 1)
     alpha = 1.0 if work.settings.alpha == "auto" else float(work.settings.alpha)
@@ -85,10 +85,10 @@ def _fit_on(work: Work, view: int, index: int, rows: dict[str, np.ndarray], dime
     if target.n_outputs == 2:
         weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
     details = {"alpha": alpha, "converged": converged, "n_dimensions": len(dimensions)}
-    outcome = Outcome(features.layer, view, index, details=details)
+    outcome = FitResult(features.layer, view, index, details=details)
     outcome.description["dimensions"] = ",".join(map(str, dimensions))
     for role in filter(target.is_scored_on, rows):
-        outcome.predictions[role] = decide((rows[role] - mean) @ weight.T + bias, "class", target.positive)
+        outcome.predictions[role] = predict_from_scores((rows[role] - mean) @ weight.T + bias, "class", target.positive)
     if target.keep_weights:
         outcome.weights = raw_weights(weight, mean, bias)
         whole = np.zeros((len(weight), features.width(work.subsets[TRAIN])), np.float32)
@@ -97,10 +97,10 @@ def _fit_on(work: Work, view: int, index: int, rows: dict[str, np.ndarray], dime
     return outcome
 
 
-def _chosen(target: Target, by_size: dict[int, Outcome]) -> Outcome:
+def _chosen(target: Target, by_size: dict[int, FitResult]) -> FitResult:
     """The fewest dimensions among those that do best."""
     fits = list(by_size.values())
     if target.control_of is not None:
         return fits[0]
-    best = fits[best_of([merit(target, fit.predictions[VALIDATION]) for fit in fits])]
+    best = fits[index_of_best([validation_score(target, fit.predictions[VALIDATION]) for fit in fits])]
     return replace(best, by_size={size: replace(fit, weights=None) for size, fit in by_size.items()})

@@ -19,8 +19,8 @@ import torch
 from torch.nn import functional
 
 from actstore.messages import ActstoreError
-from actstore.probes.fitting.choosing import NEGLIGIBLE, merit
-from actstore.probes.fitting.problem import Prediction, Target, Work, decide, real_targets
+from actstore.probes.fitting.experiments.validation import NEGLIGIBLE, validation_score
+from actstore.probes.fitting.problem import Prediction, Target, Work, predict_from_scores, real_targets
 from actstore.probes.methods.inputs import Inputs
 from actstore.probes.settings import ProbeSettings
 
@@ -148,10 +148,12 @@ class _Loss:
             for place in np.ndindex(*scores.shape[:2]) if self._by_measure else ():
                 target = self._targets[place[1]]
                 own = scores[place][:, : target.n_outputs].cpu().numpy()
-                parts[place].append(decide(own, target.kind, target.positive))
+                parts[place].append(predict_from_scores(own, target.kind, target.positive))
         losses = loss.cpu().numpy().astype(np.float64) / self.validation.shape[1]
         for place, some in parts.items():  # the loss then only settles ties
-            losses[place] = NEGLIGIBLE * losses[place] - merit(self._targets[place[1]], Prediction.joined(some)).value
+            losses[place] = (
+                NEGLIGIBLE * losses[place] - validation_score(self._targets[place[1]], Prediction.joined(some)).value
+            )
         return losses
 
     def in_own_units(self, target: int, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

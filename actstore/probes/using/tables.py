@@ -20,15 +20,15 @@ from actstore.corpus.tables import (
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.text_parts import TextParts
-from actstore.probes.fitting.aggregating import of_texts
+from actstore.probes.fitting.evaluation.aggregating import of_texts
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.records import ProbeRecord
 from actstore.probes.settings import AGGREGATES
-from actstore.query.features import Subset
-from actstore.query.segments import Tables
-from actstore.query.units import UNITS, Columns, token_strings
-from actstore.query.where import parse_where
-from actstore.store.plan import ModelPlan
+from actstore.query.reading.features import Subset
+from actstore.query.selecting.segments import Tables
+from actstore.query.selecting.units import UNITS, Columns, token_strings
+from actstore.query.selecting.where import parse_where
+from actstore.store.activations.plan import ModelPlan
 from actstore.tasks.catalogue import available_tasks, find_task
 from actstore.tasks.examples import Examples
 from actstore.tasks.labels import spell_labels

@@ -19,22 +19,22 @@ from actstore.options import parse_names
 from actstore.points import Point
 from actstore.query.copying.settings import CopySettings
 from actstore.query.copying.texts import Excerpt
-from actstore.query.matching import same_model_in
-from actstore.query.selection import choose_layers
-from actstore.query.source import Layer, Source, require_segment
-from actstore.query.where import parse_where
-from actstore.store.comparing import holds_values
-from actstore.store.files import Files
-from actstore.store.inventory import Inventory
-from actstore.store.manifest import Manifest
-from actstore.store.packing import SAMPLE_ROWS, Scaling
-from actstore.store.partitions import PartitionWriter
-from actstore.store.plan import DTYPES, Component, ModelPlan, Recipe, chunk_rows_for
-from actstore.store.provenance import Provenance
-from actstore.store.records import packing_errors, planned_points
+from actstore.query.selecting.selection import choose_layers
+from actstore.query.selecting.where import parse_where
+from actstore.query.sources.base import Layer, StoreSource, require_segment
+from actstore.query.sources.matching import same_model_in
+from actstore.store.activations.comparing import holds_values
+from actstore.store.activations.inventory import Inventory
+from actstore.store.activations.packing import SAMPLE_ROWS, Scaling
+from actstore.store.activations.partitions import PartitionWriter
+from actstore.store.activations.plan import DTYPES, Component, ModelPlan, Recipe, chunk_rows_for
+from actstore.store.activations.provenance import Provenance
+from actstore.store.activations.records import packing_errors, planned_points
+from actstore.store.corpus.manifest import Manifest
+from actstore.store.io.files import Files
 from actstore.store.writer import (
     has_tables,
-    label_taken,
+    label_taken_error,
     remove_model_files,
     require_recipe,
     save_plan,
@@ -53,7 +53,7 @@ class ModelCopy:
     """Making one checks everything, and writes nothing."""
 
     def __init__(
-        self, sources: Sequence[Source], first: ModelPlan, excerpts: Sequence[Excerpt], settings: CopySettings
+        self, sources: Sequence[StoreSource], first: ModelPlan, excerpts: Sequence[Excerpt], settings: CopySettings
     ) -> None:
         must_match = [field.name for field in fields(Recipe) if field.name != "dtype" or not settings.dtype]
         self._sources, self._excerpts, self.label = sources, excerpts, first.label
@@ -72,12 +72,12 @@ class ModelCopy:
             require_recipe(files, stored, self._plan.recipe)
             ours, theirs = self._plan.provenance.identity, stored.provenance.identity
             if not ours.has_weights_of(theirs) or ours.difference_from(theirs, stored.recipe.compute_dtype):
-                raise label_taken(files, self.label, "other values")
+                raise label_taken_error(files, self.label, "other values")
             if len(stored.segments) != len(self._excerpts) or not all(
                 has_tables(files, stored, index, excerpt.tables_of(self._plans[excerpt.store]))
                 for index, excerpt in enumerate(self._excerpts)
             ):
-                raise label_taken(files, self.label, "other tokens")
+                raise label_taken_error(files, self.label, "other tokens")
         return stored
 
     def require_same_array_in(self, files: Files) -> None:
@@ -96,7 +96,7 @@ class ModelCopy:
             if not all((name, layer) in planned_points(plan) for plan in self._plans):
                 continue  # it came from a fuller copy of the same array
             if not holds_values(files, stored, name, layer, partial(read, self._readers_of(name, [layer]), layer)):
-                raise label_taken(files, self.label, "other values")
+                raise label_taken_error(files, self.label, "other values")
 
     def write(self, files: Files, manifest: Manifest, cluster: Cluster) -> None:
         """For whoever holds the model's lock."""

@@ -10,15 +10,15 @@ from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreE
 from actstore.query.copying.models import ModelCopy
 from actstore.query.copying.settings import CopySettings
 from actstore.query.copying.texts import choose_excerpts, inherited_offers, stage_excerpts
-from actstore.query.selection import choose_models
-from actstore.query.source import FileSource
+from actstore.query.selecting.selection import choose_models
+from actstore.query.sources.base import FileSource
 from actstore.query.store import Store, open_store, source_of
-from actstore.store.draft import Draft
-from actstore.store.files import Files, Location
-from actstore.store.incoming import staging_for
-from actstore.store.locks import model_lock
-from actstore.store.offers import COPY
-from actstore.store.root import is_store, read_manifest
+from actstore.store.corpus.label_digests import COPY
+from actstore.store.corpus.root import is_store, read_manifest
+from actstore.store.corpus.staging import staging_for
+from actstore.store.io.files import Files, Location
+from actstore.store.io.locks import model_lock
+from actstore.store.pending_corpus import PendingCorpus
 
 
 def copy_store(stores: Store | Location | Iterable[Store | Location], out: Location, **settings: Any) -> Store:
@@ -42,8 +42,8 @@ def copy_store(stores: Store | Location | Iterable[Store | Location], out: Locat
         with suppress(DamagedStoreError, UnfinishedStoreError):
             if is_store(files) and read_manifest(files).state != manifest.state:
                 raise ActstoreError(f"{files.location} holds other texts. Choose another --out.")
-        draft = Draft(staging, manifest)
-        draft.offer_as(COPY, inherited_offers(sources, excerpts))
+        draft = PendingCorpus(staging, manifest)
+        draft.merge_labels(COPY, inherited_offers(sources, excerpts))
         for copy in copies:
             copy.require_room_in(files)
             copy.require_same_array_in(files)

@@ -6,7 +6,7 @@ from actstore.compute.placement import Placement
 from actstore.messages import require_choice
 from actstore.options import Names, Numbers
 from actstore.settings import setting
-from actstore.store.plan import DTYPES
+from actstore.store.activations.plan import DTYPES
 
 
 @dataclass(frozen=True, kw_only=True)

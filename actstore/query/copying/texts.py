@@ -12,15 +12,15 @@ import pandas as pd
 from actstore.corpus.load import first_of_each_split
 from actstore.corpus.tables import SOURCE_STORE, Corpus, as_strings, map_categories, repeated, stack_tables
 from actstore.messages import ActstoreError, with_common_notices
-from actstore.query.segments import SegmentTables, is_about_texts, passing_texts
-from actstore.query.source import Source, require_segment
-from actstore.query.units import Columns
-from actstore.query.where import Where, parse_where
-from actstore.store.files import content_of
-from actstore.store.incoming import Staging, counting_on, require_joinable
-from actstore.store.manifest import Manifest, Needed, Segment
-from actstore.store.offers import OFFERS, Records, records_for_copy
-from actstore.store.plan import ModelPlan
+from actstore.query.selecting.segments import SegmentTables, is_about_texts, passing_texts
+from actstore.query.selecting.units import Columns
+from actstore.query.selecting.where import Where, parse_where
+from actstore.query.sources.base import StoreSource, require_segment
+from actstore.store.activations.plan import ModelPlan
+from actstore.store.corpus.label_digests import LABEL_DIGESTS_PATH, DigestsBySource, digests_for_copy
+from actstore.store.corpus.manifest import Manifest, Needed, Segment
+from actstore.store.corpus.staging import Staging, numbered_after, require_joinable
+from actstore.store.io.files import content_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Excerpt:
     """The texts that are kept of one segment of one store. They become a segment of the copy."""
 
     store: int
-    source: Source
+    source: StoreSource
     index: int
     keep: np.ndarray
 
@@ -64,7 +64,7 @@ class Excerpt:
         return self.source.read_table(path, checksum, columns)
 
 
-def choose_excerpts(sources: Sequence[Source], where: str | None, limit: int | None) -> list[Excerpt]:
+def choose_excerpts(sources: Sequence[StoreSource], where: str | None, limit: int | None) -> list[Excerpt]:
     manifests = [source.manifest() for source in sources]
     for later in range(1, len(sources)):
         for earlier in range(later):
@@ -87,7 +87,7 @@ def choose_excerpts(sources: Sequence[Source], where: str | None, limit: int | N
     return excerpts if limit is None else _limited(excerpts, limit)
 
 
-def stage_excerpts(staging: Staging, sources: Sequence[Source], excerpts: Sequence[Excerpt]) -> Manifest:
+def stage_excerpts(staging: Staging, sources: Sequence[StoreSource], excerpts: Sequence[Excerpt]) -> Manifest:
     names, segments = _store_names(sources), list[Segment]()
     of_other_stores, last_addition = 0, None
     for excerpt in excerpts:
@@ -104,25 +104,25 @@ def stage_excerpts(staging: Staging, sources: Sequence[Source], excerpts: Sequen
             )
             named = map_categories(as_strings(earlier), lambda name, own=names[excerpt.store]: name or own)  # type: ignore[misc]
             corpus = replace(corpus, texts=corpus.texts.assign(**{SOURCE_STORE: named}))
-        corpus = counting_on(corpus, segments[:of_other_stores])
+        corpus = numbered_after(corpus, segments[:of_other_stores])
         segments.append(staging.stage(corpus, opens_addition=addition != last_addition))
         last_addition = addition
     return Manifest("_".join(dict.fromkeys(source.manifest().name for source in sources)), tuple(segments))
 
 
-def inherited_offers(sources: Sequence[Source], excerpts: Sequence[Excerpt]) -> Records:
+def inherited_offers(sources: Sequence[StoreSource], excerpts: Sequence[Excerpt]) -> DigestsBySource:
     """Gather what the sources remember of their data, so that extracting it into the copy undoes no correction."""
-    inherited: Records = {}
+    inherited: DigestsBySource = {}
     for store, source in enumerate(sources):
         places = {e.index: place for place, e in enumerate(excerpts) if e.store == store and e.keep.all()}
         with suppress(ActstoreError):  # a store need not have this file
-            records = content_of(source.read_file(OFFERS))
-            for label, digests in records_for_copy(records, places).items():
+            records = content_of(source.read_file(LABEL_DIGESTS_PATH))
+            for label, digests in digests_for_copy(records, places).items():
                 inherited.setdefault(label, {}).update(digests)
     return inherited
 
 
-def _require_about_texts(source: Source, manifest: Manifest, where: Where | None) -> None:
+def _require_about_texts(source: StoreSource, manifest: Manifest, where: Where | None) -> None:
     if where and not is_about_texts(where, manifest):
         columns = Columns(SegmentTables(source, manifest.groups()[0], where.names).corpus(), None, "text")
         for name in sorted(where.names):
@@ -140,7 +140,7 @@ def _limited(excerpts: list[Excerpt], limit: int) -> list[Excerpt]:
     return [excerpt for excerpt in excerpts if excerpt.keep.any()]
 
 
-def _store_names(sources: Sequence[Source]) -> list[str]:
+def _store_names(sources: Sequence[StoreSource]) -> list[str]:
     """Their folders' names, or their whole locations where those are not enough."""
     locations = [source.location.rstrip("/") for source in sources]
     names = [PurePosixPath(location).name.removesuffix(".zarr") for location in locations]

@@ -1,0 +1,218 @@
+"""A trial run at load: which points does the model have, are they what they claim, and how may it be batched?"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from actstore.messages import ActstoreError, notify
+from actstore.models.backends.runner import Runner
+from actstore.models.checking.components import Values, needed_to_prove, prove
+from actstore.models.checking.neighbours import NeighbourTrial, pack_widths, points_to_compare
+from actstore.models.editing import BoundEdit, bind
+from actstore.models.edits import Edit, FittedOn
+from actstore.models.identity import Identity, sketch, sketch_name
+from actstore.models.loaded import LoadedModel
+from actstore.models.running.engines import Engine
+from actstore.models.sources import ModelSource
+from actstore.models.structure.layers import wanted_points, without_absent
+from actstore.models.text.batching import PACK_WIDTH, Batch, Batching
+from actstore.models.text.windows import Window, Windows
+from actstore.options import Numbers, format_numbers
+from actstore.points import Point
+
+_TEXTS, _TOKENS_PER_TEXT = 7, 16
+_TEXTS_IN_FLOAT32 = 2  # the rest only show how large 16-bit values get
+_FIXED_IDS = np.array([311, 1290, 57, 8443, 902, 20011, 17, 4680])  # stored sketches are of these
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What only a loaded model can tell."""
+
+    identity: Identity
+    device: str
+    points: list[Point]  # those that were asked for, and that the model has
+    axes: dict[str, range]  # each component's layers
+    absent: dict[str, list[int]]  # those of them that it has no values for
+    widths: dict[str, int]
+    heads: int | None  # of `attn`
+    peaks: dict[str, float]  # the largest magnitude seen
+    in_float16: set[str]  # the components that the model itself computes in float16
+    allowed_batching: Batching  # with no size yet
+    notices: list[str]
+
+
+def try_model(
+    source: ModelSource,
+    engine: Engine,
+    windows: Windows,
+    tokens: np.ndarray,
+    components: Sequence[str],
+    layers: Numbers | None,
+    further: Sequence[Point] = (),
+    *,
+    may_be_longer: bool = False,
+) -> Trial:
+    """On the texts of a few of `tokens`. Refuses weights that the settings do not allow.
+
+    `may_be_longer` says that texts beyond these windows will be run too.
+    """
+    sample = windows.holding(tokens[np.linspace(0, len(tokens) - 1, _TEXTS + 1).astype(int)])
+    longest = windows.window(int(windows.lengths.argmax()))
+    if may_be_longer:
+        longest = Window(np.resize(longest.ids, source.max_length), np.arange(source.max_length))
+    trial = engine.call(partial(_run_trial, components, layers, further, sample, longest))
+    if source.settings.fingerprint not in (None, *trial.identity.fingerprints):
+        raise different_weights(source, trial.identity, str(source.settings.fingerprint))
+    for notice in trial.notices:
+        notify(notice)
+    return replace(trial, identity=replace(trial.identity, token_sketch=source.token_sketch))
+
+
+def require_fitted_on(source: ModelSource, identity: Identity, fitted_on: FittedOn) -> None:
+    """Refuse a model that is not the one that a saved probe or an eraser was fitted on."""
+    if not identity.has_weights_of(fitted_on.identity):
+        fitted_on.require_compute_dtype(source.compute_dtype)
+        raise different_weights(source, identity, fitted_on.identity.fingerprints[0], fitted_on.adapter)
+    difference = identity.difference_from(fitted_on.identity, fitted_on.extraction["compute_dtype"])
+    if difference:
+        raise ActstoreError(f"{source.label} is a different model from the one that was probed: it has {difference}.")
+
+
+def bound_edits(source: ModelSource, trial: Trial, edits: Sequence[Edit]) -> list[BoundEdit]:
+    """Their points must have been in the trial."""
+    for edit in edits:
+        if edit.source and not edit.source.is_from_array:
+            require_fitted_on(source, trial.identity, edit.source)
+    return bind(edits, trial.widths, trial.heads)
+
+
+def different_weights(
+    source: ModelSource, identity: Identity, expected: str, adapter: str | None = None
+) -> ActstoreError:
+    origin = source.origin()
+    name = " with the adapter ".join(filter(None, [origin["model"] or source.label, origin["adapter"]]))
+    advice = f" The probe's own had the adapter {adapter}: name it with --adapter." if adapter else ""
+    return ActstoreError(
+        f"{name} is a different model: its weights have the fingerprint {identity.fingerprints[0]}, "
+        f"not {expected}.{advice}"
+    )
+
+
+def _run_trial(
+    components: Sequence[str],
+    layers: Numbers | None,
+    further: Sequence[Point],
+    sample: Sequence[Window],
+    longest: Window,
+    model: LoadedModel,
+) -> Trial:
+    runner = model.runner
+    axes = {name: runner.layers_of(name) for name in components}
+    asked = wanted_points(axes, layers)
+    absent, notices = _absent_layers(runner, asked, further)
+    wanted = without_absent(asked, absent)
+    points = sorted({*wanted, *further})
+
+    n_texts = _TEXTS if runner.dtype.itemsize < 4 else _TEXTS_IN_FLOAT32
+    *others, text = _trial_windows(sample, n_texts, min(pack_widths(model), default=PACK_WIDTH))
+    compared = points_to_compare(model, points)
+    alone = model.capture(Batch.of([[text]]), {*compared, *needed_to_prove(runner, points)})
+    prove(model, points, alone)
+
+    neighbours = NeighbourTrial(model, text, others, {point: alone[point] for point in compared})
+    pads = neighbours.pads()
+    packs = pads and neighbours.packs(longest)
+    if neighbours.changed_values:
+        layout = "sorted by length" if pads else "of equal length"
+        notices.append(f"Batching changed this model's values in a trial, so batches will hold texts {layout}: slower.")
+    sketched = {*points, ("resid", 1)} & compared
+    widths, switches = pack_widths(model) if packs else (), runner.architecture.length_switches
+    return Trial(
+        identity=_identity(model, sketched),
+        device=runner.device.type,
+        points=wanted,
+        axes=axes,
+        absent=absent,
+        widths={component: alone[component, layer].shape[1] for component, layer in points},
+        heads=next((_head_shape(runner, layer)[0] for component, layer in points if component == "attn"), None),
+        peaks=_peaks({point: neighbours.together[point] for point in points}),
+        in_float16=_computed_in_float16(model, neighbours.together),
+        allowed_batching=Batching(0, widths, pads, length_switches=switches),
+        notices=notices,
+    )
+
+
+def _peaks(values: Values) -> dict[str, float]:
+    peaks: dict[str, float] = {}
+    for (component, _), of_point in values.items():
+        peaks[component] = max(peaks.get(component, 0.0), float(np.abs(of_point).max()))
+    return peaks
+
+
+def _computed_in_float16(model: LoadedModel, values: Values) -> set[str]:
+    """Return the components whose values are all float16. A float16 model may keep some, such as T5's, in float32."""
+    if model.compute_dtype != "float16":
+        return set()
+    with np.errstate(over="ignore"):
+        wider = {name for (name, _), of_point in values.items() if (of_point.astype(np.float16) != of_point).any()}
+    return {name for name, _ in values} - wider
+
+
+def _absent_layers(
+    runner: Runner, asked: Sequence[Point], stored: Sequence[Point]
+) -> tuple[dict[str, list[int]], list[str]]:
+    """Each component's layers that are left out, and what to tell the user of a model whose layers differ."""
+    absent = {component: runner.layers_without(component) for component, _ in asked}
+    notices = []
+    for component in absent:
+        if lacking := [layer for name, layer in asked if name == component and layer in absent[name]]:
+            notices.append(f"This model has no {component} at layers {format_numbers(lacking)}, so they are left out.")
+    if mixed := [layer for layer in runner.layers_with_other_mixers() if ("attn_out", layer) in asked]:
+        notices.append(
+            f"At layers {format_numbers(mixed)}, attn_out holds what a convolution or state-space layer adds, "
+            "in place of attention or beside it."
+        )
+    shapes = {
+        layer: _head_shape(runner, layer) for name, layer in asked if name == "attn" and layer not in absent[name]
+    }
+    if shapes:
+        in_store = Counter(_head_shape(runner, layer) for name, layer in stored if name == "attn")
+        usual = (in_store or Counter(shapes.values())).most_common(1)[0][0]
+        if unlike := [layer for layer, shape in shapes.items() if shape != usual]:
+            absent["attn"] = sorted([*absent["attn"], *unlike])
+            notices.append(
+                f"attn has heads of another number or width at layers {format_numbers(unlike)}, so they are left out. "
+                "Extract those --layers under another --name."
+            )
+    return {component: layers for component, layers in absent.items() if layers}, notices
+
+
+def _head_shape(runner: Runner, layer: int) -> tuple[int | None, int]:
+    """How many heads, and their width together."""
+    architecture, projection = runner.architecture, runner.projection(layer)
+    if projection is None:
+        return architecture.heads, architecture.attn_width
+    fits_config = architecture.heads and projection.width % architecture.heads == 0
+    return projection.heads or (architecture.heads if fits_config else None), projection.width
+
+
+def _identity(model: LoadedModel, points: Collection[Point]) -> Identity:
+    ids = _FIXED_IDS % model.runner.architecture.vocabulary
+    values = model.capture(Batch.of([[Window(ids, np.arange(len(ids)))]]), points)
+    return Identity(model.fingerprints, {sketch_name(point): sketch(values[point]) for point in sorted(points)})
+
+
+def _trial_windows(windows: Sequence[Window], count: int, pack_width: int) -> list[Window]:
+    """The openings of a few texts, and last a shorter one, so that it has both neighbours and padding."""
+    length = min(_TOKENS_PER_TEXT, max(pack_width // 2, 2))
+    openings = [window.ids[:length] for window in sorted(windows, key=len, reverse=True)[:count]]
+    openings[0] = np.resize(openings[0], max(len(openings[0]), min(4, length)))
+    if len(openings) == 1:
+        openings.append(openings[0][::-1])
+    openings.append(openings[0][:-1])
+    starts = np.cumsum([0, *map(len, openings)])
+    return [Window(ids, np.arange(start, start + len(ids))) for ids, start in zip(openings, starts, strict=False)]
