@@ -1,4 +1,4 @@
-"""NumPy or CuPy behind one interface, so that numerical code is written once."""
+"""Puts NumPy and CuPy behind one interface, so that numerical code is written once for the CPU and the GPU."""
 
 import operator
 import os
@@ -13,12 +13,14 @@ import numpy as np
 
 from actstore.compute import lapack
 
-Array = Any  # lives where its backend computes
+Array = Any  # a NumPy or CuPy array, which lives where its backend computes
 # Wider products and factorisations go in panels: at 16,384 columns OpenBLAS's threaded AVX-512 code crashes.
 WIDEST_SYMMETRIC = 4096
 JOBS_PER_GPU = 2  # in one process, so that one job's copies overlap the other's arithmetic
-_KEPT_SHARE = 0.7  # of a GPU's free memory, for the rows of all the jobs on it together
-_SLOWEST_FAST_FLOAT64 = 4  # times the time of float32. It is 2 on an H100, and 32 or 64 on a T4, an L40S or an RTX 4090
+_SHARE_FOR_ROWS = 0.7  # of a GPU's free memory, for the rows of all the jobs on it together
+# Float32 is used on a GPU whose float64 is more than this many times slower than its float32.
+# The ratio is 2 on an H100, and 32 or 64 on a T4, an L40S or an RTX 4090.
+_MAX_FLOAT64_SLOWDOWN = 4
 # The error of a block's float32 product, as a share of the product of its two columns' lengths.
 # BLAS on a CPU sums a few hundred terms at a time. cuBLAS may sum a block's 4,096 in a row.
 _CPU_ROUNDING = 1e-7
@@ -30,30 +32,40 @@ class ArrayBackend:
     """An array namespace, and the few operations that NumPy and CuPy spell differently."""
 
     xp: Any
+    """`numpy` or `cupy`."""
     sparse: Any
+    """`scipy.sparse` or `cupyx.scipy.sparse`."""
     to_host: Callable[[Array], np.ndarray]
     solve_triangular: Callable[..., Array]
     eigen: Callable[[Array, int], tuple[np.ndarray, np.ndarray]]
-    """A symmetric matrix's eigenvalues and, as rows, so many of its eigenvectors: on the host, largest first."""
+    """Returns a symmetric matrix's eigenvalues and its `n` leading eigenvectors as rows, largest first, on the host."""
     cholesky: Callable[[Array], Array]
-    """The lower factor, with anything above its diagonal."""
+    """Returns the lower Cholesky factor. The entries above its diagonal may hold anything."""
     times_upper: Callable[[Array, Array], Array]
-    """Float32 rows, which it may write over, times a triangular matrix."""
+    """Multiplies float32 rows by an upper triangular matrix. It may write over the rows."""
     on_gpu: bool
     host_buffer: Callable[[tuple[int, int], np.dtype], np.ndarray] = np.empty
-    """For rows on their way to the device. Any thread may ask."""
+    """Allocates host memory for rows on their way to the device. Any thread may call it."""
     bytes_for_rows: Callable[[], float] | None = None
-    """How much of a GPU's memory this job may fill with rows."""
+    """Returns how much GPU memory this job may fill with rows. It is None on the CPU."""
     prefers_float32: bool = True
     """Whether float32 products are enough faster than float64 ones to be worth their rounding."""
     float32_rounding: float = _CPU_ROUNDING
+    """The likely relative error of a block's float32 product."""
 
     def can_keep(self, size: int, most_on_host: int) -> bool:
-        """Whether rows of so many bytes may stay where they are computed on, instead of being read again."""
-        return size <= (self.bytes_for_rows() if self.bytes_for_rows else most_on_host)
+        """Tell whether `size` bytes of rows may stay in memory, instead of being read again.
+
+        On the CPU the limit is `most_on_host`. On a GPU it is this job's share of the free memory.
+        """
+        if self.bytes_for_rows:
+            return size <= self.bytes_for_rows()
+        return size <= most_on_host
 
 
 class _GpuJob(NamedTuple):
+    """The job that is running in this thread: how many jobs share its GPU, and what to do when it ends."""
+
     n_jobs_on_gpu: int
     cleanup: ExitStack
 
@@ -73,17 +85,17 @@ def gpu_job(n_jobs_on_gpu: int) -> Iterator[None]:
 def kept_share() -> float:
     """Return the share of its GPU's free memory that the running job may fill with rows."""
     job = _current_job.get(None)
-    return _KEPT_SHARE / (job.n_jobs_on_gpu if job else JOBS_PER_GPU)
+    return _SHARE_FOR_ROWS / (job.n_jobs_on_gpu if job else JOBS_PER_GPU)
 
 
 def on_host(values: Any) -> np.ndarray:
-    """A user's array, which may be a PyTorch tensor on any device."""
+    """Convert a user's array to NumPy. A PyTorch tensor, on any device, becomes float32."""
     return np.asarray(values.detach().float().cpu() if hasattr(values, "detach") else values)
 
 
 @contextmanager
 def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
-    """CuPy on a GPU, or NumPy for None. Device arrays must not outlive the block."""
+    """Yield CuPy on the GPU with this number, or NumPy for None. Arrays on a GPU must not outlive the block."""
     if gpu is None:
         import scipy.sparse
 
@@ -135,9 +147,10 @@ def array_backend(gpu: int | None) -> Iterator[ArrayBackend]:
 
 
 def _prefers_float32(device: Any) -> bool:
+    """Tell whether a CuPy device's float64 is so slow that products should be made in float32."""
     if os.environ.get("CUPY_TF32", "0") != "0":  # float32 products then keep only ten bits
         return False
-    return bool(device.attributes["SingleToDoublePrecisionPerfRatio"] > _SLOWEST_FAST_FLOAT64)
+    return bool(device.attributes["SingleToDoublePrecisionPerfRatio"] > _MAX_FLOAT64_SLOWDOWN)
 
 
 def _solve_triangular(matrix: np.ndarray, right: np.ndarray, **options: Any) -> np.ndarray:
@@ -147,9 +160,11 @@ def _solve_triangular(matrix: np.ndarray, right: np.ndarray, **options: Any) -> 
 
 
 def _eigen(
-    xp: Any, to_host: Callable[[Array], np.ndarray], matrix: Array, vectors: int
+    xp: Any, to_host: Callable[[Array], np.ndarray], matrix: Array, n_vectors: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    if not vectors:
+    """Return a symmetric matrix's `(n,)` eigenvalues and `(n_vectors, n)` eigenvectors, largest first, on the host."""
+    if not n_vectors:
         return to_host(xp.linalg.eigvalsh(matrix))[::-1], np.zeros((0, len(matrix)))
-    values, columns = xp.linalg.eigh(matrix)
-    return to_host(values)[::-1], to_host(columns[:, -vectors:]).T[::-1].copy()
+    values, columns = xp.linalg.eigh(matrix)  # smallest first
+    leading = to_host(columns[:, -n_vectors:]).T
+    return to_host(values)[::-1], leading[::-1].copy()

@@ -1,4 +1,7 @@
-"""Where work runs: in this process, in local worker processes, or on a Dask cluster that is already up."""
+"""Opens the place where work runs: this process, local worker processes, or a Dask cluster that is already up.
+
+Throughout, `library` is `torch` or `cupy`, whichever has to use the GPUs, or None for work that cannot use one.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -18,36 +21,48 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Cluster:
+    """The processes that do a command's work. Without a Dask client, that is this process alone."""
+
     client: Any  # None when work runs in this process
-    gpu: int | None  # as the process that does the work numbers it
+    gpu: int | None  # as the process that does the work numbers it, or None for the CPU
     n_workers: int = 1
     cores_per_worker: int | None = None  # None where workers were started by someone else
     workers_per_gpu: int = 1
 
-    def require_on_workers(self, holds: Callable[[], bool], store: str) -> None:
-        """Refuse a store that a worker does not see as this process does."""
-        answers = self.client.run(_Check(holds), on_error="return") if self.client else {}
-        if blind := [worker for worker, answer in answers.items() if answer is not True]:
-            cause = f" ({answers[blind[0]]})" if answers[blind[0]] else ""
+    def require_on_workers(self, sees_store: Callable[[], bool], store: str) -> None:
+        """Run `sees_store` on every worker, and refuse the store, which `store` names, unless it is true on all."""
+        if not self.client:
+            return
+        answers = self.client.run(_Check(sees_store), on_error="return")
+        failed = [worker for worker, answer in answers.items() if answer is not True]
+        if failed:
+            error = answers[failed[0]]  # an exception, or just False
+            cause = f" ({error})" if error else ""
             raise ActstoreError(
-                f"{len(blind)} of {len(answers)} workers, such as {blind[0]}, cannot see the store {store}{cause}. "
+                f"{len(failed)} of {len(answers)} workers, such as {failed[0]}, cannot see the store {store}{cause}. "
                 "Put it on a shared file system or in object storage."
             )
 
 
 @dataclass(frozen=True)
 class _Check:
-    holds: Callable[[], bool]
+    """Wraps a function for `Client.run`, which inspects the signature of what it is given."""
+
+    function: Callable[[], bool]
 
     def __call__(self) -> bool:
-        return self.holds()
+        return self.function()
 
 
 @contextmanager
 def open_cluster(
     placement: Placement, library: str | None, *, threads_per_worker: int = 1, announces: bool = True
 ) -> Iterator[Cluster]:
-    """`library` is `torch` or `cupy`, whichever has to find the GPUs, or None for work that cannot use one."""
+    """Open what the placement asks for, and say where work will run.
+
+    An existing Dask cluster is joined if there is one. Otherwise local workers are started, and dealt the GPUs in
+    turn, or work stays in this process. With `announces` false, nothing is said about local work on the CPU.
+    """
     with joined_cluster(placement, library) as joined:
         if joined:
             notify(f"Computing on {'the CPUs' if joined.gpu is None else 'a GPU each'} of {joined.n_workers} workers.")
@@ -56,7 +71,8 @@ def open_cluster(
     chosen = local_gpus(placement, library)
     n_workers = count_local_workers(placement, chosen)
     if announces or chosen:
-        notify(f"Computing on {describe_devices(library, chosen if n_workers else chosen[:1], n_workers)}.")
+        used = chosen if n_workers else chosen[:1]
+        notify(f"Computing on {describe_devices(library, used, n_workers)}.")
     if not n_workers:
         yield Cluster(None, chosen[0] if chosen else None, 1, usable_cores())
         return
@@ -72,20 +88,26 @@ def local_cluster(
     """Start a worker on this machine for each of these lists of GPUs. An empty list is for a worker on the CPU."""
     n_workers = len(gpus_of_workers)
     cores = max(1, usable_cores() // n_workers)
-    devices = [gpus.visible_devices(of_worker) for of_worker in gpus_of_workers]
+    devices = [gpus.visible_devices(worker_gpus) for worker_gpus in gpus_of_workers]
     uses_gpus = any(devices)
-    with local_workers(devices, cores, JOBS_PER_GPU if uses_gpus else threads_on_cpu) as client:
-        if library and uses_gpus and (problem := _first_gpu_problem(client, library)):
-            raise gpus.unusable_gpus(placement.gpus, problem)
+    threads = JOBS_PER_GPU if uses_gpus else threads_on_cpu
+    with local_workers(devices, cores, threads) as client:
+        if library and uses_gpus:
+            problem = _first_gpu_problem(client, library)
+            if problem:
+                raise gpus.unusable_gpus(placement.gpus, problem)
         yield Cluster(client, 0 if uses_gpus else None, n_workers, cores, workers_per_gpu=devices.count(devices[0]))
 
 
 @contextmanager
 def joined_cluster(placement: Placement, library: str | None) -> Iterator[Cluster | None]:
-    """The cluster that someone else started, or None where work stays on this machine."""
+    """Yield the Dask cluster that someone else started, or None if work stays on this machine.
+
+    That is the placement's scheduler, or else the client that is open, unless local workers or GPUs were asked for.
+    """
     scheduler = placement.scheduler
     if scheduler is None and placement.workers is None and placement.gpus in (None, "all", "none"):
-        scheduler = _open_client()
+        scheduler = _default_client()
     if scheduler is None:
         yield None
         return
@@ -101,13 +123,19 @@ def joined_cluster(placement: Placement, library: str | None) -> Iterator[Cluste
 
 
 def this_process(chosen_gpus: Sequence[int] = ()) -> AbstractContextManager[Cluster]:
-    """For work that cannot be sent anywhere, on PyTorch's GPUs if it has any."""
+    """Announce and return a cluster of this process alone, for a model that cannot be sent to workers.
+
+    `chosen_gpus` are the GPUs that the model is on, as PyTorch numbers them.
+    """
     notify(f"Computing on {describe_devices('torch', list(chosen_gpus), 0)}.")
     return nullcontext(Cluster(None, min(chosen_gpus, default=None), 1, usable_cores()))
 
 
 def local_gpus(placement: Placement, library: str | None) -> list[int]:
-    """The GPUs of this machine that may be used. Says why, where there are some but none can be."""
+    """List the GPUs of this machine that may be used.
+
+    GPUs that were asked for and do not work are an error. If none were asked for, a notice says why they are not used.
+    """
     if library is None or placement.gpus == "none":
         return []
     chosen = gpus.choose_gpus(placement.gpus, library)
@@ -125,13 +153,14 @@ def local_gpus(placement: Placement, library: str | None) -> list[int]:
 
 
 def count_local_workers(placement: Placement, chosen_gpus: list[int]) -> int:
-    """0 where work runs in this process."""
+    """Return the number of workers to start, or 0 to work in this process. Asking for several GPUs gives one each."""
     if placement.workers:
         return placement.workers
     return len(chosen_gpus) if placement.gpus is not None and len(chosen_gpus) > 1 else 0
 
 
 def describe_devices(library: str | None, chosen_gpus: list[int], n_workers: int) -> str:
+    """Name the devices for a notice, as in "GPU 0 (H100), GPU 1 (H100), in 2 workers"."""
     if library and chosen_gpus:
         devices = ", ".join(f"GPU {gpu} ({gpus.gpu_name(library, gpu)})" for gpu in chosen_gpus)
     else:
@@ -140,6 +169,7 @@ def describe_devices(library: str | None, chosen_gpus: list[int], n_workers: int
 
 
 def _all_have_gpus(client: Any, placement: Placement, library: str | None) -> bool:
+    """Tell whether GPUs may be used and every worker has one that works. With `--gpus all`, a lack is an error."""
     if library is None or placement.gpus == "none":
         return False
     problem = _first_gpu_problem(client, library)
@@ -151,13 +181,16 @@ def _all_have_gpus(client: Any, placement: Placement, library: str | None) -> bo
 
 
 def _first_gpu_problem(client: Any, library: str) -> str | None:
+    """Try the GPU of every worker. Return the cause and remedy for the first that fails, or None if all work."""
     for worker, problem in client.run(gpus.gpu_problem, library).items():
         if problem:
-            return f"on the worker {worker}, {client.run(gpus.why_unusable, library, workers=[worker])[worker]}"
+            explanation = client.run(gpus.why_unusable, library, workers=[worker])[worker]
+            return f"on the worker {worker}, {explanation}"
     return None
 
 
-def _open_client() -> Any:
+def _default_client() -> Any:
+    """Return the Dask client that the user has open, or None. This never imports `distributed`."""
     if "distributed" in sys.modules:
         with suppress(ValueError):
             return sys.modules["distributed"].default_client()
@@ -166,6 +199,7 @@ def _open_client() -> Any:
 
 @contextmanager
 def _connected(scheduler: Any) -> Iterator[Any]:
+    """Yield a client for a scheduler's address, and close it afterwards. A client that is given is left open."""
     from distributed import Client
 
     if isinstance(scheduler, Client):

@@ -1,4 +1,4 @@
-"""How many threads may compute at once. actstore lowers a library's thread count where needed, and never raises it."""
+"""Decides how many threads may compute at once. A library's thread count is lowered if needed, and never raised."""
 
 import os
 import sys
@@ -37,7 +37,7 @@ def limit_in(variable: str) -> int | None:
 def limited_torch_threads() -> Iterator[None]:
     """Keep PyTorch, if it is in use, within the usable cores. It sees neither a cgroup's quota nor Slurm's limit."""
     torch = sys.modules.get("torch")
-    # A fork copies OpenMP's team of threads in name only, and PyTorch would wait for that team for ever.
+    # A forked process has OpenMP's record of its threads but not the threads, so PyTorch would wait for ever.
     limit = 1 if _forked_after_importing_torch else usable_cores()
     if torch is None or torch.get_num_threads() <= limit:
         yield
@@ -57,6 +57,7 @@ def limit_tokenizer_threads() -> None:
 
 
 def _note_fork() -> None:
+    """Record, in a child that has just been forked, whether its parent had imported PyTorch."""
     global _forked_after_importing_torch
     _forked_after_importing_torch = "torch" in sys.modules
 

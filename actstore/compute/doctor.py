@@ -1,4 +1,4 @@
-"""What will run where on this machine, found by trying it."""
+"""Finds out, by trying, what will run where on this machine. This is the work of `actstore doctor`."""
 
 import platform
 from contextlib import suppress
@@ -18,7 +18,10 @@ _WORK = {"torch": "extraction and trained probes", "cupy": "linear probes, PCA a
 
 
 def examine(wanted: gpus.Gpus = None) -> dict[str, Any]:
-    """Plain data. `ok` is false where a GPU is there, or was asked for, and some work cannot use it."""
+    """Report this machine's versions, cores, memory and GPUs as plain data. `wanted` is the `--gpus` setting.
+
+    `ok` is false if a GPU is there, or was asked for, and PyTorch or CuPy cannot use it.
+    """
     from actstore.compute import onednn
 
     cards = nvidia.find_cards()
@@ -36,6 +39,7 @@ def examine(wanted: gpus.Gpus = None) -> dict[str, Any]:
 
 
 def describe(findings: dict[str, Any]) -> str:
+    """Lay out the result of `examine` as text for the terminal."""
     memory = findings["memory"]
     lines = [
         ("Versions", ", ".join(f"{name} {number}" for name, number in findings["versions"].items())),
@@ -61,13 +65,13 @@ def describe(findings: dict[str, Any]) -> str:
 
 
 def _examine_library(library: str, wanted: gpus.Gpus, cards: list[nvidia.Card]) -> dict[str, Any]:
-    """The GPUs that it can multiply on, and what is wrong with the first that it cannot."""
+    """Return the GPUs that a library can multiply on, and what is wrong with the first that it cannot."""
     if wanted == "none":
         return {"gpus": [], "problem": None}
     count = gpus.count_gpus(library)
-    if not (count or cards or wanted is not None):
+    if wanted is None and not count and not cards:
         return {"gpus": [], "problem": None}
-    tried = gpus.wanted_gpus(wanted, count) or [0]
+    tried = gpus.parse_gpus(wanted, count) or [0]
     failing = [gpu for gpu in tried if gpus.gpu_problem(library, gpu)]
     return {
         "gpus": [gpu for gpu in tried if gpu not in failing],
@@ -76,6 +80,7 @@ def _examine_library(library: str, wanted: gpus.Gpus, cards: list[nvidia.Card]) 
 
 
 def _versions() -> dict[str, str]:
+    """Return the versions of actstore, Python, and those of the main dependencies that are installed."""
     versions = {"actstore": VERSION, "Python": platform.python_version()}
     for name in (*_PACKAGES, "cupy-cuda13x", "cupy-cuda12x", "cupy"):
         with suppress(PackageNotFoundError):

@@ -1,4 +1,7 @@
-"""Which GPUs `--gpus` means, whether they work, and which of them each worker sees."""
+"""Works out which GPUs `--gpus` means, whether they work, and which of them each worker sees.
+
+Throughout, `library` is `torch` or `cupy`.
+"""
 
 import os
 import warnings
@@ -14,11 +17,11 @@ LIBRARY_NAMES = {"torch": "PyTorch", "cupy": "CuPy"}
 
 
 def count_gpus(library: str) -> int:
-    """How many GPUs `torch` or `cupy` sees in this process. Only `gpu_problem` shows that one works."""
+    """Count the GPUs that a library sees in this process. Only `gpu_problem` shows whether one works."""
     if library == "torch":
         import torch
 
-        with warnings.catch_warnings(action="ignore"):  # of an old driver, which `gpu_problem` reports
+        with warnings.catch_warnings(action="ignore"):  # it warns of an old driver, which `gpu_problem` reports
             return torch.cuda.device_count()
     try:
         import cupy
@@ -29,7 +32,7 @@ def count_gpus(library: str) -> int:
 
 
 def gpu_problem(library: str, gpu: int = 0) -> str | None:
-    """Why a library cannot multiply on a GPU, or None if it just has."""
+    """Try a small matrix product on a GPU. Return what went wrong, or None if it came out right."""
     name = LIBRARY_NAMES[library]
     if find_spec(library) is None:
         return f"{name} is not installed"
@@ -42,6 +45,7 @@ def gpu_problem(library: str, gpu: int = 0) -> str | None:
 
 
 def _multiply_with_torch(gpu: int) -> float:
+    """Return the sum of a 2 by 2 matrix of ones times itself, which should be 8."""
     import torch
 
     ones = torch.ones((2, 2), device=f"cuda:{gpu}")
@@ -49,9 +53,10 @@ def _multiply_with_torch(gpu: int) -> float:
 
 
 def _multiply_with_cupy(gpu: int) -> float:
+    """Return the sum of a 2 by 2 matrix of ones times itself and an identity, which should be 8."""
     import cupy
 
-    # cuBLAS, cuSOLVER and the compiler of kernels are each loaded on first use.
+    # cuBLAS, cuSOLVER and the compiler of kernels are each loaded on first use, so this uses all three.
     with cupy.cuda.Device(gpu):
         ones = cupy.ones((2, 2))
         return float((ones @ ones @ cupy.linalg.cholesky(cupy.eye(2))).sum())
@@ -68,7 +73,10 @@ def gpu_name(library: str, gpu: int) -> str:
 
 
 def free_gpu_memory(gpus: list[int]) -> dict[int, int]:
-    """Of each of PyTorch's GPUs, without taking one that a worker may need for itself alone."""
+    """Return the free bytes of these GPUs, by PyTorch's numbers. Where the driver does not say, give the total.
+
+    The driver is asked, since asking PyTorch would occupy a GPU that a worker may need for itself alone.
+    """
     import torch
 
     torch.cuda.empty_cache()
@@ -85,27 +93,30 @@ def oldest_capability(gpus: list[int]) -> nvidia.Capability:
     return min((card.major, card.minor) for card in cards)
 
 
-def wanted_gpus(gpus: Gpus, available: int) -> list[int]:
+def parse_gpus(gpus: Gpus, available: int) -> list[int]:
+    """Turn the `gpus` setting into GPU numbers, without checking that they exist. None means all `available`."""
     if gpus == "none":
         return []
-    return list(range(available)) if gpus in (None, "all") else parse_numbers("GPUs", gpus or 0)
+    if gpus in (None, "all"):
+        return list(range(available))
+    return parse_numbers("GPUs", gpus or 0)
 
 
 def choose_gpus(gpus: Gpus, library: str) -> list[int]:
-    """The GPUs that may be used: by default all there are."""
+    """List the GPUs that may be used, by default all there are. Refuse any that the library does not see."""
     if gpus == "none":
         return []
     available = count_gpus(library)
-    wanted = wanted_gpus(gpus, available)
+    numbers = parse_gpus(gpus, available)
     if gpus is not None and not available:
         raise unusable_gpus(gpus, why_unusable(library))
-    if not all(0 <= gpu < available for gpu in wanted):
+    if not all(0 <= gpu < available for gpu in numbers):
         raise unusable_gpus(gpus, f"{LIBRARY_NAMES[library]} sees {available} GPUs, numbered from 0")
-    return wanted
+    return numbers
 
 
 def why_unusable(library: str, gpu: int = 0) -> str:
-    """The cause and its remedy."""
+    """Explain why a library cannot use a GPU, and what to do about it."""
     problem = gpu_problem(library, gpu) or f"{LIBRARY_NAMES[library]} sees no GPU"
     if "out of memory" in problem.lower() or "busy" in problem:
         return f"{problem}. Another process is using it"
@@ -113,6 +124,7 @@ def why_unusable(library: str, gpu: int = 0) -> str:
 
 
 def unusable_gpus(gpus: Gpus, cause: str) -> ActstoreError:
+    """Build the error for GPUs that were asked for and cannot be used."""
     return ActstoreError(f"--gpus {gpus} was given, but {cause}. --gpus none computes on the CPU.")
 
 

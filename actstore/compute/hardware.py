@@ -1,5 +1,6 @@
-"""The memory that each process which runs a model will have, known before any is started."""
+"""Measures the memory that each process which runs a model will have, before any such process is started."""
 
+import math
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from actstore.compute.nvidia import Capability
 from actstore.compute.placement import Placement
 
 UNLIMITED = sys.maxsize
-FAST_BFLOAT16 = (8, 0)  # the compute capability from which GPUs have instructions for it: the A100's
+FAST_BFLOAT16 = (8, 0)  # the first compute capability with bfloat16 instructions, which is the A100's
 
 
 @dataclass(frozen=True)
@@ -19,47 +20,64 @@ class Hardware:
     """What each process that runs a model can use."""
 
     host_bytes: int
-    gpu: int | None = None  # as that process numbers it
+    gpu: int | None = None  # as that process numbers it, or None for the CPU
     gpu_bytes: int = 0
-    n_workers: int = 0  # 0 where it is this process
-    poolable_gpus: dict[int, int] = field(default_factory=dict)  # those that this process could share a model over
+    n_workers: int = 0  # 0 if the model runs in this process
+    # The free bytes of each GPU, if there are several that one model could be split over.
+    poolable_gpus: dict[int, int] = field(default_factory=dict)
     capability: Capability = (9, 0)  # of the oldest GPU. Where none can be asked, an H100 is assumed
     workers_per_gpu: int = 1
 
 
 def survey(placement: Placement, *, assume_gpus: bool = False) -> Hardware:
-    """`assume_gpus` takes `--gpus` at its word on a machine that has none, to cost a run from a login node."""
+    """Measure what each process will have under this placement. Workers on one machine or GPU divide its memory.
+
+    With `assume_gpus`, a machine without GPUs takes `--gpus` at its word and sets no limit on memory. That lets a run
+    be estimated from a cluster's login node.
+    """
     with joined_cluster(placement, "torch") as cluster:
         if cluster:
-            return _of_workers(cluster)
+            return _survey_workers(cluster)
     if assume_gpus and placement.gpus not in (None, "none") and not gpus.count_gpus("torch"):
-        return Hardware(UNLIMITED, 0, UNLIMITED, count_local_workers(placement, gpus.wanted_gpus(placement.gpus, 1)))
+        n_workers = count_local_workers(placement, gpus.parse_gpus(placement.gpus, available=1))
+        return Hardware(UNLIMITED, gpu=0, gpu_bytes=UNLIMITED, n_workers=n_workers)
     chosen = local_gpus(placement, "torch")
     n_workers = count_local_workers(placement, chosen)
     host_bytes = free_memory() // max(n_workers, 1)
     if not chosen:
         return Hardware(host_bytes, n_workers=n_workers)
     free = gpus.free_gpu_memory(chosen)
-    poolable = {} if placement.workers or len(chosen) < 2 else free
+    poolable = free if len(chosen) > 1 and not placement.workers else {}
     capability = gpus.oldest_capability(chosen)
     if not n_workers:
-        return Hardware(host_bytes, chosen[0], free[chosen[0]], 0, poolable, capability)
-    workers_per_gpu = -(-n_workers // len(chosen))
-    gpu_bytes = min(free.values()) // workers_per_gpu
-    return Hardware(host_bytes, 0, gpu_bytes, n_workers, poolable, capability, workers_per_gpu)
-
-
-def _of_workers(cluster: Cluster) -> Hardware:
-    workers = cluster.client.scheduler_info(n_workers=-1)["workers"]
-    on_host = Counter(worker["host"] for worker in workers.values())
-    free = cluster.client.run(free_memory)
-    host_bytes = min(
-        min(free[address] // on_host[worker["host"]], worker["memory_limit"] or UNLIMITED)
-        for address, worker in workers.items()
-        if address in free
+        gpu = chosen[0]
+        return Hardware(host_bytes, gpu=gpu, gpu_bytes=free[gpu], poolable_gpus=poolable, capability=capability)
+    workers_per_gpu = math.ceil(n_workers / len(chosen))
+    return Hardware(
+        host_bytes,
+        gpu=0,  # each worker sees only its own
+        gpu_bytes=min(free.values()) // workers_per_gpu,
+        n_workers=n_workers,
+        poolable_gpus=poolable,
+        capability=capability,
+        workers_per_gpu=workers_per_gpu,
     )
+
+
+def _survey_workers(cluster: Cluster) -> Hardware:
+    """Ask the workers of a running Dask cluster, and return the least that any of them has."""
+    client = cluster.client
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    workers_per_host = Counter(worker["host"] for worker in workers.values())
+    free = client.run(free_memory)
+    worker_bytes = []
+    for address, worker in workers.items():
+        if address in free:
+            share_of_host = free[address] // workers_per_host[worker["host"]]
+            worker_bytes.append(min(share_of_host, worker["memory_limit"] or UNLIMITED))
+    host_bytes = min(worker_bytes)
     if cluster.gpu is None:
         return Hardware(host_bytes, n_workers=cluster.n_workers)
-    gpu_bytes = min(memory[0] for memory in cluster.client.run(gpus.free_gpu_memory, [0]).values())
-    capability = min(cluster.client.run(gpus.oldest_capability, [0]).values())
-    return Hardware(host_bytes, 0, gpu_bytes, cluster.n_workers, capability=capability)
+    gpu_bytes = min(free_by_gpu[0] for free_by_gpu in client.run(gpus.free_gpu_memory, [0]).values())
+    capability = min(client.run(gpus.oldest_capability, [0]).values())
+    return Hardware(host_bytes, gpu=0, gpu_bytes=gpu_bytes, n_workers=cluster.n_workers, capability=capability)

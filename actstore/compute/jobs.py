@@ -21,33 +21,38 @@ from actstore.compute.memory import explaining_lack_of_memory, free_memory
 from actstore.messages import ActstoreError
 
 T = TypeVar("T")
-_MOST_JOBS_AT_ONCE = 8
-_BYTES_PER_CORE = 1 << 30
+_MAX_JOBS_AT_ONCE = 8
+_BYTES_PER_CORE = 1 << 30  # the memory that jobs which run side by side may take together, for each core
 _slots_by_process: dict[int, threading.Semaphore] = {}
 
 
 @dataclass(frozen=True)
 class Job(Generic[T]):
-    """`finish` is called with the results of `shares`, which may run on different workers."""
+    """A function to run on a worker, perhaps after some others that prepare its arguments.
+
+    Each of `shares` is a part of the work, and they may run on different workers. `finish` is then called with their
+    results, in order, and returns the job's result. Without shares, `finish` takes no arguments and is the whole job.
+    """
 
     finish: Callable[..., T]
     shares: Sequence[Callable[[], Any]] = ()
     memory: int = 0  # about the most bytes it holds at once
     uses_every_core: bool = False  # by threads of its own, as PyTorch does
-    worker: str | None = None  # the one to run on, while it lives
+    worker: str | None = None  # the address of the worker to run on. If that has died, another is used
 
 
 def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T], object]) -> None:
-    """Call `receive` in this thread with each job's position and result, in the order that they finish."""
-    run = uuid.uuid4().hex
+    """Run jobs, and call `receive` in this thread with each one's position and result, in the order they finish."""
+    graph_id = uuid.uuid4().hex
     tasks = []
     for index, job in enumerate(jobs):
         shares = [
-            _task(_sharing_gpu(cluster, share), ("share-" + run, index, number))
+            _task(_sharing_gpu(cluster, share), ("share-" + graph_id, index, number))
             for number, share in enumerate(job.shares)
         ]
-        with dask.annotate(workers=[job.worker], allow_other_workers=True) if job.worker else nullcontext():
-            tasks.append(_task(_sharing_gpu(cluster, job.finish), ("job-" + run, index), *shares))
+        on_worker = dask.annotate(workers=[job.worker], allow_other_workers=True) if job.worker else nullcontext()
+        with on_worker:
+            tasks.append(_task(_sharing_gpu(cluster, job.finish), ("job-" + graph_id, index), *shares))
     advice = "What finished is kept. Use fewer workers or, if it was a GPU that ran out, --gpus none."
     with explaining_lack_of_memory("computing", advice):
         if cluster.client:
@@ -57,12 +62,13 @@ def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T
 
 
 def cores_for_job() -> int:
-    """Those that a running job may use: as many as this process or worker lets BLAS have."""
-    return min((pool["num_threads"] for pool in ThreadpoolController().select(user_api="blas").info()), default=1)
+    """Return the number of cores that a running job may use, which is as many as BLAS has in this process."""
+    blas = ThreadpoolController().select(user_api="blas")
+    return min((pool["num_threads"] for pool in blas.info()), default=1)
 
 
 def prefetched(read: Callable[[Any], T], items: Iterable[Any], ahead: int = 1) -> Iterator[T]:
-    """`map(read, items)`, with the next results being read in other threads while one is used."""
+    """Yield `read(item)` for each item in order, while other threads read up to `ahead` further items."""
     with ThreadPoolExecutor(ahead, "actstore-reader") as readers:
         waiting: list[Future[T]] = []
         for item in items:
@@ -74,16 +80,18 @@ def prefetched(read: Callable[[Any], T], items: Iterable[Any], ahead: int = 1) -
 
 
 class _Boxed:
-    """Keeps Dask from looking inside a function, or holding on to its result."""
+    """Wraps a function so that Dask does not look inside it, or a result so that Dask cannot keep it alive."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
 
     def __call__(self, *inputs: "_Boxed") -> "_Boxed":
+        """Call the wrapped function with the contents of `inputs`, and wrap its result."""
         return _Boxed(self.content(*(boxed.content for boxed in inputs)))
 
 
 def _task(function: Callable[..., Any], key: tuple[Any, ...], *inputs: Any) -> Any:
+    """Make the Dask task, named `key`, that calls `function` with the results of the tasks `inputs`."""
     return dask.delayed(_Boxed(function), name=str(key), traverse=False)(*inputs, dask_key_name=key)
 
 
@@ -95,6 +103,10 @@ def _sharing_gpu(cluster: Cluster, function: Callable[..., T]) -> Callable[..., 
 
 
 def _run_on_gpu(n_jobs_on_gpu: int, function: Callable[..., T], *inputs: Any) -> T:
+    """Call a function once fewer than `JOBS_PER_GPU` others run in this process, and then release its GPU memory.
+
+    `n_jobs_on_gpu` is how many jobs of all processes share the GPU's memory.
+    """
     # A cluster's worker often has a thread for each core, and would start that many jobs on its one GPU.
     with _gpu_slots(os.getpid()), gpu_job(n_jobs_on_gpu):
         return function(*inputs)
@@ -106,31 +118,39 @@ def _gpu_slots(process: int) -> threading.Semaphore:
 
 
 def _jobs_at_once(cluster: Cluster, jobs: Sequence[Job[T]], cores: int) -> int:
-    """Small jobs run side by side, so that reading overlaps arithmetic. Large ones keep every core busy alone."""
+    """Decide how many jobs run at the same time in this process.
+
+    Small jobs run side by side, so that reading overlaps arithmetic. Large ones keep every core busy alone.
+    """
     if any(job.uses_every_core for job in jobs):
         return 1
-    budget = min(cores * _BYTES_PER_CORE, free_memory() // 2)
-    fitting = budget // max(1, *(job.memory for job in jobs))
-    most = _MOST_JOBS_AT_ONCE if cluster.gpu is None else JOBS_PER_GPU
-    return max(1, min(len(jobs), cores, most, fitting))
+    memory_budget = min(cores * _BYTES_PER_CORE, free_memory() // 2)
+    largest_job = max(1, *(job.memory for job in jobs))
+    device_limit = _MAX_JOBS_AT_ONCE if cluster.gpu is None else JOBS_PER_GPU
+    return max(1, min(len(jobs), cores, device_limit, memory_budget // largest_job))
 
 
 def _run_here(
     cluster: Cluster, jobs: Sequence[Job[T]], tasks: list[Any], receive: Callable[[int, Any], object]
 ) -> None:
+    """Run the jobs' Dask tasks in threads of this process, which divide BLAS's cores among them."""
     import scipy.linalg  # noqa: F401  (its BLAS must be loaded before its threads can be limited)
 
-    wanted, blas = {task.key for task in tasks}, ThreadpoolController().select(user_api="blas")
+    unfinished = {task.key for task in tasks}
+    blas = ThreadpoolController().select(user_api="blas")
     cores = min([usable_cores(), *(pool["num_threads"] for pool in blas.info())])
     at_once = _jobs_at_once(cluster, jobs, cores)
 
-    def deliver(key: Any, result: _Boxed, *_: Any) -> None:
-        if key in wanted:
-            content, result.content = result.content, None
-            wanted.remove(key)
-            if 0 < len(wanted) < at_once:  # the last jobs get the cores that are now free
-                blas.limit(limits=cores // len(wanted))
-            receive(key[1], content)
+    def deliver(key: Any, result: _Boxed, *_dask_state: Any) -> None:
+        """Pass a finished job's result to `receive`. Dask calls this after every task, shares included."""
+        if key in unfinished:
+            content = result.content
+            result.content = None  # Dask keeps the box until all jobs are done
+            unfinished.remove(key)
+            if 0 < len(unfinished) < at_once:  # the last jobs get the cores that are now free
+                blas.limit(limits=cores // len(unfinished))
+            _, position = key
+            receive(position, content)
 
     with ExitStack() as running:
         running.enter_context(limited_torch_threads())
@@ -143,6 +163,7 @@ def _run_here(
 
 
 def _run_on_workers(client: Any, tasks: list[Any], receive: Callable[[int, Any], object]) -> None:
+    """Run the jobs' Dask tasks on a cluster, and release each result there as soon as it has been fetched."""
     from distributed import KilledWorker, as_completed
 
     with dask.config.set({"distributed.admin.large-graph-warning-threshold": "100GB"}):

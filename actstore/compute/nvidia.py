@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of this machine, whatever Python can use of it, and what to install to use it."""
+"""Asks NVIDIA's driver about this machine's GPUs, whether or not Python can use them, and advises what to install."""
 
 import os
 import platform
@@ -18,6 +18,8 @@ _FIRST_GPU_FOR_PYPI_TORCH = (7, 0)  # in its builds for CUDA 12
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU, as `nvidia-smi` reports it. `driver` is the driver's version."""
+
     name: str
     uuid: str
     driver: str
@@ -27,11 +29,11 @@ class Card:
 
 
 def find_cards() -> list[Card]:
-    """Every GPU of the machine. Asking the driver's own program takes no memory on any of them."""
-    # Asked apart, since an old driver refuses the whole query over a field that it does not know.
-    capabilities = {uuid: _capability(text) for uuid, text in _query("uuid", "compute_cap")}
+    """List every GPU of the machine. Asking the driver's own program takes no memory on any of them."""
+    # This is a separate query, since an old driver refuses the whole query over a field that it does not know.
+    capabilities = {uuid: _parse_capability(text) for uuid, text in _query("uuid", "compute_cap")}
     return [
-        Card(name, uuid, driver, _bytes(total), _bytes(free), capabilities.get(uuid))
+        Card(name, uuid, driver, _parse_mebibytes(total), _parse_mebibytes(free), capabilities.get(uuid))
         for name, uuid, driver, total, free in _query("name", "uuid", "driver_version", "memory.total", "memory.free")
     ]
 
@@ -41,11 +43,12 @@ def has_apple_gpu() -> bool:
 
 
 def are_hidden() -> bool:
+    """Tell whether CUDA_VISIBLE_DEVICES hides every GPU from this process."""
     return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
 
 
 def remedy(library: str, cards: list[Card]) -> str:
-    """What makes `torch` or `cupy` work on these cards."""
+    """Return a sentence of advice, without its full stop, on making `torch` or `cupy` work on these cards."""
     if has_apple_gpu():
         return APPLE_GPU
     if not cards:
@@ -53,9 +56,11 @@ def remedy(library: str, cards: list[Card]) -> str:
     if are_hidden():
         return "CUDA_VISIBLE_DEVICES hides every GPU: unset it, or ask the scheduler for one"
     driver = cards[0].driver
-    cuda = next((cuda for cuda, first in _FIRST_DRIVER_FOR.items() if int(driver.split(".")[0]) >= first), None)
-    if cuda is None:
+    driver_major = int(driver.split(".")[0])
+    supported = [cuda for cuda, first_driver in _FIRST_DRIVER_FOR.items() if driver_major >= first_driver]
+    if not supported:
         return f"The driver, {driver}, is too old for CUDA 12: update it to {_FIRST_DRIVER_FOR[12]} or later"
+    cuda = max(supported)
     oldest_gpu = min((card.capability for card in cards if card.capability), default=_FIRST_GPU_FOR_CUDA_13)
     if oldest_gpu < _FIRST_GPU_FOR_CUDA_13:
         cuda = 12
@@ -67,10 +72,11 @@ def remedy(library: str, cards: list[Card]) -> str:
             f"PyTorch is already built for CUDA {cuda}, which suits this GPU and driver. "
             "Unload any CUDA module and unset LD_LIBRARY_PATH, so that it finds its own libraries"
         )
-    wanted = "'torch>=2.11'" if cuda == 13 else "'torch>=2.9,<2.11'"  # PyPI's builds moved to CUDA 13 with 2.11
+    # PyPI's builds moved to CUDA 13 with 2.11.
+    requirement = "'torch>=2.11'" if cuda == 13 else "'torch>=2.9,<2.11'"
     if oldest_gpu < _FIRST_GPU_FOR_PYPI_TORCH:
-        wanted += " --index-url https://download.pytorch.org/whl/cu126"
-    return f"Run `pip uninstall -y torch; pip install {wanted}`"
+        requirement += " --index-url https://download.pytorch.org/whl/cu126"
+    return f"Run `pip uninstall -y torch; pip install {requirement}`"
 
 
 def _cuda_of_torch() -> int | None:
@@ -93,10 +99,11 @@ def _query(*fields: str) -> list[list[str]]:
     return [row for row in rows if len(row) == len(fields)]
 
 
-def _capability(text: str) -> Capability | None:
+def _parse_capability(text: str) -> Capability | None:
     match = re.fullmatch(r"([0-9]+)\.([0-9]+)", text)
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _bytes(mebibytes: str) -> int | None:
+def _parse_mebibytes(mebibytes: str) -> int | None:
+    """Convert a size that `nvidia-smi` printed to bytes. Return None if it is not a number."""
     return int(mebibytes) << 20 if mebibytes.isdecimal() else None

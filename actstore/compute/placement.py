@@ -1,4 +1,4 @@
-"""The settings that say where work runs."""
+"""Declares the settings that say where work runs. `cluster.py` acts on them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +12,13 @@ MAX_WORKERS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Placement(Settings):
-    """Where work runs. No result depends on it, beyond rounding."""
+    """The settings that say where work runs. No result depends on them, beyond rounding."""
 
     workers: int | None = setting(None, "Start this many worker processes. Default: work in this process.", "N")
     gpus: Gpus = setting(
-        None, "`all` or numbers, for a worker each, or `none`. Default: a GPU where one works.", "all|0,1|none"
+        None,
+        "The GPUs to use, with a worker for each: `all`, their numbers, or `none`. Default: one GPU, if one works.",
+        "all|0,1|none",
     )
     scheduler: Any = setting(
         None, "A Dask scheduler's address or, in Python, a `Client`. Default: the client that is open.", "ADDRESS"

@@ -1,4 +1,4 @@
-"""The latest few results of something costly."""
+"""Caches the most recently used results of something costly."""
 
 import threading
 from collections.abc import Callable, Hashable
@@ -8,16 +8,20 @@ T = TypeVar("T")
 
 
 class RecentCache:
-    """Any thread may ask. Two that ask for the same new key both compute it."""
+    """A least-recently-used cache of `most` values. Any thread may use it."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._lock = most, threading.Lock()
-        self._kept: dict[Hashable, Any] = {}
+        self._max_size = most
+        self._lock = threading.Lock()
+        self._values: dict[Hashable, Any] = {}  # the least recently used comes first
 
     def get(self, key: Hashable, compute: Callable[[], T]) -> T:
-        found = self._kept.get(key)
-        found = compute() if found is None else found
+        """Return the cached value, or else call `compute` for it. Two threads that miss the same key both call it."""
+        value = self._values.get(key)
+        if value is None:
+            value = compute()
         with self._lock:
-            self._kept.pop(key, None)
-            self._kept = dict([*self._kept.items(), (key, found)][-self._most :])
-        return found
+            self._values.pop(key, None)
+            items = [*self._values.items(), (key, value)]
+            self._values = dict(items[-self._max_size :])
+        return value

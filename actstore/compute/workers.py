@@ -1,4 +1,4 @@
-"""Worker processes on this machine, each with its GPU and its share of the cores."""
+"""Starts Dask worker processes on this machine, each with its own GPUs and its share of the cores."""
 
 import logging
 import multiprocessing
@@ -17,6 +17,10 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 @contextmanager
 def local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any]:
+    """Start a worker for each entry of `devices`, which becomes its CUDA_VISIBLE_DEVICES, and yield their client.
+
+    `cores` limits each worker's numerical libraries, and `threads` is the number of tasks that it runs at once.
+    """
     from distributed import Client, Nanny, Scheduler, SpecCluster
 
     if multiprocessing.current_process().daemon:
@@ -29,10 +33,10 @@ def local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any]
     scheduler = {"cls": Scheduler, "options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}}
     # BLAS reads its thread count when it loads, which is before a worker's own `env` applies.
     thread_counts = {name: min(cores, limit_in(name) or cores) for name in _THREAD_VARIABLES}
-    early = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **thread_counts}
+    spawn_environment = {**dask.config.get("distributed.nanny.pre-spawn-environ"), **thread_counts}
     with (
-        _restoring_environment([*early, "PYTHONHASHSEED", "__DASK_PARENT_PID"]),
-        dask.config.set({"distributed.nanny.pre-spawn-environ": early}),
+        _restoring_environment([*spawn_environment, "PYTHONHASHSEED", "__DASK_PARENT_PID"]),
+        dask.config.set({"distributed.nanny.pre-spawn-environ": spawn_environment}),
         SpecCluster(workers, scheduler, silence_logs=logging.CRITICAL) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
@@ -42,7 +46,10 @@ def local_workers(devices: list[str], cores: int, threads: int) -> Iterator[Any]
 
 @contextmanager
 def _restoring_environment(names: list[str]) -> Iterator[None]:
-    """Nannies set these in their parent too, and leave them there."""
+    """Unset these environment variables within the block, and afterwards put back the values that they had.
+
+    Dask's nannies set them in their parent process too, and leave them there.
+    """
     before = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         yield

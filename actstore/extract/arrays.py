@@ -1,4 +1,4 @@
-"""Adds activations that were computed elsewhere to a store."""
+"""Adds activations that were computed elsewhere to a store, where they can be selected and probed like a model's."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from actstore.corpus.load import Data
 from actstore.corpus.tables import Corpus
 from actstore.extract.layered import LayeredArray
 from actstore.extract.layout import lay_out_rows, partition_rows_for, storage_versions
-from actstore.extract.run import draft_for
+from actstore.extract.run import prepare_corpus
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, require_choice
 from actstore.models.finding.names import check_label
@@ -81,14 +81,20 @@ def add_activations(
         raise ActstoreError(f"There is no store at {files.location}: give the corpus as `data`.")
     if not re.fullmatch(r"\w+", component) or component == "records":
         raise ActstoreError(f"{component!r} cannot name a component. Use letters, digits and underscores.")
-    if (require_choice("unit", unit, UNITS) == "subword") != bool(like):
+    require_choice("unit", unit, UNITS)
+    if (unit == "subword") != bool(like):
         raise ActstoreError("unit='subword' and `like`, the stored model whose subwords the rows are, go together.")
     settings = ExtractSettings(unit=unit, pool=None if like else pool)
     with staging_for(files) as staging:
-        draft = draft_for(staging, data, settings)
-        model = _model_like(draft, like) if like else None
-        firsts = model.first_rows if model else getattr(draft.manifest, f"first_{unit}s").tolist()
-        array = LayeredArray(values, layers, firsts, unit, may_lack_rows=not like)
+        pending = prepare_corpus(staging, data, settings)
+        model = _model_like(pending, like) if like else None
+        if model:
+            first_rows = model.first_rows
+        elif unit == "word":
+            first_rows = pending.manifest.first_words.tolist()
+        else:
+            first_rows = pending.manifest.first_texts.tolist()
+        array = LayeredArray(values, layers, first_rows, unit, may_lack_rows=not like)
         recipe = settings.recipe("array", array.dtype)
         if model:
             recipe = replace(model.recipe, backend="array", dtype=recipe.dtype, compute_dtype=recipe.compute_dtype)
@@ -97,31 +103,36 @@ def add_activations(
         )
         partition_rows = partition_rows_for(array.row_bytes * len(array.layers))
         plan = ModelPlan(check_label(name), None, step, recipe, provenance, partition_rows)
-        draft.merge_labels(name)
-        draft.save()
+        pending.merge_labels(name)
+        pending.save()
         with model_lock(files, name) as locked:
-            plan = _with_stored(locked, plan, array, component)
-            for index, tables in enumerate(_tables(draft, plan, model, array)):
-                plan = with_segment(
-                    locked, plan, index, tables, draft.manifest.segments[index].identity, array.digests[index]
-                )
-            _write(locked, plan, array)
-            write_tree(locked, plan, draft.manifest)
-        draft.commit()
+            plan = _resume_or_start(locked, plan, array, component)
+            for index, tables in enumerate(_segment_tables(pending, plan, model, array)):
+                identity = pending.manifest.segments[index].identity
+                plan = with_segment(locked, plan, index, tables, identity, array.digests[index])
+            _write_missing_rows(locked, plan, array)
+            write_tree(locked, plan, pending.manifest)
+        pending.commit()
     return open_store(store)
 
 
-def _model_like(draft: PendingCorpus, like: str) -> ModelPlan:
-    plans = choose_models(FileSource(draft.files.location), like)
+def _model_like(pending: PendingCorpus, like: str) -> ModelPlan:
+    """Return the plan of the stored model that `like` names. It must store subwords, and have every segment."""
+    plans = choose_models(FileSource(pending.files.location), like)
     if len(plans) > 1 or plans[0].recipe.unit != "subword":
         raise ActstoreError(f"`like` must be one model that was extracted with --unit subword, which {like} is not.")
-    require_segment(plans[0], draft.manifest, len(draft.manifest.segments) - 1)
+    require_segment(plans[0], pending.manifest, len(pending.manifest.segments) - 1)
     return plans[0]
 
 
-def _with_stored(files: Files, plan: ModelPlan, array: LayeredArray, component: str) -> ModelPlan:
-    """An array is known by its values: only the same ones can be finished, or given the rows of further texts."""
-    if stored := stored_plan(files, plan.label):
+def _resume_or_start(files: Files, plan: ModelPlan, array: LayeredArray, component: str) -> ModelPlan:
+    """Return the plan to write under, with the array's component in it: the stored one if any, or else `plan`.
+
+    An array has no identity but its values. So a stored one can only be finished, or given the rows of further texts,
+    by an array that begins with the same values.
+    """
+    stored = stored_plan(files, plan.label)
+    if stored:
         require_recipe(files, stored, plan.recipe)
         if component not in stored.components or not _begins_with(array, files, stored, component):
             raise label_taken_error(files, plan.label, "other values")
@@ -154,36 +165,49 @@ def _begins_with(array: LayeredArray, files: Files, stored: ModelPlan, component
     return all(holds_values(files, stored, component, layer, partial(array.read, layer)) for layer in array.layers)
 
 
-def _tables(
-    draft: PendingCorpus, plan: ModelPlan, model: ModelPlan | None, array: LayeredArray
+def _segment_tables(
+    pending: PendingCorpus, plan: ModelPlan, model: ModelPlan | None, array: LayeredArray
 ) -> Iterator[ModelTables]:
+    """Yield each segment's `tokens`, `words` and `rows` tables. Subwords take those of `model`, which `like` named."""
     for index, present in enumerate(array.present):
         if model:
-            yield {name: model.read_table(draft.files, name, index) for name in ("tokens", "words", "rows")}
+            yield {name: model.read_table(pending.files, name, index) for name in ("tokens", "words", "rows")}
         else:
-            corpus = draft.read_segment(index)
-            yield lay_out_rows(corpus, _one_token_per_row(corpus, plan.recipe.unit, present), plan.recipe).tables
+            corpus = pending.read_segment(index)
+            alignment = _one_token_per_row(corpus, plan.recipe.unit, present)
+            yield lay_out_rows(corpus, alignment, plan.recipe).tables
 
 
-def _write(files: Files, plan: ModelPlan, array: LayeredArray) -> None:
+def _write_missing_rows(files: Files, plan: ModelPlan, array: LayeredArray) -> None:
+    """Save the plan, and write those of the array's rows that the store does not have yet."""
     save_plan(files, plan)
     inventory = Inventory.of(files, plan)
+    missing = inventory.lacking(planned_points(plan), range(plan.n_rows))
     with PartitionWriter(files, plan) as writer:
-        for partition, points in inventory.lacking(planned_points(plan), range(plan.n_rows)).items():
-            held, rows = inventory.shards.get(partition, {}), plan.rows_of(partition)
+        for partition, points in missing.items():
+            written = inventory.shards.get(partition, {})
+            rows = plan.rows_of(partition)
             for point in points:
-                first = rows.start + (held[point].rows if point in held else 0)
-                writer.submit(first, point, nullcontext(array.read(point[1], slice(first, rows.stop))), points)
+                first_row = rows.start
+                if point in written:  # an append continues a partition that was not full
+                    first_row += written[point].rows
+                values = array.read(point[1], slice(first_row, rows.stop))
+                writer.submit(first_row, point, nullcontext(values), points)
 
 
 def _one_token_per_row(corpus: Corpus, unit: str, present: np.ndarray) -> Alignment:
-    """Stand-in tokens, with id -1, so that the array is selected like any pooled model."""
+    """Make up one token, with id -1, for each word or text that `present` marks as having a vector.
+
+    The array can then be selected like any pooled model.
+    """
     if unit == "word":
         ranges = corpus.words[["text", "start", "end"]]
-        stops = np.cumsum(present)
-        words = pd.DataFrame({"first_token": stops - present, "stop_token": stops})
+        n_tokens = present.astype(np.int64)
+        stops = np.cumsum(n_tokens)
+        words = pd.DataFrame({"first_token": stops - n_tokens, "stop_token": stops})
     else:
         ranges = pd.DataFrame({"text": np.arange(len(present)), "start": 0, "end": corpus.texts["text"].str.len()})
         words = pd.DataFrame(0, index=corpus.words.index, columns=["first_token", "stop_token"])
     tokens = ranges[present].astype(np.int32).reset_index(drop=True)
-    return Alignment(tokens.assign(position=tokens.groupby("text").cumcount(), token_id=-1, special=False), words)
+    tokens = tokens.assign(position=tokens.groupby("text").cumcount(), token_id=-1, special=False)
+    return Alignment(tokens, words)

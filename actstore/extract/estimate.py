@@ -1,4 +1,4 @@
-"""What an extraction will cost, from configs and tokenizers alone."""
+"""Holds what an extraction will cost, as `planning.py` estimates it without weights, and checks it against the disk."""
 
 import shutil
 from dataclasses import dataclass
@@ -10,22 +10,22 @@ from actstore.store.io.files import Files
 
 @dataclass(frozen=True)
 class Estimate:
-    """The cost of what is still missing, summed over revisions."""
+    """The cost of extracting what a store still lacks, summed over the model's revisions."""
 
     labels: list[str]
-    """Of the models."""
+    """The labels that the models are stored under."""
     tokens: int
-    """To run through them."""
+    """The number of tokens to run through the models."""
     disk_bytes: int
-    """To write."""
+    """The bytes that will be written to the store."""
     download_bytes: int
-    """Of weights that are not in the cache."""
+    """The bytes of weights that must be downloaded, because they are not in the cache."""
     memory_bytes: int
-    """Of the host, for each process that runs a model: weights, rows on their way to disk, and a batch."""
+    """The host memory of each process that runs a model, for its weights, a batch, and rows on their way to disk."""
     peak_download_bytes: int
-    """The most that downloads take on disk at once."""
+    """The most disk space that downloads take at any one time."""
     gpu_bytes: int = 0
-    """The same as `memory_bytes`, for a run on GPUs. The host then holds only the rows."""
+    """The GPU memory of each such process, in a run on GPUs. `memory_bytes` then covers only the rows."""
 
     def __str__(self) -> str:
         download = format_bytes(self.download_bytes) if self.download_bytes else "nothing"
@@ -37,6 +37,7 @@ class Estimate:
 
     @classmethod
     def total(cls, parts: list["Estimate"], delete_downloads: bool) -> "Estimate":
+        """Combine the estimates of models that run one after another. Sizes on disk add up, and memory does not."""
         downloads = [part.download_bytes for part in parts]
         return cls(
             labels=[label for part in parts for label in part.labels],
@@ -50,18 +51,20 @@ class Estimate:
 
 
 def check_disk(files: Files, estimate: Estimate) -> None:
+    """Refuse an extraction whose store or downloads would not fit on their disks."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     cache = _nearest_existing(Path(HF_HUB_CACHE))
-    needs = {cache: estimate.peak_download_bytes}
+    bytes_by_folder = {cache: estimate.peak_download_bytes}
     if files.local_path is not None:
         store = _nearest_existing(files.local_path)
-        shares_disk = store.stat().st_dev == cache.stat().st_dev
-        needs = (
-            {store: estimate.disk_bytes + needs.pop(cache)} if shares_disk else {store: estimate.disk_bytes, **needs}
-        )
-    for folder, needed in needs.items():
-        if needed > (free := shutil.disk_usage(folder).free):
+        if store.stat().st_dev == cache.stat().st_dev:
+            bytes_by_folder = {store: estimate.disk_bytes + estimate.peak_download_bytes}
+        else:
+            bytes_by_folder = {store: estimate.disk_bytes, cache: estimate.peak_download_bytes}
+    for folder, needed in bytes_by_folder.items():
+        free = shutil.disk_usage(folder).free
+        if needed > free:
             raise ActstoreError(
                 f"This needs {format_bytes(needed)} of disk at {folder}, which has {format_bytes(free)} free. "
                 "Store less with --layers, --unit word, --where, --dtype float16 or --limit, "
@@ -70,4 +73,5 @@ def check_disk(files: Files, estimate: Estimate) -> None:
 
 
 def _nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, or else the closest folder above it that does."""
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())

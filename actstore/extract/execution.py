@@ -1,6 +1,9 @@
-"""Carries out one model's plan: loads it, holds it to what is stored, and writes what is missing."""
+"""Carries out one model's extraction: loads the model, checks it against the store, and writes what is missing.
 
-from collections import Counter
+Two kinds of plan meet here. `plan` is always the `ExtractionPlan` from `planning.py`, which says what this command
+has to do. `model_plan` is the `ModelPlan` that the store keeps, which describes the stored model.
+"""
+
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,9 +14,9 @@ from actstore.compute.progress import progress_bar
 from actstore.corpus.tables import TURNS
 from actstore.extract.layout import RowLayout, storage_versions
 from actstore.extract.models import Models
-from actstore.extract.partition_groups import PartitionGroup, in_turns
+from actstore.extract.partition_groups import PartitionGroup, split_into_phases
 from actstore.extract.planning import ExtractionPlan
-from actstore.extract.resuming import compute_rows, few_rows, first_changed_point
+from actstore.extract.resuming import compute_rows, first_changed_point, first_rows_with_tokens
 from actstore.extract.writing import write_partition_groups
 from actstore.messages import ActstoreError, notify
 from actstore.models.checking.trial import Trial, bound_edits
@@ -43,135 +46,164 @@ from actstore.store.writer import (
 from actstore.store.zarr_tree import write_tree
 
 _NEAR_FLOAT16_LIMIT = 65504 / 4
-_MOST_USUAL_PACKING_ERROR = 0.05  # real models' rows move by about 0.5%
+_MAX_USUAL_PACKING_ERROR = 0.05  # real models' rows move by about 0.5%
 
 
 def execute(plan: ExtractionPlan, models: Models) -> None:
-    files, source = plan.files, plan.source
+    """Extract all that a plan finds missing, while holding the lock on its model's label."""
+    files = plan.files
+    source = plan.source
     with ExitStack() as lock:
         # A new store is made only once the model has passed its trial, and until then there is nothing to lock.
-        if existed := is_store(files):
+        store_existed = is_store(files)
+        if store_existed:
             files = lock.enter_context(model_lock(files, source.label))
-            plan = plan if _still_holds(plan) else plan.made_anew()
+            if not _is_current(plan):
+                plan = plan.replan()
         if plan.is_done:
-            plan.draft.save()
+            plan.corpus.save()
             notify(f"{source.label} is already in {files.location}: nothing to do.")
             return
         model = models.open(source, plan.workload, plan.memory, plan.files)
         trial = run_plan_trial(plan, model)
-        plan.draft.save()
-        if not existed:
+        plan.corpus.save()
+        if not store_existed:
             files = lock.enter_context(model_lock(files, source.label))
             if stored_plan(files, source.label):
                 raise ActstoreError(f"Another process has just written {source.label}. Run the command again.")
-        _compute(files, plan, _to_save(files, plan, trial, model), trial, model)
+        model_plan = _initial_model_plan(files, plan, trial, model)
+        _extract_segments(files, plan, model_plan, trial, model)
 
 
-def _still_holds(plan: ExtractionPlan) -> bool:
-    """Another process may have written between the planning and the lock."""
+def _is_current(plan: ExtractionPlan) -> bool:
+    """Tell whether the stored model is still as it was when planned. Another process may have written it since."""
     if stored_plan(plan.files, plan.source.label) != plan.on_disk:
         return False
     return plan.inventory is None or plan.inventory.is_current(plan.files)
 
 
 def run_plan_trial(plan: ExtractionPlan, model: OpenModel) -> Trial:
-    """Refuses a model that is not the one stored under its label."""
-    lead, label = plan.lead, plan.source.label
+    """Run the model on a few of the plan's texts to check its components, and return what that trial found.
+
+    A model is refused if the store has other weights or other values under its label.
+    """
+    segment = plan.trial_segment
+    label = plan.source.label
+    points = list(plan.earlier_points)
+    for edit in plan.settings.edits:
+        points.extend(edit.points)
     trial = model.run_trial(
-        lead.windows,
-        lead.layout.rows.members,
+        segment.windows,
+        segment.layout.rows.members,
         components=plan.components,
         layers=plan.settings.layers,
-        points=[*plan.earlier_points, *(point for edit in plan.settings.edits for point in edit.points)],
+        points=points,
         may_be_longer=len(plan.unfinished_segments(plan.points)) > 1,
     )
-    if plan.edits:
-        trial = _edited(plan, trial)
-    if plan.source.with_head and not lead.layout.tables["tokens"]["special"].iloc[0]:
+    if plan.edit_records:
+        trial = _with_edits(plan, trial)
+    if plan.source.with_head and not segment.layout.tables["tokens"]["special"].iloc[0]:
         notify("Nothing comes before a text's first token, so its logprob and entropy are 0. --bos gives it its own.")
     if plan.stored and not trial.identity.has_weights_of(plan.stored.provenance.identity):
         raise label_taken_error(plan.files, label, "other weights")
-    if changed := first_changed_point(plan, model.batching(trial, plan.buffer_bytes_per_token), model.engine):
-        raise label_taken_error(plan.files, label, other_values_at(changed))
+    batching = model.batching(trial, plan.buffer_bytes_per_token)
+    changed_point = first_changed_point(plan, batching, model.engine)
+    if changed_point:
+        raise label_taken_error(plan.files, label, other_values_at(changed_point))
     return trial
 
 
-def _edited(plan: ExtractionPlan, trial: Trial) -> Trial:
+def _with_edits(plan: ExtractionPlan, trial: Trial) -> Trial:
+    """Return the trial of the edited model: its identity includes the plan's edits, and its batches apply them."""
     changes = bound_edits(plan.source, trial, plan.settings.edits)
-    if plan.reader.edit_filters and not plan.lead.layout.tables["tokens"][EDITED].any():
+    if plan.reader.edit_filters and not plan.trial_segment.layout.tables["tokens"][EDITED].any():
         notify("Warning: the edits' filters select no token of the first texts.")
-    identity = trial.identity.edited(plan.edits)
-    return replace(trial, identity=identity, allowed_batching=replace(trial.allowed_batching, changes=changes))
+    identity = trial.identity.edited(plan.edit_records)
+    batching = replace(trial.allowed_batching, changes=changes)
+    return replace(trial, identity=identity, allowed_batching=batching)
 
 
-def _to_save(files: Files, plan: ExtractionPlan, trial: Trial, model: OpenModel) -> ModelPlan:
-    """With all but the segments that are still to be read."""
+def _initial_model_plan(files: Files, plan: ExtractionPlan, trial: Trial, model: OpenModel) -> ModelPlan:
+    """Build the model's plan for the store, and clear away what an abandoned run left there.
+
+    The plan has every component, but no new segment yet. Those are added as they are tokenised.
+    """
     source = plan.source
     if plan.stored:
         if plan.stored != plan.on_disk:
-            drop_later_segments(files, plan.stored, plan.draft.manifest)
-        saved = replace(plan.stored, provenance=_checked_again(plan, plan.stored.provenance, trial))
+            drop_later_segments(files, plan.stored, plan.corpus.manifest)
+        model_plan = replace(plan.stored, provenance=_updated_provenance(plan, plan.stored.provenance, trial))
     else:
         remove_model_files(files, source.label)
-        _mention_twins(files, plan, trial.identity)
-        names = source.label, source.revision, source.step
-        saved = ModelPlan(*names, plan.recipe, _provenance(plan, trial), plan.partition_rows)
+        _warn_of_identical_weights(files, plan, trial.identity)
+        provenance = _new_provenance(plan, trial)
+        model_plan = ModelPlan(source.label, source.revision, source.step, plan.recipe, provenance, plan.partition_rows)
     if trial.absent:
-        absent = {**saved.provenance.absent_layers, **trial.absent}
-        saved = replace(saved, provenance=replace(saved.provenance, absent_layers=absent))
-    scalings = _scalings(plan, trial, model)
-    names_asked = dict.fromkeys(name for name, _ in trial.points)
-    return with_components(saved, {name: _component(plan, trial, name, scalings) for name in names_asked})
+        absent_layers = {**model_plan.provenance.absent_layers, **trial.absent}
+        model_plan = replace(model_plan, provenance=replace(model_plan.provenance, absent_layers=absent_layers))
+    scalings = _fit_int8_scalings(plan, trial, model)
+    names = dict.fromkeys(name for name, _ in trial.points)
+    components = {name: _describe_component(plan, trial, name, scalings) for name in names}
+    return with_components(model_plan, components)
 
 
-def _scalings(plan: ExtractionPlan, trial: Trial, model: OpenModel) -> dict[Point, str]:
-    """For int8, from the first rows of each point that has none yet."""
+def _fit_int8_scalings(plan: ExtractionPlan, trial: Trial, model: OpenModel) -> dict[Point, str]:
+    """Fit an int8 scaling to the first rows of each point that has none yet, and return each in its stored form.
+
+    The result is empty unless the model is stored as int8.
+    """
     points = [point for point in trial.points if point not in plan.earlier_points and point[0] not in OUTPUTS]
     if plan.recipe.dtype != "int8" or not points:
         return {}
-    rows, windows = plan.lead.layout.rows, plan.lead.windows
-    most = min(SAMPLE_ROWS, plan.partition_rows)
-    parcel = RowRequest(0, points, rows.take(few_rows(rows, windows, most, enough_tokens=2 * SAMPLE_ROWS)))
+    rows = plan.trial_segment.layout.rows
+    windows = plan.trial_segment.windows
+    max_rows = min(SAMPLE_ROWS, plan.partition_rows)
+    chosen = first_rows_with_tokens(rows, windows, max_rows, enough_tokens=2 * SAMPLE_ROWS)
+    request = RowRequest(0, points, rows.take(chosen))
     row_format = RowFormat(plan.recipe.pool, trial.widths, dict.fromkeys(trial.widths, "float32"))
-    sample = compute_rows(model.engine, parcel, windows, row_format, model.batching(trial, plan.buffer_bytes_per_token))
+    batching = model.batching(trial, plan.buffer_bytes_per_token)
+    sample = compute_rows(model.engine, request, windows, row_format, batching)
     return {point: str(Scaling.of(values)) for point, values in sample.items()}
 
 
-def _provenance(plan: ExtractionPlan, trial: Trial) -> Provenance:
+def _new_provenance(plan: ExtractionPlan, trial: Trial) -> Provenance:
+    """Record where a model that is new to the store came from, and what it is run with."""
     source = plan.source
+    chat_template = None
+    if SPANS + TURNS in plan.corpus.manifest.kinds:  # the corpus is of chats
+        chat_template = source.tokenizer.chat_template or ""
     return Provenance(
         **source.origin(),
         **trial.identity.to_record(),
-        edits=plan.edits,
+        edits=plan.edit_records,
         tokenizer=source.tokenizer_digest,
         quantisation=source.quantisation,
         model_type=source.architecture.model_type,
         window_length=plan.max_length,
-        chat_template=(source.tokenizer.chat_template or "") if SPANS + TURNS in plan.draft.manifest.kinds else None,
+        chat_template=chat_template,
         device=trial.device,
         versions=storage_versions() | source.library_versions(),
         checked_with=source.library_versions(),
     )
 
 
-def _checked_again(plan: ExtractionPlan, provenance: Provenance, trial: Trial) -> Provenance:
-    """The first fingerprint stays, since the completion records name it."""
-    known, source = provenance.identity, plan.source
-    fingerprints = tuple(dict.fromkeys([*known.fingerprints, *trial.identity.fingerprints]))
-    identity = Identity(
-        fingerprints, {**trial.identity.sketches, **known.sketches}, known.token_sketch or source.token_sketch
-    )
+def _updated_provenance(plan: ExtractionPlan, provenance: Provenance, trial: Trial) -> Provenance:
+    """Add to a stored model's provenance the fingerprints, files and libraries that it has just been checked with.
+
+    The first fingerprint stays first, since the completion records name it.
+    """
+    source = plan.source
+    stored = provenance.identity
+    fingerprints = tuple(dict.fromkeys([*stored.fingerprints, *trial.identity.fingerprints]))
+    sketches = {**trial.identity.sketches, **stored.sketches}
+    identity = Identity(fingerprints, sketches, stored.token_sketch or source.token_sketch)
     checked = replace(provenance, stamp=source.origin()["stamp"], checked_with=source.library_versions())
     return checked.with_identity(identity)
 
 
-def _component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Point, str]) -> Component:
-    dtype = "float32" if name in OUTPUTS else plan.recipe.dtype
-    if dtype == "auto":
-        cannot_overflow = name in trial.in_float16 and plan.recipe.pool != "sum"
-        dtype = "float16" if cannot_overflow or trial.peaks[name] <= _NEAR_FLOAT16_LIMIT else "float32"
-        if dtype == "float32":
-            notify(f"{name} reaches {trial.peaks[name]:,.0f}, near float16's limit: storing compressed float32.")
+def _describe_component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Point, str]) -> Component:
+    """Decide how a component is stored: its layers, width, dtype, compression and chunks."""
+    dtype = _choose_dtype(plan, trial, name)
     return Component(
         first_layer=trial.axes[name][0],
         last_layer=trial.axes[name][-1],
@@ -186,72 +218,103 @@ def _component(plan: ExtractionPlan, trial: Trial, name: str, scalings: dict[Poi
     )
 
 
-def _mention_twins(files: Files, plan: ExtractionPlan, identity: Identity) -> None:
+def _choose_dtype(plan: ExtractionPlan, trial: Trial, name: str) -> str:
+    """Return a component's stored dtype. `auto` means float16, unless the trial's values came near its limit."""
+    if name in OUTPUTS:
+        return "float32"
+    if plan.recipe.dtype != "auto":
+        return plan.recipe.dtype
+    cannot_overflow = name in trial.in_float16 and plan.recipe.pool != "sum"
+    if cannot_overflow or trial.peaks[name] <= _NEAR_FLOAT16_LIMIT:
+        return "float16"
+    notify(f"{name} reaches {trial.peaks[name]:,.0f}, near float16's limit: storing compressed float32.")
+    return "float32"
+
+
+def _warn_of_identical_weights(files: Files, plan: ExtractionPlan, identity: Identity) -> None:
+    """Warn if the store has these very weights as another revision."""
     for label in stored_labels(files):
         other = read_plan(files, label)
         if identity.has_weights_of(other.provenance.identity) and other.revision != plan.source.revision:
             notify(f"Warning: {plan.source.label} and {label} have identical weights.")
 
 
-def _compute(files: Files, plan: ExtractionPlan, saved: ModelPlan, trial: Trial, model: OpenModel) -> None:
-    points, manifest, reader = planned_points(saved), plan.draft.manifest, plan.reader
-    if not (unfinished := plan.unfinished_segments(points)):
-        write_tree(files, saved, manifest)
-        save_plan(files, saved)
-        notify(f"{saved.label} is already in {files.location}: nothing to do.")
+def _extract_segments(
+    files: Files, plan: ExtractionPlan, model_plan: ModelPlan, trial: Trial, model: OpenModel
+) -> None:
+    """Write the tables and the missing rows of every unfinished segment, a group of segments at a time."""
+    points = planned_points(model_plan)
+    manifest = plan.corpus.manifest
+    label = model_plan.label
+    unfinished = plan.unfinished_segments(points)
+    if not unfinished:
+        write_tree(files, model_plan, manifest)
+        save_plan(files, model_plan)
+        notify(f"{label} is already in {files.location}: nothing to do.")
         return
-    batching, odd_texts = model.batching(trial, plan.buffer_bytes_per_token), Counter[str]()
+    batching = model.batching(trial, plan.buffer_bytes_per_token)
     gathers_on_host = plan.gathers_on_host
-    with progress_bar(f"Extracting {saved.label}", plan.estimate().tokens, "tokens") as bar:
-        for wave in _waves(files, plan, unfinished, model.cluster):
-            stretches: list[PartitionGroup] = []
-            for index, layout in wave.items():
-                if index != plan.lead.index:
+    n_tokenless_words = 0
+    n_long_texts = 0
+    with progress_bar(f"Extracting {label}", plan.estimate().tokens, "tokens") as bar:
+        for layouts in _lay_out_segments(files, plan, unfinished, model.cluster):
+            groups: list[PartitionGroup] = []
+            for index, layout in layouts.items():
+                if index != plan.trial_segment.index:  # which was checked when it was chosen
                     plan.require_same_tables(index, layout)
                 identity = manifest.segments[index].identity
-                saved = with_segment(files, saved, index, layout.tables, identity, reader.read_from(index))
-                if len(layout.rows):
-                    windows = plan.lead.windows if index == plan.lead.index else plan.source.windows(layout.alignment)
-                    stretches += plan.stretches(points, saved.first_rows[index], layout, windows) or ()
-                    words = layout.tables["words"]
-                    odd_texts.update(
-                        words=int((words["first_token"] == words["stop_token"]).sum()), texts=windows.long_texts
-                    )
-            if not saved.n_rows:
+                input_digest = plan.reader.input_digest(index)
+                model_plan = with_segment(files, model_plan, index, layout.tables, identity, input_digest)
+                if not len(layout.rows):
+                    continue
+                windows = plan.windows_of(index, layout)
+                groups += plan.partition_groups(points, model_plan.first_rows[index], layout, windows)
+                words = layout.tables["words"]
+                n_tokenless_words += int((words["first_token"] == words["stop_token"]).sum())
+                n_long_texts += windows.n_long_texts
+            if not model_plan.n_rows:
                 continue
             if not manifest.is_segmented:
-                write_tree(files, saved, manifest)
-            save_plan(files, saved)
-            for turn in in_turns(stretches, saved.partition_rows):
-                model.engine.work_through(
-                    partial(write_partition_groups, files, saved, batching, gathers_on_host), turn, bar.update
-                )
+                write_tree(files, model_plan, manifest)
+            save_plan(files, model_plan)
+            write = partial(write_partition_groups, files, model_plan, batching, gathers_on_host)
+            for phase in split_into_phases(groups, model_plan.partition_rows):
+                model.engine.work_through(write, phase, bar.update)
         if manifest.is_segmented:  # only now, so that plain xarray never takes unwritten rows for NaN
-            write_tree(files, saved, manifest)
-    _warn_of_packing_error(files, saved, saved.first_rows[unfinished[0]])
-    if odd_texts["words"]:
-        notify(f"{odd_texts['words']:,} words have no token in {saved.label}: they are NaN, and probes leave them out.")
-    if odd_texts["texts"]:
-        notify(f"{odd_texts['texts']:,} texts are over {plan.max_length} tokens, and are read in overlapping windows.")
+            write_tree(files, model_plan, manifest)
+    _warn_of_packing_error(files, model_plan, model_plan.first_rows[unfinished[0]])
+    if n_tokenless_words:
+        notify(f"{n_tokenless_words:,} words have no token in {label}: they are NaN, and probes leave them out.")
+    if n_long_texts:
+        notify(f"{n_long_texts:,} texts are over {plan.max_length} tokens, and are read in overlapping windows.")
 
 
-def _warn_of_packing_error(files: Files, plan: ModelPlan, first_row: int) -> None:
-    """Say so if int8 has moved the rows from `first_row` on by far more than is usual."""
-    if plan.recipe.dtype != "int8":
+def _warn_of_packing_error(files: Files, model_plan: ModelPlan, first_row: int) -> None:
+    """Warn if int8 has moved the rows from `first_row` on by far more than is usual, and name the worst point."""
+    if model_plan.recipe.dtype != "int8":
         return
-    partitions = partitions_of(range(first_row, plan.n_rows), plan.partition_rows)
-    shards = (item for partition in partitions for item in read_record(files, plan, partition).items())
-    point, worst = max(shards, key=lambda item: item[1].error, default=(None, None))
-    if point and worst and worst.error > _MOST_USUAL_PACKING_ERROR:
+    worst_point = None
+    worst_error = _MAX_USUAL_PACKING_ERROR
+    for partition in partitions_of(range(first_row, model_plan.n_rows), model_plan.partition_rows):
+        for point, shard in read_record(files, model_plan, partition).items():
+            if shard.error > worst_error:
+                worst_point = point
+                worst_error = shard.error
+    if worst_point:
+        component, layer = worst_point
         notify(
-            f"Warning: int8 moves the rows of {point[0]} layer {point[1]} by up to {worst.error:.0%} of their length. "
+            f"Warning: int8 moves the rows of {component} layer {layer} by up to {worst_error:.0%} of their length. "
             "Store these under another --name without --dtype int8."
         )
 
 
-def _waves(files: Files, plan: ExtractionPlan, indices: list[int], cluster: Cluster) -> Iterator[dict[int, RowLayout]]:
-    """By now the store has every table, so workers read them there."""
-    if indices[0] == plan.lead.index:
-        yield {indices[0]: plan.lead.layout}
+def _lay_out_segments(
+    files: Files, plan: ExtractionPlan, indices: list[int], cluster: Cluster
+) -> Iterator[dict[int, RowLayout]]:
+    """Yield these segments' layouts by index, a group of segments at a time. The trial segment's is reused."""
+    if indices[0] == plan.trial_segment.index:
+        yield {indices[0]: plan.trial_segment.layout}
         indices = indices[1:]
-    yield from replace(plan.reader, read_table=files.read_table).in_waves(indices, cluster)
+    # By now the store has every table of the corpus, so workers read them there.
+    reader = replace(plan.reader, read_table=files.read_table)
+    yield from reader.lay_out_in_groups(indices, cluster)

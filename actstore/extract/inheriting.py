@@ -1,4 +1,4 @@
-"""An append reads its texts as the stored ones were read, so it takes the settings that it does not give itself."""
+"""Fills in an append's settings from the stored model, so that new texts are read as the stored ones were."""
 
 import os
 from dataclasses import asdict
@@ -20,31 +20,39 @@ def with_stored_settings(model: Any, files: Files, given: dict[str, Any]) -> dic
     if recipe is None or recipe.backend == "array":
         return given
     stored = asdict(recipe)
-    del stored["compute_dtype"]  # which the plan of memory keeps
+    del stored["compute_dtype"]  # `ExtractionPlan` keeps a stored model's compute dtype by itself
     if not isinstance(model, str | os.PathLike):
         del stored["backend"]  # a loaded model has its own
     if given.get("unit", recipe.unit) != recipe.unit:
         del stored["pool"]
-    usual = asdict(ExtractSettings().recipe("hf", recipe.compute_dtype))
-    inherited = {name: value for name, value in stored.items() if name not in given and value != usual[name]}
+    defaults = asdict(ExtractSettings().recipe("hf", recipe.compute_dtype))
+    inherited = {name: value for name, value in stored.items() if name not in given and value != defaults[name]}
     if inherited:
         notify(f"Appending with the stored model's {as_flags(inherited)}.")
     return inherited | given
 
 
 def _stored_recipe(model: Any, files: Files, given: dict[str, Any]) -> Recipe | None:
-    """Return the recipe of the stored model with this one's label, or else of its first checkpoint."""
+    """Return the recipe of the stored model with this one's label, or of its first stored checkpoint, or None.
+
+    The checkpoint is preferred when `revisions` are given.
+    """
     label = _label_of(model, given)
     labels = stored_labels(files)
     checkpoints = [other for other in labels if other.startswith(f"{label}@") and not is_untrained(other)]
-    if label in labels and not (given.get("revisions") and checkpoints):
+    if checkpoints and (given.get("revisions") or label not in labels):
+        return read_plan(files, checkpoints[0]).recipe
+    if label in labels:
         return read_plan(files, label).recipe
-    return read_plan(files, checkpoints[0]).recipe if checkpoints else None
+    return None
 
 
 def _label_of(model: Any, given: dict[str, Any]) -> str:
+    """Return the label, without any revision, that a model name or a loaded model gets with these keyword arguments."""
     if isinstance(model, str | os.PathLike):
-        adapter = given.get("adapter") and os.fspath(given["adapter"])
+        adapter = given.get("adapter")
+        if adapter:
+            adapter = os.fspath(adapter)
         return stored_label(os.fspath(model), given.get("name"), None, bool(given.get("random_init")), adapter)
     from actstore.models.settings import ModelSettings
     from actstore.models.sources import CallersModel

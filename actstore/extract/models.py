@@ -1,4 +1,4 @@
-"""The models of one command. Each is found, surveyed and loaded once, and only when it is needed."""
+"""Holds the revisions of one command's model, and the workers that run them. Each is found and loaded only once."""
 
 from __future__ import annotations
 
@@ -21,27 +21,35 @@ if TYPE_CHECKING:
 
 
 class Models(ExitStack):
-    """PyTorch is imported on first use, so that a bad file is refused without waiting for it."""
+    """The revisions of a model, of which one at a time is loaded. Leaving the block unloads it and stops the workers.
+
+    PyTorch is imported on first use, so that a bad file is refused without waiting for it.
+    """
 
     def __init__(self, model: Any, settings: ModelSettings, tokenizer: Any, *, dry_run: bool = False) -> None:
         super().__init__()
-        self._model, self._settings, self._tokenizer, self.dry_run = model, settings, tokenizer, dry_run
-        self._clusters: dict[object, Cluster] = {}  # by the plans' groups of GPUs
-        self._loading = ExitStack()
+        self._model = model
+        self._settings = settings
+        self._tokenizer = tokenizer
+        self.dry_run = dry_run  # true for an estimate, which may be for GPUs that this machine lacks
+        self._clusters: dict[object, Cluster] = {}  # by `MemoryPlan.gpu_groups`
+        self._loading = ExitStack()  # closing it unloads the open model
         self._open: OpenModel | None = None
 
     @cached_property
     def sources(self) -> list[ModelSource]:
+        """Find the model's revisions, without loading their weights."""
         from actstore.models.sources import find_models
 
         return find_models(self._model, self._settings, self._tokenizer)
 
     @cached_property
     def hardware(self) -> Hardware:
-        """As it was before any weights were loaded."""
+        """Measure the memory that is available. It is measured once, before any weights are loaded."""
         return self.sources[0].survey(assume_gpus=self.dry_run)
 
     def vocabulary(self) -> Vocabulary:
+        """Return the first revision's vocabulary, for data that gives token ids."""
         return self.sources[0].vocabulary
 
     def open(self, source: ModelSource, workload: Workload, memory: MemoryPlan, files: Files) -> OpenModel:
@@ -53,7 +61,7 @@ class Models(ExitStack):
             self.unload()
             if memory.gpu_groups not in self._clusters:
                 self._clusters[memory.gpu_groups] = self.enter_context(cluster_for(source, memory))
-                _require_shared(files, self._clusters[memory.gpu_groups])
+                _require_reachable_store(files, self._clusters[memory.gpu_groups])
                 self.push(self._loading)  # so that it is closed before its cluster
             self._loading.callback(source.forget_tokenizer)
             cluster = self._clusters[memory.gpu_groups]
@@ -61,12 +69,13 @@ class Models(ExitStack):
         return replace(self._open, workload=workload, memory=memory)
 
     def unload(self) -> None:
+        """Unload the open model, if there is one. The workers keep running."""
         self._open = None
         self._loading.close()
 
 
-def _require_shared(files: Files, cluster: Cluster) -> None:
-    """Fails now, and not once a model has loaded, where the store cannot be written or workers cannot see it."""
+def _require_reachable_store(files: Files, cluster: Cluster) -> None:
+    """Refuse a store that the workers cannot see, or a remote one that cannot be written, before a model is loaded."""
     marker = f"{LOCKS}/visible-{uuid.uuid4().hex}"
     if cluster.client or files.local_path is None:
         with files.temporary(marker):

@@ -1,9 +1,13 @@
-"""Holds a model to the rows that are stored under its label: a few are computed again, and must come out the same."""
+"""Checks a model against the rows that are stored under its label, before any are added to them.
+
+A few stored rows are computed again, and must come out the same. That notices a changed config, an adapter, a user's
+hook, and a library that now computes something else.
+"""
 
 import numpy as np
 
 from actstore.extract.planning import ExtractionPlan
-from actstore.extract.writing import row_format
+from actstore.extract.writing import stored_row_format
 from actstore.groups import Groups
 from actstore.models.identity import are_alike
 from actstore.models.running.engines import Engine
@@ -17,57 +21,81 @@ from actstore.store.activations.plan import ModelPlan
 from actstore.store.activations.records import with_rows
 from actstore.store.activations.shards import Shard
 
-_MOST_ROWS, _ENOUGH_TOKENS = 64, 256
+_MAX_ROWS = 64
+_ENOUGH_TOKENS = 256
 
 
 def first_changed_point(plan: ExtractionPlan, batching: Batching, engine: Engine) -> Point | None:
-    """This notices a changed config, an adapter, a user's hook, and a library that now computes something else."""
+    """Compute a few stored rows again, and return the lowest point at which they differ, or None if none does.
+
+    The rows come from one partition: the one with most points written, in the smallest segment that has any written.
+    If nothing is stored yet, the result is None too.
+    """
     if plan.inventory is None:
         return None
-    stored, shards = plan.inventory.plan, plan.inventory.shards
-    for index in sorted(range(len(stored.segments)), key=lambda index: stored.segments[index].rows):
-        rows, size = range(*stored.first_rows[index : index + 2]), stored.partition_rows
-        held = {n: with_rows(shards.get(n, {}), min(rows.stop - n * size, size)) for n in partitions_of(rows, size)}
-        segment = plan.stored_segment(index) if any(held.values()) else None
-        for partition in sorted(held, key=lambda number: -len(held[number])):
-            numbers = np.arange(max(partition * size, rows.start), min((partition + 1) * size, rows.stop))
-            if segment and held[partition] and (here := segment.layout.rows.take(numbers - rows.start)).sizes.any():
-                chosen = few_rows(here, segment.windows)
-                parcel = RowRequest(0, sorted(held[partition], key=lambda point: point[::-1]), here.take(chosen))
-                computed = compute_rows(engine, parcel, segment.windows, row_format(stored), batching)
-                for point, values in computed.items():
-                    shard = Shard(plan.files, stored, *point, partition)
-                    if not _is_as_stored(
-                        stored, point, values, shard.read_rows(held[partition][point], numbers[chosen] % size)
-                    ):
-                        return point
-                return None
+    stored = plan.inventory.plan
+    size = stored.partition_rows
+    smallest_first = sorted(range(len(stored.segments)), key=lambda index: stored.segments[index].rows)
+    for index in smallest_first:
+        first_row, stop_row = stored.first_rows[index : index + 2]
+        records = {}  # by partition: the shards that have all of this segment's rows in it
+        for partition in partitions_of(range(first_row, stop_row), size):
+            n_rows = min(stop_row - partition * size, size)
+            record = with_rows(plan.inventory.shards.get(partition, {}), n_rows)
+            if record:
+                records[partition] = record
+        if not records:
+            continue
+        segment = plan.stored_segment(index)
+        for partition, record in sorted(records.items(), key=lambda item: -len(item[1])):
+            row_numbers = np.arange(max(partition * size, first_row), min((partition + 1) * size, stop_row))
+            rows = segment.layout.rows.take(row_numbers - first_row)
+            if not rows.sizes.any():  # none of these rows has a token
+                continue
+            chosen = first_rows_with_tokens(rows, segment.windows)
+            points_by_layer = sorted(record, key=lambda point: (point[1], point[0]))
+            request = RowRequest(0, points_by_layer, rows.take(chosen))
+            computed = compute_rows(engine, request, segment.windows, stored_row_format(stored), batching)
+            for point, values in computed.items():
+                shard = Shard(plan.files, stored, *point, partition)
+                stored_values = shard.read_rows(record[point], row_numbers[chosen] % size)
+                if not _matches_stored(stored, point, values, stored_values):
+                    return point
+            return None
     return None
 
 
 def compute_rows(
-    engine: Engine, parcel: RowRequest, windows: Windows, row_format: RowFormat, batching: Batching
+    engine: Engine, request: RowRequest, windows: Windows, row_format: RowFormat, batching: Batching
 ) -> dict[Point, np.ndarray]:
-    """A few, in the order of the parcel's points."""
-    holding = windows.holding(parcel.rows.members)
-    computed = engine.call(lambda model: gather_in_memory(model, holding, parcel, row_format, batching))
-    return {point: computed[point] for point in parcel.points}
+    """Compute a few rows in memory, and return `(rows, width)` values for each of the request's points, in order."""
+    needed_windows = windows.holding(request.rows.members)
+    computed = engine.call(lambda model: gather_in_memory(model, needed_windows, request, row_format, batching))
+    return {point: computed[point] for point in request.points}
 
 
-def _is_as_stored(plan: ModelPlan, point: Point, values: np.ndarray, stored: np.ndarray) -> bool:
-    component, compute_dtype = plan.components[point[0]], plan.recipe.compute_dtype
-    if not component.is_packed:
-        return are_alike(values, stored, compute_dtype, point[1])
-    scaling = Scaling.parse(component.scalings[str(point[1])])
-    return are_alike(
-        values, stored, compute_dtype, point[1], 3 * mean_error(values, scaling.unpack(scaling.pack(values)))
-    )
+def _matches_stored(plan: ModelPlan, point: Point, values: np.ndarray, stored_values: np.ndarray) -> bool:
+    """Tell whether new values equal the stored ones up to rounding, which for int8 includes the error of packing."""
+    name, layer = point
+    component = plan.components[name]
+    packing_tolerance = 0.0
+    if component.is_packed:
+        scaling = Scaling.parse(component.scalings[str(layer)])
+        round_trip = scaling.unpack(scaling.pack(values))
+        packing_tolerance = 3 * mean_error(values, round_trip)
+    return are_alike(values, stored_values, plan.recipe.compute_dtype, layer, packing_tolerance)
 
 
-def few_rows(rows: Groups, windows: Windows, most: int = _MOST_ROWS, enough_tokens: int = _ENOUGH_TOKENS) -> np.ndarray:
-    """The first that have tokens, as far as a few short texts or one long one give them."""
-    candidates = np.flatnonzero(rows.sizes)[:most]
-    last_windows = windows.supplying(rows.take(candidates).ends("last"))
-    distinct, window_of_row = np.unique(last_windows, return_inverse=True)
-    tokens_before = np.cumsum(windows.lengths[distinct]) - windows.lengths[distinct]
+def first_rows_with_tokens(
+    rows: Groups, windows: Windows, max_rows: int = _MAX_ROWS, enough_tokens: int = _ENOUGH_TOKENS
+) -> np.ndarray:
+    """Return the indices of the first rows that have tokens, as a sample that is cheap to compute.
+
+    It ends at `max_rows`, or with the window that brings the tokens to run up to `enough_tokens`.
+    """
+    candidates = np.flatnonzero(rows.sizes)[:max_rows]
+    last_tokens = rows.take(candidates).ends("last")
+    window_numbers, window_of_row = np.unique(windows.supplying(last_tokens), return_inverse=True)
+    lengths = windows.lengths[window_numbers]
+    tokens_before = np.cumsum(lengths) - lengths
     return candidates[tokens_before[window_of_row] < enough_tokens]

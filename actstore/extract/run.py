@@ -1,4 +1,4 @@
-"""The entry points of extraction."""
+"""Holds the entry points of extraction, which read the data, plan each revision of the model, and run the plans."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -48,30 +48,32 @@ def extract_activations(
 
 
 def run_extraction(models: Models, data: Data | None, files: Files, settings: ExtractSettings) -> None:
+    """Plan and extract every revision in `models`. An append becomes visible to readers only when all are done."""
     with ExitStack() as running:
         if settings.append:
             require_store_or_nothing(files)
             running.enter_context(append_lock(files))
-        plans = plan_extraction(models, data, running.enter_context(staging_for(files)), settings)
-        draft = plans[0].draft
+        staging = running.enter_context(staging_for(files))
+        plans = plan_extraction(models, data, staging, settings)
+        pending = plans[0].corpus  # which all the plans share
         estimate = Estimate.total([plan.estimate() for plan in plans], settings.delete_downloads)
         if estimate.tokens:
             notify(f"Estimate: {estimate}.")
         check_disk(files, estimate)
         from actstore.extract.execution import execute
 
-        while plans:  # each holds a tokenizer and its windows
+        while plans:  # a finished plan is dropped, since each holds a tokenizer and its windows
             execute(plans.pop(0), models)
-        draft.commit()
-        _mention_append(draft, estimate.labels)
+        pending.commit()
+        _announce_append(pending, estimate.labels)
 
 
 def estimate_extraction(
     model: Any, data: Data | None = None, store: Location = DEFAULT_STORE, *, tokenizer: Any = None, **settings: Any
 ) -> Estimate:
-    """What `extract_activations` would cost with the same arguments. Loads no weights and writes nothing.
+    """Estimate what `extract_activations` would cost with the same arguments, without loading weights or writing.
 
-    On a machine without GPUs, `gpus` costs the run for one that has them.
+    On a machine without GPUs, give `gpus` to get the estimate for a machine that has them.
     """
     files = Files(store)
     options = ExtractSettings(**with_stored_settings(model, files, settings))
@@ -80,56 +82,72 @@ def estimate_extraction(
         return Estimate.total([plan.estimate(exact=True) for plan in plans], options.delete_downloads)
 
 
-def draft_for(
+def prepare_corpus(
     staging: Staging, data: Data | None, settings: ExtractSettings, vocabulary: GetVocabulary | None = None
 ) -> PendingCorpus:
+    """Read the data into the staging area, and return the corpus as the store will have it.
+
+    Without `data`, the store's own corpus is used, or the bundled sample if there is no store yet. `vocabulary` is
+    called only for data that gives token ids.
+    """
     files = staging.files
     if data is None and settings.append:
         raise ActstoreError("--append needs --data: the texts to add.")
     if data is None and (not is_store(files) or _was_cut_short_saving_sample(files, settings)):
         data = SAMPLE
         notify("No --data given: using the bundled English sample, whose annotations are model-labelled.")
+    if data is None and settings.limit is None and settings.context == "text":
+        notify(f"No --data given: using the store's corpus, {read_manifest(files).name}.")
+        return PendingCorpus(staging, None)
 
     def stored_corpus(cause: str) -> Corpus:
         notify(f"{cause}: using the store's corpus, {read_manifest(files).name}.")
         return read_manifest(files).read(files.read_table)
 
-    if data is None and settings.limit is None and settings.context == "text":
-        notify(f"No --data given: using the store's corpus, {read_manifest(files).name}.")
-        return PendingCorpus(staging, None)
-    annotated = partial(stored_corpus, "--data holds no text") if is_store(files) else lambda: None
-    segments = read_segments(
-        stored_corpus("No --data given") if data is None else data, settings, annotated, vocabulary
-    )
-    draft = PendingCorpus(staging, staging.stage_addition(segments), append=settings.append)
-    if draft.is_append:
-        _require_filtered_columns(draft)
-    return draft
+    # Data that holds only annotations takes its texts from the store.
+    corpus_to_annotate = partial(stored_corpus, "--data holds no text") if is_store(files) else lambda: None
+    if data is None:
+        data = stored_corpus("No --data given")
+    segments = read_segments(data, settings, corpus_to_annotate, vocabulary)
+    pending = PendingCorpus(staging, staging.stage_addition(segments), append=settings.append)
+    if pending.is_append:
+        _require_filtered_columns(pending)
+    return pending
 
 
-def _require_filtered_columns(draft: PendingCorpus) -> None:
-    """A model's filter is applied to every text, so the new ones must have its columns too."""
-    new = draft.given_columns
-    for plan in (read_plan(draft.files, label) for label in stored_labels(draft.files)):
+def _require_filtered_columns(pending: PendingCorpus) -> None:
+    """Refuse appended data that lacks a column which a stored model's filter uses, since it applies to every text."""
+    stored_columns: set[str] = set()
+    for table in pending.manifest.kinds.values():
+        stored_columns.update(name.lower() for name in table)
+    always_available = {*CHAT_COLUMNS, "text", "start", "end"}
+    absent_columns = stored_columns - always_available - pending.given_columns
+    for label in stored_labels(pending.files):
+        plan = read_plan(pending.files, label)
         where = parse_where(plan.recipe.where)
-        known = {name.lower() for table in draft.manifest.kinds.values() for name in table} - set(CHAT_COLUMNS)
-        if where and (
-            lacking := sorted({name.lower() for name in where.names} & known - new - {"text", "start", "end"})
-        ):
+        if not where:
+            continue
+        lacking = sorted({name.lower() for name in where.names} & absent_columns)
+        if lacking:
             raise ActstoreError(
                 f"{plan.label} was extracted where {where}, and the new data has no column {lacking[0]}."
             )
 
 
-def _mention_append(draft: PendingCorpus, labels: list[str]) -> None:
-    if draft.is_append:
-        first, total = draft.manifest.first_texts[[draft.n_kept, -1]]
-        notify(f"Appended {total - first:,} texts, numbered from {first}.")
-        if others := [label for label in stored_labels(draft.files) if label not in labels]:
-            notify(f"Other models lack them until they are next extracted: {', '.join(others)}.")
+def _announce_append(pending: PendingCorpus, extracted_labels: list[str]) -> None:
+    """After an append, say how many texts it added, and which stored models do not have them yet."""
+    if not pending.is_append:
+        return
+    first_new_text = pending.manifest.first_texts[pending.n_kept]
+    n_texts = pending.manifest.first_texts[-1]
+    notify(f"Appended {n_texts - first_new_text:,} texts, numbered from {first_new_text}.")
+    others = [label for label in stored_labels(pending.files) if label not in extracted_labels]
+    if others:
+        notify(f"Other models lack them until they are next extracted: {', '.join(others)}.")
 
 
 def _was_cut_short_saving_sample(files: Files, settings: ExtractSettings) -> bool:
+    """Tell whether the store was begun for the bundled sample, by a run that stopped before writing its manifest."""
     if files.exists(CORPUS_MANIFEST):
         return False
     return read_identity(files) == load_corpus(SAMPLE, context=settings.context, limit=settings.limit).identity
@@ -138,18 +156,22 @@ def _was_cut_short_saving_sample(files: Files, settings: ExtractSettings) -> boo
 def plan_extraction(
     models: Models, data: Data | None, staging: Staging, settings: ExtractSettings
 ) -> list["ExtractionPlan"]:
-    """A plan for each revision."""
-    draft = draft_for(staging, data, settings, models.vocabulary)
-    # Not before now, so that a bad file is refused without waiting for torch.
+    """Read the data, and return a plan for each revision of the model. No weights are loaded."""
+    pending = prepare_corpus(staging, data, settings, models.vocabulary)
+    # Imported only now, so that a bad file is refused without waiting for torch.
     from actstore.extract.planning import ExtractionPlan, Layouts
 
-    draft.merge_labels(models.sources[0].label.partition("@")[0])
+    pending.merge_labels(_without_revision(models.sources[0].label))
     layouts: Layouts = {}
     plans = []
     for source in models.sources:
-        plan = ExtractionPlan(draft, source, settings, models.hardware, layouts)
+        plan = ExtractionPlan(pending, source, settings, models.hardware, layouts)
         plans.append(plan)
         if not plan.is_done:
-            plan.memory.announce(source.label.partition("@")[0], dry_run=models.dry_run)
-        source.forget_tokenizer()  # a hundred revisions' would take gigabytes
+            plan.memory.announce(_without_revision(source.label), dry_run=models.dry_run)
+        source.forget_tokenizer()  # the tokenizers of a hundred revisions would take gigabytes
     return plans
+
+
+def _without_revision(label: str) -> str:
+    return label.partition("@")[0]

@@ -1,4 +1,4 @@
-"""The settings of an extraction."""
+"""Declares and checks the settings of an extraction, and makes from them the recipe that the store records."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from actstore.query.selecting.where import parse_where
 from actstore.settings import setting
 from actstore.store.activations.plan import DTYPES, Recipe
 
-_USUAL_COMPONENTS = ("resid",)
+_DEFAULT_COMPONENTS = ("resid",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +23,15 @@ class ExtractSettings(CorpusSettings, ModelSettings):
     """Keyword arguments of `extract_activations`. All but `fingerprint` and `edits` are flags of `actstore extract`."""
 
     components: Names = setting(
-        _USUAL_COMPONENTS,
-        "`resid`, `attn`, `attn_out`, `mlp_out`, `logprob`, `entropy`, or a hook name or module path of the backend.",
+        _DEFAULT_COMPONENTS,
+        "What to store: `resid`, `attn`, `attn_out`, `mlp_out`, `logprob`, `entropy`, "
+        "or a hook name or module path of the backend.",
         "A,B",
         repeatable=True,
     )
-    layers: Numbers | None = setting(None, "Numbers and inclusive ranges, such as `0,4-8`. Default: all.", "0,4-8")
+    layers: Numbers | None = setting(
+        None, "The layers to store, as numbers and inclusive ranges such as `0,4-8`. Default: all.", "0,4-8"
+    )
     unit: str = setting(
         "subword", "`subword` stores every token. `word` and `text` pool before writing.", "subword|word|text"
     )
@@ -37,12 +40,16 @@ class ExtractSettings(CorpusSettings, ModelSettings):
     dtype: str = setting(
         "auto", "How values are stored. `int8` takes about half of float16's size.", "auto|float32|float16|int8"
     )
-    append: bool = setting(False, "Add the data's texts to the store, and run only those. A repeat adds nothing.")
+    append: bool = setting(
+        False, "Add the data's texts to the store, and run only those. Appending the same data again adds nothing."
+    )
     edits: Any = setting(
-        (), "Edits from `actstore.causal`, made together as the model runs. They need a `name`.", flag=False
+        (), "Edits from `actstore.causal` to apply as the model runs. The edited model needs a `name`.", flag=False
     )
     partition_rows: int | None = setting(
-        None, "Rows per partition, a power of two, fixed at a model's first extraction. Default: to fit memory.", "N"
+        None,
+        "Rows per partition, a power of two. A model's first extraction fixes it. Default: chosen to fit memory.",
+        "N",
     )
 
     def __post_init__(self) -> None:
@@ -53,8 +60,11 @@ class ExtractSettings(CorpusSettings, ModelSettings):
         require_choice("unit", self.unit, UNITS)
         require_choice("pool", self.pool or "last", POOLS)
         require_choice("dtype (Zarr has no bfloat16)", self.dtype, ("auto", *DTYPES))
-        if where := parse_where(self.where):
-            parse_where(json.loads(json.dumps(str(where))))  # as it will be read from the store: within the limits too
+        where = parse_where(self.where)
+        if where:
+            # The store keeps the filter as text, and that text must also parse within the parser's limits.
+            as_stored = json.loads(json.dumps(str(where)))
+            parse_where(as_stored)
         if self.layers is not None:
             parse_numbers("layers", self.layers)
         if not parse_names(self.components):
@@ -66,17 +76,21 @@ class ExtractSettings(CorpusSettings, ModelSettings):
 
     @property
     def names_components(self) -> bool:
-        return self.components is not _USUAL_COMPONENTS
+        """Tell whether the caller gave `components`, even if only to repeat the default."""
+        return self.components is not _DEFAULT_COMPONENTS
 
     def stored_dtype(self, compute_dtype: str) -> str:
-        """`auto` where the values decide."""
-        return "float32" if (self.dtype, compute_dtype) == ("auto", "float32") else self.dtype
+        """Return the dtype to store. It stays `auto` for a 16-bit model, whose values decide once it has run."""
+        if self.dtype == "auto" and compute_dtype == "float32":
+            return "float32"
+        return self.dtype
 
     def recipe(self, backend: str, compute_dtype: str) -> Recipe:
+        """Return the settings that change the stored values, with their defaults filled in."""
         where = parse_where(self.where)
         return Recipe(
             unit=self.unit,
-            pool=None if self.unit == "subword" else self.pool or "last",
+            pool=None if self.unit == "subword" else (self.pool or "last"),
             where=str(where) if where else None,
             spacing=self.spacing,
             bos=self.bos,

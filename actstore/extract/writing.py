@@ -1,4 +1,19 @@
-"""Encodes finished rows on their device and takes them to the store, through host buffers that are reused."""
+"""Takes the rows that a running model produces to the store: encodes them, copies them to the host and writes them.
+
+Host memory for rows comes from pools, because fresh memory costs several times what copying into it does. A buffer
+from a pool has exactly one owner at a time. Only the owner may touch it, and the last owner gives it back:
+
+1. `StoreSink.buffer` lends it to `gather_rows`, which fills it with one partition's rows at one point.
+2. `StoreSink.receive` takes it over. If the rows are encoded into a second buffer, the first goes back at once.
+3. `StoreSink.submit` passes the buffer with the encoded rows on to a thread of the `PartitionWriter`.
+4. That thread gives it back, in `_rows_for_writer`, when the shard is written or writing it has failed.
+
+Rows on a GPU are ordinary tensors, which PyTorch frees. For those, `submit` borrows a host buffer to copy them into,
+and that buffer takes steps 3 and 4.
+
+If a batch runs out of memory, `gather_rows` drops the buffers that it was filling, and they never reach step 2.
+`StoreSink.start_over` then has the pool forget them, so that their memory is freed.
+"""
 
 import threading
 from collections import defaultdict
@@ -30,150 +45,221 @@ def write_partition_groups(
     batching: Batching,
     gathers_on_host: bool,
     model: LoadedModel,
-    stretches: Iterable[PartitionGroup],
-    advance: OnProgress,
+    groups: Iterable[PartitionGroup],
+    on_progress: OnProgress,
 ) -> None:
+    """Run the model over some partition groups, and return when all their rows are in the store.
+
+    This is the work of one worker. With `gathers_on_host`, values leave the GPU after each batch, and not once their
+    partition is complete. `on_progress` is called with the number of tokens in each batch that has run.
+    """
+    encoded_components = [
+        name for name, component in plan.components.items() if component.is_packed or takes_bfloat16_blocks(component)
+    ]
+    row_format = replace(stored_row_format(plan), keeps_bfloat16=encoded_components, on_host=gathers_on_host)
     with PartitionWriter(files, plan) as writer:
-        receiver = ToStore(writer, plan)
-        encoded = [
-            name for name, stored in plan.components.items() if stored.is_packed or takes_bfloat16_blocks(stored)
-        ]
-        gathered_as = replace(row_format(plan), keeps_bfloat16=encoded, on_host=gathers_on_host)
-        for stretch in stretches:
-            of_stretch = replace(batching, lookahead=stretch.lookahead)
-            gather_rows(model, stretch.lots, stretch.parcels, gathered_as, of_stretch, receiver, advance)
+        sink = StoreSink(writer, plan)
+        for group in groups:
+            group_batching = replace(batching, lookahead=group.lookahead)
+            gather_rows(model, group.buckets, group.requests, row_format, group_batching, sink, on_progress)
 
 
-def row_format(plan: ModelPlan) -> RowFormat:
+def stored_row_format(plan: ModelPlan) -> RowFormat:
+    """Return the pooling, widths and dtypes that a stored model's rows are gathered in."""
     widths = {name: component.width for name, component in plan.components.items()}
-    return RowFormat(plan.recipe.pool, widths, {name: stored.value_dtype for name, stored in plan.components.items()})
+    dtypes = {name: component.value_dtype for name, component in plan.components.items()}
+    return RowFormat(plan.recipe.pool, widths, dtypes)
 
 
-class _HostBuffers:
-    """Each has room for a shard. Fresh memory costs several times what copying into it does."""
+class _HostBufferPool:
+    """Lends host buffers that each have room for `max_rows` rows, and keeps those that come back for the next loan.
 
-    def __init__(self, rows: int) -> None:
-        self._rows, self._lock = rows, threading.Lock()
-        self._free: dict[tuple[int, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+    The thread that runs the model borrows. Any thread may give back.
+    """
+
+    def __init__(self, max_rows: int, *, pinned: bool) -> None:
+        self._max_rows = max_rows
+        self._pinned = pinned  # page-locked, which an asynchronous copy from a GPU needs
+        self._lock = threading.Lock()
+        self._free: dict[tuple[int, torch.dtype], list[torch.Tensor]] = defaultdict(list)  # by width and dtype
+        # A borrower has only a view of a buffer's first rows. The whole buffer waits here, under its address.
         self._lent: dict[int, torch.Tensor] = {}
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> torch.Tensor:
+    def lend(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return an uninitialised `(rows, width)` tensor, which the caller owns until it is given back."""
+        n_rows, width = shape
         with self._lock:
-            free = self._free[shape[1], dtype]
+            free = self._free[width, dtype]
             whole = free.pop() if free else None
-        if whole is None and pinned:
-            whole = torch.empty((self._rows, shape[1]), dtype=dtype, pin_memory=True)
-        elif whole is None:
-            memory = np.empty((self._rows, shape[1] * dtype.itemsize), np.uint8)  # NumPy asks for huge pages
-            whole = torch.from_numpy(memory).view(dtype)
+        if whole is None:
+            whole = self._allocate(width, dtype)
         self._lent[whole.data_ptr()] = whole
-        return whole[: shape[0]]
+        return whole[:n_rows]
 
     def give_back(self, buffer: torch.Tensor) -> None:
+        """End the loan of a tensor from `lend`. Nobody may use it afterwards, since the next borrower overwrites it."""
         with self._lock:
-            self._free[buffer.shape[1], buffer.dtype].append(self._lent.pop(buffer.data_ptr()))
+            whole = self._lent.pop(buffer.data_ptr())
+            self._free[buffer.shape[1], buffer.dtype].append(whole)
 
     def forget_lent(self) -> None:
+        """Drop the pool's references to all buffers that are still lent, so that their memory can be freed.
+
+        They are not lent again, and giving one back now is an error. So call this only when no writer thread owns a
+        buffer, and the remaining borrowers have dropped theirs.
+        """
         self._lent.clear()
+
+    def _allocate(self, width: int, dtype: torch.dtype) -> torch.Tensor:
+        if self._pinned:
+            return torch.empty((self._max_rows, width), dtype=dtype, pin_memory=True)
+        memory = np.empty((self._max_rows, width * dtype.itemsize), np.uint8)  # NumPy asks for huge pages
+        return torch.from_numpy(memory).view(dtype)
 
 
 class RowEncoder:
-    """Makes the bytes that the store holds on the rows' own device, so that the host only checksums and writes them."""
+    """Makes the bytes that the store holds on the rows' own device, so that the host only checksums and writes them.
+
+    `new_buffer(shape, dtype, device)` supplies the memory for encoded rows.
+    """
 
     def __init__(self, plan: ModelPlan, new_buffer: Callable[..., torch.Tensor]) -> None:
-        self._components, self._new_buffer = plan.components, new_buffer
-        # Copied to a GPU once each, since such a copy waits for the forward pass.
-        self._scaling_on = cache(self._scaling_on_device)
+        self._components = plan.components
+        self._new_buffer = new_buffer
+        # These constants are copied to a GPU only once each, since such a copy waits for the forward pass.
+        self._scaling_on = cache(self._copy_scaling_to)
         self._empty_block_on = cache(lambda width, device: torch.tensor(bfloat16.empty_block(width), device=device))
 
     def encode(self, point: Point, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the rows as they are stored, and their mean error. Rows of a plain type are returned themselves."""
+        """Return `(rows, width)` values as they are stored, and the mean error that encoding them causes.
+
+        Rows that are packed to int8, or are in bfloat16, are encoded into a new buffer, which the caller then owns as
+        well as `rows`. Other rows need no encoding, and the very same tensor is returned. Only int8 has any error.
+        """
         component = self._components[point[0]]
         if component.is_packed:
             packed = self._new_buffer((len(rows), component.row_bytes), torch.int8, rows.device)
-            return packed, self._scaling_on(point, rows.device).pack_into(rows, packed, torch)
+            error = self._scaling_on(point, rows.device).pack_into(rows, packed, torch)
+            return packed, error
         no_error = torch.zeros((), device=rows.device)
         if rows.dtype != torch.bfloat16:
             return rows, no_error
+        # Zarr has no bfloat16. Each row becomes a compressed block that decompresses to its float32 values.
         empty_block = self._empty_block_on(component.width, rows.device)
         blocks = self._new_buffer((len(rows), len(empty_block)), torch.uint8, rows.device)
         blocks[:] = empty_block
-        bfloat16.fill_blocks(rows.view(torch.uint8).view(*rows.shape, 2), blocks)
+        value_bytes = rows.view(torch.uint8).view(*rows.shape, 2)
+        bfloat16.fill_blocks(value_bytes, blocks)
         return blocks, no_error
 
-    def _scaling_on_device(self, point: Point, device: torch.device) -> Scaling:
-        scaling = Scaling.parse(self._components[point[0]].scalings[str(point[1])])
+    def _copy_scaling_to(self, point: Point, device: torch.device) -> Scaling:
+        """Return a point's int8 scaling, with its centre and spread as tensors on `device`."""
+        component, layer = point
+        scaling = Scaling.parse(self._components[component].scalings[str(layer)])
         return Scaling(torch.tensor(scaling.centre, device=device), torch.tensor(scaling.spread, device=device))
 
 
-class ToStore:
-    """The receiver that hands gathered rows to a store's writer."""
+class StoreSink:
+    """The sink that hands gathered rows to a store's writer. The module's docstring follows a buffer through it."""
 
     def __init__(self, writer: PartitionWriter, plan: ModelPlan) -> None:
-        most_rows = min(plan.partition_rows, plan.n_rows)
+        max_rows = min(plan.partition_rows, plan.n_rows)
         self._writer = writer
-        self._buffers, self._pinned = _HostBuffers(most_rows), _HostBuffers(most_rows)
-        self._encoder = RowEncoder(plan, partial(_new_buffer, self._buffers))
+        self._host_pool = _HostBufferPool(max_rows, pinned=False)
+        self._pinned_pool = _HostBufferPool(max_rows, pinned=True)  # only for copies from a CUDA device
+        # Not `self.buffer`, since a reference cycle would keep the pools' memory until the garbage collector runs.
+        self._encoder = RowEncoder(plan, partial(_new_buffer, self._host_pool))
         self._copy_streams: dict[torch.device, Any] = {}
 
     def buffer(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        return _new_buffer(self._buffers, shape, dtype, device)
+        """Lend the caller a buffer to gather rows in. The caller owns it until it passes it to `receive`."""
+        return _new_buffer(self._host_pool, shape, dtype, device)
 
-    def receive(self, parcel: RowRequest, point: Point, rows: torch.Tensor, extremes: torch.Tensor) -> None:
+    def receive(self, request: RowRequest, point: Point, rows: torch.Tensor, extremes: torch.Tensor) -> None:
+        """Take over a filled buffer, encode its rows, and submit them for writing.
+
+        `rows` must have come from `buffer`, and the caller must not use it again. `extremes` are two values that are
+        finite only if all the rows' values are.
+        """
         encoded, error = self._encoder.encode(point, rows)
-        if encoded is not rows and rows.is_cpu:
-            self._buffers.give_back(rows)
-        self.submit(parcel, point, encoded, torch.cat([extremes.float(), error[None]]))
+        is_in_second_buffer = encoded is not rows
+        if is_in_second_buffer and rows.is_cpu:  # rows on a GPU belong to no pool
+            self._host_pool.give_back(rows)
+        summary = torch.cat([extremes.float(), error[None]])
+        self.submit(request, point, encoded, summary)
 
-    def submit(self, parcel: RowRequest, point: Point, rows: torch.Tensor, summary: torch.Tensor) -> None:
-        """Take encoded rows to the host and write them. `summary` is their two extremes and their mean error."""
+    def submit(self, request: RowRequest, point: Point, rows: torch.Tensor, summary: torch.Tensor) -> None:
+        """Take over encoded rows, start bringing them to the host, and queue them for a writer thread.
+
+        Rows on the CPU must be in a buffer of the host pool, which is queued itself. Other rows are copied into a
+        buffer that is borrowed here. Either way the writer thread owns the queued buffer, and gives it back to its
+        pool, usually after this has returned. `summary` holds the rows' two extremes and then their mean error.
+        """
         if rows.is_cpu:
-            arrival = _once_arrived(point, rows, summary, None, self._buffers)
+            queued = _rows_for_writer(point, rows, summary, self._host_pool)
         elif rows.is_cuda:
-            arrival = _once_arrived(point, *self._start_copy(rows, summary), self._pinned)
+            host_rows, host_summary, copy_done = self._start_copy(rows, summary)
+            queued = _rows_for_writer(point, host_rows, host_summary, self._pinned_pool, copy_done)
         else:
-            on_host = self._buffers.take(rows.shape, rows.dtype, pinned=False).copy_(rows)
-            arrival = _once_arrived(point, on_host, summary.cpu(), None, self._buffers)
-        self._writer.submit(parcel.number, point, arrival, parcel.points)
+            host_rows = self._host_pool.lend(rows.shape, rows.dtype).copy_(rows)
+            queued = _rows_for_writer(point, host_rows, summary.cpu(), self._host_pool)
+        first_row = request.number
+        self._writer.submit(first_row, point, queued, request.points)
 
     def start_over(self) -> None:
+        """Abandon the unfinished partitions after a batch has run out of memory. They will be gathered again."""
+        # The order matters. Once the writer threads are done, every submitted buffer is back in its pool. Those that
+        # are still lent are then the ones that `gather_rows` was filling and has dropped, and will never come back.
         self._writer.start_over()
-        self._buffers.forget_lent()
+        self._host_pool.forget_lent()
 
     def _start_copy(self, rows: torch.Tensor, summary: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Any]:
-        """On a stream of its own, so that the forward pass goes on meanwhile."""
+        """Start copying from a GPU to the host, on a CUDA stream of its own so that the forward pass can go on.
+
+        Returns the rows on the host, the summary on the host, and the CUDA event to wait for before reading either.
+        The rows are in a buffer of the pinned pool, which the caller owns.
+        """
         if rows.device not in self._copy_streams:
             self._copy_streams[rows.device] = torch.cuda.Stream(rows.device)
         stream = self._copy_streams[rows.device]
-        host_rows = self._pinned.take(rows.shape, rows.dtype, pinned=True)
+        host_rows = self._pinned_pool.lend(rows.shape, rows.dtype)
         host_summary = torch.empty(summary.shape, dtype=summary.dtype, pin_memory=True)
         stream.wait_stream(torch.cuda.current_stream(rows.device))
         with torch.cuda.stream(stream):
             for on_host, on_device in ((host_rows, rows), (host_summary, summary)):
                 on_host.copy_(on_device, non_blocking=True)
                 on_device.record_stream(stream)  # or the forward pass could be given its memory too soon
-            copied = torch.cuda.Event(blocking=True)  # so that a writer sleeps on it, and does not spin
-            copied.record(stream)
-        return host_rows, host_summary, copied
+            copy_done = torch.cuda.Event(blocking=True)  # so that a writer sleeps on it, and does not spin
+            copy_done.record(stream)
+        return host_rows, host_summary, copy_done
 
 
 def _new_buffer(
-    on_host: _HostBuffers, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+    host_pool: _HostBufferPool, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
+    """Borrow a buffer from the pool on the CPU. On any other device, allocate an ordinary tensor."""
     if device.type == "cpu":
-        return on_host.take(shape, dtype, pinned=False)
+        return host_pool.lend(shape, dtype)
     return torch.empty(shape, dtype=dtype, device=device)
 
 
 @contextmanager
-def _once_arrived(
-    point: Point, rows: torch.Tensor, summary: torch.Tensor, copied: Any, lender: _HostBuffers
+def _rows_for_writer(
+    point: Point, rows: torch.Tensor, summary: torch.Tensor, pool: _HostBufferPool, copy_done: Any = None
 ) -> Iterator[np.ndarray | EncodedRows]:
-    if copied:
-        copied.synchronize()
+    """Yield rows for writing once they are on the host and known to be finite. Then give their buffer back to `pool`.
+
+    A writer thread enters this context manager, and writes the shard inside it. It is the buffer's last owner.
+    `summary` holds the rows' two extremes and their mean error. `copy_done` is the CUDA event of their copy, if any.
+    """
+    if copy_done is not None:
+        copy_done.synchronize()
     try:
         *extremes, error = summary.tolist()
         require_finite(point, np.array(extremes))
-        yield rows.numpy() if rows.is_floating_point() else EncodedRows(rows.numpy(), error)
+        if rows.is_floating_point():
+            yield rows.numpy()
+        else:
+            yield EncodedRows(rows.numpy(), error)
     finally:
-        lender.give_back(rows)
+        pool.give_back(rows)

@@ -73,21 +73,21 @@ def test_the_estimate_counts_overlapping_windows_and_only_what_is_missing(tiny, 
 
 
 @given(st.lists(st.integers(1, 33_000), min_size=1, max_size=40), st.sampled_from([256, 2048, 16384]))
-def test_stretches_run_at_most_a_tenth_more_than_is_stored(lengths, batch_tokens):
+def test_partition_groups_run_at_most_a_tenth_more_than_is_stored(lengths, batch_tokens):
     windows, rows = Windows(token_table(lengths), 40_000, True), Groups.of_singles(np.arange(sum(lengths)))
     missing = {partition: [("resid", 0)] for partition in range(-(-len(rows) // 4096))}
-    stretches = PartitionGroups(missing, rows, 4096, windows, batch_tokens)
-    assert [parcel.number // 4096 for stretch in stretches for parcel in stretch.parcels] == list(missing)
-    assert stretches.n_tokens == sum(len(window) for stretch in stretches for lot in stretch.lots for window in lot)
-    assert stretches.n_tokens <= 1.1 * len(rows)
+    groups = PartitionGroups(missing, rows, 4096, windows, batch_tokens)
+    assert [request.number // 4096 for group in groups for request in group.requests] == list(missing)
+    assert groups.n_tokens == sum(len(window) for group in groups for bucket in group.buckets for window in bucket)
+    assert groups.n_tokens <= 1.1 * len(rows)
 
 
 def test_a_treebank_gives_each_of_eight_gpus_its_share():
     windows, rows = Windows(token_table([20] * 15_000), 512, True), Groups.of_singles(np.arange(300_000))
     missing = {partition: [("resid", 0)] for partition in range(-(-len(rows) // 8192))}
     busy_for = [0] * 8
-    for stretch in PartitionGroups(missing, rows, 8192, windows, 16384):
-        busy_for[np.argmin(busy_for)] += sum(len(window) for lot in stretch.lots for window in lot)
+    for group in PartitionGroups(missing, rows, 8192, windows, 16384):
+        busy_for[np.argmin(busy_for)] += sum(len(window) for bucket in group.buckets for window in bucket)
     assert min(busy_for) > 0
     assert max(busy_for) < 1.35 * 300_000 / 8
 
@@ -203,16 +203,16 @@ def test_rows_are_gathered_cast_and_checked_without_leaving_the_device(family, p
     windows = [Window(np.arange(8) + 5, np.arange(8) + first) for first in (0, 8)]
     rows = Groups.of_sizes(np.array([4, 0, 12] if pool else [1] * 16 + [0]), np.arange(16))
     received = []
-    receiver = SimpleNamespace(
+    sink = SimpleNamespace(
         buffer=lambda shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
         receive=lambda _, point, values, extremes: received.append((values.is_meta, extremes.is_meta, values.dtype)),
     )
-    parcel, row_format = (
+    request, row_format = (
         RowRequest(0, [("resid", 0), ("resid", 3)], rows),
         RowFormat(pool, {"resid": WIDTH}, {"resid": "float16"}),
     )
     with OneDeviceAtATime():
-        gather_rows(LoadedModel(runner, ()), [windows], [parcel], row_format, Batching(128, (128,), True), receiver)
+        gather_rows(LoadedModel(runner, ()), [windows], [request], row_format, Batching(128, (128,), True), sink)
         with pytest.raises(RuntimeError, match="two devices"):
             torch.ones(2, device="meta").index_select(0, torch.tensor([0]))
     assert received == [(True, True, torch.float16)] * 2

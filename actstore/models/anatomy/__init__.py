@@ -1,1 +1,5 @@
-"""Finds a model's blocks, and what attention and the MLP add in each, by tracing one forward pass."""
+"""Finds a model's blocks, and what attention and the MLP add in each, by tracing one forward pass.
+
+`dissecting.py` runs that pass. `flow.py` follows the additions within a block, `sorting.py` decides which of them are
+attention's and which the MLP's, and `parts.py` has the types that describe the result.
+"""

@@ -1,10 +1,12 @@
-"""Finds the list of modules that carries a model's residual stream, and takes each of its blocks apart."""
+"""Finds the list of modules that carries a model's residual stream, and takes each of its blocks apart.
+
+No module names are assumed. Every outermost `ModuleList` is a candidate, and all are watched during one forward pass.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -15,42 +17,51 @@ from actstore.compute.memory import is_out_of_memory
 from actstore.messages import ActstoreError, first_line
 from actstore.models.anatomy.flow import Flow, Sum
 from actstore.models.anatomy.parts import Block, HookPoint, leading_tensor
-from actstore.models.anatomy.sorting import block_of, is_residual
+from actstore.models.anatomy.sorting import describe_block, is_residual
 from actstore.models.kernels import without_cudnn_attention
 from actstore.models.structure.architecture import Architecture
 
 
 @dataclass
 class _Call:
-    """Of a module that may be a block."""
+    """One call of a module that may be a block."""
 
     entry: HookPoint
     stream_in: torch.Tensor
     stream_out: torch.Tensor | None = None
-    output: Sum | None = None
+    output_sum: Sum = field(default_factory=dict)  # what `stream_out` is a sum of. Empty if that is not known
 
 
 def dissect(model: torch.nn.Module, inputs: dict[str, Any], architecture: Architecture) -> list[Block]:
-    """A block for each layer, from one pass over a few tokens."""
-    stacks, tracer = list(_outermost_lists(model)), _Tracer()
+    """Return a `Block` for each of the model's layers, by tracing a forward pass over `inputs`, a few tokens.
+
+    The blocks are the first candidate list that is called once for each layer, on one vector per token, and whose calls
+    either form a residual stream or match the hidden states that the model reports.
+    """
+    candidates = list(_outermost_lists(model))
+    blocks = set()
+    for candidate in candidates:
+        blocks.update(candidate)
+    submodules: set[torch.nn.Module] = set()
+    for block in blocks:
+        submodules.update(module for module in block.modules() if module is not block)
+    tracer = _Tracer()
     with ExitStack() as hooks:
-        for block in {block for stack in stacks for block in stack}:
+        for block in blocks:
             tracer.watch_block(block, hooks)
-        for part in {part for stack in stacks for block in stack for part in block.modules() if part is not block}:
-            tracer.watch_part(part, hooks)
+        for submodule in submodules:
+            tracer.watch_submodule(submodule, hooks)
         with tracer:
             _run(model, inputs, architecture)
 
-    shape = (*inputs["input_ids"].shape, architecture.width)
-    for stack in stacks:
-        calls = [call for call in tracer.calls if any(call.entry.module is block for block in stack)]
-        has_layers = len(calls) == architecture.n_layers and all(
-            stream is not None and stream.shape == shape
-            for call in calls
-            for stream in (call.stream_in, call.stream_out)
-        )
-        if has_layers and (_is_chain_of_sums(calls) or _are_hidden_states(calls, model, inputs, architecture)):
-            return [block_of(call.entry, call.entry._replace(side="output"), call.output or {}) for call in calls]
+    stream_shape = (*inputs["input_ids"].shape, architecture.width)
+    for candidate in candidates:
+        members = set(candidate)
+        calls = [call for call in tracer.calls if call.entry.module in members]
+        if len(calls) != architecture.n_layers or not all(_keeps_shape(call, stream_shape) for call in calls):
+            continue
+        if _is_residual_stream(calls) or _are_hidden_states(calls, model, inputs, architecture):
+            return [describe_block(call.entry, call.entry._replace(side="output"), call.output_sum) for call in calls]
     raise ActstoreError(
         f"Cannot find the residual stream of this {architecture.model_type} model: no list of modules in it passes on "
         f"one vector per token through {architecture.n_layers} layers."
@@ -58,68 +69,91 @@ def dissect(model: torch.nn.Module, inputs: dict[str, Any], architecture: Archit
 
 
 class _Tracer(TorchFunctionMode):
+    """Records each call of a possible block. During one, it reports every torch function and submodule to a `Flow`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []
-        self._counts: Counter[torch.nn.Module] = Counter()
-        self._flow: Flow | None = None
-        self._running: list[
-            tuple[HookPoint, Any]
-        ] = []  # the parts of the block that is being followed, with their inputs
+        self._call_counts: Counter[torch.nn.Module] = Counter()
+        self._flow: Flow | None = None  # None between blocks
+        # The submodules that are running, outermost first, each with its input.
+        self._running: list[tuple[HookPoint, Any]] = []
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        """Run a torch function, and report it to the flow of the block that is running."""
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
         if self._flow:
-            self._flow.after_function(
-                "" if "alpha" in (kwargs or ()) else getattr(function, "__name__", ""), args, result
-            )
+            # `add(a, b, alpha=2)` is no plain addition, so it is reported as an unknown function.
+            name = "" if "alpha" in kwargs else getattr(function, "__name__", "")
+            self._flow.after_function(name, args, result)
         return result
 
     def watch_block(self, block: torch.nn.Module, hooks: ExitStack) -> None:
+        """Hook a possible block, until `hooks` is closed."""
         hooks.enter_context(block.register_forward_pre_hook(self._enter_block, with_kwargs=True))
-        # Before any hook of the user's, which may add what no module gives; and again after them.
+        # The sum is taken before any hook of the user's, which may add what no module gives. The values are taken
+        # after them, since those are what the next block gets.
         hooks.enter_context(block.register_forward_hook(self._leave_block, prepend=True))
         hooks.enter_context(block.register_forward_hook(self._keep_output))
 
-    def watch_part(self, part: torch.nn.Module, hooks: ExitStack) -> None:
-        hooks.enter_context(part.register_forward_pre_hook(self._enter_part, with_kwargs=True))
-        hooks.enter_context(part.register_forward_hook(self._leave_part))
+    def watch_submodule(self, submodule: torch.nn.Module, hooks: ExitStack) -> None:
+        """Hook a module within a possible block, until `hooks` is closed."""
+        hooks.enter_context(submodule.register_forward_pre_hook(self._enter_submodule, with_kwargs=True))
+        hooks.enter_context(submodule.register_forward_hook(self._leave_submodule))
 
-    def _enter_block(self, block: torch.nn.Module, args: Any, named: Any) -> None:
-        tap, stream = self._next_call(block, "input"), leading_tensor(args or named)
+    def _enter_block(self, block: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """Start following a block from its input, unless it is called from within another."""
+        entry = self._count_call(block, "input")
+        stream = leading_tensor(args or kwargs)
         if self._flow is None and stream is not None:
-            self.calls.append(_Call(tap, stream.clone()))
+            self.calls.append(_Call(entry, stream.clone()))
             self._flow = Flow(stream)
 
     def _leave_block(self, block: torch.nn.Module, _args: Any, output: Any) -> None:
+        """Record what the followed block's output is a sum of, and stop following it."""
         if self._flow and self.calls[-1].entry.module is block:
             stream = leading_tensor(output)
-            self.calls[-1].output, self._flow = None if stream is None else self._flow.sum_of(stream), None
+            if stream is not None:
+                self.calls[-1].output_sum = self._flow.sum_of(stream)
+            self._flow = None
 
     def _keep_output(self, block: torch.nn.Module, _args: Any, output: Any) -> None:
-        if self.calls and self.calls[-1].entry.module is block and (stream := leading_tensor(output)) is not None:
-            self.calls[-1].stream_out = stream.clone()
+        """Record a copy of the followed block's output."""
+        if self.calls and self.calls[-1].entry.module is block:
+            stream = leading_tensor(output)
+            if stream is not None:
+                self.calls[-1].stream_out = stream.clone()
 
-    def _enter_part(self, part: torch.nn.Module, args: Any, named: Any) -> None:
-        self._running.append((self._next_call(part, "output"), leading_tensor(args or named)))
+    def _enter_submodule(self, submodule: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """Note that a submodule is running, and keep its input for when it returns."""
+        self._running.append((self._count_call(submodule, "output"), leading_tensor(args or kwargs)))
 
-    def _leave_part(self, _part: torch.nn.Module, _args: Any, output: Any) -> None:
-        within = tuple(tap.module for tap, _ in self._running)
-        tap, given = self._running.pop()
+    def _leave_submodule(self, _submodule: torch.nn.Module, _args: Any, output: Any) -> None:
+        """Report to the flow the submodule that has just returned, with its input and the modules around it."""
+        call_stack = tuple(hook_point.module for hook_point, _ in self._running)
+        hook_point, module_input = self._running.pop()
         if self._flow:
-            self._flow.after_module(tap, within, given, leading_tensor(output))
+            self._flow.after_module(hook_point, call_stack, module_input, leading_tensor(output))
 
-    def _next_call(self, module: torch.nn.Module, side: str) -> HookPoint:
-        self._counts[module] += 1
-        return HookPoint(module, side, self._counts[module] - 1)
+    def _count_call(self, module: torch.nn.Module, side: str) -> HookPoint:
+        """Count a new call of a module, and return the hook point of that very call."""
+        call = self._call_counts[module]
+        self._call_counts[module] += 1
+        return HookPoint(module, side, call)
 
 
 def _outermost_lists(module: torch.nn.Module) -> Iterator[torch.nn.ModuleList]:
+    """Yield every `ModuleList` below a module that is not inside another."""
     for child in module.children():
-        yield from [child] if isinstance(child, torch.nn.ModuleList) else _outermost_lists(child)
+        if isinstance(child, torch.nn.ModuleList):
+            yield child
+        else:
+            yield from _outermost_lists(child)
 
 
 def _run(model: torch.nn.Module, inputs: dict[str, Any], architecture: Architecture, **options: Any) -> Any:
+    """Run a forward pass, and turn any failure but a lack of memory into an error for the user."""
     try:
         with torch.inference_mode(), without_cudnn_attention():
             return model(**inputs, **options)
@@ -131,29 +165,47 @@ def _run(model: torch.nn.Module, inputs: dict[str, Any], architecture: Architect
         ) from error
 
 
-def _is_chain_of_sums(calls: Sequence[_Call]) -> bool:
-    is_chain = all(_equal(earlier.stream_out, later.stream_in) for earlier, later in pairwise(calls))
-    return is_chain and all(is_residual(call.output or {}) for call in calls)
+def _keeps_shape(call: _Call, shape: tuple[int, ...]) -> bool:
+    """Tell whether a call both took and returned a tensor of this shape."""
+    return call.stream_in.shape == shape and call.stream_out is not None and call.stream_out.shape == shape
+
+
+def _is_residual_stream(calls: Sequence[_Call]) -> bool:
+    """Tell whether each call takes the previous one's output, and returns its own input with something added."""
+    is_chain = all(_nearly_equal(earlier.stream_out, later.stream_in) for earlier, later in pairwise(calls))
+    return is_chain and all(is_residual(call.output_sum) for call in calls)
 
 
 def _are_hidden_states(
     calls: Sequence[_Call], model: torch.nn.Module, inputs: dict[str, Any], architecture: Architecture
 ) -> bool:
-    """Whether the model itself reports them so. Something may lie between two blocks, as DeBERTa's convolution does."""
-    reported = getattr(_run(model, inputs, architecture, output_hidden_states=True), "hidden_states", None) or ()
+    """Run the model again, and tell whether these calls' inputs are among the `hidden_states` that it reports.
+
+    This accepts blocks that have something between them, as DeBERTa's have a convolution.
+    """
+    output = _run(model, inputs, architecture, output_hidden_states=True)
+    hidden_states = getattr(output, "hidden_states", None) or ()
 
     def is_reported(stream: torch.Tensor | None) -> bool:
-        return any(map(partial(_equal, stream), reported))
+        return any(_nearly_equal(stream, state) for state in hidden_states)
 
-    *_, last = calls
-    hands_on = len(calls) > 1 and _equal(calls[-2].stream_out, last.stream_in)
-    are_inputs_reported = all(is_reported(call.stream_in) for call in calls[1:] or calls)
-    return are_inputs_reported and (hands_on or is_reported(last.stream_out) or is_residual(last.output or {}))
+    # The first block's input need not be the embeddings as reported, so it counts only if there is no other.
+    checked_calls = calls[1:] if len(calls) > 1 else calls
+    if not all(is_reported(call.stream_in) for call in checked_calls):
+        return False
+    # The last hidden state is often reported only after a final norm, so any of three signs will do for that block.
+    last = calls[-1]
+    follows_directly = len(calls) > 1 and _nearly_equal(calls[-2].stream_out, last.stream_in)
+    return follows_directly or is_reported(last.stream_out) or is_residual(last.output_sum)
 
 
-def _equal(one: Any, other: Any) -> bool:
-    """Up to the rounding that differs between two passes on a GPU. NaN and overflow are for the trial to name."""
+def _nearly_equal(one: Any, other: Any) -> bool:
+    """Tell whether two values are tensors that differ by no more than two passes on a GPU may.
+
+    NaN and infinities count as 0 here, so that the trial can report them properly later.
+    """
     if not (torch.is_tensor(one) and torch.is_tensor(other)) or one.shape != other.shape:
         return False
-    one, other = (values.float().cpu().nan_to_num(0, 0, 0) for values in (one, other))
+    one = one.float().cpu().nan_to_num(0, 0, 0)
+    other = other.float().cpu().nan_to_num(0, 0, 0)
     return bool((one - other).norm() <= 1e-4 * one.norm())

@@ -1,4 +1,4 @@
-"""The parts of a block, as places to put hooks."""
+"""Describes the parts of a model's block as places to put hooks. `dissecting.py` finds them, and backends hook them."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -11,34 +11,52 @@ from torch.utils.hooks import RemovableHandle
 
 
 class HookPoint(NamedTuple):
+    """A place in a forward pass: the input or the output of a module."""
+
     module: torch.nn.Module
     side: str  # "input" or "output"
-    call: int | None = None  # which call in a forward pass, for a module that serves several layers
+    call: int | None = None  # which call in a pass, for a module that serves several layers. None means every call
 
     def attach(self, receive: Callable[[Any], torch.Tensor | None]) -> RemovableHandle:
-        """A tensor that `receive` returns takes the place of the leading one."""
-        calls = count()
+        """Register a hook that calls `receive` with the module's output or its arguments, and return its handle.
 
-        def hook(value: Any) -> Any:
-            replacement = receive(value) if self.call in (None, next(calls)) else None
+        If `receive` returns a tensor, that replaces the value's leading tensor. Calls are counted from now on, so a
+        hook point with a `call` must be attached anew for each forward pass.
+        """
+        call_numbers = count()
+
+        def visit(value: Any) -> Any:
+            call = next(call_numbers)
+            if self.call is not None and call != self.call:
+                return value
+            replacement = receive(value)
             return value if replacement is None else with_leading_tensor(value, replacement)
 
+        def on_output(_module: torch.nn.Module, _args: Any, output: Any) -> Any:
+            return visit(output)
+
+        def on_input(_module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+            if args:
+                return visit(args), kwargs
+            return args, visit(kwargs)
+
         if self.side == "output":
-            return self.module.register_forward_hook(lambda _module, _args, output: hook(output))
-        return self.module.register_forward_pre_hook(
-            lambda _, args, named: (hook(args), named) if args else (args, hook(named)), with_kwargs=True
-        )
+            return self.module.register_forward_hook(on_output)
+        return self.module.register_forward_pre_hook(on_input, with_kwargs=True)
 
 
 class Term(NamedTuple):
-    """A component is the sum of its terms."""
+    """The value at a hook point, times a factor. A component is the sum of one or more terms."""
 
-    tap: HookPoint
+    hook_point: HookPoint
     scale: float = 1.0
 
 
 class ResidualStep(NamedTuple):
-    """`stream = scale * norm(stream) + the components`. A block that norms only its branches is one step."""
+    """One update of the residual stream: `stream = scale * norm(stream) + the sum of the components`.
+
+    A pre-norm block, which norms only its branches, is one step without a norm. A post-norm block is several.
+    """
 
     norm: Callable[[torch.Tensor], torch.Tensor] | None
     scale: float
@@ -46,41 +64,57 @@ class ResidualStep(NamedTuple):
 
 
 class OutputProjection(NamedTuple):
-    """`attn` enters `tap`. From there, these modules and their factors lead to what attention adds."""
+    """Attention's last linear layer. Its input, which is the heads' outputs side by side, is the component `attn`."""
 
-    tap: HookPoint
+    hook_point: HookPoint  # that input
+    # The linear layer and any norms after it, each with a factor. In order, they turn `attn` into what attention adds.
     path: tuple[tuple[torch.nn.Module, float], ...]
-    heads: int | None
-    width: int
+    heads: int | None  # None if the trace did not show their number
+    width: int  # of `attn`
 
 
 @dataclass(frozen=True)
 class Block:
+    """One layer of a model: where the residual stream enters and leaves it, and what is added in between."""
+
     entry: HookPoint
     exit: HookPoint
-    steps: tuple[ResidualStep, ...] = ()  # none where its output could not be traced to its input and what is added
+    steps: tuple[ResidualStep, ...] = ()  # empty if its output could not be traced to its input and what is added
     terms: Mapping[str, tuple[Term, ...]] = field(default_factory=dict)  # of `attn_out` and `mlp_out`
-    attention: tuple[Term, ...] = ()  # those terms of `attn_out` that are attention proper
+    attention: tuple[Term, ...] = ()  # the terms of `attn_out` that are attention proper, and no other mixer
     projection: OutputProjection | None = None
 
     def lacks(self, component: str) -> bool:
-        """Whether it is known to have no such part."""
-        return bool(self.steps) and not (self.attention if component == "attn" else self.terms.get(component))
+        """Tell whether the block is known to have no such component. This is false if it could not be traced."""
+        if not self.steps:
+            return False
+        if component == "attn":
+            return not self.attention
+        return not self.terms.get(component)
 
 
 def leading_tensor(value: Any) -> torch.Tensor | None:
-    """Modules take and give a tensor, or a tuple, a dictionary or a model output that starts with one."""
+    """Return the main tensor of a module's arguments or output, or None if it has none.
+
+    That is the value itself, the first item of a tuple or list, or a dictionary's `hidden_states` or else first value.
+    """
     if isinstance(value, dict):
-        value = value["hidden_states"] if torch.is_tensor(value.get("hidden_states")) else tuple(value.values())
-    first = value[0] if isinstance(value, tuple | list) and value else value
-    return first if torch.is_tensor(first) else None
+        if torch.is_tensor(value.get("hidden_states")):
+            return value["hidden_states"]
+        value = tuple(value.values())
+    if isinstance(value, tuple | list) and value:
+        value = value[0]
+    return value if torch.is_tensor(value) else None
 
 
 def with_leading_tensor(value: Any, tensor: torch.Tensor) -> Any:
+    """Return a copy of a module's arguments or output, with `tensor` in the place that `leading_tensor` reads."""
     if isinstance(value, dict):
+        key = "hidden_states" if torch.is_tensor(value.get("hidden_states")) else next(iter(value))
         value = copy.copy(value)
-        value["hidden_states" if torch.is_tensor(value.get("hidden_states")) else next(iter(value))] = tensor
+        value[key] = tensor
         return value
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([tensor, *value[1:]])
+        rebuild = getattr(value, "_make", type(value))  # a named tuple has `_make`
+        return rebuild([tensor, *value[1:]])
     return tensor

@@ -1,4 +1,8 @@
-"""Sorts what a block adds to its stream into attention and the MLP."""
+"""Sorts what a block adds to the residual stream into attention and the MLP, by the class names of its modules.
+
+Each summand that `flow.py` found gets a role. A `mixer` carries information between tokens without being attention,
+as Mamba does. `bare` is a linear layer in no module of a known role, as where a block holds its MLP's layers itself.
+"""
 
 import re
 from collections import defaultdict
@@ -6,7 +10,7 @@ from collections import defaultdict
 from actstore.models.anatomy.flow import Sum, Summand, holds_stream, is_projection
 from actstore.models.anatomy.parts import Block, HookPoint, OutputProjection, ResidualStep, Term
 
-# By the end of a class's name, since its start is the family's: ConvBertOutput has no convolution.
+# Roles go by the end of a class's name, since its start is the family's: ConvBertOutput has no convolution.
 _ROLES = {
     "attention": re.compile(r"(Attention|Attn|MLA)(Block|Layer|Norm|Module)?[0-9]?$"),
     "mixer": re.compile(r"(Mixer|Mamba2?(Layer)?|ShortConv|DeltaNet|RecurrentBlock)$"),
@@ -15,74 +19,96 @@ _ROLES = {
 _COMPONENT_OF = {"attention": "attn_out", "mixer": "attn_out", "mlp": "mlp_out", "bare": "mlp_out"}
 
 
-def block_of(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
-    """From the sum that is its output. It has no steps unless every term has a module and a known role."""
+def describe_block(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
+    """Build a `Block` from the sum that its output is.
+
+    The sum is taken apart from the output backwards, one step for each norm that the stream itself went through. If
+    any summand cannot be given a role with certainty, the block has only its entry and exit.
+    """
+    untraced = Block(entry, exit)
     steps: list[ResidualStep] = []
     by_role: dict[str, list[tuple[Summand, float]]] = defaultdict(list)
-    origins: Sum | None = output
-    while origins:
-        streams = [origin for origin in origins if origin.is_stream]
-        roles = {origin: _role_of(origin) for origin in origins if not origin.is_stream}
-        if len(streams) != 1 or not set(roles.values()) <= set(_COMPONENT_OF):
-            return Block(entry, exit)
-        for origin, role in roles.items():
-            by_role[role].append((origin, origins[origin]))
+    total: Sum | None = output
+    while total:
+        streams = [summand for summand in total if summand.is_stream]
+        roles = {summand: _role_of(summand) for summand in total if not summand.is_stream}
+        if len(streams) != 1 or any(role not in _COMPONENT_OF for role in roles.values()):
+            return untraced
+        stream = streams[0]
+        for summand, role in roles.items():
+            by_role[role].append((summand, total[summand]))
         components = tuple(sorted({_COMPONENT_OF[role] for role in roles.values()}))
-        norm = streams[0].tap
-        steps.insert(0, ResidualStep(norm.module if norm else None, origins[streams[0]], components))
-        origins = streams[0].made_from
+        norm = stream.hook_point.module if stream.hook_point else None
+        steps.insert(0, ResidualStep(norm, total[stream], components))
+        total = stream.made_from  # the norm's input, or None at the block's own input
+
     added = [component for step in steps for component in step.components]
-    if not added or len(added) > len(set(added)):  # a part must lie within one step
-        return Block(entry, exit)
-    # Attention that adds nothing itself acts through another term, which is then not the MLP's alone.
-    has_attention = any(_ROLES["attention"].search(type(part).__name__) for part in entry.module.modules())
-    if not by_role["attention"] and (by_role["bare"] or (has_attention and not by_role["mixer"])):
-        return Block(entry, exit)
+    if not added or len(added) > len(set(added)):  # each component must lie within one step
+        return untraced
+    if not by_role["attention"]:
+        # Attention that adds nothing itself acts through another term, which is then not the MLP's alone.
+        has_attention = any(_ROLES["attention"].search(type(module).__name__) for module in entry.module.modules())
+        if by_role["bare"] or (has_attention and not by_role["mixer"]):
+            return untraced
 
-    def terms(*roles: str) -> tuple[Term, ...]:
-        return tuple(Term(origin.tap, scale) for role in roles for origin, scale in by_role[role] if origin.tap)
-
-    by_component = {"attn_out": terms("attention", "mixer"), "mlp_out": terms("mlp", "bare")}
-    projection = _projection_behind(*by_role["attention"][0]) if len(by_role["attention"]) == 1 else None
-    return Block(entry, exit, tuple(steps), by_component, terms("attention"), projection)
+    terms = {
+        "attn_out": _as_terms(by_role["attention"] + by_role["mixer"]),
+        "mlp_out": _as_terms(by_role["mlp"] + by_role["bare"]),
+    }
+    projection = None
+    if len(by_role["attention"]) == 1:
+        summand, scale = by_role["attention"][0]
+        projection = _projection_behind(summand, scale)
+    return Block(entry, exit, tuple(steps), terms, _as_terms(by_role["attention"]), projection)
 
 
 def is_residual(output: Sum) -> bool:
-    """Whether a block's output is its input with something added."""
-    while output and len(output) == 1 and holds_stream(output):
-        output = next(iter(output)).made_from or {}
+    """Tell whether a block's output is its input with something added, perhaps followed by norms."""
+    while len(output) == 1 and holds_stream(output):
+        (stream,) = output
+        output = stream.made_from or {}
     return holds_stream(output)
 
 
-def _role_of(origin: Summand) -> str:
-    """Empty where it is not known."""
-    if origin.tap is None:
+def _as_terms(scaled_summands: list[tuple[Summand, float]]) -> tuple[Term, ...]:
+    return tuple(Term(summand.hook_point, scale) for summand, scale in scaled_summands if summand.hook_point)
+
+
+def _role_of(summand: Summand) -> str:
+    """Return a summand's role, or an empty string if that is not known.
+
+    The outermost of its modules with a telling class name decides. Failing that, a linear layer is `bare`, and any
+    other module has the role that everything it was made from shares.
+    """
+    if summand.hook_point is None:
         return ""
-    for module in origin.within:
+    for module in summand.call_stack:
         for role, ending in _ROLES.items():
             if ending.search(type(module).__name__):
                 return role
-    if is_projection(origin.tap.module):
+    if is_projection(summand.hook_point.module):
         return "bare"
-    roles = set(map(_role_of, origin.made_from or ()))
+    roles = {_role_of(source) for source in summand.made_from or ()}
     return roles.pop() if len(roles) == 1 else ""
 
 
-def _projection_behind(origin: Summand, scale: float) -> OutputProjection | None:
-    """The linear layer that only norms and factors separate from this origin."""
-    path = []
-    while origin.tap:
-        module = origin.tap.module
+def _projection_behind(summand: Summand, scale: float) -> OutputProjection | None:
+    """Trace attention's summand, whose factor is `scale`, back to the linear layer that it came from.
+
+    Return None if anything but norms and constant factors lies between the two.
+    """
+    path = []  # from the summand backwards
+    while summand.hook_point:
+        module = summand.hook_point.module
         if is_projection(module):
             path.append((module, scale))
-            return OutputProjection(
-                origin.tap._replace(side="input"), tuple(path[::-1]), origin.heads, origin.input_width
-            )
-        if origin.is_norm:
+            layer_input = summand.hook_point._replace(side="input")
+            return OutputProjection(layer_input, tuple(reversed(path)), summand.heads, summand.input_width)
+        if summand.is_norm:
             path.append((module, scale))
             scale = 1.0
-        if not origin.made_from or len(origin.made_from) > 1:
+        if not summand.made_from or len(summand.made_from) > 1:
             break
-        ((origin, factor),) = origin.made_from.items()
+        summand, factor = next(iter(summand.made_from.items()))
         scale *= factor
     return None

@@ -1,1 +1,1 @@
-"""Ways to run a model and see inside it."""
+"""Runs a model and captures its activations, with PyTorch hooks, TransformerLens or nnsight. See `runner.py` first."""

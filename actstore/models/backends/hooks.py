@@ -1,4 +1,4 @@
-"""The default backend: PyTorch hooks on a transformers model."""
+"""The default backend, which puts PyTorch hooks on a transformers model at the places that `anatomy` finds."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,8 +20,8 @@ from actstore.models.backends.runner import (
     Emit,
     EnoughCaptured,
     Runner,
-    countdown,
     first_tensor,
+    stop_after_last,
 )
 from actstore.models.memory.footprint import has_flash_attention
 from actstore.models.structure.architecture import Architecture
@@ -33,74 +33,97 @@ from actstore.points import COMPONENTS, OUTPUTS, Point
 
 
 class HookRunner(Runner):
+    """Runs a transformers model with hooks that apply edits and emit points. A pass stops after its last point."""
+
     def __init__(self, model: Any, architecture: Architecture, final_norm: bool) -> None:
         super().__init__(model, architecture, final_norm)
-        self.root, self.model = self.base, model
-        self.can_pack = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")  # any mask will do
+        self.model = model  # with its head, if it was loaded with one
+        self.root = self.base  # the module to call when the head is not needed
+        # These implementations of attention take any mask, and so a block-diagonal one.
+        self.can_pack = model.config.get_text_config()._attn_implementation in ("sdpa", "eager")
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
         with torch.inference_mode():
             self.run_in_any_mode(batch, points, emit)
 
     def run_in_any_mode(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
-        """Where gradients are on, they reach whatever the batch's changes bring in."""
-        outputs, emit_once = [point for point in points if point[0] in OUTPUTS], countdown(points, emit)
+        """Run a batch as `run` does, but in the caller's autograd mode, so that gradients can reach its changes."""
+        output_points = [point for point in points if point[0] in OUTPUTS]  # `logprob` and `entropy`
+        hooked_points = [point for point in points if point not in output_points]
+        emit_once = stop_after_last(points, emit)
 
-        def emit_outputs(value: Any) -> None:
-            numbers = self.head.of_tokens(first_tensor(outputs[0], value), batch)
-            for point in outputs:
-                emit_once(point, numbers[point[0]])
+        def emit_outputs(head_input: Any) -> None:
+            outputs = self.head.token_outputs(first_tensor(output_points[0], head_input), batch)
+            for point in output_points:
+                emit_once(point, outputs[point[0]])
 
         needs_head = any(component in (HEAD_INPUT, *OUTPUTS) for component, _ in points)
-        head = self.head if outputs else None  # which runs the model when first used, so before any hook is on
-        with self.attached(batch, [point for point in points if point not in outputs], emit_once) as hooks:
+        module = self.model if needs_head else self.root
+        # The first use of `self.head` runs the model, so it must come before any hook is on.
+        head = self.head if output_points else None
+        with self.attached(batch, hooked_points, emit_once) as hooks:
             if head:
-                hooks.enter_context(head.tap.attach(emit_outputs))
+                hooks.enter_context(head.hook_point.attach(emit_outputs))
             with suppress(EnoughCaptured):
-                (self.model if needs_head else self.root)(**self.inputs(batch))
+                module(**self.inputs(batch))
 
     def attached(self, batch: Batch, points: Collection[Point], emit: Emit) -> ExitStack:
-        """The hooks for one forward pass, which make the batch's changes and emit these points."""
-        # Changes first, so that what is taken at the same point is what the model goes on with.
-        changes = [(point, partial(change.applied, batch=batch)) for change in batch.changes for point in change.points]
-        uses: list[tuple[Point, Any]] = [*changes, *((point, emit) for point in points)]
-        sums, hooks = [TermSum(point, self.terms(point), batch, use) for point, use in uses], ExitStack()
-        for total in sums:
-            for term in total.terms:
-                hooks.enter_context(term.tap.attach(partial(total.add, term)))
+        """Attach the hooks for one forward pass, which apply the batch's changes and emit these points.
+
+        Closing the returned stack removes them.
+        """
+        sums = []
+        # Changes come first, so that what is emitted at the same point is what the model goes on with.
+        for change in batch.changes:
+            for point in change.points:
+                sums.append(TermSum(point, self.terms(point), batch, partial(change.applied, batch=batch)))
+        for point in points:
+            sums.append(TermSum(point, self.terms(point), batch, emit))
+        # Only now are hooks attached, since finding the terms may run the model.
+        hooks = ExitStack()
+        for term_sum in sums:
+            for term in term_sum.terms:
+                hooks.enter_context(term.hook_point.attach(partial(term_sum.add, term)))
         return hooks
 
     @contextmanager
     def in_each_pass(self, attach: Callable[[tuple[int, int], dict[str, Any]], ExitStack]) -> Iterator[None]:
-        """For passes that others make, as in generation. `attach` gets each one's shape and keyword arguments."""
-        of_pass = ExitStack()
+        """Hook every forward pass that other code makes within this context, as `generate` does.
 
-        def before(_module: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-            given = (named.get("input_ids"), named.get("inputs_embeds"), *args)
-            of_pass.push(attach(tuple(next(value for value in given if value is not None).shape[:2]), named))
+        Before each pass, `attach` is called with its `(rows, length)` and its keyword arguments. It returns that pass's
+        hooks, which are removed when the pass ends.
+        """
+        pass_hooks = ExitStack()
+
+        def before_pass(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            candidates = (kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args)
+            model_input = next(value for value in candidates if value is not None)
+            pass_hooks.push(attach(tuple(model_input.shape[:2]), kwargs))
 
         with (
-            of_pass,
-            self.model.register_forward_pre_hook(before, with_kwargs=True),
-            self.model.register_forward_hook(lambda *_: of_pass.close(), always_call=True),
+            pass_hooks,
+            self.model.register_forward_pre_hook(before_pass, with_kwargs=True),
+            self.model.register_forward_hook(lambda *_: pass_hooks.close(), always_call=True),
         ):
             yield
 
     def native_layers(self, component: str) -> range:
+        """Refuse the component, since this backend has only the standard ones."""
         raise unknown_component(component)
 
     def layers_without(self, component: str) -> list[int]:
-        if component not in COMPONENTS[1:]:
+        """List the layers that lack `attn`, `attn_out` or `mlp_out`. Refuse it if no block has attention, or an MLP."""
+        if component == "resid" or component not in COMPONENTS:
             return []
-        lacking = [layer for layer, block in enumerate(self.blocks, start=1) if block.lacks(component)]
-        part = "mlp_out" if component == "mlp_out" else "attn"
-        if all(block.lacks(part) for block in self.blocks):
-            name = "MLP" if component == "mlp_out" else "attention"
+        is_mlp = component == "mlp_out"
+        if all(block.lacks("mlp_out" if is_mlp else "attn") for block in self.blocks):
+            name = "MLP" if is_mlp else "attention"
             kind = self.architecture.model_type
             raise ActstoreError(f"{component} is not available for {kind}: no {name} adds to its residual stream.")
-        return lacking
+        return [layer for layer, block in enumerate(self.blocks, start=1) if block.lacks(component)]
 
     def layers_with_other_mixers(self) -> list[int]:
+        """List the layers whose `attn_out` has a term that is not attention, such as a convolution or Mamba."""
         blocks = enumerate(self.blocks, start=1)
         return [layer for layer, block in blocks if len(block.terms.get("attn_out", ())) > len(block.attention)]
 
@@ -108,65 +131,86 @@ class HookRunner(Runner):
         return self.blocks[layer - 1].steps
 
     def terms(self, point: Point) -> Sequence[Term]:
+        """Return the hook points, with their factors, whose values add up to a point. Refuse one that has none.
+
+        Blocks are layers 1 and up. `resid` at layer 0 is the first block's input.
+        """
         component, layer = point
         if component == HEAD_INPUT:
-            return [Term(self.head.tap)]
+            return [Term(self.head.hook_point)]
         if component == "resid" and layer < len(self.blocks):
-            return [Term(self.blocks[layer].entry)]  # as in `hidden_states`, after whatever lies between two blocks
+            # The next block's input, as in `hidden_states`, which is after whatever lies between two blocks.
+            return [Term(self.blocks[layer].entry)]
         if component == "resid" and self.final_norm:
             return [Term(HookPoint(self.base, "output"))]
         block = self.blocks[layer - 1]
         if component in ("resid", BLOCK_OUT):
             return [Term(block.exit)]
         if not block.steps:
-            raise self._unavailable(point, "its output is not its input plus what attention and an MLP give")
+            raise self._unavailable_error(point, "its output is not its input plus what attention and an MLP give")
         if component == PROJECTED:
             return block.attention
         if component != "attn":
             return block.terms[component]
         if block.projection is None:
-            raise self._unavailable(point, "its attention does not end in one linear layer")
-        return [Term(block.projection.tap)]
+            raise self._unavailable_error(point, "its attention does not end in one linear layer")
+        return [Term(block.projection.hook_point)]
 
     def projection(self, layer: int) -> OutputProjection | None:
-        self.terms(("attn", layer))
+        self.terms(("attn", layer))  # which refuses a layer that has none
         return self.blocks[layer - 1].projection
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
-        segments, accepted = torch.as_tensor(batch.segments, device=self.device), self._accepted_arguments
+        """Return the model's keyword arguments for a batch.
+
+        A packed batch gets an additive `(rows, 1, length, length)` mask that lets a token see only its own window, and
+        positions that start again with each window.
+        """
+        window_numbers = torch.as_tensor(batch.segments, device=self.device)  # -1 for padding
         inputs = self.token_inputs(batch)
-        if "use_cache" in accepted:
+        if "use_cache" in self._accepted_arguments:
             inputs["use_cache"] = False
-        if not batch.is_packed and self._can_leave_padding_unmasked:
-            return inputs | {"attention_mask": torch.ones_like(segments)}  # from which transformers makes no mask
         if not batch.is_packed:
-            return inputs | {"attention_mask": (segments >= 0).long()}
-        visible = segments[:, :, None] == segments[:, None, :]
+            if self._can_leave_padding_unmasked:
+                inputs["attention_mask"] = torch.ones_like(window_numbers)  # from which transformers makes no mask
+            else:
+                inputs["attention_mask"] = (window_numbers >= 0).long()
+            return inputs
+        visible = window_numbers[:, :, None] == window_numbers[:, None, :]
         if self.architecture.causal:
             visible = visible.tril()
         mask = torch.zeros_like(visible, dtype=self.dtype).masked_fill_(~visible, torch.finfo(self.dtype).min)
-        if "position_ids" in accepted:
+        if "position_ids" in self._accepted_arguments:
             positions = batch.positions + self.architecture.first_position
             inputs["position_ids"] = torch.as_tensor(positions, device=self.device)
-        return inputs | {"attention_mask": mask[:, None]}
+        inputs["attention_mask"] = mask[:, None]
+        return inputs
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """One for each layer."""
+        """Return a block for each layer. The first use traces a forward pass to find them."""
         return dissect(self.root, self.inputs(self.small_batch), self.architecture)
 
     @cached_property
     def head(self) -> Head:
+        """Return the model's output head. The first use runs a forward pass to check it."""
         return Head(self.model, self.inputs(self.small_batch))
 
     @property
     def small_batch(self) -> Batch:
-        """Of two rows, so that a model that puts positions first cannot pass for one that does not."""
-        return Batch.of([[Window(ids % self.architecture.vocabulary, ids)] for ids in np.arange(5, 15).reshape(2, 5)])
+        """Return a batch of arbitrary ids for tracing and checking the model.
+
+        It has two rows of five, so that a model that puts positions first cannot pass for one that does not.
+        """
+        rows = np.arange(5, 15).reshape(2, 5)
+        return Batch.of([[Window(ids % self.architecture.vocabulary, ids)] for ids in rows])
 
     @property
     def _can_leave_padding_unmasked(self) -> bool:
-        """No token of a causal model sees the padding on its right, and any mask rules out flash attention."""
+        """Tell whether it is both safe and faster to give no mask for padding.
+
+        It is safe in a causal model, where no token sees the padding on its right. Any mask rules out flash attention.
+        """
         if self.device.type != "cuda":
             return self.architecture.causal
         # Without flash attention, grouped queries get a faster kernel with a mask than without one.
@@ -175,35 +219,57 @@ class HookRunner(Runner):
 
     @cached_property
     def _accepted_arguments(self) -> Collection[str]:
-        inner = getattr(self.root, "decoder", self.root)  # the wrappers of lone decoders take anything
-        return {name for module in (self.root, inner) for name in inspect.signature(type(module).forward).parameters}
+        """Return the names of the parameters that the model's `forward` declares."""
+        # The wrapper of a lone decoder takes any arguments, so the decoder's own are added.
+        decoder = getattr(self.root, "decoder", self.root)
+        names: set[str] = set()
+        for module in (self.root, decoder):
+            names.update(inspect.signature(type(module).forward).parameters)
+        return names
 
-    def _unavailable(self, point: Point, cause: str) -> ActstoreError:
+    def _unavailable_error(self, point: Point, cause: str) -> ActstoreError:
+        component, layer = point
         return ActstoreError(
-            f"{point[0]} is not available for {self.architecture.model_type}: at layer {point[1]}, {cause}. "
+            f"{component} is not available for {self.architecture.model_type}: at layer {layer}, {cause}. "
             "resid is available, and --backend nnsight takes any module's output."
         )
 
 
 class TermSum:
-    """Adds up one point's terms in a forward pass. If `use` returns other values, the last term makes the sum so."""
+    """Adds up one point's terms as a forward pass produces them, and calls `use(point, sum)` after the last.
+
+    `use` returns None if it only reads the sum. If it returns new values, the last term is changed so that the terms
+    add up to those.
+    """
 
     def __init__(self, point: Point, terms: Sequence[Term], batch: Batch, use: Callable[[Point, Any], Any]) -> None:
-        self.terms, self._point, self._shape, self._use = terms, point, batch.ids.shape, use
+        self.terms = terms
+        self._point = point
+        self._batch_shape = batch.ids.shape
+        self._use = use
         self._total: torch.Tensor | None = None
-        self._waiting = len(terms)
+        self._n_waiting = len(terms)
 
     def add(self, term: Term, value: Any) -> torch.Tensor | None:
-        given = values = first_tensor(self._point, value)
-        if values.ndim == 2 and len(values) == np.prod(self._shape) and self._point[0] in (*COMPONENTS, PROJECTED):
-            values = values.unflatten(0, self._shape)  # some MLPs take the tokens of all rows as one list
-        if len(self.terms) == 1 and term.scale == 1:
+        """Take the value at one term's hook point. Return the tensor to put in its place, or None to leave it."""
+        original = first_tensor(self._point, value)
+        values = original
+        is_flattened = values.ndim == 2 and len(values) == np.prod(self._batch_shape)
+        if is_flattened and self._point[0] in (*COMPONENTS, PROJECTED):
+            values = values.unflatten(0, self._batch_shape)  # some MLPs take the tokens of all rows as one list
+        if len(self.terms) == 1 and term.scale == 1:  # the usual case, which needs no arithmetic
             changed = self._use(self._point, values)
-            return None if changed is None else changed.reshape(given.shape)
-        self._total = values * term.scale if self._total is None else self._total + values * term.scale
-        self._waiting -= 1
-        if self._waiting:
+            return None if changed is None else changed.reshape(original.shape)
+
+        scaled = values * term.scale
+        self._total = scaled if self._total is None else self._total + scaled
+        self._n_waiting -= 1
+        if self._n_waiting:
             return None
-        total, self._total = self._total, None
+        total = self._total
+        self._total = None  # so that it is freed before the pass ends
         changed = self._use(self._point, total)
-        return None if changed is None else given + ((changed - total) / term.scale).reshape(given.shape)
+        if changed is None:
+            return None
+        correction = (changed - total) / term.scale
+        return original + correction.reshape(original.shape)

@@ -1,4 +1,4 @@
-"""What every backend provides."""
+"""Defines `Runner`, the interface that every backend implements, and the helpers that the backends share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -13,10 +13,11 @@ from actstore.models.structure.layers import output_layers, standard_layers
 from actstore.models.text.batching import Batch
 from actstore.points import COMPONENTS, OUTPUTS, Point
 
+# Three components that are used internally and never stored.
 BLOCK_OUT = "block_out"  # a block's own output, whatever follows it: the trial checks the other components against it
 PROJECTED = "attention's output"  # `attn_out` less any other mixer beside it: the trial projects `attn` onto it
-HEAD_INPUT = "head's input"  # at the last layer
-Emit = Callable[[Point, torch.Tensor], None]
+HEAD_INPUT = "head's input"  # what the output head reads, at the last layer
+Emit = Callable[[Point, torch.Tensor], None]  # receives a point's values during a forward pass
 
 
 class EnoughCaptured(Exception):
@@ -26,10 +27,11 @@ class EnoughCaptured(Exception):
 class Runner(ABC):
     """Runs batches through `model`, a transformers model or a wrapper's copy of one."""
 
-    can_pack = False
+    can_pack = False  # whether the backend can keep several windows apart in one row
 
     def __init__(self, model: Any, architecture: Architecture, final_norm: bool) -> None:
-        self.architecture, self.final_norm = architecture, final_norm
+        self.architecture = architecture
+        self.final_norm = final_norm  # whether the last `resid` layer is taken after the model's final norm
         self.base = running_part(model)
         weights = [weight for weight in self.base.parameters() if weight.is_floating_point()]
         self.dtype = weights[0].dtype
@@ -38,13 +40,17 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
-        """Call `emit` once per point with `(rows, length, ...)` values, which may change after it returns."""
+        """Run a batch, and call `emit` once for each point with its `(rows, length, ...)` values.
+
+        The model may change those values in place after `emit` returns.
+        """
 
     @abstractmethod
     def native_layers(self, component: str) -> range:
-        """The layer axis of a component that is particular to this backend."""
+        """Return the layers of a component that only this backend knows, such as a hook name. Refuse an unknown one."""
 
     def layers_of(self, component: str) -> range:
+        """Return the layer numbers that a component can have."""
         if component in COMPONENTS:
             return standard_layers(component, self.architecture.n_layers)
         if component in OUTPUTS:
@@ -52,22 +58,23 @@ class Runner(ABC):
         return self.native_layers(component)
 
     def layers_without(self, component: str) -> list[int]:
-        """Those of its axis whose blocks have no such part."""
+        """List the layers whose blocks are known to lack a component. By default there are none."""
         return []
 
     def layers_with_other_mixers(self) -> list[int]:
-        """Those where something other than attention carries information between tokens."""
+        """List the layers where something other than attention carries information between tokens."""
         return []
 
     @abstractmethod
     def steps(self, layer: int) -> Sequence[ResidualStep]:
-        """How a block's output follows from its input, `attn_out` and `mlp_out`."""
+        """Return the steps by which a layer's output follows from its input, `attn_out` and `mlp_out`."""
 
     def projection(self, layer: int) -> OutputProjection | None:
-        """None where the backend itself says what `attn` is."""
+        """Return the linear layer that reads `attn` at a layer, or None if the backend has its own hook for `attn`."""
         return None
 
     def token_inputs(self, batch: Batch) -> dict[str, Any]:
+        """Return `input_ids` on the model's device, and `token_type_ids` if the model takes them and any is not 0."""
         inputs = {"input_ids": batch.ids}
         if self.architecture.takes_token_types and batch.types.any():
             inputs["token_type_ids"] = batch.types
@@ -75,7 +82,7 @@ class Runner(ABC):
 
 
 def running_part(model: Any) -> Any:
-    """The model without its head; of an encoder-decoder, the encoder."""
+    """Return the module that is run for activations: the model without its head, or an encoder-decoder's encoder."""
     base = model.base_model
     if model.config.is_encoder_decoder or (hasattr(base, "encoder") and model.config.model_type.endswith("t5")):
         return model.get_encoder()
@@ -84,8 +91,11 @@ def running_part(model: Any) -> Any:
     return base
 
 
-def countdown(points: Collection[Point], emit: Emit) -> Emit:
-    """An `emit` that passes each point on once, and raises `EnoughCaptured` after the last."""
+def stop_after_last(points: Collection[Point], emit: Emit) -> Emit:
+    """Wrap `emit` so that it raises `EnoughCaptured` after the last of these points, which ends the forward pass.
+
+    The wrapper takes a module's raw value and passes on its leading tensor. It refuses a point that comes twice.
+    """
     waiting = set(points)
 
     def emit_once(point: Point, value: Any) -> None:
@@ -100,6 +110,8 @@ def countdown(points: Collection[Point], emit: Emit) -> Emit:
 
 
 def first_tensor(point: Point, value: Any) -> torch.Tensor:
-    if (tensor := leading_tensor(value)) is None:
+    """Return the leading tensor of a module's arguments or output, and refuse the point if there is none."""
+    tensor = leading_tensor(value)
+    if tensor is None:
         raise ActstoreError(f"{point[0]} gives a {type(value).__name__}, not a tensor.")
     return tensor

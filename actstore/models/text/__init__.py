@@ -1,1 +1,1 @@
-"""From texts to batches of tokens: rendering, chats, tokenising, windows and packing."""
+"""Turns a corpus into batches of tokens: renders texts and chats, tokenises them, cuts windows and packs them."""

@@ -1,8 +1,12 @@
-"""Renders a corpus's chats, and labels each token with the message and the part of it that it belongs to."""
+"""Renders a corpus's chats, and labels each token with the message and the part of it that it belongs to.
+
+The corpus keeps a chat as one text, and its `turns` table gives the range of each part of each message: its content,
+reasoning or tool calls. The model's template may trim, drop, move or respell those parts. So each is first found in
+the rendered string, by `templates.py`, and then matched with the corpus's text here.
+"""
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
@@ -11,115 +15,166 @@ import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError, first_line, notify
-from actstore.models.text.rendering import Pieces, Rendering, string_starts
+from actstore.models.text.rendering import OffsetMap, Rendering, string_starts
 from actstore.models.text.templates import Chat, Template
 
 MESSAGE_PARTS = ["", "content", "reasoning", "tool_call"]
-INLINE_REASONING = re.compile(r"\s*(?:<think>)?.*?</think>", re.DOTALL)
-_REGION_COLUMNS = ["start", "end", "role", "turn", "last_turn", "message_part"]
+INLINE_REASONING = re.compile(r"\s*(?:<think>)?.*?</think>", re.DOTALL)  # at the start of an assistant's content
 
 
-class _Span(NamedTuple):
-    """One part of one message, in the corpus's text."""
+class _Part(NamedTuple):
+    """One part of one message, and its range in the corpus's text."""
 
-    turn: int
-    part: str
+    turn: int  # the message's number in its chat
+    kind: str  # one of `MESSAGE_PARTS`
     start: int
     end: int
+
+
+class _Region(NamedTuple):
+    """A range of the rendered strings, and the labels that its tokens get."""
+
+    start: int
+    end: int
+    role: str
+    turn: int
+    last_turn: bool
+    message_part: str
 
 
 def render_chats(
     tokenizer: Any, texts: list[str], words: pd.DataFrame, turns: pd.DataFrame, first_text: int
 ) -> Rendering:
-    """`words.text` and `turns.text` count from the first of `texts`, which is `first_text` in the corpus."""
-    template, left_out = Template(tokenizer), Counter[str]()
-    regions: list[tuple[Any, ...]] = []
-    strings, pieces, offset = [], [], 0
-    for text, of_chat in turns.groupby("text"):
-        chat, spans = _chat_of(texts[text], of_chat)
+    """Render chats with the tokenizer's template, and find their messages and words in the result.
+
+    The `text` columns of `words` and `turns` count from the first of `texts`, which is `first_text` in the corpus.
+    """
+    template = Template(tokenizer)
+    strings = []
+    regions: list[_Region] = []
+    # Runs of characters that were rendered unchanged: (rendered start, length, text, start within that text).
+    matches = []
+    kinds_left_out = set()
+    offset = 0  # of this chat's string, when all are laid end to end
+    for text, chat_rows in turns.groupby("text"):
+        chat, parts = _rebuild_chat(texts[text], chat_rows)
         try:
             string = template.apply(chat)
-            found = [template.region_of(chat, span.turn, span.part, string) for span in spans]
+            ranges = [template.locate_part(chat, part.turn, part.kind, string) for part in parts]
         except Exception as error:  # a template fails as any Python expression in it does
             cause = first_line(error)
             raise ActstoreError(f"The model's chat template refuses chat {first_text + text}: {cause}") from error
-        reached = 0
-        for span, (start, end) in zip(spans, found, strict=True):
+        matched_until = 0
+        for part, (start, end) in zip(parts, ranges, strict=True):
             if start >= end:
-                left_out[span.part] += 1
+                kinds_left_out.add(part.kind)
                 continue
-            if start < reached and span.part == "content" == regions[-1][-1]:
+            is_moved_forward = start < matched_until
+            if is_moved_forward and part.kind == "content" and regions[-1].message_part == "content":
                 raise ActstoreError(
                     "The model's chat template puts messages in another order, so they cannot be aligned."
                 )
-            written, role = texts[text][span.start : span.end], chat.messages[span.turn]["role"]
-            labels = role, span.turn, span.turn == len(chat.messages) - 1
-            inline = (
-                INLINE_REASONING.match(string, start, end) if (span.part, role) == ("content", "assistant") else None
-            )
-            if inline:
-                regions.append((offset + start, offset + inline.end(), *labels, "reasoning"))
-            regions.append((offset + (inline.end() if inline else start), offset + end, *labels, span.part))
-            if start >= reached:  # the words of a part that the template has moved forward get no tokens
-                matches = _matches(string[start:end], written, span.part)
-                pieces += [(offset + start + at, size, text, span.start + source) for at, source, size in matches]
-                reached = end
+            regions += _regions_of(chat, part, string, start, end, offset)
+            if is_moved_forward:  # the words of such a part get no tokens
+                continue
+            original = texts[text][part.start : part.end]
+            for rendered_at, original_at, length in _matching_runs(string[start:end], original, part.kind):
+                matches.append((offset + start + rendered_at, length, text, part.start + original_at))
+            matched_until = end
         strings.append(string)
         offset += len(string)
-    for part in left_out.keys() - {"content"}:
-        notify(f"The model's chat template leaves out the {part.replace('_', ' ')} of some messages.")
-    place, size, piece_text, source = np.array(pieces, np.int64).reshape(-1, 4).T
+    for kind in kinds_left_out - {"content"}:
+        notify(f"The model's chat template leaves out the {kind.replace('_', ' ')} of some messages.")
+
+    rendered_start, lengths, match_text, corpus_start = np.array(matches, np.int64).reshape(-1, 4).T
+    rendered_end = rendered_start + lengths
+    to_corpus = OffsetMap(rendered_start, rendered_end, corpus_start, corpus_start + lengths)
+    # Words are mapped the other way, which needs corpus offsets that count through all the texts.
     text_starts = string_starts(texts)
-    backwards = Pieces(text_starts[piece_text] + source, text_starts[piece_text] + source + size, place, place + size)
-    word_start, word_end = backwards.to_corpus(
-        *(text_starts[words["text"]] + words[name].to_numpy() for name in ("start", "end"))
+    joined_start = text_starts[match_text] + corpus_start
+    to_rendered = OffsetMap(joined_start, joined_start + lengths, rendered_start, rendered_end)
+    word_shift = text_starts[words["text"]]
+    word_start, word_end = to_rendered.map_ranges(
+        word_shift + words["start"].to_numpy(), word_shift + words["end"].to_numpy()
     )
-    messages = pd.DataFrame(sorted(region for region in regions if region[0] < region[1]), columns=_REGION_COLUMNS)
-    return Rendering(strings, word_start, word_end, Pieces(place, place + size, source, source + size), messages)
+    ordered_regions = sorted(region for region in regions if region.start < region.end)
+    messages = pd.DataFrame(ordered_regions, columns=list(_Region._fields))
+    return Rendering(strings, word_start, word_end, to_corpus, messages)
 
 
-def _chat_of(text: str, rows: pd.DataFrame) -> tuple[Chat, list[_Span]]:
-    """The chat as it was given, and its parts that have any text."""
-    messages, spans, tools = [], [], None
+def _rebuild_chat(text: str, rows: pd.DataFrame) -> tuple[Chat, list[_Part]]:
+    """Rebuild a chat as the user gave it, from its text and its rows of `turns`. Also list its non-empty parts."""
+    messages = []
+    parts = []
+    tools = None
     for row in rows.to_dict("records"):
-        part = row.get("part") or "content"
-        if part == "content":
-            content = {"role": row["role"], "content": text[row["start"] : row["end"]]}
-            messages.append(content | json.loads(row.get("fields") or "{}"))
-            tools = json.loads(row["tools"]) if row.get("tools") else tools
-        if row["start"] < row["end"]:  # reasoning comes before its message's content
-            spans.append(
-                _Span(len(messages) if part == "reasoning" else len(messages) - 1, part, row["start"], row["end"])
-            )
-    return Chat(messages, tools), spans
+        kind = row.get("part") or "content"
+        if kind == "content":
+            message = {"role": row["role"], "content": text[row["start"] : row["end"]]}
+            further_fields = json.loads(row.get("fields") or "{}")
+            messages.append(message | further_fields)
+            if row.get("tools"):
+                tools = json.loads(row["tools"])
+        if row["start"] < row["end"]:
+            # Reasoning comes before its message's content, so that message has not been added yet.
+            turn = len(messages) if kind == "reasoning" else len(messages) - 1
+            parts.append(_Part(turn, kind, row["start"], row["end"]))
+    return Chat(messages, tools), parts
 
 
-def _matches(region: str, content: str, part: str) -> Iterator[tuple[int, int, int]]:
-    """Where stretches of a part are in its region and in itself, and how long. Templates trim, drop and respell."""
-    if content.endswith(region) or region in (content.strip(), content.rstrip()):
-        yield 0, content.rindex(region), len(region)
+def _regions_of(chat: Chat, part: _Part, string: str, start: int, end: int, offset: int) -> list[_Region]:
+    """Label a part that was rendered as `string[start:end]`, where the string itself begins at `offset`.
+
+    That is one region, or two if an assistant's content opens with reasoning that ends in `</think>`.
+    """
+    role = chat.messages[part.turn]["role"]
+    is_last = part.turn == len(chat.messages) - 1
+    regions = []
+    if part.kind == "content" and role == "assistant":
+        reasoning = INLINE_REASONING.match(string, start, end)
+        if reasoning:
+            regions.append(_Region(offset + start, offset + reasoning.end(), role, part.turn, is_last, "reasoning"))
+            start = reasoning.end()
+    regions.append(_Region(offset + start, offset + end, role, part.turn, is_last, part.kind))
+    return regions
+
+
+def _matching_runs(rendered: str, original: str, kind: str) -> Iterator[tuple[int, int, int]]:
+    """Yield (start in `rendered`, start in `original`, length) for each run of characters that the template kept.
+
+    If it only trimmed the part, or dropped its beginning, that is one run. Otherwise words are matched one by one.
+    """
+    if original.endswith(rendered) or rendered in (original.strip(), original.rstrip()):
+        yield 0, original.rindex(rendered), len(rendered)
         return
-    shown, written = (
-        list(re.finditer(r"\w+" if part == "tool_call" else r"\S+", string)) for string in (region, content)
+    word_pattern = r"\w+" if kind == "tool_call" else r"\S+"  # templates punctuate a call in their own ways
+    rendered_words = list(re.finditer(word_pattern, rendered))
+    original_words = list(re.finditer(word_pattern, original))
+    matcher = SequenceMatcher(
+        None, [word[0] for word in rendered_words], [word[0] for word in original_words], autojunk=False
     )
-    matcher = SequenceMatcher(None, [word[0] for word in shown], [word[0] for word in written], autojunk=False)
-    for first, source, count in matcher.get_matching_blocks():
-        for word, original in zip(shown[first : first + count], written[source:], strict=False):
-            yield word.start(), original.start(), len(word[0])
+    for first_rendered, first_original, n_words in matcher.get_matching_blocks():
+        for step in range(n_words):
+            word = rendered_words[first_rendered + step]
+            yield word.start(), original_words[first_original + step].start(), len(word[0])
 
 
 def label_tokens(tokens: pd.DataFrame, messages: pd.DataFrame, roles: list[str]) -> pd.DataFrame:
-    """With `role`, `turn`, `last_turn` and `message_part`. The template's own tokens have no role, and turn -1."""
-    start, end, nowhere = tokens["start"].to_numpy(), tokens["end"].to_numpy(), np.iinfo(np.int64).max
-    blank = pd.DataFrame([(nowhere, nowhere, "", -1, False, "")], columns=messages.columns)
-    table = pd.concat([messages, blank], ignore_index=True) if len(messages) else blank
-    rows = np.searchsorted(table["end"], start, side="right")
+    """Add `role`, `turn`, `last_turn` and `message_part` to tokens, from the region of `messages` that each overlaps.
+
+    Both tables are in a rendering's offsets. Special tokens and the template's own words get no role, and turn -1.
+    """
+    nowhere = np.iinfo(np.int64).max
+    outside = pd.DataFrame([(nowhere, nowhere, "", -1, False, "")], columns=messages.columns)
+    regions = pd.concat([messages, outside], ignore_index=True) if len(messages) else outside
+    region_numbers = np.searchsorted(regions["end"], tokens["start"].to_numpy(), side="right")
     # Some tokenizers give a space no width. Inside a message it still belongs to it.
-    rows[(table["start"].to_numpy()[rows] >= end) | tokens["special"].to_numpy()] = len(table) - 1
-    of_token = table.iloc[rows]
+    ends_before_region = regions["start"].to_numpy()[region_numbers] >= tokens["end"].to_numpy()
+    region_numbers[ends_before_region | tokens["special"].to_numpy()] = len(regions) - 1
+    labels = regions.iloc[region_numbers]
     return tokens.assign(
-        role=pd.Categorical(of_token["role"], ["", *roles]),
-        turn=of_token["turn"].to_numpy(np.int32),
-        last_turn=of_token["last_turn"].to_numpy(bool),
-        message_part=pd.Categorical(of_token["message_part"], MESSAGE_PARTS),
+        role=pd.Categorical(labels["role"], ["", *roles]),
+        turn=labels["turn"].to_numpy(np.int32),
+        last_turn=labels["last_turn"].to_numpy(bool),
+        message_part=pd.Categorical(labels["message_part"], MESSAGE_PARTS),
     )

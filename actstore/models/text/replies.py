@@ -1,4 +1,9 @@
-"""Reads a corpus that gives its own token ids as exactly those, and finds the characters that each stands for."""
+"""Makes the token table of a corpus that gives its own token ids, such as the replies that a model generated.
+
+Tokenising such a text again could give other ids than the model saw. So the given ids are kept exactly, and this
+module finds the characters that each of them stands for. Each text is a prompt followed by a reply. The corpus's
+`TOKEN_IDS` table has a row for each, with the ids of both and the character at which the reply starts.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,24 +27,38 @@ _OUTSIDE_MESSAGES = {"start": 0, "end": 0, "role": "", "turn": -1, "message_part
 
 @dataclass(frozen=True)
 class TokenVocabulary:
+    """Decodes token ids for the corpus's readers, which know nothing of tokenizers."""
+
     tokenizer: Any
-    size: int
-    sketch: str
+    size: int  # the number of ids
+    sketch: str  # identifies the tokenizer, so that a corpus can record whose ids it has
 
     def prompt_text(self, ids: Ids) -> str:
-        return _storable(self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False))
+        """Decode a prompt, with its special tokens spelt out."""
+        return _without_nul(self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def reply_pieces(self, ids: Ids, *, continues_text: bool) -> list[str | None]:
-        stream, tokenizer = DecodeStream(skip_special_tokens=True), self.tokenizer.backend_tokenizer
-        if continues_text:  # some decoders drop the space that a text starts with
+        """Decode a reply, and return the text that each id adds to it.
+
+        That is None for a special token, and for one that does not complete a character. `continues_text` says that
+        the reply follows other text directly, as opposed to starting a message.
+        """
+        stream = DecodeStream(skip_special_tokens=True)
+        tokenizer = self.tokenizer.backend_tokenizer
+        if continues_text:  # some decoders drop the space that a text starts with, so give them another start
             stream.step(tokenizer, tokenizer.encode("a", add_special_tokens=False).ids[-1])
-        pieces = [stream.step(tokenizer, id) for id in ids]
-        return [piece and _storable(piece) for piece in pieces]
+        pieces = [stream.step(tokenizer, token_id) for token_id in ids]
+        return [None if piece is None else _without_nul(piece) for piece in pieces]
 
 
 def align_replies(
     corpus: Corpus, vocabulary: TokenVocabulary, tokenise: Callable[[Corpus], Alignment], leading: int | None
 ) -> Alignment:
+    """Return the corpus's given tokens and their alignment with its words. A further column marks those of replies.
+
+    `tokenise` is the model's ordinary tokenisation. It places the prompts' tokens, and it is used for everything if
+    the ids are another tokenizer's. `leading` is the token id that every text must start with, if any.
+    """
     given = corpus.spans[TOKEN_IDS]
     if given["tokenizer"].ne(vocabulary.sketch).any():
         notify("The corpus has the token ids of another tokenizer, so this model reads their text.")
@@ -47,87 +66,134 @@ def align_replies(
         tokens = alignment.tokens
         in_reply = tokens["end"] > given["start"].to_numpy()[tokens["text"]]
         return Alignment(tokens.assign(**{GENERATED: in_reply}), alignment.words)
+
     specials = special_ids(vocabulary.tokenizer)
-    prompts = _as_given(tokenise(prompts_of(corpus)).tokens, corpus, specials)
+    prompts = _prompt_tokens(tokenise(prompts_of(corpus)).tokens, corpus, specials)
     if leading is not None and prompts.drop_duplicates("text")["token_id"].ne(leading).any():
         raise ActstoreError("Token ids are read as they are, and these do not start with a BOS. Leave out --bos.")
     replies = _reply_tokens(corpus, vocabulary, specials)
     if TURNS in corpus.spans:
-        prompts, replies = prompts.assign(last_turn=False), _in_last_message(corpus, replies)
+        prompts = prompts.assign(last_turn=False)
+        replies = _label_as_last_message(corpus, replies)
+
     tokens = stack_tables([prompts.assign(**{GENERATED: False}), replies.assign(**{GENERATED: True})])
-    tokens = tokens.astype(prompts.dtypes[lambda kinds: kinds != "category"])
+    tokens = tokens.astype(prompts.dtypes[prompts.dtypes != "category"])
     tokens = tokens.sort_values("text", kind="stable", ignore_index=True)
     tokens["position"] = tokens.groupby("text").cumcount().astype(np.int32)
-    starts, words = string_starts(corpus.texts["text"].tolist()), corpus.words
-    of_tokens, of_words = ([starts[t["text"]] + t[end].to_numpy() for end in ("start", "end")] for t in (tokens, words))
-    return Alignment(tokens, align_words(*of_tokens, *of_words))
+    text_starts = string_starts(corpus.texts["text"].tolist())
+    token_start, token_end = _joined_ranges(tokens, text_starts)
+    word_start, word_end = _joined_ranges(corpus.words, text_starts)
+    return Alignment(tokens, align_words(token_start, token_end, word_start, word_end))
 
 
-def _as_given(usual: pd.DataFrame, corpus: Corpus, specials: list[int]) -> pd.DataFrame:
-    """The prompts' tokens. Ids that are not the usual ones take the characters of those that they stand in for."""
-    tables, n_changed = [], 0
-    bounds = np.searchsorted(usual["text"], np.arange(len(corpus.texts) + 1))
-    usual_ids, is_kept = usual["token_id"].to_numpy(), np.ones(len(usual), bool)
-    for text, spelt in enumerate(corpus.spans[TOKEN_IDS]["prompt"]):
-        rows, ids = slice(*bounds[text : text + 2]), parse_ids(spelt)
-        if ids and ids != usual_ids[rows].tolist():
-            tables.append(_matched(usual[rows], ids, specials, corpus.first_text + text).assign(text=text))
-            is_kept[rows], n_changed = False, n_changed + 1
-    if n_changed:
+def _joined_ranges(table: pd.DataFrame, text_starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a table's starts and ends as offsets that count through all the texts, laid end to end."""
+    shift = text_starts[table["text"]]
+    return shift + table["start"].to_numpy(), shift + table["end"].to_numpy()
+
+
+def _prompt_tokens(tokenised: pd.DataFrame, corpus: Corpus, specials: list[int]) -> pd.DataFrame:
+    """Return the prompts' tokens: those of `tokenised`, except for prompts that the corpus gives other ids for.
+
+    `tokenised` is what the tokenizer makes of the prompts' text. The rows of changed prompts come last.
+    """
+    bounds = np.searchsorted(tokenised["text"], np.arange(len(corpus.texts) + 1))
+    tokenised_ids = tokenised["token_id"].to_numpy()
+    is_kept = np.ones(len(tokenised), bool)
+    changed = []
+    for text, ids_as_text in enumerate(corpus.spans[TOKEN_IDS]["prompt"]):
+        rows = slice(bounds[text], bounds[text + 1])
+        ids = parse_ids(ids_as_text)
+        if ids and ids != tokenised_ids[rows].tolist():
+            matched = _match_prompt(tokenised[rows], ids, specials, corpus.first_text + text)
+            changed.append(matched.assign(text=text).astype(tokenised.dtypes))
+            is_kept[rows] = False
+    if changed:
         notify(
-            f"The ids of {n_changed:,} prompts are not those that this model would make of their text, and are kept."
+            f"The ids of {len(changed):,} prompts are not those that this model would make of their text, and are kept."
         )
-    return pd.concat([usual[is_kept], *(table.astype(usual.dtypes) for table in tables)], ignore_index=True)
+    return pd.concat([tokenised[is_kept], *changed], ignore_index=True)
 
 
-def _matched(usual: pd.DataFrame, ids: list[int], specials: list[int], text: int) -> pd.DataFrame:
-    rows, records, found = usual.to_dict("records"), [], 0
-    blank = {**rows[0], **{name: value for name, value in _OUTSIDE_MESSAGES.items() if name in usual}}
-    for kind, first, stop, start, end in SequenceMatcher(None, usual["token_id"].tolist(), ids, False).get_opcodes():
-        covering = [row for row in rows[first:stop] if row["start"] < row["end"]]
-        if kind == "equal":
-            records += rows[first:stop]
-            found += len(covering)
+def _match_prompt(tokenised: pd.DataFrame, ids: list[int], specials: list[int], text: int) -> pd.DataFrame:
+    """Return a token row for each given id of one prompt, by diffing the ids with the prompt's `tokenised` rows.
+
+    Ids that differ share all the characters of the tokens that they replace. If fewer than about half of the tokens
+    match, the ids are refused. `text` is the prompt's number, for that error.
+    """
+    rows = tokenised.to_dict("records")
+    outside_labels = {name: value for name, value in _OUTSIDE_MESSAGES.items() if name in tokenised}
+    blank_row = {**rows[0], **outside_labels}
+    matcher = SequenceMatcher(None, tokenised["token_id"].tolist(), ids, autojunk=False)
+    records = []
+    n_matched = 0
+    for operation, first_row, stop_row, first_id, stop_id in matcher.get_opcodes():
+        covering = [row for row in rows[first_row:stop_row] if row["start"] < row["end"]]
+        if operation == "equal":
+            records += rows[first_row:stop_row]
+            n_matched += len(covering)
             continue
-        spanning = {**covering[0], "end": covering[-1]["end"]} if covering else blank
-        records += [
-            {**(blank if id in specials else spanning), "token_id": id, "special": id in specials}
-            for id in ids[start:end]
-        ]
-    if 2 * found < (usual["start"] < usual["end"]).sum() - 1:
+        spanning_row = {**covering[0], "end": covering[-1]["end"]} if covering else blank_row
+        for token_id in ids[first_id:stop_id]:
+            is_special = token_id in specials
+            row = blank_row if is_special else spanning_row
+            records.append({**row, "token_id": token_id, "special": is_special})
+    n_covering = (tokenised["start"] < tokenised["end"]).sum()
+    if 2 * n_matched < n_covering - 1:
         raise ActstoreError(f"The prompt ids of text {text} do not spell that prompt with this model's tokenizer.")
     return pd.DataFrame(records)
 
 
 def _reply_tokens(corpus: Corpus, vocabulary: TokenVocabulary, specials: list[int]) -> pd.DataFrame:
-    rows, given = [], corpus.spans[TOKEN_IDS]
-    for text, (spelt, reached) in enumerate(zip(given["reply"], given["start"].tolist(), strict=True)):
-        ids = parse_ids(spelt)
-        waiting: list[list[int]] = []
-        for id, piece in zip(ids, vocabulary.reply_pieces(ids, continues_text=TURNS not in corpus.spans), strict=True):
-            rows.append([text, id, 0, 0])
-            waiting += [] if id in specials else rows[-1:]
-            if piece:  # the tokens that make one character share it
-                for row in waiting:
-                    row[2:] = reached, reached + len(piece)
-                waiting, reached = [], reached + len(piece)
+    """Return a token row for each id of each reply, with the range of characters that decoding it adds.
+
+    Tokens that make one character together all get its range, and special tokens get none. `position` is left as 0.
+    """
+    given = corpus.spans[TOKEN_IDS]
+    rows = []
+    for text, (ids_as_text, start) in enumerate(zip(given["reply"], given["start"].tolist(), strict=True)):
+        ids = parse_ids(ids_as_text)
+        pieces = vocabulary.reply_pieces(ids, continues_text=TURNS not in corpus.spans)
+        waiting: list[list[int]] = []  # the rows whose characters have not been decoded yet
+        for token_id, piece in zip(ids, pieces, strict=True):
+            row = [text, token_id, 0, 0]
+            rows.append(row)
+            if token_id not in specials:
+                waiting.append(row)
+            if piece:
+                end = start + len(piece)
+                for waiting_row in waiting:
+                    waiting_row[2:] = [start, end]
+                waiting = []
+                start = end
     tokens = pd.DataFrame(np.array(rows, np.int32).reshape(-1, 4), columns=["text", "token_id", "start", "end"])
     return tokens.assign(position=0, special=tokens["token_id"].isin(specials))
 
 
-def _in_last_message(corpus: Corpus, replies: pd.DataFrame) -> pd.DataFrame:
-    turns, starts = corpus.spans[TURNS], corpus.spans[TOKEN_IDS]["start"]
-    n_messages = np.bincount(turns["text"][turns["part"] == ""] if "part" in turns else turns["text"])
-    matches = (INLINE_REASONING.match(text, start) for text, start in zip(corpus.texts["text"], starts, strict=True))
-    reasons_until = np.array([match.end() if match else 0 for match in matches])[replies["text"]]
-    inside, is_reasoning = ~replies["special"], replies["end"].between(1, reasons_until)
+def _label_as_last_message(corpus: Corpus, replies: pd.DataFrame) -> pd.DataFrame:
+    """Label the replies' tokens as the assistant's last message of each chat, and as reasoning up to any `</think>`.
+
+    Special tokens get no role, and turn -1.
+    """
+    turns = corpus.spans[TURNS]
+    # A message has one row with an empty `part`, and further rows for its reasoning and tool calls.
+    text_of_message = turns["text"][turns["part"] == ""] if "part" in turns else turns["text"]
+    n_messages = np.bincount(text_of_message)
+    reasoning_ends = []
+    for text, reply_start in zip(corpus.texts["text"], corpus.spans[TOKEN_IDS]["start"], strict=True):
+        reasoning = INLINE_REASONING.match(text, reply_start)
+        reasoning_ends.append(reasoning.end() if reasoning else 0)
+    is_reasoning = replies["end"].between(1, np.array(reasoning_ends)[replies["text"]])
+    in_message = ~replies["special"]
+    message_part = np.select([~in_message, is_reasoning], ["", "reasoning"], "content")
     return replies.assign(
-        role=pd.Categorical(np.where(inside, "assistant", ""), ["", "assistant"]),
-        turn=np.where(inside, n_messages[replies["text"]] - 1, -1),
-        last_turn=inside,
-        message_part=pd.Categorical(np.select([~inside, is_reasoning], ["", "reasoning"], "content"), MESSAGE_PARTS),
+        role=pd.Categorical(np.where(in_message, "assistant", ""), ["", "assistant"]),
+        turn=np.where(in_message, n_messages[replies["text"]] - 1, -1),
+        last_turn=in_message,
+        message_part=pd.Categorical(message_part, MESSAGE_PARTS),
     )
 
 
-def _storable(text: str) -> str:
+def _without_nul(text: str) -> str:
+    """Replace NUL, which a corpus's texts cannot hold, with the replacement character."""
     return text.replace("\0", "\ufffd")

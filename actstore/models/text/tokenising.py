@@ -1,4 +1,4 @@
-"""Tokenises a corpus, and aligns tokens with words by character offsets."""
+"""Tokenises a corpus, and aligns its tokens with its words by their character offsets."""
 
 from itertools import chain
 from typing import Any
@@ -17,64 +17,77 @@ _TEXTS_AT_ONCE = 2000
 
 
 def leading_token(tokenizer: Any, config: Any, bos: bool) -> int | None:
-    """The token that every text must start with, if any."""
+    """Return the id of the token that every text must start with, or None. `bos` is the `--bos` setting."""
     if config.model_type == "gpt2" and tokenizer.cls_token == "[CLS]":
         return int(tokenizer.cls_token_id)  # Goldfish was trained on sequences that start with it
     if not bos:
         return None
     first = tokenizer("a")["input_ids"][0]
-    candidates = [
-        first if first in tokenizer.all_special_ids and first != tokenizer.unk_token_id else None,
-        tokenizer.bos_token_id,
-        getattr(config, "bos_token_id", None),
-        tokenizer.eos_token_id,
-    ]
-    if all(candidate is None for candidate in candidates):
-        raise ActstoreError("This tokenizer has no beginning- or end-of-sequence token for --bos to add.")
-    return int(next(candidate for candidate in candidates if candidate is not None))
+    if first in tokenizer.all_special_ids and first != tokenizer.unk_token_id:
+        return int(first)  # the tokenizer already starts every text with it
+    for candidate in (tokenizer.bos_token_id, getattr(config, "bos_token_id", None), tokenizer.eos_token_id):
+        if candidate is not None:
+            return int(candidate)
+    raise ActstoreError("This tokenizer has no beginning- or end-of-sequence token for --bos to add.")
 
 
 def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) -> Alignment:
+    """Return a corpus's tokens, with their character ranges in its texts, and the run of tokens of each word.
+
+    Chats go through the tokenizer's template first. `leading` is a token id to start every text with, if any.
+    """
     if not getattr(tokenizer, "is_fast", False):
         raise ActstoreError("This tokenizer gives no character offsets. Use a model that has a tokenizer.json.")
-    specials, turns = special_ids(tokenizer), corpus.spans.get(TURNS)
-    templated = turns is not None and bool(tokenizer.chat_template)
-    if {TURNS, PAIRS} & set(corpus.spans) and spacing != "natural":
+    specials = special_ids(tokenizer)
+    turns = corpus.spans.get(TURNS)
+    uses_template = turns is not None and bool(tokenizer.chat_template)
+    if (TURNS in corpus.spans or PAIRS in corpus.spans) and spacing != "natural":
         raise ActstoreError("Chats and pairs of sentences are read as they are written. Leave out --spacing words.")
-    if turns is not None and not templated:
+    if turns is not None and not uses_template:
         notify(
             "This tokenizer has no chat template, so chats are written as `User: ...` and `Assistant: ...` paragraphs."
         )
-    token_tables, word_tables, n_tokens = [], [], 0
+    token_tables = []
+    word_tables = []
+    n_tokens = 0
     for block in blocks(len(corpus.texts), _TEXTS_AT_ONCE):
-        texts, words = corpus.texts["text"].iloc[block].tolist(), _rows_in(corpus.words, block)
+        texts = corpus.texts["text"].iloc[block].tolist()
+        words = _rows_in(corpus.words, block)
         if turns is None:
             rendering = render(texts, words, spacing)
         else:
             rendering = render_chats(tokenizer, texts, words, _rows_in(turns, block), corpus.first_text + block.start)
         pairs = _rows_in(corpus.spans[PAIRS], block) if PAIRS in corpus.spans else None
-        tokens = _encode(tokenizer, rendering, pairs, leading, specials, add_special_tokens=not templated)
+        tokens = _encode(tokenizer, rendering, pairs, leading, specials, add_special_tokens=not uses_template)
         tokens["text"] += block.start
         _check_offsets(tokenizer, tokens, corpus)
-        ranges = tokens["start"].to_numpy(), tokens["end"].to_numpy()
-        word_tables.append(align_words(*ranges, rendering.word_start, rendering.word_end) + n_tokens)
+
+        rendered_start = tokens["start"].to_numpy()
+        rendered_end = tokens["end"].to_numpy()
+        word_runs = align_words(rendered_start, rendered_end, rendering.word_start, rendering.word_end)
+        word_tables.append(word_runs + n_tokens)
         if turns is not None:
             tokens = label_tokens(tokens, rendering.messages, sorted(turns["role"].unique()))
-        start, end = rendering.pieces.to_corpus(*ranges)
+        start, end = rendering.to_corpus.map_ranges(rendered_start, rendered_end)
         token_tables.append(tokens.assign(start=start.astype(np.int32), end=end.astype(np.int32)))
         n_tokens += len(tokens)
     return Alignment(pd.concat(token_tables, ignore_index=True), pd.concat(word_tables, ignore_index=True))
 
 
 def _rows_in(table: pd.DataFrame, texts: slice) -> pd.DataFrame:
-    """The rows of some texts, with `text` counting from the first of those."""
-    rows = table.iloc[slice(*np.searchsorted(table["text"].to_numpy(), np.array([texts.start, texts.stop], np.int32)))]
+    """Return the rows that belong to some texts, from a table sorted by `text`, renumbering those texts from 0."""
+    first, stop = np.searchsorted(table["text"].to_numpy(), np.array([texts.start, texts.stop], np.int32))
+    rows = table.iloc[first:stop]
     return rows.assign(text=rows["text"] - texts.start)
 
 
 def special_ids(tokenizer: Any) -> list[int]:
-    """Special by what they are, wherever they stand. An unknown token stands for real text, so it is not."""
-    ids = {*tokenizer.all_special_ids, *(id for id, token in tokenizer.added_tokens_decoder.items() if token.special)}
+    """List the ids that count as special tokens, wherever they stand in a text.
+
+    The unknown token is left out because it stands for real text, unless it is also the BOS or EOS token.
+    """
+    ids = set(tokenizer.all_special_ids)
+    ids.update(token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special)
     if tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id):
         ids.discard(tokenizer.unk_token_id)
     return sorted(ids)
@@ -88,15 +101,16 @@ def _encode(
     specials: list[int],
     add_special_tokens: bool,
 ) -> pd.DataFrame:
-    """A row per token, with `start` and `end` in the rendering's offsets. Special tokens cover nothing."""
-    sentences = [rendering.strings]
-    if pairs is not None:
+    """Run the tokenizer, and return a row for each token, with `start` and `end` in the rendering's offsets.
+
+    Special tokens get an empty range. If each text is a pair of sentences, `pairs` gives their two ranges.
+    """
+    if pairs is None:
+        sentences = [rendering.strings]
+    else:
         sentences = [
-            [
-                string[first:stop]
-                for string, first, stop in zip(rendering.strings, pairs[start], pairs[end], strict=True)
-            ]
-            for start, end in (("start", "end"), ("start2", "end2"))
+            _substrings(rendering.strings, pairs["start"], pairs["end"]),
+            _substrings(rendering.strings, pairs["start2"], pairs["end2"]),
         ]
     encoded = tokenizer(
         *sentences,
@@ -108,9 +122,10 @@ def _encode(
         truncation=False,
         verbose=False,
     )
-    all_ids, all_offsets = encoded["input_ids"], encoded["offset_mapping"]
     if pairs is not None:
-        _join_offsets(encoded, pairs["start2"].tolist())
+        _shift_second_sentences(encoded, pairs["start2"].tolist())
+    all_ids = encoded["input_ids"]
+    all_offsets = encoded["offset_mapping"]
     for ids, offsets in zip(all_ids, all_offsets, strict=True):
         if len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id and offsets[0] == (0, 0):
             del ids[0], offsets[0]  # the text already spells the BOS that the tokenizer adds
@@ -120,24 +135,40 @@ def _encode(
 
     lengths = np.array([len(ids) for ids in all_ids])
     text = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    token_id = np.fromiter(chain.from_iterable(all_ids), np.int32, len(text))
+    n_tokens = len(text)
+    token_id = np.fromiter(chain.from_iterable(all_ids), np.int32, n_tokens)
     special = np.isin(token_id, specials if leading is None else [*specials, leading])
-    ranges = np.fromiter(chain.from_iterable(chain.from_iterable(all_offsets)), np.int64, 2 * len(text)).reshape(-1, 2)
+    flat_offsets = chain.from_iterable(chain.from_iterable(all_offsets))
+    ranges = np.fromiter(flat_offsets, np.int64, 2 * n_tokens).reshape(-1, 2)
     ranges[special] = 0
     ranges += string_starts(rendering.strings)[text, None]
-    position = (np.arange(len(text)) - (np.cumsum(lengths) - lengths)[text]).astype(np.int32)
-    columns = {"text": text, "position": position, "token_id": token_id, "special": special}
-    columns |= {"start": ranges[:, 0], "end": ranges[:, 1]}
-    if pairs is not None:  # counted from the end, since only a first token is ever added or dropped
-        types = ([0, *of_pair][-length:] for of_pair, length in zip(encoded["token_type_ids"], lengths, strict=True))
-        columns["token_type_id"] = np.fromiter(chain.from_iterable(types), np.int32, len(text))
+    first_tokens = np.cumsum(lengths) - lengths
+    columns = {
+        "text": text,
+        "position": (np.arange(n_tokens) - first_tokens[text]).astype(np.int32),
+        "token_id": token_id,
+        "special": special,
+        "start": ranges[:, 0],
+        "end": ranges[:, 1],
+    }
+    if pairs is not None:
+        # Types are counted from the end, since only a first token was added or dropped above. An added one gets 0.
+        all_types = ([0, *types][-length:] for types, length in zip(encoded["token_type_ids"], lengths, strict=True))
+        columns["token_type_id"] = np.fromiter(chain.from_iterable(all_types), np.int32, n_tokens)
     return pd.DataFrame(columns)
 
 
-def _join_offsets(encoded: Any, second_starts: list[int]) -> None:
-    """A tokenizer counts each sentence of a pair from its own start."""
+def _substrings(strings: list[str], starts: pd.Series, ends: pd.Series) -> list[str]:
+    return [string[start:end] for string, start, end in zip(strings, starts, ends, strict=True)]
+
+
+def _shift_second_sentences(encoded: Any, second_starts: list[int]) -> None:
+    """Make the offsets of each pair's second sentence count from the start of the whole text, in place.
+
+    A tokenizer counts each sentence of a pair from its own start.
+    """
     for index, (offsets, shift) in enumerate(zip(encoded["offset_mapping"], second_starts, strict=True)):
-        sentences = encoded.sequence_ids(index)
+        sentences = encoded.sequence_ids(index)  # for each token 0 or 1, or None if the tokenizer added it
         if None not in sentences:
             notify("This tokenizer puts nothing between the sentences of a pair, so the model reads them run together.")
         offsets[:] = [
@@ -147,15 +178,21 @@ def _join_offsets(encoded: Any, second_starts: list[int]) -> None:
 
 
 def _check_offsets(tokenizer: Any, tokens: pd.DataFrame, corpus: Corpus) -> None:
-    """Wrong offsets would give words their neighbours' vectors."""
+    """Refuse offsets that run backwards, or that are empty for a token with visible characters.
+
+    Such offsets would give words their neighbours' vectors.
+    """
     ordinary = tokens[~tokens["special"]]
-    empty = ordinary["start"] >= ordinary["end"]
-    visible = [id for id in ordinary.loc[empty, "token_id"].unique() if tokenizer.decode([id]).strip()]
-    covering = ordinary[~empty]
-    backwards = (covering["start"].diff() < 0) | (covering["end"].diff() < 0)
-    wrong = pd.concat([ordinary[empty & ordinary["token_id"].isin(visible)], covering[backwards]])
+    is_empty = ordinary["start"] >= ordinary["end"]
+    empty_ids = ordinary.loc[is_empty, "token_id"].unique()
+    visible_ids = [token_id for token_id in empty_ids if tokenizer.decode([token_id]).strip()]
+    wrongly_empty = ordinary[is_empty & ordinary["token_id"].isin(visible_ids)]
+    covering = ordinary[~is_empty]
+    runs_backwards = (covering["start"].diff() < 0) | (covering["end"].diff() < 0)
+    wrong = pd.concat([wrongly_empty, covering[runs_backwards]])
     if len(wrong):
-        text, token_id = wrong["text"].iloc[0], wrong["token_id"].iloc[0]
+        text = wrong["text"].iloc[0]
+        token_id = wrong["token_id"].iloc[0]
         raise ActstoreError(
             f"The tokenizer gives impossible character offsets for {tokenizer.decode([token_id])!r} in text "
             f"{corpus.first_text + text} ({corpus.texts['text'].iloc[text][:60]!r}), so words cannot be aligned. "
@@ -164,11 +201,15 @@ def _check_offsets(tokenizer: Any, tokens: pd.DataFrame, corpus: Corpus) -> None
 
 
 def align_words(start: np.ndarray, end: np.ndarray, word_start: np.ndarray, word_end: np.ndarray) -> pd.DataFrame:
-    """Each word's run of overlapping tokens: an empty run where the tokenizer dropped the word."""
-    covering = np.flatnonzero(start < end)
+    """Return the run `first_token:stop_token` of tokens that overlap each word, given both their character ranges.
+
+    `start` and `end` are the tokens'. A word that the tokenizer dropped gets the empty run 0:0.
+    """
+    covering = np.flatnonzero(start < end)  # the tokens that cover any characters
     first = np.searchsorted(end[covering], word_start, side="right")
     stop = np.searchsorted(start[covering], word_end, side="left")
-    found = first < stop
+    has_tokens = first < stop
     runs = np.zeros((len(first), 2), np.int64)
-    runs[found, 0], runs[found, 1] = covering[first[found]], covering[stop[found] - 1] + 1
+    runs[has_tokens, 0] = covering[first[has_tokens]]
+    runs[has_tokens, 1] = covering[stop[has_tokens] - 1] + 1
     return pd.DataFrame(runs, columns=["first_token", "stop_token"])
