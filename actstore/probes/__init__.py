@@ -1,4 +1,4 @@
-"""Probes and analyses over lazy reads of a store."""
+"""Fits probes to stored activations, and runs the other analyses of a store, without holding a layer in memory."""
 
 from typing import TYPE_CHECKING
 

@@ -18,7 +18,7 @@ from actstore.notebooks import as_html
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.problem import Prediction
-from actstore.probes.methods.applying import predict, scores_in_blocks
+from actstore.probes.methods.applying import map_blocks, predict_in_blocks
 from actstore.probes.methods.finding import apply_of
 from actstore.probes.records import FitRecord, ProbeRecord
 from actstore.probes.using.arrays import apply_to_array
@@ -37,131 +37,150 @@ from actstore.store.io.files import Location
 from actstore.tasks.catalogue import plain_task_name
 from actstore.tasks.examples import Examples
 
+# The columns by which a user can choose among the probes of a results folder.
 _CHOSEN_BY = ("task", "probe", "model", "component", "head", "run", "seed")
 
 
 @dataclass(frozen=True)
 class SavedProbe:
-    """`arrays` are its weights, and `description` is its JSON file. `docs/results.md` specifies both."""
+    """A fitted probe. `arrays` are its weights and `description` is its JSON file, as `docs/results.md` specifies."""
 
     arrays: dict[str, np.ndarray]
     description: dict[str, Any]
 
     @property
     def record(self) -> ProbeRecord:
-        """`description`, with a typed attribute for each of its entries."""
+        """Return `description` as an object with a typed attribute for each of its entries."""
         return ProbeRecord.from_json(self.description)
 
     def _repr_html_(self) -> str:
-        about = self.record
-        facts = {
-            name: getattr(about, name)
-            for name in ("task", "probe", "model", "component", "head", "layer", "positive", "threshold")
-        }
+        record = self.record
+        names = ("task", "probe", "model", "component", "head", "layer", "positive", "threshold")
+        facts = {name: getattr(record, name) for name in names}
+        facts["labels"] = len(record.labels)
         shapes = [{"array": name, "shape": array.shape} for name, array in self.arrays.items()]
-        tables = {"": pd.DataFrame([facts | {"labels": len(about.labels)}]), "Weights": pd.DataFrame(shapes)}
+        tables = {"": pd.DataFrame([facts]), "Weights": pd.DataFrame(shapes)}
         return as_html("actstore probe", tables)
 
     @property
     def direction(self) -> np.ndarray:
-        """The `(dim,)` unit vector toward the positive class, for a linear probe of two classes."""
-        about = self.record
-        if not PROBES[about.probe].is_linear or about.kind != "class" or len(about.labels) != 2:
+        """Return the `(dim,)` unit vector toward the positive class, for a linear probe of two classes."""
+        record = self.record
+        if not PROBES[record.probe].is_linear or record.kind != "class" or len(record.labels) != 2:
             raise ActstoreError(
-                f"Only a linear probe of two classes has a direction, not {about.probe} for {about.task}."
+                f"Only a linear probe of two classes has a direction, not {record.probe} for {record.task}."
             )
-        if about.shape == "pair":
-            raise ActstoreError(f"{about.task} is about pairs, so its probe has no direction in one token's vector.")
+        if record.shape == "pair":
+            raise ActstoreError(f"{record.task} is about pairs, so its probe has no direction in one token's vector.")
         difference = self._toward_positive(self.arrays["weight"])
         if not difference.any():
-            raise ActstoreError(f"The probe of layer {about.layer} has no direction: all its rows were alike.")
+            raise ActstoreError(f"The probe of layer {record.layer} has no direction: all its rows were alike.")
         return (difference / np.linalg.norm(difference)).astype(np.float32)
 
     @property
     def class_step(self) -> np.ndarray:
-        """`direction`, as long as the classes' means on train are apart along it."""
+        """Return `direction`, scaled by the distance along it between the two classes' training means."""
         direction = self.direction
         if "class_means" not in self.arrays:
             raise ActstoreError("This probe was saved without its class means. Fit it again, into another --out.")
         return direction * np.float32(direction @ self._toward_positive(self.arrays["class_means"]))
 
     def _toward_positive(self, by_class: np.ndarray) -> np.ndarray:
+        """Subtract the negative class's row of a `(2, dim)` array from the positive class's row."""
         positive = self.record.positive_index or 0
         return by_class[positive].astype(np.float64) - by_class[1 - positive]
 
     def apply(self, activations: Any) -> Any:
-        """The score of each vector in a `(..., dim)` array or a selection, lazily where that is lazy.
+        """Score each vector of a `(..., dim)` array or of a selection from a store. A lazy input gives a lazy result.
 
-        A score is the positive class's lead or the predicted number. Other probes give a last axis with each label's.
+        A score is the positive class's margin over the best other class, or the predicted number. A probe with
+        neither returns a score for each label, along the last axis.
         """
-        width = next((self.arrays[name].shape[1] for name in ("hidden_weight", "weight") if name in self.arrays), None)
-        width = self.record.width or width
-        return apply_to_array(self.record, width, partial(score_vectors, self, None), activations)
+        return apply_to_array(self.record, self._input_width(), partial(score_vectors, self, None), activations)
+
+    def _input_width(self) -> int | None:
+        """Return the width of the vectors that the probe takes. If its record lacks that, its first layer shows it."""
+        if self.record.width:
+            return self.record.width
+        for name in ("hidden_weight", "weight"):
+            if name in self.arrays:
+                return self.arrays[name].shape[1]
+        return None
 
     def examples_in(self, corpus: Corpus, unit: str | None) -> Examples:
-        """What to score: a table's targets, every word or text, or the spans that the data annotates."""
+        """Return the examples to score: those that the data annotates, a table's targets, or every word or text."""
         return Scoring(self.record, unit).examples_in(corpus)
 
     def predict(self, layers: Sequence[LayerFeatures], subset: Subset) -> Prediction:
-        """From the layers that the description lists."""
-        about = self.record
-        probe = PROBES[about.probe]
-        return predict(
-            partial(apply_of(probe), self.arrays, layers), subset, about.kind, about.positive_index, probe.set_cutoff
-        )
+        """Predict a label and a score for each example of `subset`, from the layers that the description lists."""
+        record = self.record
+        probe = PROBES[record.probe]
+        score = partial(apply_of(probe), self.arrays, layers)
+        return predict_in_blocks(score, subset, record.kind, record.positive_index, probe.set_cutoff)
 
     def score(self, source: StoreSource, plan: ModelPlan, examples: Examples, where: str | None = None) -> pd.DataFrame:
-        """A row per example that passes the probe's filters, with no prediction where it has no token."""
-        scoring = Scoring(self.record, examples.shape if examples.shape in ("word", "text") else None, where=where)
+        """Return a row for each example that passes the probe's filters. One without a token gets no prediction."""
+        unit = examples.shape if examples.shape in ("word", "text") else None
+        scoring = Scoring(self.record, unit, where=where)
         tables = SegmentTables.for_model(source, plan, None)
         return scoring.table(tables, plan, examples, make_predictor(self, source, plan))
 
 
-def score_vectors(probe: SavedProbe, heads: HeadChoice | None, *of_layers: np.ndarray) -> np.ndarray:
-    """As `apply`, from `(rows, dim)` values at each layer that the description lists."""
-    about, rows = probe.record, np.arange(len(of_layers[0]))
-    layers = [LayerFeatures(0, [PoolingLayer(InMemoryRows(rows, values))], heads) for values in of_layers]
+def score_vectors(probe: SavedProbe, heads: HeadChoice | None, *values_by_layer: np.ndarray) -> np.ndarray:
+    """Score vectors as `SavedProbe.apply` does, from `(rows, dim)` values at each layer that the probe reads.
+
+    `heads` picks the probe's attention heads out of the values, if they have all heads.
+    """
+    record = probe.record
+    rows = np.arange(len(values_by_layer[0]))
+    layers = [LayerFeatures(0, [PoolingLayer(InMemoryRows(rows, values))], heads) for values in values_by_layer]
     subset = Subset.of_rows(rows)
-    if about.has_one_score:
+    if record.has_one_score:
         return probe.predict(layers, subset).score
-    return np.concatenate(list(scores_in_blocks(partial(apply_of(PROBES[about.probe]), probe.arrays, layers), subset)))
+    score_block = partial(apply_of(PROBES[record.probe]), probe.arrays, layers)
+    return np.concatenate(list(map_blocks(score_block, subset)))
 
 
 def make_predictor(probe: SavedProbe, source: StoreSource, plan: ModelPlan) -> Callable[[Subset], Prediction]:
-    about = probe.record
-    choose_layers(plan, about.component, about.layers)
-    heads = choose_heads(plan, about.component, about.head or None)
-    site = Site(plan, about.component, about.layers, heads, each_head=False)
+    """Open the layers that the probe reads in this stored model, and return a function that predicts their rows."""
+    record = probe.record
+    choose_layers(plan, record.component, record.layers)  # raises an error if one of them is not stored
+    heads = choose_heads(plan, record.component, record.head or None)
+    site = Site(plan, record.component, record.layers, heads, each_head=False)
     return partial(probe.predict, site.features([(source, plan)], site.layers))
 
 
-def stored_model(source: StoreSource, about: ProbeRecord) -> ModelPlan:
-    """The one that a saved probe was fitted on, read in the same way."""
-    probed = ModelPlan(about.model, None, None, about.recipe, about.origin, 1)
-    plan = same_model_in(source, probed, HOW_TEXT_IS_READ)
-    if plan.recipe.where not in (None, *about.example_filters, *about.token_filters):
+def stored_model(source: StoreSource, record: ProbeRecord) -> ModelPlan:
+    """Find in a store the model that a probe was fitted on. Raise an error if it read its text in another way there."""
+    fitted_on = ModelPlan(record.model, None, None, record.recipe, record.origin, 1)
+    plan = same_model_in(source, fitted_on, HOW_TEXT_IS_READ)
+    if plan.recipe.where not in (None, *record.example_filters, *record.token_filters):
         raise ActstoreError(f"{plan.label} was extracted where {plan.recipe.where}, and the probe's own rows were not.")
-    templates = {plan.provenance.chat_template, about.origin.chat_template}
-    if len(templates - {None}) > 1:
+    chat_templates = {plan.provenance.chat_template, record.origin.chat_template} - {None}
+    if len(chat_templates) > 1:
         raise ActstoreError(f"{source.location} was read with another chat template than the probe's own.")
     return plan
 
 
 def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> SavedProbe:
-    """A saved probe, by the path of either of its files, or from a results folder.
+    """Load a saved probe from a results folder, or by the path of either of its two files.
 
     Args:
         results: The folder, or the probe's `.json` or `.safetensors`.
-        layer: A number, or `best` as in `summary.csv`.
-        **equal: Where the folder has several, any of `task`, `probe`, `model`, `component`, `head`, `run` and `seed`.
+        layer: A layer's number, or `best` for the best layer in `summary.csv`.
+        **equal: Values that choose among several probes: any of `task`, `probe`, `model`, `component`, `head`, `run`
+            and `seed`.
     """
     path = Path(results)
-    return _read_probe(path) if path.suffix in (".json", ".safetensors") else probe_in(open_results(path), layer, equal)
+    if path.suffix in (".json", ".safetensors"):
+        return _read_probe(path)
+    return probe_in(open_results(path), layer, equal)
 
 
 def probe_in(results: Results, layer: int | str, equal: dict[str, Any]) -> SavedProbe:
+    """Load the probe at `layer` whose columns have the values in `equal`. A superseded run counts only if named."""
     scores = results.scores if equal.get("run") else without_superseded(results.scores)
-    return probe_at(results, _choose(scores, layer, equal, results.runs))
+    return probe_at(results, _choose_row(scores, layer, equal, results.runs))
 
 
 def probe_at(results: Results, row: Any) -> SavedProbe:
@@ -183,47 +202,55 @@ def _read_probe(path: Path) -> SavedProbe:
 
 
 def select_curve(scores: pd.DataFrame, equal: dict[str, Any], runs: dict[str, Any]) -> pd.DataFrame:
-    """The rows that have these values, which must differ in nothing but layer and test set."""
+    """Return the rows of `scores` whose columns have the values in `equal`, where None matches any value.
+
+    Raise an error unless they are one curve, which means that they differ only in their layer and test set.
+    """
     for name, value in equal.items():
-        if value is not None:
-            values = scores[require_choice("way to choose a probe", name, _CHOSEN_BY)].astype(str)
-            scores = scores[
-                values
-                == require_choice(
-                    name, plain_task_name(value, set(values)) if name == "task" else str(value), values.unique()
-                )
-            ]
+        if value is None:
+            continue
+        column = scores[require_choice("way to choose a probe", name, _CHOSEN_BY)].astype(str)
+        asked = plain_task_name(value, set(column)) if name == "task" else str(value)
+        scores = scores[column == require_choice(name, asked, column.unique())]
     require_one(scores, _CHOSEN_BY, runs, "Several probes fit. Choose one with --{name}")
     return scores
 
 
-def _choose(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any], runs: dict[str, Any]) -> Any:
+def _choose_row(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any], runs: dict[str, Any]) -> Any:
+    """Return the row of scores at `layer` of the curve that `equal` selects, for `test` or else its first test set."""
     if not len(scores):
         raise ActstoreError("These results hold no probe. Run `actstore probe` first.")
     scores = select_curve(scores, equal, runs)
-    scores = scores[scores["test"] == ("test" if (scores["test"] == "test").any() else scores["test"].iloc[0])]
+    test_set = "test" if (scores["test"] == "test").any() else scores["test"].iloc[0]
+    scores = scores[scores["test"] == test_set]
+    if layer == "best":
+        layer = best_row(scores)["layer"]
     layers = scores["layer"].astype(str)
-    wanted = best_row(scores)["layer"] if layer == "best" else layer
-    return scores[layers == require_choice("layer", str(wanted), layers)].iloc[0]
+    return scores[layers == require_choice("layer", str(layer), layers)].iloc[0]
 
 
-def model_settings_for(about: FitRecord, model: Any, adapter: str | None) -> dict[str, Any]:
-    """Those that load and run it as it was for a saved probe or eraser."""
-    origin = about.origin
-    recipe = about.recipe
-    if recipe.backend == "array" or not (model or origin.model):
+def model_settings_for(record: FitRecord, model: Any, adapter: str | None) -> dict[str, Any]:
+    """Return the extraction settings that load and run the model as it was when a probe or an eraser was fitted.
+
+    `model` and `adapter` are what the user gave in place of the recorded ones, if anything.
+    """
+    origin = record.origin
+    recipe = record.recipe
+    model_to_run = model or origin.model
+    if recipe.backend == "array" or not model_to_run:
         raise ActstoreError(
             "This probe was fitted on activations whose model is not on record, so it cannot read new text."
         )
-    arguments = {name: getattr(recipe, name) for name in HOW_TEXT_IS_READ}
-    if model is None and origin.commit and not origin.random_init:
-        arguments["revisions"] = [origin.commit]
-    arguments["adapter"] = adapter or (origin.adapter if model is None else None)
-    if isinstance(model or origin.model, str | Path):
-        arguments |= {
+    settings = {name: getattr(recipe, name) for name in HOW_TEXT_IS_READ}
+    uses_recorded_model = model is None
+    if uses_recorded_model and origin.commit and not origin.random_init:
+        settings["revisions"] = [origin.commit]
+    settings["adapter"] = adapter or (origin.adapter if uses_recorded_model else None)
+    if isinstance(model_to_run, str | Path):  # and not a model that is loaded already
+        settings |= {
             "backend": recipe.backend,
             "compute_dtype": recipe.compute_dtype,
             "random_init": origin.random_init,
-            "name": about.model.partition("@")[0],
+            "name": record.model.partition("@")[0],
         }
-    return arguments
+    return settings

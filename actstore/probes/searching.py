@@ -1,4 +1,7 @@
-"""What to search a store for: a saved probe, the neighbours of a token, or one dimension."""
+"""Turns what a user searches for (a saved probe, a token's neighbours or one dimension) into directions.
+
+The search in `query` then scans a layer for the rows that score highest or lowest along them.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import pandas as pd
 
 from actstore.messages import ActstoreError, require_choice
 from actstore.probes.fitting.kinds import PROBES
+from actstore.probes.records import ProbeRecord
 from actstore.probes.saved import SavedProbe, stored_model
 from actstore.query.searching.search import Search, SearchOptions
 from actstore.query.selecting.selection import choose_units
@@ -18,64 +22,91 @@ from actstore.query.sources.base import StoreSource
 
 @dataclass(frozen=True)
 class SearchQuery:
-    """Directions to search along, and how to read what is found."""
+    """A prepared search, the directions to run it along, and what `finished` needs to present the hits."""
 
     search: Search
-    directions: np.ndarray
+    directions: np.ndarray  # (queries, dim)
     names: list[str]  # of each direction
-    offsets: np.ndarray | None = None  # added to each direction's scores
-    itself: int | None = None  # the token whose neighbours they are
+    offsets: np.ndarray | None = None  # a probe's bias, which is added to each direction's scores
+    itself: int | None = None  # in a search for neighbours, the token whose neighbours they are
 
     @classmethod
-    def dimension(cls, source: StoreSource, question: SearchOptions, dim: int) -> SearchQuery:
-        search = Search(source, question)
-        if not 0 <= dim < (width := search.features.vector_width):
+    def dimension(cls, source: StoreSource, options: SearchOptions, dim: int) -> SearchQuery:
+        """Search by the value of one dimension."""
+        search = Search(source, options)
+        width = search.features.vector_width
+        if not 0 <= dim < width:
             raise ActstoreError(f"These rows have the dimensions 0 to {width - 1}, not {dim}.")
         return cls(search, np.eye(1, width, dim, np.float32), [f"dimension {dim}"])
 
     @classmethod
-    def neighbours(cls, source: StoreSource, question: SearchOptions, token: int | str) -> SearchQuery:
-        """`token` is a number in the unit's table, or a word, of which the first use is taken."""
-        search = Search(source, replace(question, k=question.k + 1, side="top"))
+    def neighbours(cls, source: StoreSource, options: SearchOptions, token: int | str) -> SearchQuery:
+        """Search for the rows that are most like one token's.
+
+        `token` is a row number in the table of the searched unit, or a word, which stands for its first occurrence.
+        """
+        # One more hit is asked for, since the token finds itself.
+        search = Search(source, replace(options, k=options.k + 1, side="top"))
         if not str(token).isdecimal():
-            units = choose_units(source, search.plan, "word", search.pool, f"form == {token!r}").with_rows()
-            if search.unit != "word" or not len(units):
+            occurrences = choose_units(source, search.plan, "word", search.pool, f"form == {token!r}").with_rows()
+            if search.unit != "word" or not len(occurrences):
                 raise ActstoreError(f"No {search.unit} is {token!r}. Give the number that a search shows as its token.")
-            token = units.items[0]
+            token = occurrences.items[0]
         return cls(search, search.vector_of_item(int(token))[None], [f"{search.unit} {token}"], itself=int(token))
 
     @classmethod
-    def probe(cls, source: StoreSource, question: SearchOptions, probe: SavedProbe, label: str | None) -> SearchQuery:
-        """Its own scores, on rows that are selected as its own were wherever the question leaves that open."""
-        about = probe.record
-        about.require_one_vector()
-        if not PROBES[about.probe].is_linear:
-            raise ActstoreError(f"A search needs a linear probe, not {about.probe}. `actstore score` runs any.")
-        weight, bias, names = probe.arrays["weight"].astype(np.float64), probe.arrays["bias"], about.labels
-        if label is None and about.kind == "class":
-            label = about.positive
+    def probe(cls, source: StoreSource, options: SearchOptions, probe: SavedProbe, label: str | None) -> SearchQuery:
+        """Search by a saved linear probe's score for `label`: by default its positive class, or else every label.
+
+        The probe sets the model and the layer. It also sets the unit, pooling and filter, unless `options` has them.
+        """
+        record = probe.record
+        record.require_one_vector()
+        if not PROBES[record.probe].is_linear:
+            raise ActstoreError(f"A search needs a linear probe, not {record.probe}. `actstore score` runs any.")
+        weight = probe.arrays["weight"].astype(np.float64)
+        bias = probe.arrays["bias"]
+        labels = record.labels
+        if label is None and record.kind == "class":
+            label = record.positive
         if label is not None:
-            index = names.index(require_choice(f"label of {about.task}", label, names))
-            if about.kind == "class" and len(names) == 2:  # its lead over the other, as `score` gives it
-                weight, bias = weight - weight[::-1], bias - bias[::-1]
-            weight, bias, names = weight[[index]], bias[[index]], [label]
-        filters = parse_where(*about.example_filters if about.shape != "span" else (), *about.token_filters)
-        question = replace(
-            question,
-            model=stored_model(source, about).label,
-            component=about.component,
-            layer=about.layer,
-            heads=about.head or None,
-            unit=question.unit or about.unit or ("text" if about.shape == "text" else "word"),
-            pool=question.pool or about.pool[0],
-            where=(str(filters) if filters else None) if question.where is None else question.where or None,
-        )
-        named = [f"{about.task} = {name}" for name in names] or [about.task]
-        return cls(Search(source, question), weight, named, bias if question.by == "dot" else None)
+            index = labels.index(require_choice(f"label of {record.task}", label, labels))
+            if record.kind == "class" and len(labels) == 2:
+                # Take the margin over the other class, which is the score that `actstore score` gives.
+                weight = weight - weight[::-1]
+                bias = bias - bias[::-1]
+            weight = weight[[index]]
+            bias = bias[[index]]
+            labels = [label]
+        names = [f"{record.task} = {name}" for name in labels] if labels else [record.task]
+        options = _options_for_probe(source, options, record)
+        return cls(Search(source, options), weight, names, bias if options.by == "dot" else None)
 
     def finished(self, found: pd.DataFrame) -> pd.DataFrame:
+        """Prepare the search's hits for the user: add any bias, drop the query's own token, and name the directions."""
         if self.offsets is not None:
             found = found.assign(score=found["score"] + self.offsets[found["query"]])
         if self.itself is not None:
             found = found[found["token"] != self.itself].head(self.search.question.k - 1)
         return found.assign(query=np.array(self.names)[found["query"]]).reset_index(drop=True)
+
+
+def _options_for_probe(source: StoreSource, options: SearchOptions, record: ProbeRecord) -> SearchOptions:
+    """Point the options at the probe's layer, and select rows as the probe's own were wherever the user did not say."""
+    # A span probe's example filters are about spans, while a search scans words or subwords.
+    example_filters = [] if record.shape == "span" else record.example_filters
+    probe_filter = parse_where(*example_filters, *record.token_filters)
+    where = options.where
+    if where is None and probe_filter:
+        where = str(probe_filter)
+    default_unit = record.unit or ("text" if record.shape == "text" else "word")
+    return replace(
+        options,
+        model=stored_model(source, record).label,
+        component=record.component,
+        layer=record.layer,
+        heads=record.head or None,
+        unit=options.unit or default_unit,
+        pool=options.pool or record.pool[0],
+        where=where or None,  # an empty `--where` asks for no filter
+    )

@@ -157,6 +157,6 @@ def test_any_scikit_learn_estimator_is_a_probe(store, tmp_path, monkeypatch, not
     ):
         with pytest.raises(ActstoreError, match=said):
             fit_probes(probed, "label", given)
-    monkeypatch.setattr(estimators, "MOST_BYTES", 1000)
+    monkeypatch.setattr(estimators, "MAX_BYTES", 1000)
     with pytest.raises(ActstoreError, match="300 training rows in memory"):
         fit_probes(probed, "label", SVC())

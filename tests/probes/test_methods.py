@@ -207,8 +207,8 @@ def test_each_head_gets_a_perceptron_of_its_own(tiny_store):
 @pytest.mark.parametrize("probe", ["mlp", "mix", "bilstm"])
 def test_keeping_every_row_on_a_device_changes_no_batch(probe, words, monkeypatch):
     monkeypatch.setattr(inputs, "BUFFER_BYTES", 1)
-    reads, read = [], inputs.Inputs._read_examples
-    monkeypatch.setattr(inputs.Inputs, "_read_examples", lambda *a: (reads.append(1), read(*a))[1])
+    reads, read = [], inputs.BatchLoader._read_examples
+    monkeypatch.setattr(inputs.BatchLoader, "_read_examples", lambda *a: (reads.append(1), read(*a))[1])
     settings = {"layers": 2, "hidden": 8, "epochs": 2, "control": "none", "gpus": "none"}
     read_again = fit_probes(words, "signal", probe, **settings).predictions
     assert len(reads) == 5
@@ -241,8 +241,8 @@ def test_a_mix_is_plain_pytorch_trained_on_a_weighted_sum_of_layers(store):
 
 
 def test_one_fold_that_does_not_converge_shows(store, monkeypatch, notices):
-    solve, calls = logistic._Standardised.solve, itertools.count()
-    monkeypatch.setattr(logistic._Standardised, "solve", lambda *given: (solve(*given)[0], next(calls) > 0))
+    solve, calls = logistic._Solver.solve, itertools.count()
+    monkeypatch.setattr(logistic._Solver, "solve", lambda *given: (solve(*given)[0], next(calls) > 0))
     results = fitted(store, *planted_classes(300, 4, 2), "logistic", alpha=1, folds=5, control="none")
     assert (next(calls), results.scores["converged"][0]) == (5, 0)
     assert "did not converge at layers 0" in notices.text

@@ -18,14 +18,16 @@ from tests.support.data import given_splits, planted_classes, text_store
 @pytest.fixture
 def rounded_passes(monkeypatch):
     """For each pass from now on, whether it used float32, which it may at any size."""
-    monkeypatch.setattr(passes, "FEWEST_ROUNDED", 0)
-    over, made = passes.MomentPass.over, []
+    monkeypatch.setattr(passes, "MIN_FLOAT32_MULTIPLICATIONS", 0)
+    sum_rows = passes.MomentPass.sum_rows
+    made = []
 
     def recorded(*arguments):
-        made.append(bool((tally := over(*arguments)).accumulator.rounding.any()))
-        return tally
+        sums = sum_rows(*arguments)
+        made.append(bool(sums.accumulator.rounding.any()))
+        return sums
 
-    monkeypatch.setattr(passes.MomentPass, "over", recorded)
+    monkeypatch.setattr(passes.MomentPass, "sum_rows", recorded)
     return made
 
 
@@ -62,10 +64,10 @@ def test_float64_takes_over_where_the_label_is_in_a_faint_direction(store, round
     assert ridge_error(probed, values, sources[:, -1], 1e-8) < 1e-4
     np.testing.assert_allclose(components_of(fit_pca(probed))["explained_variance"], expected, rtol=1e-4)
     assert rounded_passes == [True, False, True, False]
-    monkeypatch.setattr(spectra, "_is_in_doubt", lambda *_: False)
+    monkeypatch.setattr(spectra, "_is_too_inexact", lambda *_: False)
     assert not np.allclose(components_of(fit_pca(probed))["explained_variance"], expected, rtol=1e-2, atol=0)
     if faintness == 1e-3:  # with fainter ones, float32 alone finds no solution at all
-        monkeypatch.setattr(ridge_systems, "MOST_ERROR", 1e9)
+        monkeypatch.setattr(ridge_systems, "MAX_RELATIVE_ERROR", 1e9)
         assert ridge_error(probed, values, sources[:, -1], 1e-3) > 1e-2
 
 

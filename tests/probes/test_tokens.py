@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 from actstore import ActstoreError, open_store
 from actstore.extract import extract_activations
 from actstore.probes import fit_probes, load_probe
-from actstore.probes.fitting.evaluation.aggregating import aggregated
+from actstore.probes.fitting.evaluation.aggregating import aggregate_scores
 from actstore.probes.methods import inputs
 from actstore.workflows import score
 from tests.support.data import given_splits
@@ -27,7 +27,7 @@ def test_aggregates_are_those_of_pandas(texts, window):
     scores, sizes = np.concatenate(texts), np.array(list(map(len, texts)))
     rolling = [pd.Series(text).rolling(min(window, len(text))).mean().max() for text in texts]
     for how, expected in {"mean": map(np.mean, texts), "max": map(max, texts), "window": rolling}.items():
-        np.testing.assert_allclose(aggregated(scores, sizes, how, window), list(expected), atol=1e-9)
+        np.testing.assert_allclose(aggregate_scores(scores, sizes, how, window), list(expected), atol=1e-9)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The probes. Adding one is a module in `methods` and a row here."""
+"""Lists the kinds of probe, and the tasks that each accepts. A new probe needs a module in `methods` and a row here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,37 +10,43 @@ from actstore.probes.data.design import TaskData
 from actstore.probes.settings import ProbeSettings
 from actstore.tasks.examples import SHAPES
 
-_MOST_CLASSES_CODED = 1000
+_MAX_MDL_CLASSES = 1000
 
 
 @dataclass(frozen=True)
 class Probe:
-    name: str
-    module: str  # imported only when used, since some need torch
-    library: str | None  # what it uses a GPU through
-    chooses: Callable[[ProbeSettings], bool] = lambda _: True  # whether it needs validation rows
-    kinds: tuple[str, ...] = ("class", "set", "number")
-    shapes: tuple[str, ...] = SHAPES
-    is_linear: bool = False
-    mixes_layers: bool = False
-    reads_subwords: bool = False
-    set_cutoff: float = 0.0  # the score from which a property holds
-    most_classes: int | None = None
-    most_rows: int | None = None  # of train; beyond it, it takes a sample
-    estimator: Any = None  # scikit-learn's, unfitted
-    identity: tuple[str, ...] = ()  # what its results depend on that its name does not say
+    """A kind of probe, as planning needs to know it before its code is imported."""
 
-    def check_takes(self, data: TaskData, settings: ProbeSettings) -> None:
-        task, labels = data.task.name, data.labels
-        for what, given, taken in (
+    name: str
+    module: str  # its module in `methods`, which is imported only when used, since some need PyTorch
+    library: str | None  # the library through which it can use a GPU
+    chooses: Callable[[ProbeSettings], bool] = lambda _: True  # whether it tunes anything on validation rows
+    kinds: tuple[str, ...] = ("class", "set", "number")  # the kinds of label that it accepts
+    shapes: tuple[str, ...] = SHAPES  # the shapes of example that it accepts
+    is_linear: bool = False
+    mixes_layers: bool = False  # whether its result at a layer also reads all lower layers
+    reads_subwords: bool = False  # whether it reads each subword's vector, and not one pooled vector
+    set_cutoff: float = 0.0  # for set labels, the score from which a property is predicted
+    most_classes: int | None = None
+    most_rows: int | None = None  # with more training rows than this, it trains on a sample
+    estimator: Any = None  # the unfitted scikit-learn estimator, if it is one
+    identity: tuple[str, ...] = ()  # for an estimator, a hash of its parameters and scikit-learn's version
+
+    def check_accepts(self, data: TaskData, settings: ProbeSettings) -> None:
+        """Raise an error unless this probe can be fitted to this task with these settings."""
+        task = data.task.name
+        labels = data.labels
+        for what, given, accepted in (
             ("labels of the kind", labels.kind, self.kinds),
             ("the shape", data.shape, self.shapes),
         ):
-            if given not in taken:
-                raise ActstoreError(f"{task} has {what} {given}, and {self.name} takes only: {', '.join(taken)}.")
-        if settings.mdl and (labels.kind != "class" or len(labels.names) > _MOST_CLASSES_CODED or self.identity):
+            if given not in accepted:
+                raise ActstoreError(f"{task} has {what} {given}, and {self.name} takes only: {', '.join(accepted)}.")
+        is_built_in = not self.identity
+        supports_mdl = is_built_in and labels.kind == "class" and len(labels.names) <= _MAX_MDL_CLASSES
+        if settings.mdl and not supports_mdl:
             raise ActstoreError(
-                f"--mdl is for built-in probes and up to {_MOST_CLASSES_CODED:,} classes, not {self.name} on {task}."
+                f"--mdl is for built-in probes and up to {_MAX_MDL_CLASSES:,} classes, not {self.name} on {task}."
             )
         if self.most_classes and len(labels.names) > self.most_classes:
             raise ActstoreError(
@@ -53,7 +59,8 @@ def _chooses_alpha(settings: ProbeSettings) -> bool:
     return settings.alpha == "auto"
 
 
-_SPANS, _SEQUENCES = ("word", "span", "pair"), ("word", "span", "text")
+_SPANS = ("word", "span", "pair")
+_SEQUENCES = ("word", "span", "text")
 PROBES = {
     probe.name: probe
     for probe in [
@@ -73,22 +80,23 @@ PROBES = {
 
 
 def probes_of(given: Any) -> list[Probe]:
-    """From names, scikit-learn estimators, or a list of both."""
-    one_by_one = [given] if hasattr(given, "fit") else listed("probes", given)
-    probes: dict[str, Probe] = {}
-    for one in one_by_one:
-        named = (
-            [PROBES[require_choice("probe", name, PROBES)] for name in parse_names(one)]
-            if isinstance(one, str)
-            else [_of_estimator(one)]
-        )
-        for probe in named:
-            if probes.setdefault(probe.name, probe).identity != probe.identity:
+    """Return the distinct probes that `given` asks for: names, a scikit-learn estimator, or a list of either."""
+    items = [given] if hasattr(given, "fit") else listed("probes", given)
+    by_name: dict[str, Probe] = {}
+    for item in items:
+        if isinstance(item, str):
+            probes = [PROBES[require_choice("probe", name, PROBES)] for name in parse_names(item)]
+        else:
+            probes = [_probe_from_estimator(item)]
+        for probe in probes:
+            first_with_name = by_name.setdefault(probe.name, probe)
+            if first_with_name.identity != probe.identity:
                 raise ActstoreError(f"Two different estimators are both spelt {probe.name}. Fit them into two folders.")
-    return list(probes.values())
+    return list(by_name.values())
 
 
-def _of_estimator(estimator: Any) -> Probe:
+def _probe_from_estimator(estimator: Any) -> Probe:
+    """Wrap a scikit-learn classifier or regressor as a probe that is named by its `repr`, such as `SVC(C=2)`."""
     import sklearn
     from dask.tokenize import tokenize
     from sklearn.base import clone, is_classifier, is_regressor
@@ -101,6 +109,12 @@ def _of_estimator(estimator: Any) -> Probe:
     estimator = clone(estimator)
     with sklearn.config_context(print_changed_only=True):
         name = " ".join(repr(estimator).split()).removesuffix("()")
-    kinds = ("class",) if is_classifier(estimator) else ("number",)
-    identity = tokenize(estimator), sklearn.__version__
-    return Probe(name, "estimators", None, lambda _: False, kinds, estimator=estimator, identity=identity)
+    return Probe(
+        name,
+        module="estimators",
+        library=None,
+        chooses=lambda _: False,
+        kinds=("class",) if is_classifier(estimator) else ("number",),
+        estimator=estimator,
+        identity=(tokenize(estimator), sklearn.__version__),
+    )

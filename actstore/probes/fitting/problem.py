@@ -1,4 +1,7 @@
-"""What a probe is given and what it gives back. Plain arrays, so that both travel between workers."""
+"""The input of a probe's job (`Work`, with its `Target`s) and its output (`FitResult`s, with their `Prediction`s).
+
+All of them hold plain arrays, so that they can be sent between Dask workers.
+"""
 
 from __future__ import annotations
 
@@ -12,75 +15,99 @@ from actstore.compute.arrays import Array, ArrayBackend
 from actstore.probes.settings import ProbeSettings
 from actstore.query.reading.features import LayerFeatures, Subset
 
-TRAIN, VALIDATION, CALIBRATION = "train", "validation", "calibration"
+# A role says what some examples are used for in a fit. Besides these three, each test set has a role of its own.
+TRAIN = "train"
+VALIDATION = "validation"
+CALIBRATION = "calibration"  # its negative examples set the threshold
 
 
 @dataclass(frozen=True)
 class Target:
-    """One thing to predict. Classes are numbered over those in train; any other is -1."""
+    """The labels that one probe learns: those of a task, or the random ones of its control task.
 
-    kind: str  # "class", "set" or "number"
-    n_outputs: int
-    train: np.ndarray
-    validation: np.ndarray | None
-    positive: int | None
+    Classes are numbered from 0 over those that occur in train. Any other class has the label -1.
+    """
+
+    kind: str  # "class", "set" (multi-label) or "number" (regression)
+    n_outputs: int  # the number of classes, the number of a set's properties, or 1
+    train: np.ndarray  # a label for each training row
+    validation: np.ndarray | None  # a label for each validation row
+    positive: int | None  # the number of the positive class
     seed: int
-    control_of: int | None  # the position of the real target, for a control task
-    keep_weights: bool
-    measure: str = "accuracy"  # what choices on validation rows maximise
+    control_of: int | None  # for a control task, the index of the real task in `Work.targets`
+    keep_weights: bool  # whether the job returns the fitted weights
+    measure: str = "accuracy"  # the metric that hyperparameters are chosen by
 
     def is_scored_on(self, role: str) -> bool:
-        return role != TRAIN and (self.control_of is None or role not in (VALIDATION, CALIBRATION))
+        """Tell whether to predict the rows of `role`. A control task needs predictions only for the test sets."""
+        if role == TRAIN:
+            return False
+        if role in (VALIDATION, CALIBRATION):
+            return self.control_of is None
+        return True
 
 
 @dataclass(frozen=True)
 class Work:
-    """Targets that share their rows, and the layers to fit them on."""
+    """A request to fit one kind of probe to several targets that share their rows, at each of several layers."""
 
-    subsets: dict[str, Subset]  # by role: the three above, and a further one per test set
+    subsets: dict[str, Subset]  # the stored rows of each role
     targets: list[Target]
-    layers: list[LayerFeatures]
-    below: list[LayerFeatures]  # for a probe that mixes layers: all of them, up to the last of `layers`
+    layers: list[LayerFeatures]  # those that get a result
+    below: list[LayerFeatures]  # for a probe that mixes layers, every layer up to the last of `layers`; else empty
     settings: ProbeSettings
     gpu: int | None
     spread: int  # how many workers one layer may occupy
     n_workers: int
     depth: int  # how many layers the component has
-    estimator: Any = None  # where the probe is scikit-learn's
+    estimator: Any = None  # the unfitted scikit-learn estimator, if the probe is one
 
     def at(self, layers: list[LayerFeatures]) -> Work:
+        """Return the same request for these layers only."""
         return replace(self, layers=layers)
 
 
 class Prediction(NamedTuple):
-    predicted: np.ndarray
-    score: np.ndarray
+    """A probe's output for some rows. `results.measures.Predictions` pairs this with the true labels."""
+
+    predicted: np.ndarray  # for each row, a class number, a row of booleans or a number
+    score: np.ndarray  # one for each row, as `predict_from_scores` defines it
 
     @classmethod
     def joined(cls, parts: Sequence[Prediction]) -> Prediction:
-        return cls(np.concatenate([part.predicted for part in parts]), np.concatenate([part.score for part in parts]))
+        """Concatenate the predictions for several blocks of rows."""
+        predicted = np.concatenate([part.predicted for part in parts])
+        score = np.concatenate([part.score for part in parts])
+        return cls(predicted, score)
 
 
 @dataclass
 class FitResult:
-    """One target at one layer and view."""
+    """What fitting one probe gave, for one target at one layer and view."""
 
     layer: int
     view: int
-    target: int
+    target: int  # an index into `Work.targets`
     predictions: dict[str, Prediction] = field(default_factory=dict)  # by role
     details: dict[str, float] = field(default_factory=dict)  # further columns of scores.csv
-    weights: dict[str, np.ndarray] | None = None
-    mixing: dict[int, float] = field(default_factory=dict)  # each mixed layer's share
-    description: dict[str, Any] = field(default_factory=dict)  # further entries for its saved probe
-    by_size: dict[int, FitResult] = field(default_factory=dict)  # of `sparse`: with each number of dimensions
+    weights: dict[str, np.ndarray] | None = None  # the arrays to save, if the target keeps them
+    mixing: dict[int, float] = field(default_factory=dict)  # for a scalar mix, the weight of each layer
+    description: dict[str, Any] = field(default_factory=dict)  # further entries for the saved probe's JSON
+    by_size: dict[int, FitResult] = field(default_factory=dict)  # for `sparse`, the fit with each number of dimensions
 
 
 def predict_from_scores(
     scores: Array, kind: str, positive: int | None, cutoff: float = 0.0, backend: ArrayBackend | None = None
 ) -> Prediction:
-    """From `(rows, outputs)` scores. `score` is the positive class's lead over the best other, or else the winner's."""
-    xp, to_host = (backend.xp, backend.to_host) if backend else (np, np.asarray)
+    """Turn a probe's `(rows, outputs)` scores into a predicted label and one score for each row, as NumPy arrays.
+
+    - For a number, both are the single output.
+    - For a set, a property is predicted where its output reaches `cutoff`, and the score is NaN.
+    - For classes, the highest output wins. The score is the positive class's margin over the best other class or,
+      if no class is positive, the winner's output.
+    """
+    xp = backend.xp if backend else np
+    to_host = backend.to_host if backend else np.asarray
     if kind == "number":
         values = to_host(scores[:, 0]).astype(np.float64)
         return Prediction(values, values)
@@ -89,10 +116,12 @@ def predict_from_scores(
     if positive is None:
         score = scores.max(axis=1)
     else:
-        others = xp.where(xp.arange(scores.shape[1]) == positive, -np.inf, scores)
-        score = scores[:, positive] - others.max(axis=1)
-    return Prediction(to_host(scores.argmax(axis=1)).astype(np.int32), to_host(score).astype(np.float64))
+        other_classes = xp.where(xp.arange(scores.shape[1]) == positive, -np.inf, scores)
+        score = scores[:, positive] - other_classes.max(axis=1)
+    predicted = to_host(scores.argmax(axis=1)).astype(np.int32)
+    return Prediction(predicted, to_host(score).astype(np.float64))
 
 
 def real_targets(targets: Sequence[Target]) -> Iterator[int]:
+    """Yield the indices of the targets that are not control tasks."""
     return (index for index, target in enumerate(targets) if target.control_of is None)

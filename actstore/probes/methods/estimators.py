@@ -1,4 +1,4 @@
-"""Any scikit-learn classifier or regressor as a probe. It needs its rows in memory, and is not saved."""
+"""Fits any scikit-learn classifier or regressor as a probe. It needs its training rows in memory, and is not saved."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,64 +12,79 @@ from sklearn.exceptions import ConvergenceWarning
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError, format_bytes
 from actstore.probes.fitting.problem import TRAIN, FitResult, Prediction, Target, Work, predict_from_scores
-from actstore.probes.methods.applying import scores_in_blocks
+from actstore.probes.methods.applying import map_blocks
 from actstore.query.reading.features import LayerFeatures, Subset
 from actstore.query.reading.outliers import find_outliers
 
-MOST_BYTES = 2 * 10**9  # of one layer's training rows, in float32
+MAX_BYTES = 2 * 10**9  # of one layer's training rows, in float32
 
 
 def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
+    """Make a job for each layer. Raise an error if a layer's training rows are too large to hold."""
     train = work.subsets[TRAIN]
-    if (size := 4 * len(train) * work.layers[0].views * work.layers[0].width(train)) > MOST_BYTES:
+    n_bytes = 4 * len(train) * work.layers[0].views * work.layers[0].width(train)
+    if n_bytes > MAX_BYTES:
         raise ActstoreError(
-            f"A scikit-learn estimator needs its {len(train):,} training rows in memory: {format_bytes(size)}, "
-            f"over the limit of {format_bytes(MOST_BYTES)}. Select fewer with where, or use ridge, logistic or mlp."
+            f"A scikit-learn estimator needs its {len(train):,} training rows in memory: {format_bytes(n_bytes)}, "
+            f"over the limit of {format_bytes(MAX_BYTES)}. Select fewer with where, or use ridge, logistic or mlp."
         )
-    # One at a time, since the filter that catches a warning is the whole process's.
-    return (Job(partial(_fit, work.at([layer])), memory=3 * size, uses_every_core=True) for layer in work.layers)
+    # `uses_every_core` runs them one at a time, since the filter that catches a warning is the whole process's.
+    return (Job(partial(_fit, work.at([layer])), memory=3 * n_bytes, uses_every_core=True) for layer in work.layers)
 
 
-def fitted(estimator: Any, values: Any, labels: np.ndarray, seed: int) -> tuple[Any, bool]:
-    """A fitted copy, with `seed` wherever it had none, and whether it converged."""
-    unseeded = [
-        name for name, value in estimator.get_params().items() if name.endswith("random_state") and value is None
-    ]
-    estimator = clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
+def fit_clone(estimator: Any, values: Any, labels: np.ndarray, seed: int) -> tuple[Any, bool]:
+    """Fit a clone of the estimator, with `seed` for each unset `random_state`. Return it, and whether it converged.
+
+    Convergence warnings are swallowed, and all others are passed on.
+    """
+    parameters = estimator.get_params()
+    seeds = {name: seed for name, value in parameters.items() if name.endswith("random_state") and value is None}
+    estimator = clone(estimator).set_params(**seeds)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ConvergenceWarning)
         estimator.fit(values, labels)
-    for other in (warning for warning in caught if warning.category is not ConvergenceWarning):
-        warnings.warn(other.message, stacklevel=2)
-    return estimator, not any(warning.category is ConvergenceWarning for warning in caught)
+    converged = True
+    for warning in caught:
+        if warning.category is ConvergenceWarning:
+            converged = False
+        else:
+            warnings.warn(warning.message, stacklevel=2)
+    return estimator, converged
 
 
 def _fit(work: Work) -> list[FitResult]:
-    features, train, outcomes = work.layers[0], work.subsets[TRAIN], []
+    """Fit and evaluate the estimator for each view and target of one layer."""
+    features = work.layers[0]
+    train = work.subsets[TRAIN]
     values = features.read(train)
-    massive = len(find_outliers(np.sqrt(np.vecdot(values, values))))
+    n_outliers = len(find_outliers(np.sqrt(np.vecdot(values, values))))
+    results = []
     for view, index in np.ndindex(features.views, len(work.targets)):
         target = work.targets[index]
-        estimator, converged = fitted(
-            work.estimator, values[:, features.columns(train, view)].copy(), target.train, target.seed
-        )
-        outcomes.append(
-            FitResult(features.layer, view, index, details={"converged": converged, "outlier_rows": massive})
-        )
-        for role in filter(target.is_scored_on, work.subsets):
-            predict = partial(_predict, estimator, target, features, view)
-            outcomes[-1].predictions[role] = Prediction.joined(list(scores_in_blocks(predict, work.subsets[role])))
-    return outcomes
+        columns = features.columns(train, view)
+        estimator, converged = fit_clone(work.estimator, values[:, columns].copy(), target.train, target.seed)
+        result = FitResult(features.layer, view, index, details={"converged": converged, "outlier_rows": n_outliers})
+        predict = partial(_predict_block, estimator, target, features, view)
+        for role, subset in work.subsets.items():
+            if target.is_scored_on(role):
+                result.predictions[role] = Prediction.joined(list(map_blocks(predict, subset)))
+        results.append(result)
+    return results
 
 
-def _predict(estimator: Any, target: Target, features: LayerFeatures, view: int, block: Subset) -> Prediction:
+def _predict_block(estimator: Any, target: Target, features: LayerFeatures, view: int, block: Subset) -> Prediction:
+    """Predict some rows. The labels come from the estimator's own `predict`, whatever its scores would say."""
     values = features.read(block)[:, features.columns(block, view)]
     predicted = np.ravel(estimator.predict(values.copy()))
     if target.kind == "number":
         return predict_from_scores(predicted[:, None], "number", None)
-    method = next((name for name in ("decision_function", "predict_proba") if hasattr(estimator, name)), None)
-    scores = getattr(estimator, method)(values) if method else np.eye(target.n_outputs)[predicted]
-    if scores.ndim == 1:
+    if hasattr(estimator, "decision_function"):
+        scores = estimator.decision_function(values)
+    elif hasattr(estimator, "predict_proba"):
+        scores = estimator.predict_proba(values)
+    else:
+        scores = np.eye(target.n_outputs)[predicted]
+    if scores.ndim == 1:  # the margin between two classes
         scores = np.stack([-scores / 2, scores / 2], axis=1)
     if scores.shape[1] != target.n_outputs:
         raise ActstoreError(f"{type(estimator).__name__} must give a score for each class, as 'ovr' does.")

@@ -18,6 +18,6 @@ def jobs_of(probe: Probe, work: Work) -> Iterator[Job[list[FitResult]]]:
 
 
 def apply_of(probe: Probe) -> Any:
-    """Give the function that scores rows with this probe's saved weights."""
+    """Return the function that scores rows with this probe's saved weights. All linear probes share one."""
     module = "linear" if probe.is_linear else probe.module
     return import_module(f"actstore.probes.methods.{module}").apply

@@ -1,6 +1,7 @@
-"""`max`: each token is scored linearly, and a text has its highest score, so a short signal is not diluted."""
+"""The `max` probe: it scores each token linearly and gives a text its highest score, so no short signal is diluted."""
 
-from actstore.probes.methods.sequences import Pooler, highest_of_each
+from actstore.probes.methods.sequences import PoolingProbe, max_by_example
 
-_POOLER = Pooler(highest_of_each, has_query=False)
-jobs, apply = _POOLER.jobs, _POOLER.apply
+_PROBE = PoolingProbe(max_by_example, has_query=False)
+jobs = _PROBE.jobs
+apply = _PROBE.apply

@@ -1,6 +1,7 @@
-"""Description length by the online code of Voita and Titov (2020).
+"""Measures the description length of a task's labels for `--mdl`, by the online code of Voita and Titov (2020).
 
-The first labels are sent as they are. Each further share is coded by a probe that was fitted on all before it.
+The training labels are sent in portions. The first is sent with the uniform code, and each further one is coded by a
+probe that was fitted on all before it.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,82 +14,122 @@ import numpy as np
 from actstore.groups import blocks
 from actstore.probes.data.splits import random_for
 from actstore.probes.fitting.kinds import Probe
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Target, Work
 from actstore.probes.methods.finding import apply_of, jobs_of
 from actstore.query.reading.features import Subset
 
-SHARES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1)
-_SHARPNESS, _DOUBTS = np.geomspace(0.01, 100, 33), np.geomspace(1e-5, 1, 21)
-_MOST_CALIBRATING, _ROWS_AT_ONCE = 4096, 2048
+PORTION_ENDS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1)  # as shares of train
+_INVERSE_TEMPERATURES = np.geomspace(0.01, 100, 33)
+_SMOOTHINGS = np.geomspace(1e-5, 1, 21)
+_MAX_TUNING_ROWS = 4096
+_ROWS_AT_ONCE = 2048
 
 
 def with_description_length(
     probe: Probe, work: Work, fit: Callable[..., list[FitResult]], *shares: Any
 ) -> list[FitResult]:
-    """Runs a job, and adds the columns to the outcomes of its real tasks."""
-    outcomes = fit(*shares)
-    real = [outcome for outcome in outcomes if work.targets[outcome.target].control_of is None]
-    for index in {outcome.target for outcome in real}:
-        target, of_target = work.targets[index], [outcome for outcome in real if outcome.target == index]
-        layers = [features for features in work.layers if features.layer in {outcome.layer for outcome in of_target}]
+    """Run the job `fit(*shares)`, and add `description_length` and `compression` to the results of its real tasks."""
+    results = fit(*shares)
+    real_results = [result for result in results if work.targets[result.target].control_of is None]
+    for index in {result.target for result in real_results}:
+        target = work.targets[index]
+        target_results = [result for result in real_results if result.target == index]
+        fitted_layers = {result.layer for result in target_results}
+        layers = [features for features in work.layers if features.layer in fitted_layers]
         bits = _code_lengths(probe, replace(work, layers=layers, targets=[target], spread=1, n_workers=1))
-        for outcome in of_target:
-            length = bits[outcome.layer, outcome.view]
-            uniform = len(target.train) * np.log2(target.n_outputs)
-            outcome.details |= {"description_length": length, "compression": uniform / length}
-    return outcomes
+        uniform_length = len(target.train) * np.log2(target.n_outputs)
+        for result in target_results:
+            length = bits[result.layer, result.view]
+            result.details |= {"description_length": length, "compression": uniform_length / length}
+    return results
 
 
 def _code_lengths(probe: Probe, work: Work) -> dict[tuple[int, int], float]:
-    """In bits, by layer and view."""
-    (target,), train = work.targets, work.subsets[TRAIN]
-    order, uniform = random_for(target.seed, "online code").permutation(len(train)), np.log2(target.n_outputs)
-    ends = sorted({0, *(max(1, round(share * len(order))) for share in SHARES)})
-    places = [(features.layer, view) for features in work.layers for view in range(features.views)]
-    bits = dict.fromkeys(places, 0.0)
-    for known, stop in pairwise(ends):
-        sent, coded = np.sort(order[:known]), np.sort(order[known:stop])
-        if len(classes := np.unique(target.train[sent])) < 2:
-            bits = {place: length + len(coded) * uniform for place, length in bits.items()}
+    """Return, by layer and view, the bits that the online code needs for the training labels of the work's target."""
+    (target,) = work.targets
+    train = work.subsets[TRAIN]
+    validation = work.subsets[VALIDATION]
+    order = random_for(target.seed, "online code").permutation(len(train))
+    portion_bounds = sorted({0, *(max(1, round(share * len(order))) for share in PORTION_ENDS)})
+    bits = {(features.layer, view): 0.0 for features in work.layers for view in range(features.views)}
+    for start, stop in pairwise(portion_bounds):
+        sent = np.sort(order[:start])
+        portion = np.sort(order[start:stop])
+        classes = np.unique(target.train[sent])
+        if len(classes) < 2:  # no probe can be fitted yet
+            for key in bits:
+                bits[key] += len(portion) * np.log2(target.n_outputs)
             continue
-        numbers = np.full(target.n_outputs + 1, -1)  # the last is for -1, a class that train lacks
-        numbers[classes] = np.arange(len(classes))
-        labels, held_out = numbers[target.train], numbers[np.asarray(target.validation)]
-        positive = int(numbers[target.positive]) if target.positive in classes else None
-        smaller = replace(target, n_outputs=len(classes), train=labels[sent], validation=held_out, positive=positive)
-        subsets = {TRAIN: train.take(sent), VALIDATION: work.subsets[VALIDATION]}
-        some = np.unique(np.linspace(0, len(held_out) - 1, _MOST_CALIBRATING).astype(int))
-        for job in jobs_of(probe, replace(work, subsets=subsets, targets=[replace(smaller, keep_weights=True)])):
-            for outcome in job.finish():
-                coder = _Coder(probe, work, outcome, subsets[VALIDATION].take(some), held_out[some])
-                bits[outcome.layer, outcome.view] += coder.bits(train.take(coded), labels[coded])
+
+        renumbered = _keep_classes(target, classes)
+        sent_target = replace(renumbered, train=renumbered.train[sent], keep_weights=True)
+        sent_work = replace(work, subsets={TRAIN: train.take(sent), VALIDATION: validation}, targets=[sent_target])
+        validation_labels = np.asarray(renumbered.validation)
+        tuning_rows = np.unique(np.linspace(0, len(validation_labels) - 1, _MAX_TUNING_ROWS).astype(int))
+        for job in jobs_of(probe, sent_work):
+            for result in job.finish():
+                coder = _Coder(probe, work, result, validation.take(tuning_rows), validation_labels[tuning_rows])
+                bits[result.layer, result.view] += coder.bits(train.take(portion), renumbered.train[portion])
     return bits
 
 
-class _Coder:
-    """Makes probabilities of any probe's scores: a softmax mixed with the uniform code, both tuned on validation."""
+def _keep_classes(target: Target, classes: np.ndarray) -> Target:
+    """Return the target with these classes numbered from 0, and with the label -1 for all others."""
+    new_number = np.full(target.n_outputs + 1, -1)  # the last entry is for labels that are -1 already
+    new_number[classes] = np.arange(len(classes))
+    return replace(
+        target,
+        n_outputs=len(classes),
+        train=new_number[target.train],
+        validation=new_number[np.asarray(target.validation)],
+        positive=int(new_number[target.positive]) if target.positive in classes else None,
+    )
 
-    def __init__(self, probe: Probe, work: Work, outcome: FitResult, validation: Subset, labels: np.ndarray) -> None:
-        self._probe, self._outcome, self._classes = probe, outcome, work.targets[0].n_outputs
-        self._layers = [lower for lower in work.below if lower.layer <= outcome.layer]
-        self._layers = self._layers or [layer for layer in work.layers if layer.layer == outcome.layer]
+
+class _Coder:
+    """Turns any probe's scores into probabilities, and so into code lengths.
+
+    The probabilities are a softmax with a temperature, smoothed toward the uniform distribution over all the task's
+    classes. A class that the probe never saw gets only its part of the smoothing.
+    """
+
+    def __init__(self, probe: Probe, work: Work, result: FitResult, validation: Subset, labels: np.ndarray) -> None:
+        """Choose the temperature and the smoothing that code these validation labels in the fewest bits."""
+        self._probe = probe
+        self._result = result
+        self._n_classes = work.targets[0].n_outputs
+        if work.below:
+            self._layers = [features for features in work.below if features.layer <= result.layer]
+        else:
+            self._layers = [features for features in work.layers if features.layer == result.layer]
         scores = np.concatenate([self._scores(validation.take(rows)) for rows in blocks(len(labels), _ROWS_AT_ONCE)])
-        sharpness = _SHARPNESS / (np.median(scores.std(axis=1)) or 1)
-        lengths = [self._lengths(scores * factor, labels, _DOUBTS) for factor in sharpness]
-        sharpest, doubt = np.unravel_index(np.argmin(lengths), np.shape(lengths))
-        self._sharpness, self._doubt = sharpness[sharpest], _DOUBTS[[doubt]]
+        typical_spread = np.median(scores.std(axis=1)) or 1
+        inverse_temperatures = _INVERSE_TEMPERATURES / typical_spread
+        lengths = [self._lengths(scores * factor, labels, _SMOOTHINGS) for factor in inverse_temperatures]
+        best_temperature, best_smoothing = np.unravel_index(np.argmin(lengths), np.shape(lengths))
+        self._inverse_temperature = inverse_temperatures[best_temperature]
+        self._smoothing = _SMOOTHINGS[best_smoothing]
 
     def bits(self, subset: Subset, labels: np.ndarray) -> float:
-        return sum(
-            self._lengths(self._scores(subset.take(rows)) * self._sharpness, labels[rows], self._doubt).item()
-            for rows in blocks(len(labels), _ROWS_AT_ONCE)
-        )
+        """Return the code length of these rows' labels."""
+        by_block = []
+        for rows in blocks(len(labels), _ROWS_AT_ONCE):
+            logits = self._scores(subset.take(rows)) * self._inverse_temperature
+            by_block.append(self._lengths(logits, labels[rows], [self._smoothing]).item())
+        return sum(by_block)
 
     def _scores(self, subset: Subset) -> np.ndarray:
-        return apply_of(self._probe)(self._outcome.weights, self._layers, subset, self._outcome.view).astype(np.float64)
+        """Return the probe's `(rows, classes)` scores."""
+        apply = apply_of(self._probe)
+        return apply(self._result.weights, self._layers, subset, self._result.view).astype(np.float64)
 
-    def _lengths(self, scores: np.ndarray, labels: np.ndarray, doubts: Sequence[float] | np.ndarray) -> np.ndarray:
-        """For each share of the uniform code."""
-        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-        shares = np.where(labels >= 0, odds[np.arange(len(labels)), labels] / odds.sum(axis=1), 0)
-        return np.array([-np.log2((1 - doubt) * shares + doubt / self._classes).sum() for doubt in doubts])
+    def _lengths(self, logits: np.ndarray, labels: np.ndarray, smoothings: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Return the labels' code length in bits for each smoothing, which is the uniform distribution's weight."""
+        unnormalised = np.exp(logits - logits.max(axis=1, keepdims=True))
+        softmax_of_label = unnormalised[np.arange(len(labels)), labels] / unnormalised.sum(axis=1)
+        softmax_of_label = np.where(labels >= 0, softmax_of_label, 0)
+        lengths = []
+        for smoothing in smoothings:
+            probabilities = (1 - smoothing) * softmax_of_label + smoothing / self._n_classes
+            lengths.append(-np.log2(probabilities).sum())
+        return np.array(lengths)

@@ -1,6 +1,7 @@
-"""Ridge regression on one-hot labels, solved in closed form from streamed statistics.
+"""The `ridge` probe: ridge regression on one-hot labels, solved in closed form from one pass over the training rows.
 
-Minimises `|X W + b - Y|^2 + alpha |W|^2`. Every target of a layer shares one Gram matrix and its factorisations.
+It minimises `|X W + b - Y|^2 + alpha |W|^2`. Every target of a layer shares one Gram matrix and its factorisations,
+which are in `ridge_systems.py`. This module makes the jobs and chooses `alpha`.
 """
 
 from collections import defaultdict
@@ -14,99 +15,144 @@ import numpy as np
 from actstore.compute.arrays import ArrayBackend, array_backend
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError
-from actstore.probes.fitting.experiments.validation import Merit, index_of_best, validation_score
+from actstore.probes.fitting.experiments.validation import ValidationScore, index_of_best, validation_score
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work, real_targets
 from actstore.probes.fitting.statistics.moments import Moments
 from actstore.probes.fitting.statistics.passes import MomentPass, PartialSums
-from actstore.probes.methods.linear import Predictor, keep_class_means, outcomes_of, predict_all
-from actstore.probes.methods.ridge_systems import ColumnSystem, RowSystem, System, TooRoughError
+from actstore.probes.methods.linear import Predictor, ViewAndTarget, add_class_means, evaluate_predictors, predict_all
+from actstore.probes.methods.ridge_systems import ColumnSystem, PrecisionError, RidgeSystem, RowSystem
 from actstore.query.reading.outliers import find_outliers
 
-ALPHA_STEPS = range(1, -6, -1)  # powers of ten around a typical feature's scatter, largest first so that it wins ties
-_MOST_WEIGHTS_TOGETHER, _KEPT_VALIDATION_BYTES = 1 << 20, 128 << 20
-_Key = tuple[int, int]  # view, target
+# The penalties to try, as powers of ten around a typical column's scatter. The largest is first, so that it wins ties.
+ALPHA_STEPS = range(1, -6, -1)
+_MOST_WEIGHTS_TOGETHER = 1 << 20  # with more weights for each penalty, the penalties are validated one at a time
+_KEPT_VALIDATION_BYTES = 128 << 20
 
 
 def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
+    """Yield a job for each layer. Several workers may share its pass over the training rows."""
     for features in work.layers:
-        statistics = MomentPass(features, work.subsets[TRAIN], work.targets, may_round=True)
-        shares = () if _has_few_rows(statistics) else statistics.shares(work.gpu, work.spread)
-        yield Job(partial(_fit, work.at([features]), statistics), shares, statistics.memory)
+        moment_pass = MomentPass(features, work.subsets[TRAIN], work.targets, allow_float32=True)
+        shares = () if _has_few_rows(moment_pass) else moment_pass.shares(work.gpu, work.spread)
+        yield Job(partial(_fit, work.at([features]), moment_pass), shares, moment_pass.memory)
 
 
-def _has_few_rows(statistics: MomentPass) -> bool:
-    """With very many classes, each one's solution in the rows' space would cost more than the Gram matrix saves."""
-    rows, outputs = len(statistics.subset), max(target.n_outputs for target in statistics.targets)
-    return rows + 2 * outputs < statistics.features.width(statistics.subset)
+def _has_few_rows(moment_pass: MomentPass) -> bool:
+    """Tell whether the dual problem, whose matrix is `(rows, rows)`, is cheaper than the normal equations.
+
+    Outputs count against it: with very many classes, their dual solutions cost more than the smaller matrix saves.
+    """
+    n_outputs = max(target.n_outputs for target in moment_pass.targets)
+    return len(moment_pass.subset) + 2 * n_outputs < moment_pass.features.width(moment_pass.subset)
 
 
-def _fit(work: Work, statistics: MomentPass, *shares: PartialSums) -> list[FitResult]:
+def _fit(work: Work, moment_pass: MomentPass, *shares: PartialSums) -> list[FitResult]:
+    """Fit a probe for each view and target of one layer. `shares` are the workers' sums, if they made any.
+
+    If float32 products prove too inexact, the layer is read again in float64.
+    """
     with array_backend(work.gpu) as backend:
-        solved = None
-        with suppress(TooRoughError):
-            solved = _solved(backend, work, statistics, shares)
-        moments, predictors, details = solved or _solved(backend, work, replace(statistics, may_round=False), ())
-        outcomes = outcomes_of(backend, work, statistics.features, predictors)
-        keep_class_means(backend, work, moments, outcomes.values())
-    for key, outcome in outcomes.items():
-        outcome.details |= details[key]
-    return list(outcomes.values())
+        solution = None
+        with suppress(PrecisionError):
+            solution = _solve(backend, work, moment_pass, shares)
+        if solution is None:  # not in an `except` block, where the traceback would keep the first attempt's arrays
+            solution = _solve(backend, work, replace(moment_pass, allow_float32=False), ())
+        moments, predictors, details = solution
+        results = evaluate_predictors(backend, work, moment_pass.features, predictors)
+        add_class_means(backend, work, moments, results.values())
+    for key, result in results.items():
+        result.details |= details[key]
+    return list(results.values())
 
 
-def _solved(
-    backend: ArrayBackend, work: Work, statistics: MomentPass, shares: Sequence[PartialSums]
-) -> tuple[Moments, dict[_Key, Predictor], dict[_Key, dict[str, float]]]:
-    system: System
-    if _has_few_rows(statistics):
-        rows, moments, norms = statistics.held(backend)
-        system = RowSystem(backend, work, moments, rows)
+def _solve(
+    backend: ArrayBackend, work: Work, moment_pass: MomentPass, shares: Sequence[PartialSums]
+) -> tuple[Moments, dict[ViewAndTarget, Predictor], dict[ViewAndTarget, dict[str, float]]]:
+    """Compute the moments, choose the penalties, and solve for every view and target.
+
+    Return the moments without their large scatter matrices, the predictors, and each one's columns for `scores.csv`.
+    """
+    system: RidgeSystem
+    if _has_few_rows(moment_pass):
+        centred, moments, norms = moment_pass.load_centred(backend)
+        system = RowSystem(backend, work, moments, centred)
     else:
-        moments, norms = statistics.moments(backend, shares)
+        moments, norms = moment_pass.moments(backend, shares)
         system = ColumnSystem(backend, work, moments)
-    alphas, predictors = _choose_alphas(backend, work, system), dict[_Key, Predictor]()
-    for view, alpha in sorted({(view, alpha) for (view, _), alpha in alphas.items()}):
-        targets = [target for target in range(len(work.targets)) if alphas[view, target] == alpha]
+    alphas = _choose_alphas(backend, work, system)
+
+    # Targets with the same view and penalty share a factorisation.
+    views_and_alphas = {(view, alpha) for (view, _), alpha in alphas.items()}
+    last_view = moment_pass.features.views - 1
+    predictors: dict[ViewAndTarget, Predictor] = {}
+    for view, alpha in sorted(views_and_alphas):
+        targets = [index for index in range(len(work.targets)) if alphas[view, index] == alpha]
         try:
-            solved = system.solve(view, alpha, targets, last_use=view == statistics.features.views - 1)
+            solved = system.solve(view, alpha, targets, last_use=view == last_view)
         except np.linalg.LinAlgError as error:
-            raise _singular(statistics.features.layer, alpha) from error
-        predictors |= {(view, target): predictor for target, predictor in solved.items()}
-    massive = len(find_outliers(norms))
-    details = {key: {"alpha": alpha, "outlier_rows": massive} for key, alpha in alphas.items()}
+            raise _singular_error(moment_pass.features.layer, alpha) from error
+        for index, predictor in solved.items():
+            predictors[view, index] = predictor
+    n_outliers = len(find_outliers(norms))
+    details = {key: {"alpha": alpha, "outlier_rows": n_outliers} for key, alpha in alphas.items()}
     return replace(moments, scatters=[]), predictors, details
 
 
-def _choose_alphas(backend: ArrayBackend, work: Work, system: System) -> dict[_Key, float]:
-    """A control task takes the penalty of its real task, so that both probes have the same capacity."""
-    features, real = work.layers[0], list(real_targets(work.targets))
-    views = range(features.views)
+def _choose_alphas(backend: ArrayBackend, work: Work, system: RidgeSystem) -> dict[ViewAndTarget, float]:
+    """Return the penalty for each view and target: `--alpha`, or else the best on the validation rows.
+
+    A control task takes the penalty of its real task, so that both probes have the same capacity.
+    """
+    features = work.layers[0]
+    keys = list(np.ndindex(features.views, len(work.targets)))
     if work.settings.alpha != "auto":
-        return {(view, target): float(work.settings.alpha) for view in views for target in range(len(work.targets))}
-    predictors: dict[tuple[int, int, float], Predictor] = {}
-    tried: dict[_Key, dict[float, Merit]] = defaultdict(dict)
-    validation, size = work.subsets[VALIDATION], features.views * features.width(work.subsets[TRAIN])
-    # All penalties share one reading of the validation rows, unless their weights would not fit together.
-    are_large = size * sum(work.targets[index].n_outputs for index in real) > _MOST_WEIGHTS_TOGETHER
-    keeps = are_large and backend.can_keep(4 * len(validation) * size, _KEPT_VALIDATION_BYTES)
-    kept = list(features.blocks(validation, backend)) if keeps else None
+        return dict.fromkeys(keys, float(work.settings.alpha))
+    scores = _validate_alphas(backend, work, system)
+    alphas = {}
+    for view, index in keys:
+        control_of = work.targets[index].control_of
+        score_by_alpha = scores.get((view, index if control_of is None else control_of))
+        if not score_by_alpha:
+            raise _singular_error(features.layer, "auto")
+        best = index_of_best(list(score_by_alpha.values()))
+        alphas[view, index] = list(score_by_alpha)[best]
+    return alphas
+
+
+def _validate_alphas(
+    backend: ArrayBackend, work: Work, system: RidgeSystem
+) -> dict[ViewAndTarget, dict[float, ValidationScore]]:
+    """Return the validation score of each penalty, for each view and real task. A singular system gets no score.
+
+    All penalties share one reading of the validation rows, unless their weights would not fit in memory together.
+    """
+    features = work.layers[0]
+    validation = work.subsets[VALIDATION]
+    real = list(real_targets(work.targets))
+    n_columns = features.views * features.width(work.subsets[TRAIN])
+    n_weights = n_columns * sum(work.targets[index].n_outputs for index in real)
+    one_at_a_time = n_weights > _MOST_WEIGHTS_TOGETHER
+    kept_blocks = None
+    if one_at_a_time and backend.can_keep(4 * len(validation) * n_columns, _KEPT_VALIDATION_BYTES):
+        kept_blocks = list(features.blocks(validation, backend))
+
+    scores: dict[ViewAndTarget, dict[float, ValidationScore]] = defaultdict(dict)
+    unscored: dict[tuple[int, int, float], Predictor] = {}  # by view, target and penalty
     for step in ALPHA_STEPS:
         for view, scale in enumerate(system.scales):
-            alpha = float(f"1e{round(np.log10(scale if scale > 0 else 1)) + step}")
+            exponent = round(np.log10(scale if scale > 0 else 1)) + step
+            alpha = float(f"1e{exponent}")
             with suppress(np.linalg.LinAlgError):
-                predictors |= {(view, index, alpha): found for index, found in system.solve(view, alpha, real).items()}
-        if are_large or step == ALPHA_STEPS[-1]:
-            rows = kept or features.blocks(validation, backend)
-            for (view, index, alpha), guessed in predict_all(predictors, rows).items():
-                tried[view, index][alpha] = validation_score(work.targets[index], guessed)
-            predictors = {}
-    if len(tried) < len(views) * len(real):
-        raise _singular(features.layer, "auto")
-    best = {key: list(merits)[index_of_best(list(merits.values()))] for key, merits in tried.items()}
-    owners = [index if target.control_of is None else target.control_of for index, target in enumerate(work.targets)]
-    return {(view, target): best[view, owner] for view in views for target, owner in enumerate(owners)}
+                unscored |= {(view, index, alpha): solved for index, solved in system.solve(view, alpha, real).items()}
+        if one_at_a_time or step == ALPHA_STEPS[-1]:
+            row_blocks = kept_blocks or features.blocks(validation, backend)
+            for (view, index, alpha), prediction in predict_all(unscored, row_blocks).items():
+                scores[view, index][alpha] = validation_score(work.targets[index], prediction)
+            unscored = {}
+    return scores
 
 
-def _singular(layer: int, alpha: float | str) -> ActstoreError:
+def _singular_error(layer: int, alpha: float | str) -> ActstoreError:
     return ActstoreError(
         f"At layer {layer}, --alpha {alpha} is too small beside the activations for ridge to have one solution. "
         "Give a larger --alpha."

@@ -1,4 +1,7 @@
-"""What `attention` and `max` share. Both need only a few projections of each token, so a text can be of any length."""
+"""What the `attention` and `max` probes share: each projects every token linearly, and pools the projections by text.
+
+They keep only a few projections of each token, so a text can be of any length.
+"""
 
 from __future__ import annotations
 
@@ -13,154 +16,195 @@ from torch.utils.checkpoint import checkpoint
 
 from actstore.compute.jobs import Job
 from actstore.groups import Groups, blocks
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Target, Work
 from actstore.probes.methods import inputs
-from actstore.probes.methods.applying import outcome_of
-from actstore.probes.methods.inputs import Holding, Inputs, read_parts, standardisation, training_device
-from actstore.probes.methods.linear import raw_weights
-from actstore.probes.methods.training import Schedule, Weights, train_all
+from actstore.probes.methods.applying import evaluate_probe
+from actstore.probes.methods.inputs import BatchLoader, Buffer, mean_and_scale, read_parts, training_device
+from actstore.probes.methods.linear import uncentred_weights
+from actstore.probes.methods.training import Hyperparameters, TrainedNetwork, Weights, train_networks
 from actstore.query.reading.features import BLOCK_ROWS, LayerFeatures, Subset
 
-USUAL = Schedule(
+DEFAULTS = Hyperparameters(
     hidden=0, batch_size=16, learning_rate=1e-2, weight_decay=0.01, patience=5, epochs=100, standardise=True
 )
-_SAMPLED_TOKENS = 8192
-_TIE, _QUERY_RATE = 2.0, 0.1
+_SAMPLED_TOKENS = 8192  # from which the mean and the scale are estimated
+# The attention query is these multiples of the positive class's read-out and of a learnt correction.
+_READ_OUT_FACTOR = 2.0
+_CORRECTION_FACTOR = 0.1
 
 
 @dataclass(frozen=True)
-class Pooler:
-    """`pool` takes `(tokens, projections)`, each token's example and their number, and gives `(examples, outputs)`."""
+class PoolingProbe:
+    """A kind of probe that is defined by how it pools its tokens' projections into an example's scores."""
 
+    # It takes `(tokens, projections)` values, each token's example and the number of examples.
+    # It returns `(examples, outputs)` scores.
     pool: Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
-    has_query: bool  # as its first projection
+    has_query: bool  # whether an attention logit comes first among the projections, before one for each output
 
     def jobs(self, work: Work) -> Iterator[Job[list[FitResult]]]:
+        """Make a job for each layer."""
         memory = 3 * inputs.BUFFER_BYTES
         return (Job(partial(self._fit, work.at([layer])), memory=memory, uses_every_core=True) for layer in work.layers)
 
     def apply(self, arrays: Mapping[str, np.ndarray], layers: Any, subset: Subset, view: int = 0) -> np.ndarray:
-        weight, rows = np.concatenate([arrays[name] for name in self._names]).astype(np.float64), subset.parts[0].rows
+        """Return the `(examples, outputs)` scores of a saved probe."""
+        names = ["query", "weight"] if self.has_query else ["weight"]
+        projection = np.concatenate([arrays[name] for name in names]).astype(np.float64)
         tokens = _tokens_of(subset)
-        projected = [layers[-1].read(tokens.take(some)) @ weight.T for some in blocks(len(tokens), BLOCK_ROWS)]
-        return (
-            self.pool(torch.as_tensor(np.concatenate(projected)), torch.as_tensor(rows.owners), len(rows)).numpy()
-            + arrays["bias"]
-        )
-
-    @property
-    def _names(self) -> list[str]:
-        return ["query", "weight"] if self.has_query else ["weight"]
+        by_block = [layers[-1].read(tokens.take(rows)) @ projection.T for rows in blocks(len(tokens), BLOCK_ROWS)]
+        projected = torch.as_tensor(np.concatenate(by_block))
+        example_of_token = torch.as_tensor(subset.parts[0].rows.owners)
+        return self.pool(projected, example_of_token, len(subset)).numpy() + arrays["bias"]
 
     def _fit(self, work: Work) -> list[FitResult]:
-        schedule, layer = USUAL.with_settings(work.settings), work.layers[0]
-        device, tokens = training_device(work.gpu), _tokens_of(work.subsets[TRAIN])
-        some = np.unique(np.random.default_rng(0).integers(len(tokens), size=_SAMPLED_TOKENS))
-        mean, scale = standardisation(read_parts([layer], tokens.take(some), device).values, schedule.standardise)
-        train, validation = (_Sequences(layer, work.subsets[role], mean, scale) for role in (TRAIN, VALIDATION))
-        origin, spread, outcomes = mean.cpu().numpy().ravel(), scale.cpu().numpy().ravel(), []
-        # Targets have networks of their own, since which class is the negative one differs.
+        """Train and evaluate a probe for each target at one layer."""
+        hyperparameters = DEFAULTS.with_settings(work.settings)
+        layer = work.layers[0]
+        device = training_device(work.gpu)
+        tokens = _tokens_of(work.subsets[TRAIN])
+        sample = tokens.take(np.unique(np.random.default_rng(0).integers(len(tokens), size=_SAMPLED_TOKENS)))
+        mean, scale = mean_and_scale(read_parts([layer], sample, device).values, hyperparameters.standardise)
+        train = _SequenceLoader(layer, work.subsets[TRAIN], mean, scale)
+        validation = _SequenceLoader(layer, work.subsets[VALIDATION], mean, scale)
+        results = []
+        # Each target trains on its own, since which class is the negative one differs between them.
         for index, target in enumerate(work.targets):
-            is_binary = (target.kind, target.n_outputs) == ("class", 2)
-            network = _Network(
-                self, layer.vector_width, (0 if target.positive is None else 1 - target.positive) if is_binary else None
-            )
-            alone = replace(work, targets=[replace(target, control_of=None)])
-            (trained,) = train_all(alone, network, 1, train, validation, schedule)
-            learnt = network.projections({name: torch.tensor(array) for name, array in trained.weights.items()})
-            *query, weight = np.split(learnt.numpy() / spread, [1] if self.has_query else [])
-            arrays = raw_weights(weight, origin, trained.weights["bias"]) | dict(zip(["query"], query, strict=False))
-            outcomes.append(outcome_of(work, [layer], 0, index, arrays, self.apply))
-            outcomes[-1].details |= trained.details
-        return outcomes
+            network = _PoolingNetwork(self, layer.vector_width, _negative_class(target))
+            single_target = replace(work, targets=[replace(target, control_of=None)])
+            (trained,) = train_networks(single_target, network, 1, train, validation, hyperparameters)
+            arrays = self._arrays_to_save(network, trained, mean.cpu().numpy().ravel(), scale.cpu().numpy().ravel())
+            result = evaluate_probe(work, [layer], 0, index, arrays, self.apply)
+            result.details |= trained.details
+            results.append(result)
+        return results
+
+    def _arrays_to_save(
+        self, network: _PoolingNetwork, trained: TrainedNetwork, mean: np.ndarray, scale: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Return `weight`, `bias` and any `query` for raw activations. The query needs no bias: softmax ignores one."""
+        weights = {name: torch.tensor(array) for name, array in trained.weights.items()}
+        projection = network.projection(weights).numpy() / scale
+        bias = trained.weights["bias"]
+        if self.has_query:
+            return uncentred_weights(projection[1:], mean, bias) | {"query": projection[:1]}
+        return uncentred_weights(projection, mean, bias)
 
 
 @dataclass(frozen=True)
-class _Network:
-    pooler: Pooler
+class _PoolingNetwork:
+    """The network, as `training.Network` describes one. It trains one member and one target at a time."""
+
+    probe: PoolingProbe
     width: int
-    negative: int | None  # of two classes. Its weights stay zero, so that only the other is looked for
+    negative: int | None  # of two classes. Its weights stay zero, so that only the other class is looked for
 
-    def initial_weights(self, outputs: int) -> Weights:
-        """From zero, both probes start as a mean over tokens."""
-        query = {"query": torch.zeros(1, self.width)} if self.pooler.has_query else {}
-        return query | {"weight": torch.zeros(outputs, self.width), "bias": torch.zeros(outputs)}
+    def initial_weights(self, n_outputs: int) -> Weights:
+        """Return zeros, with which both probes start as a mean over tokens."""
+        query = {"query": torch.zeros(1, self.width)} if self.probe.has_query else {}
+        return query | {"weight": torch.zeros(n_outputs, self.width), "bias": torch.zeros(n_outputs)}
 
-    def projections(self, weights: Weights) -> torch.Tensor:
-        weight = weights["weight"]
+    def projection(self, weights: Weights) -> torch.Tensor:
+        """Return the `(projections, width)` matrix that each token is multiplied by: any query, then the read-outs."""
+        read_outs = weights["weight"]
         if self.negative is not None:
-            weight = weight * (torch.arange(2, device=weight.device) != self.negative)[:, None]
-        if not self.pooler.has_query:
-            return weight
+            is_learnt = torch.arange(2, device=read_outs.device) != self.negative
+            read_outs = read_outs * is_learnt[:, None]
+        if not self.probe.has_query:
+            return read_outs
         # The query is learnt as a correction to the positive class's read-out. Learnt freely it stays too soft to pick
         # a few tokens out of a text that is far longer than those of train.
-        tied = 0 if self.negative is None else _TIE * weight.sum(0)
-        return torch.cat([_QUERY_RATE * weights["query"] + tied, weight])
+        tied_part = 0 if self.negative is None else _READ_OUT_FACTOR * read_outs.sum(0)
+        query = _CORRECTION_FACTOR * weights["query"] + tied_part
+        return torch.cat([query, read_outs])
 
     def __call__(
-        self, weights: Weights, holding: Any, rows: torch.Tensor, members: torch.Tensor, training: bool
+        self, weights: Weights, buffer: Any, rows: torch.Tensor, members: torch.Tensor, training: bool
     ) -> torch.Tensor:
-        weight = self.projections({name: values[0, 0] for name, values in weights.items()})
-        tokens = holding.parts[0].take(rows.cpu().numpy())
-        if isinstance(holding, _LongText):
-            projected = holding.projected(weight)
+        """Return a batch's `(1, 1, rows, outputs)` scores."""
+        projection = self.projection({name: values[0, 0] for name, values in weights.items()})
+        tokens = buffer.parts[0].take(rows.cpu().numpy())
+        if isinstance(buffer, _LongText):
+            projected = buffer.project(projection)
         else:
-            projected = holding.values[0, tokens.members] @ weight.T
-        owners = torch.as_tensor(tokens.owners, device=weight.device)
-        return (self.pooler.pool(projected, owners, len(rows)) + weights["bias"][0, 0])[None, None]
+            projected = buffer.values[0, tokens.members] @ projection.T
+        example_of_token = torch.as_tensor(tokens.owners, device=projection.device)
+        scores = self.probe.pool(projected, example_of_token, len(rows)) + weights["bias"][0, 0]
+        return scores[None, None]
 
 
 @dataclass(frozen=True)
-class _LongText(Holding):
-    """Too long to hold. Its blocks are read for the forward pass, and again for the backward one."""
+class _LongText(Buffer):
+    """Stands in for the buffer of one text that is too long to hold in memory."""
 
-    blocks: tuple[Callable[[], torch.Tensor], ...] = ()
+    block_readers: tuple[Callable[[], torch.Tensor], ...] = ()  # each reads some `(tokens, width)` values
 
-    def projected(self, weight: torch.Tensor) -> torch.Tensor:
-        def project(read: Callable[[], torch.Tensor], weight: torch.Tensor) -> torch.Tensor:
-            return read() @ weight.T
+    def project(self, projection: torch.Tensor) -> torch.Tensor:
+        """Project every token. By gradient checkpointing, each block is freed and reread for the backward pass."""
 
-        return torch.cat([checkpoint(project, read, weight, use_reentrant=False) for read in self.blocks])
+        def project_block(read: Callable[[], torch.Tensor], projection: torch.Tensor) -> torch.Tensor:
+            return read() @ projection.T
+
+        by_block = [checkpoint(project_block, read, projection, use_reentrant=False) for read in self.block_readers]
+        return torch.cat(by_block)
 
 
-class _Sequences(Inputs):
-    """A holding has as many texts as fit by their tokens."""
+class _SequenceLoader(BatchLoader):
+    """A loader of whole texts, whose buffers are limited by their number of tokens."""
 
     def __init__(self, layer: LayerFeatures, subset: Subset, mean: torch.Tensor, scale: torch.Tensor) -> None:
-        super().__init__(self._read_texts, subset, inputs.BUFFER_BYTES // (4 * layer.vector_width), mean.device)
-        self.mean, self.scale, self._layer, self._sizes = mean, scale, layer, subset.parts[0].rows.sizes
-        if self._sizes.sum() <= self._holding_rows:
+        tokens_per_buffer = inputs.BUFFER_BYTES // (4 * layer.vector_width)
+        super().__init__(self._read_texts, subset, tokens_per_buffer, mean.device)
+        self.mean = mean
+        self.scale = scale
+        self._layer = layer
+        self._text_lengths = subset.parts[0].rows.sizes
+        if self._text_lengths.sum() <= self._buffer_rows:
             self._kept = self._read_texts(subset, self.device)
 
-    def _holdings(self, random: np.random.Generator | None) -> Iterator[np.ndarray]:
+    def _split_into_buffers(self, random: np.random.Generator | None) -> Iterator[np.ndarray]:
+        """Yield the sorted indices of as many texts as fit in a buffer, or of one text that is longer than that."""
         order = random.permutation(len(self)) if random else np.arange(len(self))
-        ends, first = np.append(0, np.cumsum(self._sizes[order])), 0
-        while first < len(order):
-            stop = max(first + 1, int(np.searchsorted(ends, ends[first] + self._holding_rows, "right")) - 1)
-            yield np.sort(order[first:stop])
-            first = stop
+        tokens_before = np.append(0, np.cumsum(self._text_lengths[order]))
+        start = 0
+        while start < len(order):
+            stop = int(np.searchsorted(tokens_before, tokens_before[start] + self._buffer_rows, "right")) - 1
+            stop = max(start + 1, stop)
+            yield np.sort(order[start:stop])
+            start = stop
 
-    def _standardised(self, holding: Holding) -> Holding:
-        return holding  # as it was read
+    def _standardise(self, buffer: Buffer) -> Buffer:
+        """Return the buffer as it is, since `_read_tokens` has already standardised it."""
+        return buffer
 
-    def _read_texts(self, subset: Subset, device: torch.device) -> Holding:
+    def _read_texts(self, subset: Subset, device: torch.device) -> Buffer:
+        """Read these texts' tokens into a buffer or, if there are too many, make a `_LongText` to read them later."""
         tokens = _tokens_of(subset)
         parts = (Groups(subset.parts[0].rows.offsets, np.arange(len(tokens))),)
-        if len(tokens) <= self._holding_rows:
-            return Holding(self._read_tokens(tokens)[None], parts)
-        pieces = (
-            partial(self._read_tokens, tokens.take(some)) for some in blocks(len(tokens), self._holding_rows // 2)
-        )
-        return _LongText(torch.zeros(0), parts, tuple(pieces))
+        if len(tokens) <= self._buffer_rows:
+            return Buffer(self._read_tokens(tokens)[None], parts)
+        token_blocks = blocks(len(tokens), self._buffer_rows // 2)
+        block_readers = tuple(partial(self._read_tokens, tokens.take(rows)) for rows in token_blocks)
+        return _LongText(torch.zeros(0), parts, block_readers)
 
     def _read_tokens(self, tokens: Subset) -> torch.Tensor:
+        """Return the standardised `(tokens, width)` values."""
         return read_parts([self._layer], tokens, self.device).values.sub_(self.mean).div_(self.scale)[0]
 
 
+def max_by_example(values: torch.Tensor, example_of_token: torch.Tensor, n_examples: int) -> torch.Tensor:
+    """Reduce `(tokens, columns)` values to `(examples, columns)`, by the maximum over each example's tokens."""
+    lowest = values.new_full((n_examples, values.shape[1]), -torch.inf)
+    return lowest.scatter_reduce(0, example_of_token[:, None].expand_as(values), values, "amax")
+
+
 def _tokens_of(subset: Subset) -> Subset:
+    """Return a subset in which each token of these examples is an example of its own."""
     return Subset.of_rows(subset.parts[0].rows.members, subset.store)
 
 
-def highest_of_each(values: torch.Tensor, owners: torch.Tensor, count: int) -> torch.Tensor:
-    start = values.new_full((count, values.shape[1]), -torch.inf)
-    return start.scatter_reduce(0, owners[:, None].expand_as(values), values, "amax")
+def _negative_class(target: Target) -> int | None:
+    """Return which of two classes is not the positive one, by default the first. Other targets have none."""
+    if target.kind != "class" or target.n_outputs != 2:
+        return None
+    return 0 if target.positive is None else 1 - target.positive

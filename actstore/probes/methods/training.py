@@ -1,17 +1,17 @@
-"""Trains many small networks as one. Every weight is `(members, targets, ...)`, and each network stops on its own.
+"""Trains many small PyTorch networks as one batched model, with Adam and early stopping.
 
-A member is a layer, a head of one, or a mix of layers. Targets are a task and its control. Networks share no weight,
-and all see the same batches from the same start, so a result does not depend on what is trained beside it.
+There is a network for each member and target. A member is one input: a layer, a head of one, or a mix of layers. The
+targets are a task and its control task. Every weight tensor is `(members, targets, ...)`. Networks share no weight,
+each stops on its own, and all see the same batches from the same start. So no result depends on what trains beside it.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,235 +19,313 @@ import torch
 from torch.nn import functional
 
 from actstore.messages import ActstoreError
-from actstore.probes.fitting.experiments.validation import NEGLIGIBLE, validation_score
+from actstore.probes.fitting.experiments.validation import NEGLIGIBLE_GAIN, validation_score
 from actstore.probes.fitting.problem import Prediction, Target, Work, predict_from_scores, real_targets
-from actstore.probes.methods.inputs import Inputs
+from actstore.probes.methods.inputs import BatchLoader
 from actstore.probes.settings import ProbeSettings
 
 Weights = dict[str, torch.Tensor]
-_VALIDATION_ROWS = 512
-_SETTLED = 0.01  # a smaller gain in mean loss or in the measure at the last check is convergence
-_one_at_a_time = threading.Lock()  # dropout draws from the process's one random stream
+_VALIDATION_BATCH_SIZE = 512
+_CONVERGED_GAIN = 0.01  # a network has converged if its last check gained less than this, in mean loss or in the metric
+_random_stream_lock = threading.Lock()  # dropout draws from the process's one random stream
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Hyperparameters:
+    """How a network is sized and trained. A check is one evaluation on the validation rows."""
+
     hidden: int
     batch_size: int | None  # None suits it to the number of rows
     learning_rate: float
     weight_decay: float
-    patience: int  # in checks on validation rows
+    patience: int  # stop after this many checks without improvement
     epochs: int
     standardise: bool
     max_steps: int | None = None
-    check_every: int | None = None  # in steps; None is once an epoch
+    check_every: int | None = None  # in steps. None is once an epoch
     decoupled_decay: bool = True  # AdamW, as opposed to Adam
-    mixing_speed: float = 10  # at the same rate as other weights, mixing weights would hardly move before stopping
+    # A factor on the learning rate of a scalar mix, whose weights would otherwise hardly move before training stops.
+    mixing_speed: float = 10
 
-    def with_settings(self, settings: ProbeSettings) -> Schedule:
+    def with_settings(self, settings: ProbeSettings) -> Hyperparameters:
+        """Return a copy in which every setting that the user gave overrides the field of the same name."""
         given = {field.name: getattr(settings, field.name, None) for field in fields(self)}
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
 
 class Network(Protocol):
-    def initial_weights(self, outputs: int) -> Weights:
-        """Of one network. Those whose names start with `mixing` are a mix's."""
+    """An architecture. It holds no weights, and runs the networks of all members and targets at once."""
+
+    def initial_weights(self, n_outputs: int) -> Weights:
+        """Return the weights of one network. Those whose names start with `mixing` belong to a scalar mix."""
 
     def __call__(
-        self, weights: Weights, holding: Any, rows: torch.Tensor, members: torch.Tensor, training: bool
+        self, weights: Weights, buffer: Any, rows: torch.Tensor, members: torch.Tensor, training: bool
     ) -> torch.Tensor:
-        """`(members, targets, rows, outputs)` scores."""
+        """Return the `(members, targets, rows, outputs)` scores of these rows of the buffer.
+
+        `members` are the numbers of those that are still training, and `weights` has only theirs.
+        """
 
 
 @dataclass(frozen=True)
-class Trained:
-    """One network at its best check."""
+class TrainedNetwork:
+    """One network, as it was at its best check."""
 
     member: int
-    target: int
-    weights: dict[str, np.ndarray]  # with `weight` and `bias` as its last layer, giving the target's own outputs
+    target: int  # an index into `Work.targets`
+    weights: dict[str, np.ndarray]  # `weight` and `bias` are its last layer, which gives the target's own outputs
     steps: int
-    converged: bool  # false if it ran out of steps while it was still gaining
+    converged: bool  # false if it ran out of steps while it was still improving
 
     @property
     def details(self) -> dict[str, float]:
+        """Return its columns for `scores.csv`."""
         return {"n_steps": self.steps, "converged": self.converged}
 
 
-def linear_weights(inputs: int, outputs: int, prefix: str = "") -> Weights:
-    return {prefix + name: weight.detach() for name, weight in torch.nn.Linear(inputs, outputs).named_parameters()}
+def linear_weights(n_inputs: int, n_outputs: int, prefix: str = "") -> Weights:
+    """Draw a `weight` and a `bias` as `torch.nn.Linear` does, and put `prefix` before their names."""
+    layer = torch.nn.Linear(n_inputs, n_outputs)
+    return {prefix + name: weight.detach() for name, weight in layer.named_parameters()}
 
 
-def train_all(
-    work: Work, network: Network, members: int, train: Inputs, validation: Inputs, schedule: Schedule
-) -> Iterator[Trained]:
-    """A batched model for each task with its control."""
+def train_networks(
+    work: Work,
+    network: Network,
+    n_members: int,
+    train: BatchLoader,
+    validation: BatchLoader,
+    hyperparameters: Hyperparameters,
+) -> Iterator[TrainedNetwork]:
+    """Train and yield a network for each member and target. Each task trains in one batched model with its control."""
     for real in real_targets(work.targets):
-        indices = [real, *(index for index, target in enumerate(work.targets) if target.control_of == real)]
-        by_measure = bool(work.settings.choose_by) or work.targets[real].measure not in ("accuracy", "r2")
-        labels = _Loss([work.targets[index] for index in indices], train.device, by_measure)
-        with _seeded(work.targets[real].seed, train.device):
-            training = _Training(network, members, labels, train, validation, schedule)
-            best, steps = training.run(work.targets[real].seed)
-        for member, position in np.ndindex(members, len(indices)):
-            weights = labels.in_own_units(
-                position, {name: values[member, position].cpu().numpy() for name, values in best.items()}
+        task = work.targets[real]
+        controls = [index for index, target in enumerate(work.targets) if target.control_of == real]
+        indices = [real, *controls]
+        stops_by_metric = bool(work.settings.choose_by) or task.measure not in ("accuracy", "r2")
+        loss = _Loss([work.targets[index] for index in indices], train.device, stops_by_metric)
+        with _seeded(task.seed, train.device):
+            trainer = _Trainer(network, n_members, loss, train, validation, hyperparameters)
+            best_weights, best_steps = trainer.run(task.seed)
+        for member, position in np.ndindex(n_members, len(indices)):
+            weights = {name: values[member, position].cpu().numpy() for name, values in best_weights.items()}
+            yield TrainedNetwork(
+                member=member,
+                target=indices[position],
+                weights=loss.restore_outputs(position, weights),
+                steps=int(best_steps[member, position]),
+                converged=bool(trainer.last_gain[member, position] < _CONVERGED_GAIN),
             )
-            converged = bool(training.last_gain[member, position] < _SETTLED)
-            yield Trained(member, indices[position], weights, int(steps[member, position]), converged)
 
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    with _one_at_a_time, torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    """Seed PyTorch and enable gradients, for one thread at a time. Restore the caller's random state afterwards."""
+    gpus = [device] if device.type == "cuda" else []
+    with _random_stream_lock, torch.random.fork_rng(gpus), torch.enable_grad():
         torch.manual_seed(seed)
         yield
 
 
 class _Loss:
-    def __init__(self, targets: Sequence[Target], device: torch.device, by_measure: bool) -> None:
-        self._targets, self._kind = targets, targets[0].kind
-        self._by_measure = by_measure and self._kind != "number"  # whose loss is its measure
-        self.count, self.outputs = len(targets), max(target.n_outputs for target in targets)
-        self._mean, self._scale = 0.0, 1.0
+    """The labels and the loss function of a task and its control task.
+
+    The loss is cross-entropy for classes, binary cross-entropy for sets, and squared error for standardised numbers.
+    """
+
+    def __init__(self, targets: Sequence[Target], device: torch.device, stops_by_metric: bool) -> None:
+        self._targets = targets
+        self._kind = targets[0].kind
+        self._stops_by_metric = stops_by_metric and self._kind != "number"  # squared error already ranks as R² does
+        self.n_targets = len(targets)
+        self.n_outputs = max(target.n_outputs for target in targets)
+        self._mean = 0.0
+        self._scale = 1.0
         if self._kind == "number":
-            self._mean, self._scale = float(targets[0].train.mean()), float(targets[0].train.std()) or 1.0
+            self._mean = float(targets[0].train.mean())
+            self._scale = float(targets[0].train.std()) or 1.0
+        self.train_labels = self._stack_labels([target.train for target in targets], device)
+        self.validation_labels = self._stack_labels([target.validation for target in targets], device)
 
-        def stacked(values: list[Any]) -> torch.Tensor:
-            if self._kind == "class":
-                return torch.as_tensor(np.stack(values), dtype=torch.int64, device=device)
-            scaled = (np.stack(values).reshape(len(values), -1, self.outputs) - self._mean) / self._scale
-            return torch.as_tensor(scaled, dtype=torch.float32, device=device)
-
-        self.train, self.validation = stacked([t.train for t in targets]), stacked([t.validation for t in targets])
-        absent = np.arange(self.outputs) >= np.array([[target.n_outputs] for target in targets])
-        self._absent = (
-            torch.as_tensor(np.where(absent, -1e4, 0), dtype=torch.float32, device=device)[:, None]
-            if absent.any()
-            else None
-        )
+        # A target with fewer classes than another has outputs to spare, which a very low logit rules out.
+        is_padding = np.arange(self.n_outputs) >= np.array([[target.n_outputs] for target in targets])
+        self._padding_logits = None
+        if is_padding.any():
+            logits = torch.as_tensor(np.where(is_padding, -1e4, 0), dtype=torch.float32, device=device)
+            self._padding_logits = logits[:, None]
 
     def summed_loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """`(members, targets)`. A class that train lacks counts for nothing."""
+        """Return the `(members, targets)` loss of `(members, targets, rows, outputs)` scores, summed over the rows.
+
+        A row whose class does not occur in train has the label -1, and adds nothing.
+        """
         labels = labels.expand(len(scores), *labels.shape)
-        if self._kind == "class":
-            scores = scores if self._absent is None else scores + self._absent
-            by_class = scores.mT.flatten(0, 1)  # as networks lay them out, and softmax is then vectorised over rows
-            losses = functional.cross_entropy(by_class, labels.flatten(0, 1), ignore_index=-1, reduction="none")
-            return losses.view(labels.shape).sum(2)
-        loss: Callable[..., torch.Tensor] = (
-            functional.mse_loss if self._kind == "number" else functional.binary_cross_entropy_with_logits
-        )
-        return loss(scores, labels, reduction="none").mean(3).sum(2)
+        if self._kind == "number":
+            return functional.mse_loss(scores, labels, reduction="none").mean(3).sum(2)
+        if self._kind == "set":
+            return functional.binary_cross_entropy_with_logits(scores, labels, reduction="none").mean(3).sum(2)
+        if self._padding_logits is not None:
+            scores = scores + self._padding_logits
+        by_class = scores.mT.flatten(0, 1)  # as networks lay them out, and softmax is then vectorised over rows
+        losses = functional.cross_entropy(by_class, labels.flatten(0, 1), ignore_index=-1, reduction="none")
+        return losses.view(labels.shape).sum(2)
 
-    def on_validation(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> np.ndarray:
-        """`(members, targets)`, from each batch's scores and rows, in order. Training stops where it is lowest."""
-        loss, parts = torch.zeros((), device=self.train.device), defaultdict(list)
+    def stopping_criterion(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> np.ndarray:
+        """Return the `(members, targets)` values that early stopping minimises.
+
+        That is the mean validation loss or, when stopping by the task's metric, minus that metric. `batches` has each
+        validation batch's scores and its examples' indices, in order.
+        """
+        total_loss = torch.zeros((), device=self.train_labels.device)
+        predictions = defaultdict(list)
         for scores, examples in batches:
-            loss = loss + self.summed_loss(scores, self.validation[:, examples])
-            for place in np.ndindex(*scores.shape[:2]) if self._by_measure else ():
-                target = self._targets[place[1]]
-                own = scores[place][:, : target.n_outputs].cpu().numpy()
-                parts[place].append(predict_from_scores(own, target.kind, target.positive))
-        losses = loss.cpu().numpy().astype(np.float64) / self.validation.shape[1]
-        for place, some in parts.items():  # the loss then only settles ties
-            losses[place] = (
-                NEGLIGIBLE * losses[place] - validation_score(self._targets[place[1]], Prediction.joined(some)).value
-            )
-        return losses
+            total_loss = total_loss + self.summed_loss(scores, self.validation_labels[:, examples])
+            if self._stops_by_metric:
+                for member, position in np.ndindex(*scores.shape[:2]):
+                    target = self._targets[position]
+                    own_scores = scores[member, position][:, : target.n_outputs].cpu().numpy()
+                    predictions[member, position].append(predict_from_scores(own_scores, target.kind, target.positive))
+        criterion = total_loss.cpu().numpy().astype(np.float64) / self.validation_labels.shape[1]
+        for (member, position), by_batch in predictions.items():
+            metric = validation_score(self._targets[position], Prediction.joined(by_batch)).value
+            criterion[member, position] = NEGLIGIBLE_GAIN * criterion[member, position] - metric  # the loss breaks ties
+        return criterion
 
-    def in_own_units(self, target: int, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        outputs = self._targets[target].n_outputs
-        weight, bias = (
-            weights["weight"][:outputs] * self._scale,
-            weights["bias"][:outputs].astype(np.float64) * self._scale,
-        )
-        return weights | {"weight": weight.astype(np.float32), "bias": bias + self._mean}
+    def restore_outputs(self, position: int, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Make one network's last layer give its target's own outputs: no padding, and numbers in their own units."""
+        n_outputs = self._targets[position].n_outputs
+        weight = weights["weight"][:n_outputs] * self._scale
+        bias = weights["bias"][:n_outputs].astype(np.float64) * self._scale + self._mean
+        return weights | {"weight": weight.astype(np.float32), "bias": bias}
+
+    def _stack_labels(self, labels: list[Any], device: torch.device) -> torch.Tensor:
+        """Return `(targets, rows)` class numbers, or `(targets, rows, outputs)` floats with numbers standardised."""
+        if self._kind == "class":
+            return torch.as_tensor(np.stack(labels), dtype=torch.int64, device=device)
+        scaled = (np.stack(labels).reshape(len(labels), -1, self.n_outputs) - self._mean) / self._scale
+        return torch.as_tensor(scaled, dtype=torch.float32, device=device)
 
 
-class _Training:
+class _Trainer:
+    """The training loop of one batched model. It keeps each network's weights from its best check.
+
+    A member leaves the batched model once the networks of all its targets have stopped.
+    """
+
     def __init__(
-        self, network: Network, members: int, labels: _Loss, train: Inputs, validation: Inputs, schedule: Schedule
+        self,
+        network: Network,
+        n_members: int,
+        loss: _Loss,
+        train: BatchLoader,
+        validation: BatchLoader,
+        hyperparameters: Hyperparameters,
     ) -> None:
-        self._network, self._labels, self._train, self._validation, self._schedule = (
-            network,
-            labels,
-            train,
-            validation,
-            schedule,
-        )
-        initial = network.initial_weights(labels.outputs)
-        self._best = {
-            name: weight.to(train.device).expand(members, labels.count, *weight.shape).clone()
-            for name, weight in initial.items()
+        self._network = network
+        self._loss = loss
+        self._train = train
+        self._validation = validation
+        self._hyperparameters = hyperparameters
+        shape = (n_members, loss.n_targets)
+        self._best_weights = {
+            name: weight.to(train.device).expand(*shape, *weight.shape).clone()
+            for name, weight in network.initial_weights(loss.n_outputs).items()
         }
-        self._best_loss = np.full((members, labels.count), np.inf)
-        self._best_step, self._waited = np.zeros_like(self._best_loss, int), np.zeros_like(self._best_loss, int)
-        self.last_gain = np.zeros_like(self._best_loss)
-        self._members = torch.arange(members, device=train.device)
-        self._start({name: weight.clone() for name, weight in self._best.items()})
+        self._best_criterion = np.full(shape, np.inf)
+        self._best_step = np.zeros(shape, int)
+        self._checks_since_best = np.zeros(shape, int)
+        self.last_gain = np.zeros(shape)  # how far the latest check improved on the best before it
+        self._active_members = torch.arange(n_members, device=train.device)
+        self._start_optimiser({name: weight.clone() for name, weight in self._best_weights.items()})
 
     def run(self, seed: int) -> tuple[Weights, np.ndarray]:
-        schedule, rows = self._schedule, len(self._train)
-        size = schedule.batch_size or int(np.clip(rows // 32, 16, 256))
-        steps, random = count(1), np.random.default_rng(seed)
-        step = checked = 0
-        for _ in range(schedule.epochs):
-            for holding, batch, examples in self._train.batches(size, random):
-                scores = self._network(self._weights, holding, batch, self._members, True)
-                (self._labels.summed_loss(scores, self._labels.train[:, examples]).sum() / len(batch)).backward()
-                self._optimiser.step()
-                self._optimiser.zero_grad()
-                step = next(steps)
-                is_due = step % schedule.check_every == 0 if schedule.check_every else False
-                if step == schedule.max_steps or (is_due and not self._check(checked := step)):
+        """Train until every network stops or the epochs or steps run out. Return the best weights and their steps."""
+        hyperparameters = self._hyperparameters
+        check_every = hyperparameters.check_every
+        batch_size = hyperparameters.batch_size or int(np.clip(len(self._train) // 32, 16, 256))
+        random = np.random.default_rng(seed)
+        step = 0
+        last_checked_step = 0
+        for _ in range(hyperparameters.epochs):
+            for buffer, rows, examples in self._train.batches(batch_size, random):
+                self._take_step(buffer, rows, examples)
+                step += 1
+                if check_every and step % check_every == 0:
+                    self._check(step)
+                    last_checked_step = step
+                if self._is_finished(step):
                     break
-            if step == schedule.max_steps or not len(self._members):
+            if not check_every:
+                self._check(step)
+                last_checked_step = step
+            if self._is_finished(step):
                 break
-            if not schedule.check_every and not self._check(checked := step):
-                break
-        if checked < step:
+        if last_checked_step < step:
             self._check(step)
-        if not np.isfinite(self._best_loss).all():
+        if not np.isfinite(self._best_criterion).all():
             raise ActstoreError("Training diverged. Lower --learning-rate, or leave standardising on.")
-        return self._best, self._best_step
+        return self._best_weights, self._best_step
 
-    def _start(self, weights: Weights) -> None:
-        schedule = self._schedule
+    def _is_finished(self, step: int) -> bool:
+        return step == self._hyperparameters.max_steps or not len(self._active_members)
+
+    def _take_step(self, buffer: Any, rows: torch.Tensor, examples: torch.Tensor) -> None:
+        """Update the weights on one batch, which is `rows` of the buffer and `examples` of the training set."""
+        scores = self._network(self._weights, buffer, rows, self._active_members, True)
+        losses = self._loss.summed_loss(scores, self._loss.train_labels[:, examples])
+        (losses.sum() / len(rows)).backward()
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+
+    def _start_optimiser(self, weights: Weights) -> None:
+        """Make these the weights that are trained, with a new optimiser."""
+        hyperparameters = self._hyperparameters
         self._weights = {name: weight.requires_grad_() for name, weight in weights.items()}
-        groups = [
-            {
-                "params": [weight],
-                **({"lr": schedule.learning_rate * schedule.mixing_speed} if name.startswith("mixing") else {}),
-            }
-            for name, weight in self._weights.items()
-        ]
-        kind = torch.optim.AdamW if schedule.decoupled_decay else torch.optim.Adam
-        self._optimiser = kind(groups, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True)
+        groups = []
+        for name, weight in self._weights.items():
+            group: dict[str, Any] = {"params": [weight]}
+            if name.startswith("mixing"):
+                group["lr"] = hyperparameters.learning_rate * hyperparameters.mixing_speed
+            groups.append(group)
+        optimiser_class = torch.optim.AdamW if hyperparameters.decoupled_decay else torch.optim.Adam
+        self._optimiser = optimiser_class(
+            groups, hyperparameters.learning_rate, weight_decay=hyperparameters.weight_decay, fused=True
+        )
 
     @torch.no_grad()
-    def _check(self, step: int) -> bool:
-        """Keep what has improved, drop members that have stopped, and tell whether any are left."""
-        losses = self._labels.on_validation(
-            (self._network(self._weights, holding, batch, self._members, False), examples)
-            for holding, batch, examples in self._validation.batches(_VALIDATION_ROWS)
+    def _check(self, step: int) -> None:
+        """Evaluate on the validation rows, keep the weights that have improved, and drop members that have stopped."""
+        criterion = self._loss.stopping_criterion(
+            (self._network(self._weights, buffer, rows, self._active_members, False), examples)
+            for buffer, rows, examples in self._validation.batches(_VALIDATION_BATCH_SIZE)
         )
-        members = self._members.cpu().numpy()
-        going = self._waited[members] < self._schedule.patience
-        running, targets = np.nonzero(going & (losses < self._best_loss[members]))
-        self.last_gain[members] = np.where(going, self._best_loss[members] - losses, 0)
-        self._waited[members] += going
-        improved = members[running], targets
-        self._waited[improved], self._best_loss[improved], self._best_step[improved] = 0, losses[running, targets], step
+        patience = self._hyperparameters.patience
+        members = self._active_members.cpu().numpy()
+        is_training = self._checks_since_best[members] < patience
+        self.last_gain[members] = np.where(is_training, self._best_criterion[members] - criterion, 0)
+        self._checks_since_best[members] += is_training.astype(int)
+
+        # `criterion` and the live weights have only the active members, while the records of the best have all.
+        active_index, target = np.nonzero(is_training & (criterion < self._best_criterion[members]))
+        improved = (members[active_index], target)
+        self._checks_since_best[improved] = 0
+        self._best_criterion[improved] = criterion[active_index, target]
+        self._best_step[improved] = step
         for name, weight in self._weights.items():
-            self._best[name][improved] = weight[running, targets]
-        left = np.flatnonzero((self._waited[members] < self._schedule.patience).any(axis=1))
-        if len(left) < len(members):
-            states = [self._optimiser.state[weight] for weight in self._weights.values()]
-            self._members = self._members[left]
-            self._start({name: weight.detach()[left] for name, weight in self._weights.items()})
-            for weight, state in zip(self._weights.values(), states, strict=True):
-                self._optimiser.state[weight] = {
-                    name: value[left] if value.ndim else value for name, value in state.items()
-                }
-        return bool(len(left))
+            self._best_weights[name][improved] = weight[active_index, target]
+
+        still_training = np.flatnonzero((self._checks_since_best[members] < patience).any(axis=1))
+        if len(still_training) < len(members):
+            self._keep_members(still_training)
+
+    def _keep_members(self, kept: np.ndarray) -> None:
+        """Cut the weights and the optimiser's state down to the active members at these positions."""
+        states = [self._optimiser.state[weight] for weight in self._weights.values()]
+        self._active_members = self._active_members[kept]
+        self._start_optimiser({name: weight.detach()[kept] for name, weight in self._weights.items()})
+        for weight, state in zip(self._weights.values(), states, strict=True):
+            # The step count is a scalar, and all else is shaped like the weight.
+            self._optimiser.state[weight] = {
+                name: value[kept] if value.ndim else value for name, value in state.items()
+            }

@@ -1,1 +1,1 @@
-"""A saved probe at work: on arrays, and on a corpus's examples."""
+"""Runs a saved probe: on arrays of activations (`arrays.py`), and on a corpus's examples (`tables.py`)."""

@@ -1,6 +1,7 @@
-"""Runs a saved probe over the last axis of any array, lazy or not."""
+"""Runs a saved probe over the last axis of a NumPy, Dask or xarray array, for `SavedProbe.apply`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,50 +11,71 @@ from actstore.messages import ActstoreError, notify
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.records import ProbeRecord
 
+ScoreRows = Callable[[np.ndarray], np.ndarray]  # from `(rows, dim)` values to `(rows,)` or `(rows, labels)` scores
 
-def apply_to_array(
-    about: ProbeRecord, width: int | None, score: Callable[[np.ndarray], np.ndarray], values: Any
-) -> Any:
+
+def apply_to_array(record: ProbeRecord, width: int | None, score: ScoreRows, values: Any) -> Any:
+    """Score each vector of a `(..., dim)` array, and return the same kind of array. A Dask array stays lazy.
+
+    The last axis is dropped or, for a probe with a score for each label, runs over the labels. `width` is the `dim`
+    that the probe takes, if that is known.
+    """
     import dask.array as da
     import xarray as xr
 
-    about.require_one_vector()
-    if PROBES[about.probe].mixes_layers:
-        raise ActstoreError(f"{about.probe} reads several layers at once. Give its store to `score`.")
-    labels = [] if about.has_one_score else [len(about.labels)]
+    record.require_one_vector()
+    if PROBES[record.probe].mixes_layers:
+        raise ActstoreError(f"{record.probe} reads several layers at once. Give its store to `score`.")
     if isinstance(values, xr.DataArray):
-        _mention_other_site(about, values)
-        values = values.transpose(..., "dim") if "dim" in values.dims else values
-        coordinates = {name: c.variable for name, c in values.coords.items() if values.dims[-1] not in c.dims}
-        coordinates |= {"class": about.labels} if labels else {}
-        dims = [*values.dims[:-1], *(["class"] if labels else [])]
-        return xr.DataArray(apply_to_array(about, width, score, values.data), coordinates, dims, name="score")
+        return _apply_to_data_array(record, width, score, values)
     if not isinstance(values, da.Array):
         values = on_host(values)
     if not values.ndim or width not in (None, values.shape[-1]):
-        heads = f" Select heads={about.head!r}." if about.head else ""
+        heads = f" Select heads={record.head!r}." if record.head else ""
         raise ActstoreError(
             f"This probe takes vectors of width {width:,}, not an array of shape {values.shape}.{heads}"
         )
 
-    def of_block(block: np.ndarray) -> np.ndarray:
-        rows = np.asarray(block, np.float32).reshape(-1, block.shape[-1])
-        scores, has_values = np.full((len(rows), *labels), np.nan), ~np.isnan(rows).any(axis=1)
-        if has_values.any():
-            scores[has_values] = score(rows if has_values.all() else rows[has_values])
-        return scores.reshape((*block.shape[:-1], *labels))
-
+    label_axis = () if record.has_one_score else (len(record.labels),)
     if not isinstance(values, da.Array):
-        return of_block(values)
+        return _score_block(score, label_axis, values)
     values = values.rechunk({-1: -1})
-    shape = {"chunks": (*values.chunks[:-1], tuple(labels))} if labels else {"drop_axis": values.ndim - 1}
-    return values.map_blocks(of_block, meta=np.zeros(0), dtype=float, **shape)
+    layout = {"chunks": (*values.chunks[:-1], label_axis)} if label_axis else {"drop_axis": values.ndim - 1}
+    return values.map_blocks(partial(_score_block, score, label_axis), meta=np.zeros(0), dtype=float, **layout)
 
 
-def _mention_other_site(about: ProbeRecord, selection: Any) -> None:
-    given = {name: np.ravel(selection[name]).tolist() for name in ("model", "layer") if name in selection.coords}
-    given |= {"component": [selection.attrs["component"]]} if "component" in selection.attrs else {}
-    for name, values in given.items():
-        own = getattr(about, name)
-        if others := [value for value in values if value != own]:
-            notify(f"Warning: this probe was fitted on the {name} {own}, and is applied to {others[0]}.")
+def _apply_to_data_array(record: ProbeRecord, width: int | None, score: ScoreRows, values: Any) -> Any:
+    """Score an xarray `DataArray` along `dim`, or else its last dimension, and keep the coordinates of the others."""
+    import xarray as xr
+
+    _warn_of_other_site(record, values)
+    if "dim" in values.dims:
+        values = values.transpose(..., "dim")
+    dims = list(values.dims[:-1])
+    coordinates = {name: coord.variable for name, coord in values.coords.items() if values.dims[-1] not in coord.dims}
+    if not record.has_one_score:
+        dims.append("class")
+        coordinates["class"] = record.labels
+    return xr.DataArray(apply_to_array(record, width, score, values.data), coordinates, dims, name="score")
+
+
+def _score_block(score: ScoreRows, label_axis: tuple[int, ...], block: np.ndarray) -> np.ndarray:
+    """Score a `(..., dim)` NumPy array, with `label_axis` in place of its last axis. A vector with a NaN scores NaN."""
+    rows = np.asarray(block, np.float32).reshape(-1, block.shape[-1])
+    scores = np.full((len(rows), *label_axis), np.nan)
+    has_values = ~np.isnan(rows).any(axis=1)
+    if has_values.any():
+        scores[has_values] = score(rows if has_values.all() else rows[has_values])
+    return scores.reshape((*block.shape[:-1], *label_axis))
+
+
+def _warn_of_other_site(record: ProbeRecord, selection: Any) -> None:
+    """Warn if a `DataArray` says that it is of another model, layer or component than the probe was fitted on."""
+    selected = {name: np.ravel(selection[name]).tolist() for name in ("model", "layer") if name in selection.coords}
+    if "component" in selection.attrs:
+        selected["component"] = [selection.attrs["component"]]
+    for name, values in selected.items():
+        fitted_on = getattr(record, name)
+        others = [value for value in values if value != fitted_on]
+        if others:
+            notify(f"Warning: this probe was fitted on the {name} {fitted_on}, and is applied to {others[0]}.")

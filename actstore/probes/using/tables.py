@@ -1,4 +1,4 @@
-"""Which examples of a corpus a saved probe scores, in what unit, and the table that this gives."""
+"""Scores a corpus with a saved probe: it picks the examples and the unit, and makes the table that `score` returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from actstore.corpus.tables import (
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.text_parts import TextParts
-from actstore.probes.fitting.evaluation.aggregating import of_texts
+from actstore.probes.fitting.evaluation.aggregating import aggregate_prediction
 from actstore.probes.fitting.problem import Prediction
 from actstore.probes.records import ProbeRecord
 from actstore.probes.settings import AGGREGATES
@@ -33,21 +33,22 @@ from actstore.tasks.catalogue import available_tasks, find_task
 from actstore.tasks.examples import Examples
 from actstore.tasks.labels import spell_labels
 
-_OF_MESSAGES: dict[str, Any] = {"role": "", "turn": -1, GENERATED: False}  # with the value of a word without a token
+# The token columns about chat messages, each with the value that it has for a word without a token.
+_MESSAGE_COLUMNS: dict[str, Any] = {"role": "", "turn": -1, GENERATED: False}
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """`about` is the probe's record."""
+    """How one call uses a saved probe: the probe's record, and the user's `--unit`, `--aggregate` and `--where`."""
 
-    about: ProbeRecord
+    record: ProbeRecord
     asked_unit: str | None = None
     asked_aggregate: str | None = None
     where: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.asked_unit or self.asked_aggregate) and self.about.shape not in ("word", "text"):
-            raise ActstoreError(f"This probe scores {self.about.shape}s, so it takes no --unit or --aggregate.")
+        if (self.asked_unit or self.asked_aggregate) and self.record.shape not in ("word", "text"):
+            raise ActstoreError(f"This probe scores {self.record.shape}s, so it takes no --unit or --aggregate.")
         require_choice("unit", self.asked_unit or "text", UNITS)
         require_choice("aggregate", self.asked_aggregate or "mean", AGGREGATES)
         if self.asked_aggregate and self.unit != "text":
@@ -55,36 +56,47 @@ class Scoring:
 
     @property
     def unit(self) -> str:
-        return self.asked_unit or ("text" if self.asked_aggregate else self.about.shape)
+        """Return what each row of the table is about. By default, that is the shape of the probe's own examples."""
+        if self.asked_unit:
+            return self.asked_unit
+        return "text" if self.asked_aggregate else self.record.shape
 
     @property
     def aggregate(self) -> str | None:
-        return (self.asked_aggregate or self.about.aggregate) if self.unit == "text" else None
+        """Return how the scores of subwords or words combine into a text's score, or None if they are not combined."""
+        if self.unit != "text":
+            return None
+        return self.asked_aggregate or self.record.aggregate
 
     @property
     def threshold(self) -> float | None:
-        """Only one that was set on scores of this very kind."""
-        if self.unit == self.about.shape and self.aggregate == self.about.aggregate:
-            return self.about.threshold
-        return self.about.thresholds.get(self.aggregate or self.unit)
+        """Return the probe's threshold for scores of exactly this unit and aggregate, if one was calibrated."""
+        if self.unit == self.record.shape and self.aggregate == self.record.aggregate:
+            return self.record.threshold
+        return self.record.thresholds.get(self.aggregate or self.unit)
 
     def examples_in(self, corpus: Corpus) -> Examples:
-        """Subwords are found through their texts. Words take their text's label, where the task is about texts."""
-        task = self.about.task.removesuffix(":regression").removesuffix(":class")
+        """Return the examples to score: the corpus's own for the probe's task, its target spans, or every word or text.
+
+        For `--unit subword`, they are the texts that the subwords are in. If the task labels texts, words take the
+        label of their text.
+        """
+        task = self.record.task.removesuffix(":regression").removesuffix(":class")
         shape = "text" if self.unit == "subword" else self.unit
         labelled = find_task(corpus, task).build() if task in available_tasks(corpus) else None
         wants_every_word = shape == "word" and task in ("lemma", "inflection") and self.asked_unit
         if labelled and labelled.shape == shape and not wants_every_word:
             return labelled
+
         targets = corpus.spans.get(TARGET_WORDS if shape == "word" else TARGET_SPANS)
         if shape == "word" and targets is not None:
             words, _ = corpus.words_in(targets["text"], targets["start"], targets["end"])
             return Examples.of_words(corpus, words, repeated("", len(words)))
         if shape in ("word", "text"):
-            every = Examples.of_every(corpus, shape, "")
-            return (
-                replace(every, labels=labelled.labels[every.text]) if labelled and labelled.shape == "text" else every
-            )
+            examples = Examples.of_every(corpus, shape, "")
+            if labelled and labelled.shape == "text":
+                return replace(examples, labels=labelled.labels[examples.text])
+            return examples
         if targets is None or ("start2" in targets) != (shape == "pair"):
             columns = "start and end" if shape == "span" else "start, end, start2 and end2"
             raise ActstoreError(
@@ -95,30 +107,38 @@ class Scoring:
     def table(
         self, tables: Tables, plan: ModelPlan, examples: Examples, predict: Callable[[Subset], Prediction]
     ) -> pd.DataFrame:
-        """A row per example that passes the filters, with no prediction where it has no token."""
-        about = self.about
-        # Examples without a label are scored too, so the labels travel as row numbers.
+        """Return a row for each example that passes the filters or, for `--unit subword`, for each of its subwords.
+
+        `predict` runs the probe on stored rows. An example that has no token gets a row without a prediction.
+        """
+        record = self.record
+        # A sample leaves out examples without a label. These are scored too, so their indices stand in for labels.
         numbered = replace(examples, labels=np.arange(len(examples)))
-        sample = Sample.of(about.task, numbered, tables, plan, self._filter_for(tables, plan, examples))
-        kept, rows = examples.take(sample.examples.labels), self._rows(sample, tables, plan)
-        if not len(usable := np.flatnonzero(rows.has_rows)):
+        sample = Sample.of(record.task, numbered, tables, plan, self._filter(tables, plan, examples))
+        kept = examples.take(sample.examples.labels)
+        rows = self._find_rows(sample, tables, plan)
+        scored = np.flatnonzero(rows.has_rows)  # the table's rows that get a prediction
+        if not len(scored):
             raise ActstoreError("Nothing in the data has a token that passes this probe's filter.")
-        rows = rows.take(usable)
-        prediction = predict(rows if isinstance(rows, Subset) else rows.subset)
-        if isinstance(rows, TextParts) and self.aggregate:
-            prediction = self._of_texts(prediction, rows.items.sizes, self.aggregate)
-        if isinstance(rows, TextParts) and not self.aggregate:
-            kept, usable = kept.take(usable[rows.items.owners]), np.arange(len(rows.subset))
-            table = _of_tokens(tables.corpus(), tables.table(plan, "tokens"), rows.items.members)
+        rows = rows.take(scored)
+
+        if isinstance(rows, Subset):
+            prediction = predict(rows)
+            table = _describe_examples(kept, tables, plan)
+        elif self.aggregate:
+            prediction = self._aggregate_prediction(predict(rows.subset), rows.items.sizes, self.aggregate)
+            table = _describe_examples(kept, tables, plan)
         else:
-            table = _of_examples(kept, tables, plan)
-        spelt = spell_labels(about.kind, about.labels, prediction.predicted)
-        table["predicted"], table["score"] = (
-            pd.Series(np.asarray(spelt, object), usable),
-            pd.Series(prediction.score, usable),
-        )
+            prediction = predict(rows.subset)
+            table = _describe_tokens(tables.corpus(), tables.table(plan, "tokens"), rows.items.members)
+            kept = kept.take(scored[rows.items.owners])  # each subword's text
+            scored = np.arange(len(rows.subset))
+
+        predicted_names = spell_labels(record.kind, record.labels, prediction.predicted)
+        table["predicted"] = pd.Series(np.asarray(predicted_names, object), index=scored)
+        table["score"] = pd.Series(prediction.score, index=scored)
         if self.threshold is not None:
-            table["flagged"] = pd.Series(prediction.score > self.threshold, usable, "boolean")
+            table["flagged"] = pd.Series(prediction.score > self.threshold, index=scored, dtype="boolean")
         if kept.is_labelled.any():
             table["label"] = np.asarray(as_strings(kept.labels), object)
         if TOKEN_IDS in kept.corpus.spans:
@@ -126,71 +146,98 @@ class Scoring:
         self._explain_flags(table)
         return table
 
-    def _rows(self, sample: Sample, tables: Tables, plan: ModelPlan) -> Subset | TextParts:
-        about = self.about
-        if self.unit != "subword" and not self.aggregate:
-            return sample.rows_in(tables, plan, about.pool)
-        own = about.unit or ("word" if about.shape == "word" else "subword")
-        return TextParts.of(sample, tables, plan, own if self.aggregate else "subword", about.pool[0])
+    def _find_rows(self, sample: Sample, tables: Tables, plan: ModelPlan) -> Subset | TextParts:
+        """Return the stored rows to run the probe on: one pooled row for each example, or its subwords or words."""
+        record = self.record
+        if self.aggregate:
+            fitted_unit = record.unit or ("word" if record.shape == "word" else "subword")
+            return TextParts.of(sample, tables, plan, fitted_unit, record.pool[0])
+        if self.unit == "subword":
+            return TextParts.of(sample, tables, plan, "subword", record.pool[0])
+        return sample.rows_in(tables, plan, record.pool)
 
-    def _of_texts(self, parts: Prediction, sizes: np.ndarray, how: str) -> Prediction:
-        about = self.about
-        cutoff = about.cutoffs.get(how, 0.0) if len(about.labels) == 2 else None
-        return of_texts(parts, sizes, how, about.window, about.positive_index, cutoff)
+    def _aggregate_prediction(self, parts: Prediction, sizes: np.ndarray, how: str) -> Prediction:
+        """Combine the predictions for each text's `sizes` subwords or words, with the probe's own window and cutoff."""
+        record = self.record
+        cutoff = record.cutoffs.get(how, 0.0) if len(record.labels) == 2 else None
+        return aggregate_prediction(parts, sizes, how, record.window, record.positive_index, cutoff)
 
     def _explain_flags(self, table: pd.DataFrame) -> None:
-        about = self.about
-        if about.positive is None:
+        """Tell the user why the table has no `flagged` column, or why that disagrees with `predicted`."""
+        record = self.record
+        if record.positive is None:
             return
         if self.threshold is None:
-            scores = f"the {self.aggregate} of tokens' scores" if self.aggregate else f"{self.unit}s"
-            unit = (about.unit or "subword") if self.aggregate else self.unit
-            flags = "--fpr 0.01" if unit == about.shape else f"--unit {unit} --fpr 0.01"
-            remedy = f"Probe with {flags} to get one." if unit == about.shape or about.shape == "text" else ""
-            notify(f"No threshold was calibrated for {scores}, so nothing is flagged. {remedy}".strip())
-        elif differing := (table["flagged"] != (table["predicted"] == about.positive)).sum():
+            notify(self._no_threshold_message())
+            return
+        n_differing = (table["flagged"] != (table["predicted"] == record.positive)).sum()
+        if n_differing:
             notify(
-                f"predicted and flagged differ in {differing:,} rows. predicted is the likelier label, while flagged "
+                f"predicted and flagged differ in {n_differing:,} rows. predicted is the likelier label, while flagged "
                 f"is a score above {self.threshold:.3g}, which was set to keep false positives at --fpr."
             )
 
-    def _filter_for(self, source: Tables, plan: ModelPlan, examples: Examples) -> str | None:
-        """A filter that chose examples is dropped where the data lacks its columns. One that chose tokens is not."""
-        columns = Columns(source.corpus(), source.table(plan, "tokens"), "word", examples.columns)
-        kept = [self.where]
-        for own in self.about.example_filters if self.where is None else ():
-            try:
-                columns.levels(parse_where(own))
-                kept.append(own)
-                notify(f"Scoring only where {own}, as in training. --where '' scores everything.")
-            except ActstoreError:
-                notify(f"The probe was fitted only where {own}. This data lacks those columns, so all of it is scored.")
-        where = parse_where(*kept, *self.about.token_filters)
-        if (
-            where
-            and GENERATED in where.names
-            and GENERATED not in {*source.table(plan, "tokens"), *source.corpus().texts}
-        ):
+    def _no_threshold_message(self) -> str:
+        """Say that these scores have no threshold and, if probing again could give them one, with which flags."""
+        if self.aggregate:
+            scores = f"the {self.aggregate} of tokens' scores"
+            unit = self.record.unit or "subword"
+        else:
+            scores = f"{self.unit}s"
+            unit = self.unit
+        message = f"No threshold was calibrated for {scores}, so nothing is flagged."
+        if unit == self.record.shape:
+            return f"{message} Probe with --fpr 0.01 to get one."
+        if self.record.shape == "text":
+            return f"{message} Probe with --unit {unit} --fpr 0.01 to get one."
+        return message
+
+    def _filter(self, tables: Tables, plan: ModelPlan, examples: Examples) -> str | None:
+        """Combine `--where` with the filters that the probe was fitted with, into one expression.
+
+        The probe's filters on examples give way to `--where`, and are dropped if the data lacks their columns. Its
+        filters on tokens always apply.
+        """
+        tokens = tables.table(plan, "tokens")
+        columns = Columns(tables.corpus(), tokens, "word", examples.columns)
+        filters = [self.where]
+        if self.where is None:
+            for fitted in self.record.example_filters:
+                try:
+                    columns.levels(parse_where(fitted))  # raises an error if a column is missing
+                except ActstoreError:
+                    notify(
+                        f"The probe was fitted only where {fitted}. "
+                        "This data lacks those columns, so all of it is scored."
+                    )
+                else:
+                    filters.append(fitted)
+                    notify(f"Scoring only where {fitted}, as in training. --where '' scores everything.")
+        where = parse_where(*filters, *self.record.token_filters)
+        if not where:
+            return None
+        if GENERATED in where.names and GENERATED not in {*tokens, *tables.corpus().texts}:
             raise ActstoreError("This probe reads generated tokens. Give a store from `generate`, or token ids.")
-        return str(where) if where else None
+        return str(where)
 
 
-def _of_examples(examples: Examples, tables: Tables, plan: ModelPlan) -> pd.DataFrame:
+def _describe_examples(examples: Examples, tables: Tables, plan: ModelPlan) -> pd.DataFrame:
+    """Return each example's text, offsets and form. A word also gets the message columns of its last token."""
     columns: dict[str, Any] = {"text": examples.text, **examples.offsets}
     columns["form"] = np.asarray(examples.forms(), object)
     if examples.shape == "word":
-        tokens, words = tables.table(plan, "tokens"), tables.table(plan, "words").iloc[examples.parts[0].words]
-        has_token, last = (words["first_token"] < words["stop_token"]).to_numpy(), words["stop_token"].to_numpy() - 1
-        for name, blank in _OF_MESSAGES.items():
+        tokens = tables.table(plan, "tokens")
+        words = tables.table(plan, "words").iloc[examples.parts[0].words]
+        has_token = (words["first_token"] < words["stop_token"]).to_numpy()
+        last_token = words["stop_token"].to_numpy() - 1
+        for name, blank in _MESSAGE_COLUMNS.items():
             if name in tokens:
-                columns[name] = np.where(has_token, np.asarray(tokens[name])[last], blank)
+                columns[name] = np.where(has_token, np.asarray(tokens[name])[last_token], blank)
     return pd.DataFrame(columns)
 
 
-def _of_tokens(corpus: Corpus, tokens: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
-    columns = {
-        name: np.asarray(tokens[name])[rows]
-        for name in ("text", "position", "start", "end", *_OF_MESSAGES)
-        if name in tokens
-    }
+def _describe_tokens(corpus: Corpus, tokens: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
+    """Return the text, position, offsets, message columns and string of these rows of the token table."""
+    names = ("text", "position", "start", "end", *_MESSAGE_COLUMNS)
+    columns = {name: np.asarray(tokens[name])[rows] for name in names if name in tokens}
     return pd.DataFrame({**columns, "form": token_strings(corpus, tokens, rows)})

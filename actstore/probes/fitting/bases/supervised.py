@@ -1,4 +1,4 @@
-"""The base of analyses that train on a task's labels: a result for each site, task, probe, seed and layer."""
+"""The base class of analyses that train on a task's labels: probing, steering and erasure."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,46 +22,56 @@ from actstore.results.folder import ResultsFolder
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """One experiment at one site, over its layers."""
+    """One experiment at one site. Its results, one for each layer, make one line in a plot of score against layer."""
 
     site: Site
     experiment: Experiment
 
 
 class SupervisedAnalysis(Analysis[Curve]):
+    """An analysis with a result for each site, task, probe, seed and layer."""
+
     settings_type: ClassVar[type[ProbeSettings]]
     settings: ProbeSettings
 
     def __init__(self, source: StoreSource, settings: ProbeSettings) -> None:
-        self.settings, self.stores = settings, Stores.of(source, settings)
+        self.settings = settings
+        self.stores = Stores.of(source, settings)
         self.sources = [source, *(other.source for other in self.stores.others)]
 
     def plan_results(
         self, tasks: Sequence[str], probes: Sequence[Probe], *, name_probe: bool
     ) -> Iterator[PlannedResult[Curve]]:
-        stores, source = self.stores, self.stores.probed
-        others = {other.name: other.source for other in stores.others}
-        maker = CacheKeyMaker(self.name, source, self.settings, stores.spelt_out(), others)
-        for site, experiment in plan_experiments(
-            stores, choose_sites(source, self.settings), tasks, probes, self.settings
-        ):
-            design, probe, curve = experiment.design, experiment.probe, Curve(site, experiment)
-            task, copies = design.data.task.name, stores.matching_plans(site.plan)
-            named: dict[str, Any] = {"probe": probe.name} if name_probe else {}
-            places = [{**place, **named, "seed": design.seed} for place in site.places(source, task)]
-            rows_used = {f"{site.plan.label} {task} {probe.name} {design.seed}": experiment.digest}
+        """Plan a result for each site, task, seed, probe and layer. `name_probe` gives its rows a `probe` column."""
+        stores = self.stores
+        source = stores.probed
+        other_stores = {other.name: other.source for other in stores.others}
+        key_maker = CacheKeyMaker(self.name, source, self.settings, stores.spelt_out(), other_stores)
+        sites = choose_sites(source, self.settings)
+        for site, experiment in plan_experiments(stores, sites, tasks, probes, self.settings):
+            curve = Curve(site, experiment)
+            design = experiment.design
+            probe = experiment.probe
+            task = design.data.task.name
+            copies = stores.matching_plans(site.plan)
+            probe_column: dict[str, Any] = {"probe": probe.name} if name_probe else {}
+            places = [{**place, **probe_column, "seed": design.seed} for place in site.places(source, task)]
+            row_digests = {f"{site.plan.label} {task} {probe.name} {design.seed}": experiment.digest}
             for layer in site.layers:
                 layers = site.layers_up_to(layer) if probe.mixes_layers else [layer]
-                grounds = maker.grounds([LayersRead(site, copies, layers)], task, design.data.digest, rows_used)
-                if probe.identity:  # two estimators can be spelt alike, and one is not the other changed
-                    question = replace(grounds.question, parts={f"estimator {probe.name}": probe.identity[0]})
-                    grounds = replace(grounds, question=question)
-                yield PlannedResult([{**place, "layer": layer} for place in places], grounds, curve, probe.library)
+                cache_key = key_maker.grounds([LayersRead(site, copies, layers)], task, design.data.digest, row_digests)
+                if probe.identity:
+                    # Two estimators can have the same name, and one must not pass for an update of the other.
+                    question = replace(cache_key.question, parts={f"estimator {probe.name}": probe.identity[0]})
+                    cache_key = replace(cache_key, question=question)
+                yield PlannedResult([{**place, "layer": layer} for place in places], cache_key, curve, probe.library)
 
-    def prepare(self, folder: ResultsFolder, wanted: Sequence[PlannedResult[Curve]]) -> None:
-        """Warns of leaks, for an analysis that has no audit."""
-        for design in dict.fromkeys(result.subject.experiment.design for result in wanted):
-            for what, leak in find_leaks(design, next(iter(design.folds[0].tests))).items():
+    def prepare(self, folder: ResultsFolder, planned: Sequence[PlannedResult[Curve]]) -> None:
+        """Warn of data that is both in train and in the first test set. An analysis with an audit overrides this."""
+        designs = dict.fromkeys(result.subject.experiment.design for result in planned)
+        for design in designs:
+            first_test = next(iter(design.folds[0].tests))
+            for what, leak in find_leaks(design, first_test).items():
                 if leak.distinct and self.settings.split_by != "example":
                     notify(f"Warning: {leak.distinct:,} identical {what} are both trained on and in test.")
 
@@ -74,15 +84,29 @@ class SupervisedAnalysis(Analysis[Curve]):
         cluster: Cluster,
         spread: int = 1,
     ) -> Work:
-        site, copies = curve.site, self.stores.matching_plans(curve.site.plan)
-        below = site.features(copies, site.layers_up_to(max(layers))) if curve.experiment.probe.mixes_layers else []
-        settings, features = self.settings.for_workers(), site.features(copies, layers)
-        return Work(subsets, targets, features, below, settings, cluster.gpu, spread, cluster.n_workers, site.depth)
+        """Open these layers of the curve's site, and bundle them with all else that a job needs to fit `targets`."""
+        site = curve.site
+        copies = self.stores.matching_plans(site.plan)
+        below = []
+        if curve.experiment.probe.mixes_layers:
+            below = site.features(copies, site.layers_up_to(max(layers)))
+        return Work(
+            subsets=subsets,
+            targets=targets,
+            layers=site.features(copies, layers),
+            below=below,
+            settings=self.settings.for_workers(),
+            gpu=cluster.gpu,
+            spread=spread,
+            n_workers=cluster.n_workers,
+            depth=site.depth,
+        )
 
 
 def by_curve(missing: Sequence[PlannedResult[Curve]]) -> dict[Curve, dict[int, PlannedResult[Curve]]]:
-    """Each curve's missing results, by layer."""
+    """Group planned results by their curve, and then by their layer."""
     curves: dict[Curve, dict[int, PlannedResult[Curve]]] = {}
-    for wanted in missing:
-        curves.setdefault(wanted.subject, {})[wanted.places[0]["layer"]] = wanted
+    for planned in missing:
+        layer = planned.places[0]["layer"]
+        curves.setdefault(planned.subject, {})[layer] = planned
     return curves

@@ -1,1 +1,1 @@
-"""TO DESCRIBE."""
+"""Turns the predictions of fitted probes into metrics, audit checks and rows of the results folder."""

@@ -1,4 +1,4 @@
-"""Turns a probe's predictions into a row of scores."""
+"""Computes a row of `scores.csv` from a probe's predictions: metrics, confidence intervals and simple baselines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from actstore.results import metrics
 from actstore.results.bootstrap import FEWEST_BOOTSTRAP_GROUPS, Bootstrap
 from actstore.results.measures import Measurement, Predictions, measure
 
-_FEWEST_TRUSTED_GROUPS = 15
+_MIN_TRUSTED_GROUPS = 15
 SCORE_COLUMNS = [
     *("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "micro_f1", "control_accuracy", "selectivity"),
     *("accuracy_unseen", "majority_accuracy", "type_accuracy", "auroc", "positive", "recall", "fpr", "threshold"),
@@ -29,7 +29,10 @@ SCORE_COLUMNS = [
 
 @dataclass(frozen=True)
 class TestSet:
-    """A test set over all folds, with what is the same at every layer."""
+    """One test set of an experiment, with the examples of all folds end to end. It scores every layer's results.
+
+    What is the same at every layer, such as the baselines and the bootstrap's draws, is computed once.
+    """
 
     experiment: Experiment
     role: str
@@ -37,166 +40,213 @@ class TestSet:
 
     @cached_property
     def positions(self) -> np.ndarray:
-        return self._positions(self.role)
+        """Return the test examples, as indices into the design's arrays."""
+        return self._positions_of(self.role)
 
-    def guesses(
-        self, outcomes: Sequence[FitResult], *, of_control: bool = False, role: str | None = None
+    def predictions(
+        self, results: Sequence[FitResult], *, of_control: bool = False, role: str | None = None
     ) -> Predictions:
-        """From an outcome for each fold, with classes numbered as in the labels."""
-        design, role = self.experiment.design, role or self.role
-        values = np.asarray(design.control if of_control else design.data.labels.values)
-        parts = [outcome.predictions[role] for outcome in outcomes]
+        """Join the predictions of each fold's result, and pair them with the true labels or the control task's.
+
+        Classes are renumbered from each fold's own to those of the task. `role` takes other examples than this set's.
+        """
+        design = self.experiment.design
+        role = role or self.role
+        labels = np.asarray(design.control if of_control else design.data.labels.values)
+        by_fold = [result.predictions[role] for result in results]
         if design.data.labels.kind == "class":
-            pairs = zip(self.experiment.rounds, parts, strict=True)
-            parts = [part._replace(predicted=fit.classes(values)[part.predicted]) for fit, part in pairs]
-        return self._with_truth(parts, values, role)
+            by_fold = [
+                Prediction(fold.classes(labels)[prediction.predicted], prediction.score)
+                for fold, prediction in zip(self.experiment.rounds, by_fold, strict=True)
+            ]
+        return self._pair_with_labels(by_fold, labels, role)
 
-    def guessed_by(self, cells: Sequence[np.ndarray]) -> Predictions:
-        """By the usual label of each example's cell, from the cells of each fold."""
-        data, parts = self.experiment.design.data, []
-        for fit, of_fold in zip(self.experiment.rounds, cells, strict=True):
-            predicted, score = predict_group_majority(data, of_fold, fit.positions[TRAIN])
-            parts.append(Prediction(predicted[fit.positions[self.role]], score[fit.positions[self.role]]))
-        return self._with_truth(parts, data.labels.values, self.role)
+    def group_majority_predictions(self, groups_by_fold: Sequence[np.ndarray]) -> Predictions:
+        """Predict each test example's label as the majority label of its group in train. Each fold has its groups."""
+        data = self.experiment.design.data
+        by_fold = []
+        for fold, groups in zip(self.experiment.rounds, groups_by_fold, strict=True):
+            predicted, score = predict_group_majority(data, groups, fold.positions[TRAIN])
+            tested = fold.positions[self.role]
+            by_fold.append(Prediction(predicted[tested], score[tested]))
+        return self._pair_with_labels(by_fold, data.labels.values, self.role)
 
-    def measured(self, guesses: Predictions, name: str | None = None) -> Measurement:
-        return measure(name or self.experiment.measure, guesses).by_group(self._groups)
+    def measure(self, predictions: Predictions, metric: str | None = None) -> Measurement:
+        """Compute a metric, by default the experiment's, ready for intervals and tests that resample whole groups."""
+        return measure(metric or self.experiment.measure, predictions).by_group(self._resampling_groups)
 
     @cached_property
     def chance(self) -> Measurement:
-        """What knowing nothing of an example gives."""
-        if (name := self.experiment.measure) == "r2":
-            return Measurement(0.0, np.zeros(self._groups.max() + 1))
-        if name == "macro_f1":  # where guessing each label as often as it occurs beats always guessing one
-            truth = self._majority.truth
-            shares = truth.mean(axis=0) if truth.ndim == 2 else np.bincount(truth) / len(truth)
-            return Measurement(metrics.share(shares[shares > 0]), np.zeros(self._groups.max() + 1))
-        return self.measured(self._majority)
+        """Return the experiment's metric for a predictor that knows nothing about an example."""
+        metric = self.experiment.measure
+        no_influence = np.zeros(self._resampling_groups.max() + 1)
+        if metric == "r2":
+            return Measurement(0.0, no_influence)
+        if metric == "macro_f1":
+            # By this metric, guessing each label as often as it occurs beats always guessing the majority.
+            truth = self._majority_predictions.truth
+            label_shares = truth.mean(axis=0) if truth.ndim == 2 else np.bincount(truth) / len(truth)
+            return Measurement(metrics.share(label_shares[label_shares > 0]), no_influence)
+        return self.measure(self._majority_predictions)
 
     def scores(self, real: Sequence[FitResult], control: Sequence[FitResult] = ()) -> dict[str, Any]:
-        rounds, labels, chosen_by = self.experiment.rounds, self.experiment.design.data.labels, self.experiment.measure
-        guesses, name = self.guesses(real), "r2" if labels.kind == "number" else "accuracy"
-        chosen, truth = self.measured(guesses), guesses.truth
-        row: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan) | {"positive": ""} | _details(real)
-        row |= {
-            name: measure(name, guesses).value,
-            "n_train": round(np.mean([len(fit.positions[TRAIN]) for fit in rounds])),
-            "n_test": len(truth),
-            "chosen_by": chosen_by,
-            "p_chance": chosen.less(self.chance).p_if_better,
-        }
-        if labels.kind == "number":
-            row["r2_low"], row["r2_high"] = self._bootstrap.r2_interval(truth, guesses.predicted)
-            row["spearman"] = metrics.spearman(truth, guesses.predicted)
+        """Return one layer's row of scores, from each fold's result for the task and for its control task."""
+        is_regression = self.experiment.design.data.labels.kind == "number"
+        main_metric = "r2" if is_regression else "accuracy"
+        chosen_by = self.experiment.measure
+        predictions = self.predictions(real)
+        chosen_score = self.measure(predictions)
+
+        row: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan)
+        row["positive"] = ""
+        row |= _combine_details(real)
+        row[main_metric] = measure(main_metric, predictions).value
+        row["n_train"] = round(np.mean([len(fold.positions[TRAIN]) for fold in self.experiment.rounds]))
+        row["n_test"] = len(predictions.truth)
+        row["chosen_by"] = chosen_by
+        row["p_chance"] = chosen_score.less(self.chance).p_if_better
+        if is_regression:
+            row["r2_low"], row["r2_high"] = self._bootstrap.r2_interval(predictions.truth, predictions.predicted)
+            row["spearman"] = metrics.spearman(predictions.truth, predictions.predicted)
         else:
-            row |= self._label_scores(guesses)
-        if guesses.positive is not None:
-            row |= self._detection_scores(real, guesses)
+            row |= self._classification_scores(predictions)
+        if predictions.positive is not None:
+            row |= self._detection_scores(real, predictions)
         if f"{chosen_by}_low" not in row:
-            row[f"{chosen_by}_low"], row[f"{chosen_by}_high"] = chosen.interval()
+            row[f"{chosen_by}_low"], row[f"{chosen_by}_high"] = chosen_score.interval()
         if control:
-            row[f"control_{name}"] = measure(name, self.guesses(control, of_control=True)).value
-            row["selectivity"] = row[name] - row[f"control_{name}"]
-        if all(VALIDATION in outcome.predictions for outcome in real):
-            row["validation_score"] = measure(chosen_by, self.guesses(real, role=VALIDATION)).value
+            control_score = measure(main_metric, self.predictions(control, of_control=True)).value
+            row[f"control_{main_metric}"] = control_score
+            row["selectivity"] = row[main_metric] - control_score
+        if all(VALIDATION in result.predictions for result in real):
+            row["validation_score"] = measure(chosen_by, self.predictions(real, role=VALIDATION)).value
         return row
 
-    def _label_scores(self, guesses: Predictions) -> dict[str, float]:
-        truth, predicted = guesses.truth, guesses.predicted
-        correct = (truth == predicted).reshape(len(truth), -1).mean(axis=1)
+    def _classification_scores(self, predictions: Predictions) -> dict[str, float]:
+        """Return the columns for classes or sets: accuracy's interval, F1, accuracy on unseen forms and baselines."""
+        truth = predictions.truth
+        # For a set, this is the share of an example's properties that are right.
+        correct = (truth == predictions.predicted).reshape(len(truth), -1).mean(axis=1)
         low, high = self._bootstrap.mean_interval(correct)
-        scores = {"accuracy_low": low, "accuracy_high": high, "macro_f1": measure("macro_f1", guesses).value}
+        scores = {"accuracy_low": low, "accuracy_high": high, "macro_f1": measure("macro_f1", predictions).value}
         if truth.ndim == 2:
-            scores["micro_f1"] = metrics.micro_f1(truth, predicted)
+            scores["micro_f1"] = metrics.micro_f1(truth, predictions.predicted)
         else:
-            scores["balanced_accuracy"] = measure("balanced_accuracy", guesses).value
-        return scores | {"accuracy_unseen": metrics.share(correct[self._unseen]), **self._baselines}
+            scores["balanced_accuracy"] = measure("balanced_accuracy", predictions).value
+        scores["accuracy_unseen"] = metrics.share(correct[self._has_unseen_form])
+        return scores | self._baseline_columns
 
-    def _detection_scores(self, real: Sequence[FitResult], guesses: Predictions) -> dict[str, Any]:
-        data, rounds, auroc = self.experiment.design.data, self.experiment.rounds, self.measured(guesses, "auroc")
-        scores = {"positive": data.labels.names[data.positive or 0], "auroc": auroc.value}
+    def _detection_scores(self, real: Sequence[FitResult], predictions: Predictions) -> dict[str, Any]:
+        """Return the positive class's AUROC and average precision and, if each fold has a threshold, recall and FPR."""
+        data = self.experiment.design.data
+        folds = self.experiment.rounds
+        auroc = self.measure(predictions, "auroc")
+        scores: dict[str, Any] = {"positive": data.labels.names[data.positive or 0], "auroc": auroc.value}
         scores["auroc_low"], scores["auroc_high"] = auroc.interval()
-        scores["average_precision"] = measure("average_precision", guesses).value
-        thresholds = np.array([self._threshold(fit, outcome) for fit, outcome in zip(rounds, real, strict=True)])
+        scores["average_precision"] = measure("average_precision", predictions).value
+
+        thresholds = np.array([self._threshold(fold, result) for fold, result in zip(folds, real, strict=True)])
         if np.isnan(thresholds).any():
             return scores
-        is_positive, flagged = guesses.truth == data.positive, guesses.score > thresholds[guesses.folds]
+        is_positive = predictions.truth == data.positive
+        flagged = predictions.score > thresholds[predictions.folds]
         scores["recall_low"], scores["recall_high"] = self._bootstrap.ratio_interval(flagged & is_positive, is_positive)
-        return scores | {
-            "recall": metrics.share(flagged[is_positive]),
-            "fpr": metrics.share(flagged[~is_positive]),
-            "threshold": thresholds[0] if len(rounds) == 1 else np.nan,
-        }
+        scores["recall"] = metrics.share(flagged[is_positive])
+        scores["fpr"] = metrics.share(flagged[~is_positive])
+        scores["threshold"] = thresholds[0] if len(folds) == 1 else np.nan
+        return scores
 
-    def _threshold(self, fit: Round, outcome: FitResult) -> float:
-        data, role = self.experiment.design.data, calibrating_role(self.settings)
-        negatives = np.zeros(0)
-        if role in outcome.predictions:
-            negatives = outcome.predictions[role].score[data.labels.values[fit.positions[role]] != data.positive]
-        return threshold_for(negatives, self.settings)
+    def _threshold(self, fold: Round, result: FitResult) -> float:
+        """Set one fold's threshold from the scores of its negative calibration or validation examples."""
+        data = self.experiment.design.data
+        role = calibration_role(self.settings)
+        negative_scores = np.zeros(0)
+        if role in result.predictions:
+            is_negative = data.labels.values[fold.positions[role]] != data.positive
+            negative_scores = result.predictions[role].score[is_negative]
+        return threshold_for(negative_scores, self.settings)
 
-    def _positions(self, role: str) -> np.ndarray:
-        return np.concatenate([fit.positions[role] for fit in self.experiment.rounds])
+    def _positions_of(self, role: str) -> np.ndarray:
+        """Return the examples of `role`, fold after fold, as indices into the design's arrays."""
+        return np.concatenate([fold.positions[role] for fold in self.experiment.rounds])
 
-    def _with_truth(self, parts: Sequence[Prediction], values: np.ndarray, role: str) -> Predictions:
-        folds = np.repeat(np.arange(len(parts)), [len(part.score) for part in parts])
-        predicted, score = Prediction.joined(parts)
-        return Predictions(values[self._positions(role)], predicted, score, self.experiment.design.data.positive, folds)
+    def _pair_with_labels(self, by_fold: Sequence[Prediction], labels: np.ndarray, role: str) -> Predictions:
+        """Join each fold's prediction for `role`, and add the truth from `labels`, which cover the whole design."""
+        fold_of_example = np.repeat(np.arange(len(by_fold)), [len(prediction.score) for prediction in by_fold])
+        predicted, score = Prediction.joined(by_fold)
+        truth = labels[self._positions_of(role)]
+        return Predictions(truth, predicted, score, self.experiment.design.data.positive, fold_of_example)
 
     @cached_property
-    def _groups(self) -> np.ndarray:
+    def _resampling_groups(self) -> np.ndarray:
+        """Number from 0 the text or group that each test example is resampled with. Warn if there are few of them."""
         design = self.experiment.design
         distinct, groups = np.unique(design.resampled[self.positions], return_inverse=True)
-        if (count := len(distinct)) < _FEWEST_TRUSTED_GROUPS:
-            effect = "missing" if count < FEWEST_BOOTSTRAP_GROUPS else "likely too narrow"
+        n_groups = len(distinct)
+        if n_groups < _MIN_TRUSTED_GROUPS:
+            effect = "missing" if n_groups < FEWEST_BOOTSTRAP_GROUPS else "likely too narrow"
             task = design.data.task.name
-            notify(f"Warning: {task} is tested on only {count} texts or groups, so its intervals are {effect}.")
+            notify(f"Warning: {task} is tested on only {n_groups} texts or groups, so its intervals are {effect}.")
         return groups
 
     @cached_property
     def _bootstrap(self) -> Bootstrap:
-        return Bootstrap(self._groups, self.experiment.design.seed)
+        return Bootstrap(self._resampling_groups, self.experiment.design.seed)
 
     @cached_property
-    def _unseen(self) -> np.ndarray:
-        types, rounds = self.experiment.design.data.types, self.experiment.rounds
-        return np.concatenate(
-            [~np.isin(types[fit.positions[self.role]], types[fit.positions[TRAIN]]) for fit in rounds]
-        )
+    def _has_unseen_form(self) -> np.ndarray:
+        """Tell for each test example whether its lower-case form is absent from its fold's training examples."""
+        types = self.experiment.design.data.types
+        by_fold = [
+            ~np.isin(types[fold.positions[self.role]], types[fold.positions[TRAIN]]) for fold in self.experiment.rounds
+        ]
+        return np.concatenate(by_fold)
 
     @cached_property
-    def _majority(self) -> Predictions:
-        return self.guessed_by([np.zeros_like(self.experiment.design.data.types)] * len(self.experiment.rounds))
+    def _majority_predictions(self) -> Predictions:
+        """Predict train's commonest label for every test example."""
+        one_group = np.zeros_like(self.experiment.design.data.types)
+        return self.group_majority_predictions([one_group] * len(self.experiment.rounds))
 
     @cached_property
-    def _baselines(self) -> dict[str, float]:
-        data, rounds = self.experiment.design.data, self.experiment.rounds
-        labels = data.labels
+    def _baseline_columns(self) -> dict[str, float]:
+        """Return the number of classes, and the accuracies of the overall majority label and of each form's own."""
+        data = self.experiment.design.data
+        folds = self.experiment.rounds
+        classes = folds[0].classes(data.labels.values) if data.labels.kind == "class" else data.labels.names
+        by_form = self.group_majority_predictions([data.types] * len(folds))
         return {
-            "n_classes": len(rounds[0].classes(labels.values) if labels.kind == "class" else labels.names),
-            "majority_accuracy": measure("accuracy", self._majority).value,
-            "type_accuracy": measure("accuracy", self.guessed_by([data.types] * len(rounds))).value,
+            "n_classes": len(classes),
+            "majority_accuracy": measure("accuracy", self._majority_predictions).value,
+            "type_accuracy": measure("accuracy", by_form).value,
         }
 
 
-def calibrating_role(settings: ProbeSettings) -> str:
+def calibration_role(settings: ProbeSettings) -> str:
+    """Return the role whose negative examples set the threshold."""
     return VALIDATION if settings.calibrate is None else CALIBRATION
 
 
-def threshold_for(negatives: np.ndarray, settings: ProbeSettings) -> float:
-    """NaN where they are too few, unless a threshold was asked for."""
-    role, fpr = calibrating_role(settings), DEFAULT_FPR if settings.fpr is None else settings.fpr
-    if fpr and len(negatives) * fpr < 1:
-        if not settings.wants_threshold and role != CALIBRATION:
+def threshold_for(negative_scores: np.ndarray, settings: ProbeSettings) -> float:
+    """Return the threshold that at most the share `--fpr` of these negative examples' scores exceed.
+
+    If they are too few to show such a rate, return NaN. But if the user asked for a threshold, warn and set one.
+    """
+    role = calibration_role(settings)
+    fpr = DEFAULT_FPR if settings.fpr is None else settings.fpr
+    if fpr and len(negative_scores) * fpr < 1:
+        was_asked_for = settings.wants_threshold or role == CALIBRATION
+        if not was_asked_for:
             return np.nan
-        notify(f"Warning: {len(negatives):,} negative {role} examples are too few to set --fpr {fpr}.")
-    return metrics.threshold_at(negatives, fpr)
+        notify(f"Warning: {len(negative_scores):,} negative {role} examples are too few to set --fpr {fpr}.")
+    return metrics.threshold_at(negative_scores, fpr)
 
 
-def _details(of_folds: Sequence[FitResult]) -> dict[str, float]:
-    """The median over folds, or the worst where that matters."""
+def _combine_details(by_fold: Sequence[FitResult]) -> dict[str, float]:
+    """Combine each of the folds' details, such as `alpha`, into its median, or its worst value where that matters."""
     worst: dict[str, Any] = {"converged": min, "outlier_rows": max, "outlier_test_rows": max, "n_dimensions": max}
-    return {
-        name: float(worst.get(name, np.median)([outcome.details[name] for outcome in of_folds]))
-        for name in of_folds[0].details
-    }
+    combined = {}
+    for name in by_fold[0].details:
+        combine = worst.get(name, np.median)
+        combined[name] = float(combine([result.details[name] for result in by_fold]))
+    return combined

@@ -1,1 +1,1 @@
-"""TO DESCRIBE."""
+"""Means, scatter matrices and principal components of a layer, computed without holding all its rows."""

@@ -1,5 +1,6 @@
-"""One pass over a layer's rows into an accumulator. The rows can be shared out among workers."""
+"""Reads some rows of a layer once, block by block, and sums their moments. Workers can each take a share of them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,101 +11,141 @@ import numpy as np
 from actstore.compute.arrays import Array, ArrayBackend, array_backend
 from actstore.groups import blocks
 from actstore.probes.fitting.problem import Target
-from actstore.probes.fitting.statistics.moments import Accumulator, Moments, Outputs
+from actstore.probes.fitting.statistics.moments import Accumulator, LabelEncoding, Moments
 from actstore.query.reading.features import BLOCK_ROWS, LayerFeatures, Subset, block_rows
 
-_ORIGIN_ROWS = 64
-FEWEST_ROUNDED = 2 * 10**9  # multiplications in a Gram matrix. Fewer take no time in float64
-_LARGE = 4  # times a block's median norm. Such rows would swamp the others' digits, so they stay in float64
+MIN_FLOAT32_MULTIPLICATIONS = 2 * 10**9  # a Gram matrix that needs fewer takes no time in float64
+_CENTRE_ROWS = 64
+# A row whose norm is this many times its block's median would swamp the others' digits, so it stays in float64.
+_LARGE_NORM_FACTOR = 4
 
 
 class PartialSums(NamedTuple):
+    """The uncentred sums of some rows, which can still be merged with those of other rows."""
+
     accumulator: Accumulator
-    norms: np.ndarray  # of each row
+    norms: np.ndarray  # the norm of each row, for counting outliers
 
 
 @dataclass(frozen=True)
 class MomentPass:
+    """A pass over the rows `subset` of one layer that computes their `Moments`."""
+
     features: LayerFeatures
     subset: Subset
-    targets: Sequence[Target] = ()
-    gram: bool = True
-    origin: np.ndarray | None = None  # for passes over other rows whose sums are to be merged
-    may_round: bool = False  # products may be float32, for a caller that looks at `Moments.rounding`
+    targets: Sequence[Target] = ()  # their training labels must be those of `subset`
+    gram: bool = True  # whether to compute scatter matrices
+    origin: np.ndarray | None = None  # passes whose sums will be merged need the same one. Default: `estimate_centre`
+    allow_float32: bool = False  # only for a caller that checks `Moments.rounding` or needs no exact scatter
 
     @property
     def memory(self) -> int:
-        width, views = self.features.width(self.subset), self.features.views
-        outputs = sum(target.n_outputs for target in self.targets)
-        grams = 3 * width if self.gram else 0
-        return 8 * views * width * (grams + 2 * outputs + 3 * BLOCK_ROWS)
+        """Estimate the most bytes that the pass holds at once."""
+        width = self.features.width(self.subset)
+        n_outputs = sum(target.n_outputs for target in self.targets)
+        gram_rows = 3 * width if self.gram else 0
+        return 8 * self.features.views * width * (gram_rows + 2 * n_outputs + 3 * BLOCK_ROWS)
 
     def shares(self, gpu: int | None, spread: int) -> list[Callable[[], PartialSums]]:
-        """Functions whose results `tally` takes. None where the rows are not worth sharing out."""
-        count = min(spread, len(self.subset) // BLOCK_ROWS)
-        ranges = blocks(len(self.subset), -(-len(self.subset) // count)) if count > 1 else []
-        return [partial(self._on_host, gpu, rows) for rows in ranges]
+        """Split the pass into at most `spread` functions for workers to run. `moments` takes their results.
+
+        The list is empty if the rows are too few to be worth splitting.
+        """
+        n_rows = len(self.subset)
+        n_shares = min(spread, n_rows // BLOCK_ROWS)
+        if n_shares <= 1:
+            return []
+        return [partial(self._sum_on_worker, gpu, rows) for rows in blocks(n_rows, math.ceil(n_rows / n_shares))]
 
     def moments(self, backend: ArrayBackend, shares: Sequence[PartialSums] = ()) -> tuple[Moments, np.ndarray]:
-        """Of all rows, with each row's norm."""
-        accumulator, norms = self.tally(backend, shares)
-        return accumulator.finish(backend), norms
+        """Return the moments of all rows, and each row's norm. Merge `shares` if there are any, or else read now."""
+        sums = _merge_shares(backend, shares) if shares else self.sum_rows(backend)
+        return sums.accumulator.finish(backend), sums.norms
 
-    def tally(self, backend: ArrayBackend, shares: Sequence[PartialSums] = ()) -> PartialSums:
-        """Of all rows: summed from `shares`, or read now if there are none."""
-        if not shares:
-            return self.over(backend, slice(None))
-        accumulator = shares[0].accumulator.copied(backend.xp.array)  # since Dask may need the original again
-        for share in shares[1:]:
-            accumulator.merge(share.accumulator.copied(backend.xp.asarray))
-        return PartialSums(accumulator, np.concatenate([share.norms for share in shares]))
+    def sum_rows(self, backend: ArrayBackend, rows: slice = slice(None)) -> PartialSums:
+        """Read these rows of the subset, and return their sums.
 
-    def over(self, backend: ArrayBackend, rows: slice | np.ndarray) -> PartialSums:
-        subset, labels = self.subset.take(rows), [target.train[rows] for target in self.targets]
+        When products are float32, rows with a large norm are set aside, and added in float64 in blocks of their own.
+        """
+        xp = backend.xp
+        subset = self.subset.take(rows)
+        labels = [target.train[rows] for target in self.targets]
         origin = estimate_centre(self.features, self.subset) if self.origin is None else self.origin
-        outputs = [Outputs(target.kind, target.n_outputs) for target in self.targets]
-        accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, outputs)
-        size = len(self.subset) * len(origin) * self.features.width(subset)
-        rounds = self.may_round and self.gram and size >= FEWEST_ROUNDED and backend.prefers_float32
-        shape, norms = (min(len(subset), block_rows(backend)), len(origin)), []
-        scratch = backend.xp.empty(shape, np.float32 if rounds else np.float64)
-        large: list[tuple[np.ndarray, Array]] = []  # rows and their values, until there is a block of them
+        accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, self._encodings())
 
-        def add(rows: slice | np.ndarray, values: Array, room: Array = None) -> None:
-            accumulator.update(backend, values, [of_target[rows] for of_target in labels], room)
+        n_multiplications = len(self.subset) * len(origin) * self.features.width(subset)
+        is_costly = self.gram and n_multiplications >= MIN_FLOAT32_MULTIPLICATIONS
+        uses_float32 = self.allow_float32 and is_costly and backend.prefers_float32
+        scratch_shape = (min(len(subset), block_rows(backend)), len(origin))
+        scratch = xp.empty(scratch_shape, np.float32 if uses_float32 else np.float64)
 
+        def add(positions: slice | np.ndarray, values: Array, scratch: Array = None) -> None:
+            accumulator.update(backend, values, [target_labels[positions] for target_labels in labels], scratch)
+
+        norms = []
+        large_positions: list[np.ndarray] = []
+        large_values: list[Array] = []
         for block in self.features.blocks(subset, backend):
             block_norms = backend.to_host(block.norms)
-            is_large = block_norms > _LARGE * np.median(block_norms)
-            if rounds and is_large.any():
+            norms.append(block_norms)
+            is_large = block_norms > _LARGE_NORM_FACTOR * np.median(block_norms)
+            if uses_float32 and is_large.any():
                 large_rows = np.flatnonzero(is_large)
-                large.append((block.rows.start + large_rows, block.values[backend.xp.asarray(large_rows)]))
+                large_positions.append(block.rows.start + large_rows)
+                large_values.append(block.values[xp.asarray(large_rows)])
                 usual_rows = np.flatnonzero(~is_large)
                 add(block.rows.start + usual_rows, _take_rows(backend, block.values, usual_rows, scratch), scratch)
             else:
                 add(block.rows, block.values, scratch)
-            if large and (block.rows.stop == len(subset) or sum(len(rows) for rows, _ in large) > BLOCK_ROWS // 2):
-                row_parts, value_parts = zip(*large, strict=True)
-                add(np.concatenate(row_parts), backend.xp.concatenate(value_parts))
-                large.clear()
-            norms.append(block_norms)
+
+            n_set_aside = sum(map(len, large_positions))
+            is_last_block = block.rows.stop == len(subset)
+            if large_positions and (is_last_block or n_set_aside > BLOCK_ROWS // 2):
+                add(np.concatenate(large_positions), xp.concatenate(large_values))
+                large_positions.clear()
+                large_values.clear()
         return PartialSums(accumulator, np.concatenate(norms))
 
-    def held(self, backend: ArrayBackend) -> tuple[Array, Moments, np.ndarray]:
-        """The centred rows in float64, their moments without a scatter, and their norms. For few rows."""
-        read = [(block.values.astype(np.float64), block.norms) for block in self.features.blocks(self.subset, backend)]
-        rows, norms = (
-            backend.xp.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*read, strict=True)
-        )
-        outputs = [Outputs(target.kind, target.n_outputs) for target in self.targets]
-        accumulator = Accumulator.empty(backend, backend.to_host(rows.sum(axis=0)) / len(rows), 0, outputs)
-        accumulator.update(backend, rows, [target.train for target in self.targets], rows)
-        return rows, accumulator.finish(backend), backend.to_host(norms)
+    def load_centred(self, backend: ArrayBackend) -> tuple[Array, Moments, np.ndarray]:
+        """Read all rows into memory, which suits only few of them.
 
-    def _on_host(self, gpu: int | None, rows: slice) -> PartialSums:
+        Return the centred `(rows, columns)` values in float64, their moments without scatters, and each row's norm.
+        """
+        value_blocks = []
+        norm_blocks = []
+        for block in self.features.blocks(self.subset, backend):
+            value_blocks.append(block.values.astype(np.float64))
+            norm_blocks.append(block.norms)
+        rows = backend.xp.concatenate(value_blocks) if len(value_blocks) > 1 else value_blocks[0]
+        norms = backend.to_host(backend.xp.concatenate(norm_blocks))
+        mean = backend.to_host(rows.sum(axis=0)) / len(rows)
+        accumulator = Accumulator.empty(backend, mean, 0, self._encodings())
+        # With the rows as their own scratch space, this also centres them in place.
+        accumulator.update(backend, rows, [target.train for target in self.targets], scratch=rows)
+        return rows, accumulator.finish(backend), norms
+
+    def _encodings(self) -> list[LabelEncoding]:
+        return [LabelEncoding(target.kind, target.n_outputs) for target in self.targets]
+
+    def _sum_on_worker(self, gpu: int | None, rows: slice) -> PartialSums:
+        """Sum these rows, and return the sums as NumPy arrays, which Dask can send to another worker."""
         with array_backend(gpu) as backend:
-            accumulator, norms = self.over(backend, rows)
+            accumulator, norms = self.sum_rows(backend, rows)
             return PartialSums(accumulator.copied(backend.to_host), norms)
+
+
+def estimate_centre(features: LayerFeatures, subset: Subset) -> np.ndarray:
+    """Return a vector near the rows' mean: the median of the first few, which an outlier among them does not move."""
+    first_rows = features.read(subset.take(slice(_CENTRE_ROWS)))
+    return np.median(first_rows, axis=0)
+
+
+def _merge_shares(backend: ArrayBackend, shares: Sequence[PartialSums]) -> PartialSums:
+    """Add up the workers' sums on the backend. They are left unchanged, since Dask may need them again."""
+    accumulator = shares[0].accumulator.copied(backend.xp.array)
+    for share in shares[1:]:
+        accumulator.merge(share.accumulator.copied(backend.xp.asarray))
+    return PartialSums(accumulator, np.concatenate([share.norms for share in shares]))
 
 
 def _take_rows(backend: ArrayBackend, values: Array, rows: np.ndarray, scratch: Array) -> Array:
@@ -112,8 +153,3 @@ def _take_rows(backend: ArrayBackend, values: Array, rows: np.ndarray, scratch: 
     if backend.on_gpu:
         return values[backend.xp.asarray(rows)]
     return np.take(values, rows, axis=0, out=scratch[: len(rows)], mode="clip")
-
-
-def estimate_centre(features: LayerFeatures, subset: Subset) -> np.ndarray:
-    """A point near the rows' mean, whatever massive ones are among the first."""
-    return np.median(features.read(subset.take(slice(_ORIGIN_ROWS))), axis=0)

@@ -1,4 +1,4 @@
-"""A layer's principal components, with and without its massive rows."""
+"""Computes the PCA of a layer twice: of all its rows, and without the outliers (rows with massive activations)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,112 +7,163 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend, array_backend
 from actstore.probes.data.pieces import Piece
-from actstore.probes.fitting.statistics.covariance import CovariancePass, Swept
+from actstore.probes.fitting.statistics.covariance import CovariancePass, CovarianceSums
 from actstore.probes.fitting.statistics.moments import Moments, row_products
 from actstore.query.reading.outliers import find_outliers
 
 SAVED_COMPONENTS = 50
-PERCENTS = (50, 70, 90)
-_MOST_ERROR = 1e-3  # that float32 products may cause in a variance, as a share of it
-_MOST_SMALL = 0.01  # the share of variances that may be too small for that, such as one that a layer norm empties
+PERCENTS = (50, 70, 90)  # the shares of variance whose dimensionality is reported
+_MAX_RELATIVE_ERROR = 1e-3  # that float32 products may cause in a component's variance
+_MAX_INEXACT_SHARE = 0.01  # of components that may miss that bound, such as one that a layer norm empties
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    mean: np.ndarray
-    variance: np.ndarray  # of every component, largest first
-    components: np.ndarray
+    """The PCA of one set of rows."""
+
+    mean: np.ndarray  # (width,)
+    variance: np.ndarray  # (width,): the variance along every component, largest first
+    components: np.ndarray  # (n_components, width): only the first few
 
     @property
     def cumulative(self) -> np.ndarray:
+        """Return the cumulative explained variance ratio, which is NaN if the rows do not vary."""
         total = self.variance.sum()
         return np.cumsum(self.variance) / total if total > 0 else np.full(len(self.variance), np.nan)
 
     def dimensionality(self, percent: int) -> int:
-        """The fewest components that reach this share of the variance: none where rows do not vary."""
-        return int(np.searchsorted(self.cumulative, percent / 100 - 1e-12)) + 1 if self.variance.any() else 0
+        """Return the fewest components that explain this share of the variance, or 0 if the rows do not vary."""
+        if not self.variance.any():
+            return 0
+        return int(np.searchsorted(self.cumulative, percent / 100 - 1e-12)) + 1
 
 
 @dataclass(frozen=True)
 class Decomposition:
+    """The PCA of every view of one layer."""
+
     n_rows: int
-    outliers: np.ndarray  # as the population numbers them
-    views: list[tuple[Spectrum, Spectrum]]  # with and without the outliers
+    outliers: np.ndarray  # their example ids, as `Piece.load` numbers the examples
+    views: list[tuple[Spectrum, Spectrum]]  # for each view, the PCA with and without the outliers
 
 
-def decompose(sweep: CovariancePass, pieces: Sequence[Piece], gpu: int | None, *shares: Swept) -> Decomposition:
-    """`shares` are the pieces' sums, where workers have made them."""
+def decompose(
+    covariance_pass: CovariancePass, pieces: Sequence[Piece], gpu: int | None, *shares: CovarianceSums
+) -> Decomposition:
+    """Compute PCA from the eigendecomposition of the rows' scatter matrix.
+
+    `shares` are the pieces' sums, if workers have made them. If float32 products prove too inexact, the pieces are
+    read again in float64.
+    """
     with array_backend(gpu) as backend:
-        swept = sweep.gathered(backend, shares) if shares else sweep.over(backend, pieces)
-        found = _from_sums(backend, sweep, swept)
-        if found is None:
-            sweep = replace(sweep, may_round=False)
-            found = _from_sums(backend, sweep, sweep.over(backend, pieces))
-    assert found is not None
-    return found
+        sums = covariance_pass.merge_shares(backend, shares) if shares else covariance_pass.sum_pieces(backend, pieces)
+        decomposition = _decompose_sums(backend, covariance_pass, sums)
+        if decomposition is None:
+            float64_pass = replace(covariance_pass, allow_float32=False)
+            decomposition = _decompose_sums(backend, float64_pass, float64_pass.sum_pieces(backend, pieces))
+    assert decomposition is not None
+    return decomposition
 
 
-def decompose_few_rows(sweep: CovariancePass, piece: Piece, gpu: int | None) -> Decomposition:
-    """For fewer rows than dimensions, whose products with each other have the same eigenvalues."""
-    subset, numbers = piece.load()
+def decompose_few_rows(covariance_pass: CovariancePass, piece: Piece, gpu: int | None) -> Decomposition:
+    """Compute PCA in memory, from the `(rows, rows)` Gram matrix. This is faster with fewer rows than dimensions."""
+    features = covariance_pass.features
+    subset, example_ids = piece.load()
+    views = []
     with array_backend(gpu) as backend:
-        rows, moments, norms = sweep.moment_pass(subset).held(backend)
-        massive, views = find_outliers(norms), []
-        for view in range(sweep.features.views):
-            columns = sweep.features.columns(subset, view)
-            spectrum = without = _of_rows(backend, rows[:, columns], moments.mean[columns], SAVED_COMPONENTS)
-            if len(massive):
-                rest = rows[backend.xp.asarray(np.delete(np.arange(len(rows)), massive))][:, columns]
-                shift = rest.sum(axis=0) / len(rest)
-                without = _of_rows(backend, rest - shift, moments.mean[columns] + shift, 0)
-            views.append((spectrum, without))
-    return Decomposition(len(subset), numbers[massive], views)
+        centred, moments, norms = covariance_pass.moment_pass(subset).load_centred(backend)
+        outliers = find_outliers(norms)
+        for view in range(features.views):
+            columns = features.columns(subset, view)
+            with_outliers = _spectrum_from_rows(backend, centred[:, columns], moments.mean[columns], SAVED_COMPONENTS)
+            without_outliers = with_outliers
+            if len(outliers):
+                inlier_rows = backend.xp.asarray(np.delete(np.arange(len(centred)), outliers))
+                inliers = centred[inlier_rows][:, columns]
+                shift = inliers.sum(axis=0) / len(inliers)
+                without_outliers = _spectrum_from_rows(backend, inliers - shift, moments.mean[columns] + shift, 0)
+            views.append((with_outliers, without_outliers))
+    return Decomposition(len(subset), example_ids[outliers], views)
 
 
-def _from_sums(backend: ArrayBackend, sweep: CovariancePass, swept: Swept) -> Decomposition | None:
-    """None where float32 products leave a figure in doubt."""
-    accumulator, rest, outliers = swept.accumulator, None, [np.zeros(0, np.int64)]
-    for subset, numbers in sweep.outliers(backend, swept):
-        rest = rest or accumulator.copied(backend.xp.array)
-        rest.remove(replace(sweep.moment_pass(subset), may_round=False).over(backend, slice(None)).accumulator)
-        outliers.append(numbers)
-    rounding = backend.to_host(accumulator.rounding).reshape(sweep.features.views, -1) / max(accumulator.count - 1, 1)
-    without = _of_moments(backend, rest.finish(backend), n_components=0) if rest else None
-    spectra = _of_moments(backend, accumulator.finish(backend), SAVED_COMPONENTS)
-    views = list(zip(spectra, without or spectra, strict=True))
-    if any(_is_in_doubt(one, errors) for both, errors in zip(views, rounding, strict=True) for one in both):
-        return None
-    return Decomposition(accumulator.count, np.sort(np.concatenate(outliers)), views)
+def _decompose_sums(
+    backend: ArrayBackend, covariance_pass: CovariancePass, sums: CovarianceSums
+) -> Decomposition | None:
+    """Compute PCA from a finished pass, or return None if its float32 products are too inexact.
+
+    For the PCA without outliers, only the outliers are read again, and their sums are subtracted.
+    """
+    all_rows = sums.accumulator
+    inliers = None
+    outlier_ids = [np.zeros(0, np.int64)]
+    for subset, example_ids in covariance_pass.outliers(backend, sums):
+        if inliers is None:
+            inliers = all_rows.copied(backend.xp.array)
+        outlier_pass = replace(covariance_pass.moment_pass(subset), allow_float32=False)
+        inliers.remove(outlier_pass.sum_rows(backend).accumulator)
+        outlier_ids.append(example_ids)
+
+    scatter_rounding = backend.to_host(all_rows.rounding).reshape(covariance_pass.features.views, -1)
+    variance_rounding = scatter_rounding / max(all_rows.count - 1, 1)
+    without_outliers = None
+    if inliers is not None:
+        without_outliers = _spectra_from_moments(backend, inliers.finish(backend), n_components=0)
+    with_outliers = _spectra_from_moments(backend, all_rows.finish(backend), SAVED_COMPONENTS)
+    views = list(zip(with_outliers, without_outliers or with_outliers, strict=True))
+    for spectra, rounding in zip(views, variance_rounding, strict=True):
+        if any(_is_too_inexact(spectrum, rounding) for spectrum in spectra):
+            return None
+    return Decomposition(all_rows.count, np.sort(np.concatenate(outlier_ids)), views)
 
 
-def _is_in_doubt(spectrum: Spectrum, rounding: np.ndarray) -> bool:
-    """A variance is off by about a column's rounding, and their sum by at most that of all columns."""
+def _is_too_inexact(spectrum: Spectrum, rounding: np.ndarray) -> bool:
+    """Tell whether rounding could spoil too many variances, or change a reported dimensionality.
+
+    `rounding` is the likely error in each column's variance. A component's variance is off by about one column's
+    error, and a sum of variances by at most that of all columns.
+    """
     if not rounding.any():
         return False
+    is_inexact = _MAX_RELATIVE_ERROR * spectrum.variance < np.median(rounding)
+    if is_inexact.mean() > _MAX_INEXACT_SHARE:
+        return True
+    # How far each cumulative variance is from each of the reported shares.
     margins = np.abs(spectrum.cumulative[:, None] - np.array(PERCENTS) / 100) * spectrum.variance.sum()
-    are_small = _MOST_ERROR * spectrum.variance < np.median(rounding)
-    return bool(are_small.mean() > _MOST_SMALL or not margins.min() > 2 * rounding.sum())
+    dimensionalities_are_certain = margins.min() > 2 * rounding.sum()
+    return not dimensionalities_are_certain
 
 
-def _of_moments(backend: ArrayBackend, moments: Moments, n_components: int) -> list[Spectrum]:
+def _spectra_from_moments(backend: ArrayBackend, moments: Moments, n_components: int) -> list[Spectrum]:
+    """Return the PCA of each view, from the eigendecomposition of its scatter matrix."""
     means = np.split(backend.to_host(moments.mean), len(moments.scatters))
-    return [
-        _spectrum(mean, *backend.eigen(scatter, min(n_components, len(scatter))), moments.count)
-        for scatter, mean in zip(moments.scatters, means, strict=True)
-    ]
+    spectra = []
+    for scatter, mean in zip(moments.scatters, means, strict=True):
+        eigenvalues, components = backend.eigen(scatter, min(n_components, len(scatter)))
+        spectra.append(_make_spectrum(mean, eigenvalues, components, moments.count))
+    return spectra
 
 
-def _of_rows(backend: ArrayBackend, centred: Array, mean: Array, n_components: int) -> Spectrum:
-    (count, width), wanted = centred.shape, min(n_components, centred.shape[1])
-    values, vectors = backend.eigen(row_products(backend, centred), min(wanted, count))
-    components = np.random.default_rng(0).normal(size=(wanted, width))  # those beyond the rows' span are arbitrary
-    if spanned := np.count_nonzero(values[: len(vectors)] > 1e-12 * values[0]):
-        components[:spanned] = backend.to_host(backend.xp.asarray(vectors[:spanned]) @ centred)
-    components = np.linalg.qr(components.T)[0].T if wanted else components
-    return _spectrum(backend.to_host(mean), np.pad(values, (0, width - count)), components, count)
+def _spectrum_from_rows(backend: ArrayBackend, centred: Array, mean: Array, n_components: int) -> Spectrum:
+    """Return the PCA of the centred `(rows, width)` matrix `X`, which has fewer rows than columns.
+
+    `X @ X.T` has the same nonzero eigenvalues as the scatter matrix, and its eigenvector `u` gives the component
+    `u @ X`. Components beyond the rows' span are arbitrary, so they start as random vectors. QR makes all orthonormal.
+    """
+    n_rows, width = centred.shape
+    n_components = min(n_components, width)
+    eigenvalues, eigenvectors = backend.eigen(row_products(backend, centred), min(n_components, n_rows))
+    components = np.random.default_rng(0).normal(size=(n_components, width))
+    rank = np.count_nonzero(eigenvalues[: len(eigenvectors)] > 1e-12 * eigenvalues[0])
+    if rank:
+        components[:rank] = backend.to_host(backend.xp.asarray(eigenvectors[:rank]) @ centred)
+    if n_components:
+        components = np.linalg.qr(components.T)[0].T
+    return _make_spectrum(backend.to_host(mean), np.pad(eigenvalues, (0, width - n_rows)), components, n_rows)
 
 
-def _spectrum(mean: np.ndarray, values: np.ndarray, components: np.ndarray, count: int) -> Spectrum:
+def _make_spectrum(mean: np.ndarray, eigenvalues: np.ndarray, components: np.ndarray, n_rows: int) -> Spectrum:
+    """Turn a scatter matrix's eigenvalues into variances, and fix the sign of each component."""
     # An eigenvector's sign is arbitrary: make its largest entry positive, as scikit-learn does.
-    signs = np.sign(np.take_along_axis(components, np.abs(components).argmax(axis=1)[:, None], axis=1))
-    return Spectrum(mean, values.clip(0) / max(count - 1, 1), components * signs)
+    largest = np.abs(components).argmax(axis=1)
+    signs = np.sign(np.take_along_axis(components, largest[:, None], axis=1))
+    return Spectrum(mean, eigenvalues.clip(0) / max(n_rows - 1, 1), components * signs)
