@@ -1,4 +1,4 @@
-"""What a store holds, as plain data."""
+"""Describes what a store holds as plain data, for `Store.info`, `actstore info` and the service's catalogue."""
 
 from collections import Counter
 from copy import deepcopy
@@ -27,26 +27,28 @@ COMPONENT_MEANINGS = {
 
 
 def describe(source: StoreSource) -> dict[str, Any]:
+    """Describe a store's corpus, its tasks and each of its models."""
     manifest = source.manifest()
     plans = choose_models(source, None) if source.labels() else []
-    splits, words_per_text = Counter[str](), Counter[int]()
+    texts_by_split = Counter[str]()
+    words_per_text = Counter[int]()
     for group in manifest.groups():
         corpus = manifest.corpus(group, source.read_segments, Needed(["split"], ["text"]))
-        splits.update(corpus.texts["split"].value_counts(sort=False).to_dict())
-        words_per_text.update(_counted(np.bincount(corpus.words["text"], minlength=len(corpus.texts))))
+        texts_by_split.update(corpus.texts["split"].value_counts(sort=False).to_dict())
+        words_per_text.update(_histogram(np.bincount(corpus.words["text"], minlength=len(corpus.texts))))
+    first_texts = manifest.first_texts
+    texts_per_addition = [int(first_texts[added.stop] - first_texts[added.start]) for added in manifest.additions]
     return {
         "store": source.location,
         "format_version": source.format_version(),
         "corpus": {
             "name": manifest.name,
             "identity": manifest.state,
-            "texts": int(manifest.first_texts[-1]),
+            "texts": int(first_texts[-1]),
             "words": int(manifest.first_words[-1]),
-            "additions": [
-                int(manifest.first_texts[run.stop] - manifest.first_texts[run.start]) for run in manifest.additions
-            ],
-            "splits": {name: count for name, count in splits.items() if name and count},
-            "words_per_text": _spread(words_per_text),
+            "additions": texts_per_addition,
+            "splits": {name: count for name, count in texts_by_split.items() if name and count},
+            "words_per_text": _summary_statistics(words_per_text),
             "text_columns": list(manifest.kinds["text_labels"]),
             "word_columns": list(manifest.kinds["word_labels"]),
         },
@@ -56,7 +58,7 @@ def describe(source: StoreSource) -> dict[str, Any]:
 
 
 def _describe_tasks(source: StoreSource, manifest: Manifest) -> dict[str, Any]:
-    """Where only texts have labels, nothing but those is read."""
+    """Describe the tasks that the annotations allow. The words are read only if words or spans have labels."""
     span_names = [name for name in manifest.span_names if name not in MODEL_INPUT_TABLES]
     needed = Needed(manifest.kinds["text_labels"], (), span_names)
     if span_names or manifest.kinds["word_labels"]:
@@ -65,24 +67,28 @@ def _describe_tasks(source: StoreSource, manifest: Manifest) -> dict[str, Any]:
 
 
 def _describe_model(source: StoreSource, manifest: Manifest, plan: ModelPlan) -> dict[str, Any]:
-    progress, tokens_per_word = source.progress(plan), Counter[int]()
+    """Describe one model's progress, tokenisation, settings and components."""
+    progress = source.progress(plan)
     groups = manifest.groups(range(len(plan.segments)))
+    tokens_per_word = Counter[int]()
     for group in groups:
         words = source.read_segments(plan.table(manifest, "words"), group, None)
-        tokens_per_word.update(_counted((words["stop_token"] - words["first_token"]).to_numpy()))
-    first_tokens = source.read_segments(plan.table(manifest, "tokens"), groups[0], None)
-    n_split = tokens_per_word.total() - tokens_per_word[0] - tokens_per_word[1]
-    lacking = int(manifest.first_texts[-1] - manifest.first_texts[len(plan.segments)])
+        tokens_per_word.update(_histogram((words["stop_token"] - words["first_token"]).to_numpy()))
+    n_words = tokens_per_word.total()
+    n_split_words = n_words - tokens_per_word[0] - tokens_per_word[1]
+    first_group_tokens = source.read_segments(plan.table(manifest, "tokens"), groups[0], None)
+    n_tokens = plan.first_tokens[-1] or len(first_group_tokens)  # a plan of one segment need not record the count
+    n_texts_lacking = int(manifest.first_texts[-1] - manifest.first_texts[len(plan.segments)])
     return {
-        "complete": progress.partitions == plan.n_partitions and not lacking,
-        "texts_lacking": lacking,
+        "complete": progress.partitions == plan.n_partitions and not n_texts_lacking,
+        "texts_lacking": n_texts_lacking,
         "partitions": plan.n_partitions,
         "partitions_done": progress.partitions,
         "rows": plan.n_rows,
         "bytes": progress.bytes,
-        "tokens": plan.first_tokens[-1] or len(first_tokens),
-        "token_columns": list(first_tokens),
-        "tokens_per_word": {**_spread(tokens_per_word), "share_split": n_split / max(tokens_per_word.total(), 1)},
+        "tokens": n_tokens,
+        "token_columns": list(first_group_tokens),
+        "tokens_per_word": {**_summary_statistics(tokens_per_word), "share_split": n_split_words / max(n_words, 1)},
         "words_without_token": tokens_per_word[0],
         "revision": plan.revision,
         "step": plan.step,
@@ -103,15 +109,18 @@ def _describe_model(source: StoreSource, manifest: Manifest, plan: ModelPlan) ->
     }
 
 
-def _counted(numbers: np.ndarray) -> dict[int, int]:
+def _histogram(numbers: np.ndarray) -> dict[int, int]:
+    """Count how often each of some non-negative integers occurs."""
     return {number: count for number, count in enumerate(np.bincount(numbers).tolist()) if count}
 
 
-def _spread(counts: Counter[int]) -> dict[str, float]:
-    numbers, times = np.array(sorted(counts.items()) or [(0, 1)]).T
-    middle = np.searchsorted(np.cumsum(times), [(times.sum() - 1) // 2, times.sum() // 2], side="right")
+def _summary_statistics(histogram: Counter[int]) -> dict[str, float]:
+    """Return the mean, median, minimum and maximum of the counted numbers. All are 0 if there are none."""
+    numbers, counts = np.array(sorted(histogram.items()) or [(0, 1)]).T
+    total = counts.sum()
+    middle = np.searchsorted(np.cumsum(counts), [(total - 1) // 2, total // 2], side="right")
     return {
-        "mean": float(np.average(numbers, weights=times)),
+        "mean": float(np.average(numbers, weights=counts)),
         "median": float(numbers[middle].mean()),
         "min": int(numbers[0]),
         "max": int(numbers[-1]),

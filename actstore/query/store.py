@@ -1,4 +1,4 @@
-"""The object that users open."""
+"""`Store`, the object that users open, and the public functions that go with it."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from actstore.store.io.files import Location, is_served
 if TYPE_CHECKING:
     import xarray as xr
 
-_FEWEST_RUNS_IN_BUFFER = 1024
-_MOST_BUFFER_ROWS = 1 << 19  # the numbers of very narrow rows would take more time and memory than the rows
+_MIN_RUNS_IN_BUFFER = 1024
+_MAX_BUFFER_ROWS = 1 << 19  # the numbers of very narrow rows would take more time and memory than the rows
 
 
 class Store:
@@ -36,28 +36,32 @@ class Store:
         return f"<actstore store {self._source.location}: {', '.join(self._source.labels())}>"
 
     def _repr_html_(self) -> str:
-        source, manifest = self._source, self._source.manifest()
-        rows = [
-            [plan.label, name, format_numbers(stored.layers), stored.width, stored.dtype, plan.recipe.unit, plan.n_rows]
-            for plan in map(source.plan, self.models)
-            for name, stored in plan.components.items()
-        ]
+        """Show the store in a notebook, as a table of its models' components."""
+        manifest = self._source.manifest()
+        rows = []
+        for label in self.models:
+            plan = self._source.plan(label)
+            for name, component in plan.components.items():
+                layers = format_numbers(component.layers)
+                rows.append([plan.label, name, layers, component.width, component.dtype, plan.recipe.unit, plan.n_rows])
         table = pd.DataFrame(rows, columns=["model", "component", "layers", "width", "dtype", "unit", "rows"])
-        size = f"{manifest.name}: {manifest.first_texts[-1]:,} texts and {manifest.first_words[-1]:,} words"
-        return as_html(f"actstore store {source.location}", {size: table})
+        caption = f"{manifest.name}: {manifest.first_texts[-1]:,} texts and {manifest.first_words[-1]:,} words"
+        return as_html(f"actstore store {self._source.location}", {caption: table})
 
     @property
     def models(self) -> list[str]:
-        """The labels of the stored models, with checkpoints in order of step."""
-        return [plan.label for plan in choose_models(self._source, None)] if self._source.labels() else []
+        """List the labels of the stored models, with checkpoints in order of step."""
+        if not self._source.labels():
+            return []
+        return [plan.label for plan in choose_models(self._source, None)]
 
     @property
     def texts(self) -> pd.DataFrame:
-        """A row per text, by its number: the string in `text`, its annotations, and any `prompt` and `reply`."""
+        """Return a table of the texts, by number: the string in `text`, annotations, and any `prompt` and `reply`."""
         return texts_of(self._source.now())
 
     def info(self) -> dict[str, Any]:
-        """The corpus, and each model's settings, provenance and progress, as plain data."""
+        """Describe the corpus, and each model's settings, provenance and progress, as plain data."""
         return describe(self._source.now())
 
     def select(
@@ -72,24 +76,23 @@ class Store:
         where: str | None = None,
         join: str = "exact",
     ) -> xr.DataArray:
-        """A lazy float32 array with dims `(model, layer, token, dim)`. Nothing is read until its values are used.
+        """Return a lazy float32 array with dims `(model, layer, token, dim)`. Values are read only when they are used.
 
         Args:
-            model: A label or several. Default: every stored model.
+            model: One label or several. Default: every stored model.
             component: `resid`, `attn`, `attn_out` or `mlp_out`.
-            layers: Such as `6`, `[0, 6]` or `"0,4-8"`. Default: every stored layer.
-            heads: For `attn`, head numbers or `"mean"`.
-            unit: `subword`, `word` or `text`. Default: `word`, or `text` where only that was stored.
-            pool: `last`, `first`, `mean`, `max` or `sum`. Default: `last`, or the pooling that was stored.
+            layers: Layer numbers, such as `6`, `[0, 6]` or `"0,4-8"`. Default: every stored layer.
+            heads: The heads of `attn` to keep, by number, or `"mean"` for their average.
+            unit: `subword`, `word` or `text`. Default: `word`, or `text` if only texts were stored.
+            pool: How a unit's tokens make its vector: `last`, `first`, `mean`, `max` or `sum`. Default: `last`, or the
+                pooling that was stored.
             where: A filter such as `"upos == 'VERB'"`. It applies before pooling.
             join: `outer` pads models of unequal width or depth with NaN instead of refusing them.
         """
-        from actstore.query.arrays.labelled import (
-            Request,
-            select,
-        )  # xarray takes a while to load, and probes do without
+        # xarray takes a while to load, and probes do without it.
+        from actstore.query.arrays.labelled import SelectOptions, select
 
-        return select(self._source.now(), Request(model, component, layers, heads, unit, pool, where, join))
+        return select(self._source.now(), SelectOptions(model, component, layers, heads, unit, pool, where, join))
 
     def batches(
         self,
@@ -108,32 +111,34 @@ class Store:
         drop_last: bool = False,
         buffer_bytes: int = 256 << 20,
     ) -> Batches:
-        """Every row of one layer once, as shuffled `(rows, dim)` float32 batches that are read ahead of use.
+        """Return every row of one layer once, in shuffled `(rows, dim)` float32 batches that are read ahead of use.
 
         Args:
-            model: Needed where the store has several, as `layer` is.
+            model: The model's label. It is needed if the store has several, and so is `layer`.
             seed: The same seed gives the same batches. Use another for each epoch.
             unit: Default: the one that is stored. Special tokens are left out unless `where` names `special`.
-            rank: Which of `world_size` processes this is. Each gets other rows, and the same number of batches.
+            rank: Which of `world_size` processes this is. Each gets different rows, and the same number of batches.
             start: Skip this many batches, to resume from the `position` of an earlier iteration.
             drop_last: Give only full batches.
-            buffer_bytes: How much is shuffled row by row at once. Up to three buffers are in memory.
+            buffer_bytes: The size of the buffer within which rows are shuffled. Up to three buffers are in memory.
         """
         source = self._source.now()
         plan, layer = choose_layer(source, model, component, layer, "batches")
         unit = unit or plan.recipe.unit
-        named = parse_where(plan.recipe.where, where)
-        if unit == "subword" and not (named and "special" in named.names):
+        both_filters = parse_where(plan.recipe.where, where)
+        names_special = both_filters is not None and "special" in both_filters.names
+        if unit == "subword" and not names_special:
             where = str(parse_where(where, "not special"))
         stored = plan.components[component]
         buffer_rows = buffer_bytes // (4 * stored.width)
         if len(source.manifest().segments) > 1:
             # The buffer's size decides the seeded order, and the releases capped it only in such a store.
-            buffer_rows = min(buffer_rows, _MOST_BUFFER_ROWS)
+            buffer_rows = min(buffer_rows, _MAX_BUFFER_ROWS)
         units = RowIndex.of(UnitChoice.of(source, plan, unit, pool, where))
-        run_rows = min(stored.chunk_rows, max(1, buffer_rows // _FEWEST_RUNS_IN_BUFFER))
+        run_rows = min(stored.chunk_rows, max(1, buffer_rows // _MIN_RUNS_IN_BUFFER))
         shuffling = Shuffling(batch_size, seed, rank, world_size, drop_last, run_rows, buffer_rows)
-        return Batches(source.readers(plan, component, [layer])[layer], units, shuffling, start)
+        reader = source.readers(plan, component, [layer])[layer]
+        return Batches(reader, units, shuffling, start)
 
     def top(
         self,
@@ -151,26 +156,32 @@ class Store:
         where: str | None = None,
         **placement: Any,
     ) -> pd.DataFrame:
-        """The rows of one layer that score highest: their `token`, `text`, `start`, `end`, `form`, `context`, `score`.
+        """Find the rows of one layer that score highest along a direction.
+
+        The table has the columns `token`, `text`, `start`, `end`, `form`, `context` and `score`.
 
         Args:
-            direction: A `(dim,)` vector. For `(queries, dim)`, the column `query` numbers them.
-            layer: Needed where the store has several, as `model` is. The other selections are those of `select`.
-            k: How many rows for each query. Of equal ones, the earlier come first.
-            by: `dot` or `cosine`.
-            side: `top`, `bottom`, or `both` with the column `side`.
+            direction: A `(dim,)` vector, or several as `(queries, dim)`. The column `query` then numbers them.
+            layer: It is needed if the store has several, and so is `model`. The other selections are as in `select`.
+            k: How many rows to give for each direction. Among equal scores, earlier rows come first.
+            by: The score: `dot` or `cosine`.
+            side: `top`, `bottom`, or `both`, which adds the column `side`.
             **placement: `workers`, `gpus` or `scheduler`. A served store is searched by its server instead.
         """
         from actstore.query.searching.search import Search, SearchOptions
 
-        question = SearchOptions(model, component, layer, heads, unit, pool, where, k, by, side)
-        found = Search(self._source.now(), question).along(direction, **placement)
-        return found.drop(columns=["query"] * (len(np.shape(direction)) == 1) + ["side"] * (side != "both"))
+        options = SearchOptions(model, component, layer, heads, unit, pool, where, k, by, side)
+        hits = Search(self._source.now(), options).along(direction, **placement)
+        if len(np.shape(direction)) == 1:
+            hits = hits.drop(columns="query")
+        if side != "both":
+            hits = hits.drop(columns="side")
+        return hits
 
 
 def open_store(store: Location) -> Store:
     """Open a store by its path, its fsspec URL, or the `http://` address of `actstore serve`."""
-    return Store(_opened(store))
+    return Store(_open_source(store))
 
 
 def export(selection: xr.DataArray, out: Location) -> list[Path]:
@@ -184,11 +195,12 @@ def export(selection: xr.DataArray, out: Location) -> list[Path]:
 
 
 def source_of(store: Store | Location) -> StoreSource:
-    """As it is now."""
-    return _opened(store).now()
+    """Return a source that reads the store as it is now, and ignores any texts that are appended later."""
+    return _open_source(store).now()
 
 
-def _opened(store: Store | Location) -> StoreSource:
+def _open_source(store: Store | Location) -> StoreSource:
+    """Return an open store's own source, or else a new one that suits the location."""
     if isinstance(store, Store):
         return store._source
     if is_served(store):

@@ -1,4 +1,4 @@
-"""A store's texts as a table, and tables as files for people."""
+"""Reads a store's texts as a table, and writes tables in formats that people can open and label."""
 
 from pathlib import Path
 
@@ -20,16 +20,25 @@ TEXT_ENDINGS = (".csv", ".tsv", ".jsonl")
 
 
 def texts_of(source: StoreSource) -> pd.DataFrame:
-    """Read every text with its columns. In a store that has grown, one of them says which append brought it."""
+    """Read every text with its columns.
+
+    Generated texts also get `prompt` and `reply`. In a store that has grown, a column says which append brought each.
+    """
     manifest = source.manifest()
-    has_replies = TOKEN_IDS in manifest.span_names
-    columns = [*manifest.everything.texts, *([SOURCE_ADDITION] if len(manifest.additions) > 1 else [])]
-    corpus = source.corpus(Needed(columns, spans=(TOKEN_IDS, TURNS) if has_replies else ()))
-    return corpus.texts.assign(**prompt_and_reply(corpus) if has_replies else {})
+    columns = list(manifest.everything.texts)
+    if len(manifest.additions) > 1:
+        columns.append(SOURCE_ADDITION)
+    if TOKEN_IDS not in manifest.span_names:  # no model generated them
+        return source.corpus(Needed(columns)).texts.copy(deep=False)
+    corpus = source.corpus(Needed(columns, spans=(TOKEN_IDS, TURNS)))
+    return corpus.texts.assign(**prompt_and_reply(corpus))
 
 
 def export_texts(source: StoreSource, path: Path, where: str | None) -> int:
-    """Returns how many. Labels are added to such a file by hand, so none is written over."""
+    """Write the texts that pass a filter to a new file, and return how many there are.
+
+    People add labels to such a file by hand, so an existing one is never overwritten.
+    """
     if path.exists():
         raise ActstoreError(f"{path} exists, and may hold labels. Delete it, or choose another --out.")
     table = texts_of(source)
@@ -41,20 +50,24 @@ def export_texts(source: StoreSource, path: Path, where: str | None) -> int:
             raise ActstoreError("Whole texts are written, so --where can name only their own columns.")
         table = table[columns.passing(parsed, text=np.arange(len(table)))]
     if SPANS + TOKEN_IDS in source.manifest().kinds:
-        table = table[list(dict.fromkeys([REPLY_ID, "prompt", "reply", *table.columns.drop("text")]))]
+        # For generated texts, the reply's id, the prompt and the reply come first, and replace the whole text.
+        names = dict.fromkeys([REPLY_ID, "prompt", "reply", *table.columns.drop("text")])
+        table = table[list(names)]
     write_table(table, path)
     return len(table)
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:
-    """By its ending: one of `TEXT_ENDINGS`, or `.parquet`."""
+    """Write a table in the format that the path's ending names: `.parquet`, or one of `TEXT_ENDINGS`."""
     ending = path.suffix.lower()
     if ending == ".parquet":
         data = table.to_parquet(index=False)
     elif ending == ".jsonl":
         data = table.to_json(orient="records", lines=True, force_ascii=False).encode()
     else:
-        words = table.select_dtypes(exclude=["number", "bool", "boolean"])
-        cells = table.assign(**{name: as_text(column.astype("str")) for name, column in words.items()})
-        data = cells.to_csv(index=False, sep="," if ending == ".csv" else "\t").encode()
+        # `as_text` keeps a spreadsheet from taking a cell for a formula.
+        text_columns = table.select_dtypes(exclude=["number", "bool", "boolean"])
+        escaped = {name: as_text(column.astype("str")) for name, column in text_columns.items()}
+        separator = "," if ending == ".csv" else "\t"
+        data = table.assign(**escaped).to_csv(index=False, sep=separator).encode()
     write_durably(path, [data])

@@ -1,4 +1,4 @@
-"""A store over HTTP, read-only, and the explorer page. `docs/service.md` describes both."""
+"""Serves a store over HTTP, read-only, together with the explorer page. `docs/service.md` describes both."""
 
 from actstore.service.app import create_app, serve
 from actstore.service.guard import Limits

@@ -1,4 +1,4 @@
-"""Puts the routes together, and runs them."""
+"""Puts the routes together as a FastAPI application, and runs it under uvicorn."""
 
 import os
 import socket
@@ -20,8 +20,10 @@ from actstore.store.io.files import Location
 from actstore.version import VERSION
 
 _STATIC = Path(__file__).with_name("static")
-_STATUSES = {400: "A mistake in the request", 401: "The token is missing or wrong", 404: "Not there"}
-_STATUSES |= {
+_STATUSES = {
+    400: "A mistake in the request",
+    401: "The token is missing or wrong",
+    404: "Not there",
     409: "The store is unfinished, damaged or changed",
     413: "Over a limit",
     422: "A parameter is invalid",
@@ -32,7 +34,7 @@ _STATUSES |= {
 def create_app(
     store: Location, results: Location | None = None, *, token: str | None = None, limits: Limits | None = None
 ) -> FastAPI:
-    """The service as an ASGI application. Without a `token` it answers only as localhost."""
+    """Create the service as an ASGI application. Without a `token`, it answers only requests addressed to localhost."""
     served = Served(store, results, limits or Limits())
     app = FastAPI(
         title="actstore",
@@ -48,14 +50,14 @@ def create_app(
 
     @app.get(HEALTH)
     async def health() -> dict[str, str | int]:
-        """Whether the service is up, and how many requests for data are under way. Needs no token."""
+        """Report that the service is up, and how many requests for data are under way. This needs no token."""
         return {"status": "ok", "requests": served.load.requests}
 
     app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
     app.add_api_route("/docs", lambda: RedirectResponse("./#api"), include_in_schema=False)
     app.mount("/static", StaticFiles(directory=_STATIC))
-    for kind in (Refusal, ActstoreError, RequestValidationError):
-        app.add_exception_handler(kind, _answer)
+    for error_type in (Refusal, ActstoreError, RequestValidationError):
+        app.add_exception_handler(error_type, _error_response)
     app.add_middleware(Guard, token=token, limits=served.limits, load=served.load)
     return app
 
@@ -68,7 +70,7 @@ def serve(
     port: int = 8000,
     limits: Limits | None = None,
 ) -> None:
-    """Serve until interrupted. Any `host` but loopback needs a token in `ACTSTORE_TOKEN`."""
+    """Serve a store until interrupted. Any `host` but loopback needs a token in `ACTSTORE_TOKEN`."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if not token and not is_loopback(host):
         raise ActstoreError(
@@ -78,28 +80,42 @@ def serve(
     if not token.isascii():
         raise ActstoreError(f"{TOKEN_VARIABLE} travels in an HTTP header, so it must be ASCII.")
     app = create_app(store, results, token=token, limits=limits)
+    listener = _listen(host, port)
+    notify(f"Serving {store} at http://{_host_in_url(host)}:{listener.getsockname()[1]} until Ctrl-C.")
+    with listener:
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+        uvicorn.Server(config).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Open the server's listening socket."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
+        listener = socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, OverflowError) as error:
         raise ActstoreError(
             f"Cannot listen on {host} port {port}: {error}. Choose another --host or --port."
         ) from error
     if is_loopback(host):  # with no network to fill, a small buffer is faster: it stays in the processor's cache
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 256 << 10)
-    name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    notify(f"Serving {store} at http://{name}:{listener.getsockname()[1]} until Ctrl-C.")
-    with listener:
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)).run([listener])
+    return listener
 
 
-async def _answer(_: Request, error: Exception) -> Response:
+def _host_in_url(host: str) -> str:
+    """Return how clients write the host in a URL: this machine's name for a wildcard, and IPv6 in brackets."""
+    if host in ("0.0.0.0", "::"):
+        return socket.gethostname()
+    return f"[{host}]" if ":" in host else host
+
+
+async def _error_response(_: Request, error: Exception) -> Response:
+    """Turn an exception into a JSON reply, with a status and a `kind` that tell the client what went wrong."""
+    if isinstance(error, Refusal):
+        return error.response
     if isinstance(error, RequestValidationError):
-        error = Refusal(
-            422, "request", "; ".join(f"{mistake['loc'][-1]}: {mistake['msg']}" for mistake in error.errors())
-        )
-    elif not isinstance(error, Refusal):
-        kind = next((name for name, error_type in ERROR_KINDS.items() if isinstance(error, error_type)), "request")
-        error = Refusal(400 if kind == "request" else 409, kind, str(error))
-    return error.response
+        detail = "; ".join(f"{mistake['loc'][-1]}: {mistake['msg']}" for mistake in error.errors())
+        return Refusal(422, "request", detail).response
+    for kind, error_type in ERROR_KINDS.items():
+        if isinstance(error, error_type):
+            return Refusal(409, kind, str(error)).response
+    return Refusal(400, "request", str(error)).response

@@ -1,4 +1,4 @@
-"""Routes that search a layer, or score a text, on the server's side."""
+"""Routes that search a layer, or score a stored text with a saved probe, on the server's side."""
 
 from typing import Annotated, Any, Literal
 
@@ -16,15 +16,24 @@ from actstore.query.searching.contexts import context_pieces, in_context, text_s
 from actstore.query.searching.search import Search, SearchOptions
 from actstore.query.sources.base import StoreSource
 from actstore.query.sources.remote import MAX_HITS, MAX_QUERIES, MAX_SEARCH_BYTES
-from actstore.service.findings import Filters
+from actstore.service.findings import ResultFilters
 from actstore.service.guard import Refusal
-from actstore.service.served import MAX_WHERE_CHARACTERS, Paging, Served, TheStore, body_of, records
+from actstore.service.served import (
+    MAX_WHERE_CHARACTERS,
+    Paging,
+    Served,
+    ServedDependency,
+    json_records,
+    read_body,
+)
 
 router = APIRouter()
 MAX_CONTEXTS = 500
 
 
-class SearchAsked(BaseModel):
+class SearchBody(BaseModel):
+    """The directions to search along, and the other arguments of `Store.top`."""
+
     model_config = ConfigDict(extra="forbid")
 
     directions: list[list[float]] = Field(min_length=1, max_length=MAX_QUERIES)
@@ -40,130 +49,182 @@ class SearchAsked(BaseModel):
     side: Literal["top", "bottom", "both"] = "top"
 
 
-_BODY = {"content": {"application/json": {"schema": SearchAsked.model_json_schema()}}}
-
-
-@router.post("/search", openapi_extra={"requestBody": _BODY})
-async def search(served: TheStore, request: Request) -> dict[str, list[Any]]:
-    """The rows that score highest on each direction, as `store.top` gives them: a list for each column."""
-    body = await body_of(request, MAX_SEARCH_BYTES, format_bytes(MAX_SEARCH_BYTES))
-
-    def find() -> dict[str, list[Any]]:
-        try:
-            asked = SearchAsked.model_validate_json(body)
-        except ValidationError as error:
-            raise RequestValidationError([{**e, "loc": ("body", *e["loc"][:1])} for e in error.errors()[:5]]) from error
-        prepared = Search(served.source.now(), SearchOptions(**asked.model_dump(exclude={"directions"})))
-        return {
-            str(name): column.tolist() for name, column in run_within_limits(served, prepared, asked.directions).items()
-        }
-
-    return await served.compute(find)
-
-
-class ContextsAsked(Filters):
-    like: str | None = Field(None, max_length=1000, description="The neighbours of this token number, or word.")
+class ContextsParameters(ResultFilters):
+    like: str | None = Field(None, max_length=1000, description="Find the neighbours of this token number, or word.")
     dim: int | None = Field(
-        None, ge=0, lt=2**48, description="Along this dimension. With neither, along a saved probe."
+        None, ge=0, lt=2**48, description="Search along this dimension. Without it or `like`, a saved probe is used."
     )
-    label: str | None = Field(None, description="Of the probe. Default: its positive class, or else its first.")
+    label: str | None = Field(
+        None, description="The probe's label to search for. Default: its positive class, or else its first."
+    )
     unit: Literal["subword", "word", "text"] | None = None
     pool: Literal["last", "first", "mean", "max", "sum"] | None = None
     where: str | None = Field(None, max_length=MAX_WHERE_CHARACTERS)
-    k: int = Field(20, ge=1, le=MAX_CONTEXTS, description="How many at each end.")
+    k: int = Field(20, ge=1, le=MAX_CONTEXTS, description="How many rows to return from each end.")
 
 
-class ReadingAsked(Filters, Paging):
+class ReadingParameters(ResultFilters, Paging):
     text: int = Field(ge=0, lt=2**48, description="A stored text's number.")
 
 
+# The route parses its own body, so that it can limit its size first. So the schema is declared by hand.
+_SEARCH_BODY_SCHEMA = {"content": {"application/json": {"schema": SearchBody.model_json_schema()}}}
+
+
+@router.post("/search", openapi_extra={"requestBody": _SEARCH_BODY_SCHEMA})
+async def search(served: ServedDependency, request: Request) -> dict[str, list[Any]]:
+    """Find the rows that score highest on each direction, as `store.top` does, and return a list for each column."""
+    body = await read_body(request, MAX_SEARCH_BYTES, format_bytes(MAX_SEARCH_BYTES))
+
+    def answer() -> dict[str, list[Any]]:
+        try:
+            asked = SearchBody.model_validate_json(body)
+        except ValidationError as error:
+            # Only the first few mistakes are reported, each under its field's name and not its index in a list.
+            mistakes = [{**mistake, "loc": ("body", *mistake["loc"][:1])} for mistake in error.errors()[:5]]
+            raise RequestValidationError(mistakes) from error
+        options = SearchOptions(**asked.model_dump(exclude={"directions"}))
+        hits = _run_within_limits(served, Search(served.source.now(), options), asked.directions)
+        return {str(name): column.tolist() for name, column in hits.items()}
+
+    return await served.in_thread(answer)
+
+
 @router.get("/contexts")
-async def contexts(served: TheStore, asked: Annotated[ContextsAsked, Query()]) -> dict[str, Any]:
-    """What `actstore search` prints: a token's neighbours, or the top and bottom of a dimension or a saved probe."""
+async def contexts(served: ServedDependency, asked: Annotated[ContextsParameters, Query()]) -> dict[str, Any]:
+    """Find a token's neighbours, or the top and bottom of a dimension or a saved probe, as `actstore search` does."""
+    return await served.in_thread(served.cached, ["contexts", asked.model_dump()], lambda: _contexts(served, asked))
 
-    def find() -> dict[str, Any]:
-        source, by = served.source.now(), "dot" if asked.like is None else "cosine"
-        site = asked.model, asked.component or "resid", asked.layer, asked.head or None
-        question = SearchOptions(*site, asked.unit, asked.pool, asked.where, asked.k, by, "both")
-        about: dict[str, Any] = {}
-        if asked.like is not None:
-            sought = SearchQuery.neighbours(source, question, asked.like)
-        elif asked.dim is not None:
-            sought = SearchQuery.dimension(source, question, asked.dim)
-        else:
-            probe = _saved_probe(served, asked)
-            labels = probe.record.labels
-            label = asked.label or probe.record.positive or next(iter(labels), None)
-            sought = SearchQuery.probe(source, question, probe, label)
-            about = {"kind": probe.record.kind, "labels": labels, "label": label}
-            about["index"] = labels.index(str(label)) if labels else 0
-        prepared = sought.search
-        found = sought.finished(run_within_limits(served, prepared, sought.directions))
-        if sought.itself is not None:
-            itself = in_context(source, prepared.plan, prepared.unit, np.array([sought.itself]))
-            about = {"itself": records(_with_pieces(source, itself, prepared.unit))[0]}
-        searched = prepared.as_json() | {"model": prepared.plan.label, "unit": prepared.unit}
-        rows = records(_with_pieces(source, found, prepared.unit))
-        return {**about, "name": sought.names[0], "searched": searched, "rows": rows}
 
-    return await served.compute(served.remembered, ["contexts", asked.model_dump()], find)
+def _contexts(served: Served, asked: ContextsParameters) -> dict[str, Any]:
+    """Run the search of the route `contexts`, and return its hits with a description of what was searched for."""
+    source = served.source.now()
+    options = SearchOptions(
+        model=asked.model,
+        component=asked.component or "resid",
+        layer=asked.layer,
+        heads=asked.head or None,
+        unit=asked.unit,
+        pool=asked.pool,
+        where=asked.where,
+        k=asked.k,
+        by="dot" if asked.like is None else "cosine",
+        side="both",
+    )
+    details: dict[str, Any] = {}
+    if asked.like is not None:
+        query = SearchQuery.neighbours(source, options, asked.like)
+    elif asked.dim is not None:
+        query = SearchQuery.dimension(source, options, asked.dim)
+    else:
+        probe = _saved_probe(served, asked)
+        labels = probe.record.labels
+        default_label = probe.record.positive or next(iter(labels), None)
+        label = asked.label or default_label
+        query = SearchQuery.probe(source, options, probe, label)
+        index = labels.index(str(label)) if labels else 0
+        details = {"kind": probe.record.kind, "labels": labels, "label": label, "index": index}
+
+    layer_search = query.search
+    unit = layer_search.unit
+    hits = query.finished(_run_within_limits(served, layer_search, query.directions))
+    if query.itself is not None:  # the token whose neighbours these are
+        itself = in_context(source, layer_search.plan, unit, np.array([query.itself]))
+        details = {"itself": json_records(_with_context_pieces(source, itself, unit))[0]}
+    return {
+        **details,
+        "name": query.names[0],
+        "searched": layer_search.as_json() | {"model": layer_search.plan.label, "unit": unit},
+        "rows": json_records(_with_context_pieces(source, hits, unit)),
+    }
 
 
 @router.get("/reading")
-async def reading(served: TheStore, asked: Annotated[ReadingAsked, Query()]) -> dict[str, Any]:
-    """A stored text with a saved probe's score on each token, or on each word if the probe is about words."""
-
-    def read() -> dict[str, Any]:
-        probe, source = _saved_probe(served, asked), served.source.now()
-        about, count = probe.record, int(source.manifest().first_texts[-1])
-        if asked.text >= count:
-            raise ActstoreError(f"The store has the texts 0 to {count - 1:,}.")
-        plan = stored_model(source, probe.record)
-        unit = "word" if "word" in (about.shape, about.unit) else plan.recipe.unit
-        chosen: dict[str, Any] = {
-            "model": plan.label,
-            "component": about.component,
-            "layers": about.layer,
-            "unit": unit,
-        }
-        chosen |= {"heads": about.head or None, "pool": None if unit == "subword" else about.pool[0]}
-        chosen["where"] = f"text == {asked.text}" + " and not special" * (unit == "subword")
-        tokens = served.store.select(**chosen)[0, 0]
-        shown, (text,) = tokens[asked.rows], text_strings(source, np.array([asked.text]))
-        scores = probe.apply(shown.values).reshape(len(shown), -1) if len(shown) else np.zeros((0, 1))
-        start, end = (
-            shown[name].values if name in shown.coords else [n] * len(shown)
-            for name, n in (("start", 0), ("end", len(text)))
-        )
-        first = start[0] if asked.offset and len(shown) else 0
-        stop = end[-1] if len(shown) and asked.offset + len(shown) < len(tokens) else len(text)
-        rows = pd.DataFrame(
-            {"start": np.subtract(start, first), "end": np.subtract(end, first), "score": scores.max(axis=1)}
-        )
-        if not probe.record.has_one_score:
-            rows["label"] = np.array(about.labels)[scores.argmax(axis=1)]
-        described = {"kind": about.kind, "positive": about.positive, "shape": about.shape}
-        return {**described, "selection": chosen, "text": text[first:stop], "total": len(tokens), "rows": records(rows)}
-
-    return await served.compute(read)
+async def reading(served: ServedDependency, asked: Annotated[ReadingParameters, Query()]) -> dict[str, Any]:
+    """Return a stored text with a saved probe's score on each token, or on each word if the probe is about words."""
+    return await served.in_thread(_scored_text, served, asked)
 
 
-def _saved_probe(served: Served, asked: Filters) -> SavedProbe:
-    equal = {name: value for name, value in asked.equal.items() if name not in ("layer", "test")}
-    return probe_in(served.results, "best" if asked.layer is None else asked.layer, equal)
+def _scored_text(served: Served, asked: ReadingParameters) -> dict[str, Any]:
+    """Score one page of a text's tokens or words, and return the scores with the part of the text that they cover."""
+    probe = _saved_probe(served, asked)
+    record = probe.record
+    source = served.source.now()
+    n_texts = int(source.manifest().first_texts[-1])
+    if asked.text >= n_texts:
+        raise ActstoreError(f"The store has the texts 0 to {n_texts - 1:,}.")
+    selection = _selection_of_text(source, probe, asked.text)
+    tokens = served.store.select(**selection)[0, 0]
+    page = tokens[asked.rows]
+    text = text_strings(source, np.array([asked.text]))[0]
+    scores = probe.apply(page.values).reshape(len(page), -1) if len(page) else np.zeros((0, 1))
+
+    # A row that stands for the whole text has no `start` and `end`.
+    starts = page["start"].values if "start" in page.coords else [0] * len(page)
+    ends = page["end"].values if "end" in page.coords else [len(text)] * len(page)
+    first = 0
+    stop = len(text)
+    if len(page) and asked.offset > 0:
+        first = starts[0]
+    if len(page) and asked.offset + len(page) < len(tokens):
+        stop = ends[-1]
+    rows = pd.DataFrame(
+        {"start": np.subtract(starts, first), "end": np.subtract(ends, first), "score": scores.max(axis=1)}
+    )
+    if not record.has_one_score:
+        rows["label"] = np.array(record.labels)[scores.argmax(axis=1)]
+    return {
+        "kind": record.kind,
+        "positive": record.positive,
+        "shape": record.shape,
+        "selection": selection,
+        "text": text[first:stop],
+        "total": len(tokens),
+        "rows": json_records(rows),
+    }
 
 
-def _with_pieces(source: StoreSource, found: pd.DataFrame, unit: str) -> pd.DataFrame:
-    offsets = found[[] if unit == "text" else ["start", "end"]].to_numpy(float)
-    return found.assign(pieces=list(map(context_pieces, text_strings(source, found["text"].to_numpy()), offsets)))
+def _selection_of_text(source: StoreSource, probe: SavedProbe, text: int) -> dict[str, Any]:
+    """Return the arguments of `Store.select` that give one text's vectors at the probe's own model and layer."""
+    record = probe.record
+    plan = stored_model(source, record)
+    unit = "word" if "word" in (record.shape, record.unit) else plan.recipe.unit
+    where = f"text == {text}"
+    if unit == "subword":
+        where += " and not special"
+    return {
+        "model": plan.label,
+        "component": record.component,
+        "layers": record.layer,
+        "unit": unit,
+        "heads": record.head or None,
+        "pool": None if unit == "subword" else record.pool[0],
+        "where": where,
+    }
 
 
-def run_within_limits(served: Served, prepared: Search, directions: Any) -> pd.DataFrame:
-    if prepared.question.k * len(directions) > MAX_HITS:
+def _saved_probe(served: Served, asked: ResultFilters) -> SavedProbe:
+    """Load the saved probe that the filters name, at its best layer unless they give one."""
+    filters = {name: value for name, value in asked.filters.items() if name not in ("layer", "test")}
+    layer = "best" if asked.layer is None else asked.layer
+    return probe_in(served.results, layer, filters)
+
+
+def _with_context_pieces(source: StoreSource, hits: pd.DataFrame, unit: str) -> pd.DataFrame:
+    """Add the column `pieces`: each hit's context, split at the hit so that the explorer can highlight it."""
+    offset_columns = [] if unit == "text" else ["start", "end"]
+    offsets = hits[offset_columns].to_numpy(float)
+    strings = text_strings(source, hits["text"].to_numpy())
+    return hits.assign(pieces=list(map(context_pieces, strings, offsets)))
+
+
+def _run_within_limits(served: Served, layer_search: Search, directions: Any) -> pd.DataFrame:
+    """Run a search in this process, or refuse it if it asks for too many hits or its layer is too large."""
+    if layer_search.options.k * len(directions) > MAX_HITS:
         raise Refusal(413, "limit", f"k times the directions is over the limit of {MAX_HITS:,}.")
-    if (size := 4 * prepared.plan.n_rows * prepared.features.readers[0].width) > served.limits.search_bytes:
+    layer_bytes = 4 * layer_search.plan.n_rows * layer_search.features.readers[0].width
+    if layer_bytes > served.limits.search_bytes:
         limit = format_bytes(served.limits.search_bytes)
-        raise Refusal(
-            413, "limit", f"This layer is {format_bytes(size)}, and the limit for a search is {limit} (--max-search)."
-        )
-    return prepared.run(prepared.checked(directions), Cluster(None, None))
+        detail = f"This layer is {format_bytes(layer_bytes)}, and the limit for a search is {limit} (--max-search)."
+        raise Refusal(413, "limit", detail)
+    return layer_search.run(layer_search.check_directions(directions), Cluster(client=None, gpu=None))

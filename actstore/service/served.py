@@ -1,4 +1,4 @@
-"""What every route shares: the store, the results, and a bounded number of threads to read them with."""
+"""What every route shares: the store, the results, a bounded number of threads to read them with, and paging."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import anyio
 import pandas as pd
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 from starlette.types import Receive, Scope, Send
@@ -25,29 +25,38 @@ from actstore.service.guard import Limits, Load, Refusal
 from actstore.store.io.files import Location
 
 T = TypeVar("T")
-MAX_PAGE_ROWS, MAX_WHERE_CHARACTERS = 10_000, 10_000
-_MOST_REMEMBERED = 8
-_SMALLEST_BLOCK, _LARGEST_BLOCK, _BLOCKS_TOGETHER = 2 << 20, 12 << 20, 64 << 20
+MAX_PAGE_ROWS = 10_000
+MAX_WHERE_CHARACTERS = 10_000
+_MAX_CACHED_ANSWERS = 8
+_MIN_BLOCK_BYTES = 2 << 20
+_MAX_BLOCK_BYTES = 12 << 20
+_TOTAL_BLOCK_BYTES = 64 << 20  # shared among the replies that are under way
 
 
 class Problem(BaseModel):
+    """The body of an error reply."""
+
     kind: str
     detail: str
 
 
 class Page(BaseModel):
+    """Some rows of a table that has `total` rows, starting at the row `offset`."""
+
     total: int
     offset: int
     rows: list[dict[str, Any]]
 
     @classmethod
     def of(cls, rows: pd.DataFrame, total: int, offset: int) -> "Page":
-        return cls(total=total, offset=offset, rows=records(rows))
+        return cls(total=total, offset=offset, rows=json_records(rows))
 
 
 class Paging(BaseModel):
-    offset: int = Field(0, ge=0, le=2**48, description="The first row.")
-    limit: int = Field(1000, ge=0, le=MAX_PAGE_ROWS, description="The most rows.")
+    """The query parameters that choose a page."""
+
+    offset: int = Field(0, ge=0, le=2**48, description="The number of the first row to return.")
+    limit: int = Field(1000, ge=0, le=MAX_PAGE_ROWS, description="The most rows to return.")
 
     @property
     def rows(self) -> slice:
@@ -55,12 +64,16 @@ class Paging(BaseModel):
 
 
 class Served:
+    """The store and the results that one application serves, and the means to read them without blocking it."""
+
     def __init__(self, store: Location, results: Location | None, limits: Limits) -> None:
-        self.source, self.limits = FileSource(store), limits
-        self.store, self.load = Store(self.source), Load()
-        self._answers = RecentCache(_MOST_REMEMBERED)
+        self.source = FileSource(store)
+        self.store = Store(self.source)
+        self.limits = limits
+        self.load = Load()
+        self._answers = RecentCache(_MAX_CACHED_ANSWERS)
         self._folder = None if results is None else ResultsFolder(results)
-        self._threads: anyio.CapacityLimiter | None = None
+        self._thread_limiter: anyio.CapacityLimiter | None = None  # made on first use, inside the event loop
         if self._folder and not self._folder.exists:
             raise ActstoreError(
                 f"There are no results in {results}. Leave out --results, or run `actstore probe` first."
@@ -68,17 +81,21 @@ class Served:
 
     @property
     def results(self) -> Results:
+        """Return the results as they are now, or refuse the request if the service was given none."""
         if self._folder is None:
             raise Refusal(404, "request", "This service has no results. Start it with --results.")
         return Results(self._folder)
 
     @property
     def block_bytes(self) -> int:
-        """For a reply that starts now. Large blocks are faster, but every reply under way holds one."""
-        return max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, _BLOCKS_TOGETHER // max(1, self.load.requests)))
+        """Return the block size for a reply that starts now. Large blocks are faster, but every reply holds one."""
+        share = _TOTAL_BLOCK_BYTES // max(1, self.load.requests)
+        return max(_MIN_BLOCK_BYTES, min(_MAX_BLOCK_BYTES, share))
 
     def state(self) -> dict[str, Any]:
-        source, models = self.source.now(), dict[str, Any]()
+        """Return the manifest, and each model's plan, progress and digests. A damaged model gives its error instead."""
+        source = self.source.now()
+        models: dict[str, Any] = {}
         for label in source.labels():
             try:
                 plan = source.plan(label)
@@ -91,73 +108,88 @@ class Served:
                 models[label] = {"damage": str(error)}
         return {"format_version": source.format_version(), "manifest": source.manifest().as_json(), "models": models}
 
-    def remembered(self, question: Any, answer: Callable[[], T]) -> T:
-        """One of the latest answers, if neither the store nor the results have changed since."""
+    def cached(self, key: Any, make_answer: Callable[[], T]) -> T:
+        """Return a recent answer for `key` if the store and the results are unchanged since, or else make a new one."""
         files = [*self._folder.path.glob("*.csv"), *self._folder.path.glob("*.parquet")] if self._folder else []
-        key = digest([question, self.state(), sorted((file.name, file.stat().st_mtime_ns) for file in files)])
-        return self._answers.get(key, answer)
+        state = self.state()
+        modification_times = sorted((file.name, file.stat().st_mtime_ns) for file in files)
+        return self._answers.get(digest([key, state, modification_times]), make_answer)
 
-    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        """More threads than cores would only take more memory."""
-        self._threads = self._threads or anyio.CapacityLimiter(usable_cores() + 1)
-        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)
+    async def in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function in one of about as many threads as there are cores. More would only take more memory."""
+        if self._thread_limiter is None:
+            self._thread_limiter = anyio.CapacityLimiter(usable_cores() + 1)
+        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._thread_limiter)
 
     async def stream(
         self, pieces: Iterator[Any], size: int | None, media_type: str = "application/octet-stream", **options: Any
     ) -> StreamingResponse:
-        """A piece is made only when the last has been sent. The first is made now, so that most errors get a status."""
+        """Make a reply that sends these pieces of bytes, which total `size` if that is known.
 
-        response = _Streamed(self, pieces, await self.compute(next, pieces, None), media_type=media_type, **options)
-        response.headers.update({} if size is None else {"Content-Length": str(size)})
+        The first piece is made now, so that most errors can still set the status. Each later one is made only when the
+        one before has been sent.
+        """
+        first = await self.in_thread(next, pieces, None)
+        response = _StreamedReply(self, pieces, first, media_type=media_type, **options)
+        if size is not None:
+            response.headers["Content-Length"] = str(size)
         return response
 
 
-class _Streamed(StreamingResponse):
-    """Ends without an exception when its client leaves: a traceback would keep the piece that was being sent."""
+class _StreamedReply(StreamingResponse):
+    """A streamed reply that ends without an exception when its client leaves.
+
+    A traceback would keep the piece that was being sent in memory.
+    """
 
     def __init__(self, served: Served, pieces: Iterator[Any], first: Any, **options: Any) -> None:
         super().__init__((), **options)
-        self._served, self._pieces, self._piece, self._has_left = served, pieces, first, False
+        self._served = served
+        self._pieces = pieces
+        self._piece = first  # the next to send, or None at the end
+        self._client_has_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watching = asyncio.create_task(self._watch(receive))
+        """Send the pieces until they end or the client leaves. If one cannot be read, abort the connection."""
+        watcher = asyncio.create_task(self._wait_for_disconnect(receive))
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-            while self._piece is not None and not self._has_left:
+            while self._piece is not None and not self._client_has_left:
                 await send({"type": "http.response.body", "body": self._piece, "more_body": True})
-                self._piece = None
-                self._piece = await self._served.compute(next, self._pieces, None)
+                self._piece = None  # frees it before the next is made
+                self._piece = await self._served.in_thread(next, self._pieces, None)
             await send({"type": "http.response.body"})
         except ActstoreError as error:
             logging.getLogger("actstore").error(error)
             raise ConnectionAbortedError("The reply is cut off, so that nobody takes it for whole.") from None
         finally:
-            watching.cancel()
-            self._pieces, self._piece = iter(()), None
+            watcher.cancel()
+            self._pieces = iter(())
+            self._piece = None
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _wait_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._has_left = True
+        self._client_has_left = True
 
 
-async def _served(request: Request) -> Served:
-    return request.app.state.served
-
-
-async def body_of(request: Request, most: int, limit: str) -> bytearray:
+async def read_body(request: Request, max_bytes: int, limit_in_words: str) -> bytearray:
+    """Read a request's body, and refuse the request as soon as it exceeds `max_bytes`."""
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > most:
-            raise Refusal(413, "limit", f"The request is over the limit of {limit}.")
+        if len(body) > max_bytes:
+            raise Refusal(413, "limit", f"The request is over the limit of {limit_in_words}.")
     return body
 
 
-def records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """With null for NaN and infinity, which JSON lacks."""
+def json_records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Convert a table to a dictionary for each row. NaN and infinity, which JSON lacks, become None."""
     return list(json.loads(table.to_json(orient="records", double_precision=15)))
 
 
-TheStore = Annotated[Served, Depends(_served)]
-ThePage = Annotated[Paging, Query()]
+async def _get_served(request: Request) -> Served:
+    return request.app.state.served
+
+
+ServedDependency = Annotated[Served, Depends(_get_served)]  # FastAPI fills in a route's parameter of this type

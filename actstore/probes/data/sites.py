@@ -1,4 +1,4 @@
-"""The places in a store that a selection names."""
+"""Resolves the models, components, layers and heads that a user chose into sites, each a component of one model."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,72 +15,86 @@ from actstore.store.activations.plan import ModelPlan
 
 @dataclass(frozen=True)
 class Site:
-    """One component of one model."""
+    """One component of one stored model, with the layers and heads that were chosen of it."""
 
     plan: ModelPlan
     component: str
     layers: list[int]
     heads: HeadChoice | None
-    each_head: bool
+    each_head: bool  # whether each head is a view, which gets results of its own
 
     @property
     def head_names(self) -> list[str]:
-        """The `head` column of each view."""
-        if self.heads and self.each_head:
+        """List each view's value in the results' column `head`. It is empty if no heads were chosen."""
+        if self.heads is None:
+            return [""]
+        if self.each_head:
             return [str(head) for head in range(self.heads.n_heads)]
-        return [str(self.heads or "")]
+        return [str(self.heads)]
 
     def features(self, copies: Sequence[tuple[StoreSource, ModelPlan]], layers: Sequence[int]) -> list[LayerFeatures]:
-        """`copies` are this model in each store that is read."""
+        """Open a reader of features for each layer. `copies` has each store to read, with this model's plan in it."""
         for _, plan in copies:
-            choose_layers(plan, self.component, layers)
+            choose_layers(plan, self.component, layers)  # refuses a store that lacks one
             if plan.components[self.component].width != self.plan.components[self.component].width:
                 raise ActstoreError(f"{plan.label} has another width in a store of --test or --calibrate.")
-        readers = [source.readers(plan, self.component, layers) for source, plan in copies]
-        return [
-            LayerFeatures(n, [of_store[n] for of_store in readers], self.heads, len(self.head_names)) for n in layers
-        ]
+        readers_by_store = [source.readers(plan, self.component, layers) for source, plan in copies]
+        features = []
+        for layer in layers:
+            readers = [readers_by_layer[layer] for readers_by_layer in readers_by_store]
+            features.append(LayerFeatures(layer, readers, self.heads, views=len(self.head_names)))
+        return features
 
     @property
     def width(self) -> int:
-        """Of one token's vector, as one view has it."""
-        whole = self.plan.components[self.component].width
-        return (self.heads.width(whole) if self.heads else whole) // len(self.head_names)
+        """Return the width of one token's vector in one view."""
+        width = self.plan.components[self.component].width
+        if self.heads:
+            width = self.heads.width(width)
+        return width // len(self.head_names)
 
     @property
     def depth(self) -> int:
+        """Return how many layers the component has in the model, whether or not they are stored."""
         return len(self.layers_up_to(self.plan.components[self.component].last_layer))
 
     def layers_up_to(self, top: int) -> range:
+        """Return the component's layers from its first to `top`, inclusive."""
         return range(self.plan.components[self.component].first_layer, top + 1)
 
     def places(self, source: StoreSource, task: str) -> list[dict[str, Any]]:
-        """The first columns of each view's results."""
+        """Return, for each view, the first columns of its results, which say what they are results of."""
         model = {"corpus": source.manifest().name, "model": self.plan.label, "step": self.plan.step}
         return [{**model, "component": self.component, "head": head, "task": task} for head in self.head_names]
 
 
 def choose_sites(source: StoreSource, selection: Selection) -> list[Site]:
-    components, sites = parse_names(selection.component), []
+    """Return a site for each chosen model and component. The choice of heads applies to components that have heads."""
+    components = parse_names(selection.component)
     if not components:
         raise ActstoreError("--component is empty. Name at least one, such as resid.")
+    sites = []
     for plan in choose_models(source, selection.model):
         layers = {name: choose_layers(plan, name, selection.layers) for name in components}
-        headed = [name for name in components if plan.components[name].heads] or components
+        any_has_heads = any(plan.components[name].heads for name in components)
         for name in components:
-            heads = choose_heads(plan, name, selection.heads) if name in headed else None
-            sites.append(Site(plan, name, layers[name], heads, bool(heads) and str(selection.heads) == "each"))
+            heads = None
+            if plan.components[name].heads or not any_has_heads:  # if none has any, a choice of heads is an error
+                heads = choose_heads(plan, name, selection.heads)
+            each_head = heads is not None and str(selection.heads) == "each"
+            sites.append(Site(plan, name, layers[name], heads, each_head))
             source.readers(plan, name, layers[name])  # refuses an unfinished layer before anything is written
     return sites
 
 
 def describe_model(site: Site, layers: Sequence[int]) -> dict[str, Any]:
-    """All that it takes to compute the same activations again, and to tell that they are the same."""
+    """Return, as plain data, all that it takes to compute these layers again and to check that they are the same."""
     plan = site.plan
     origin = {
         name: getattr(plan.provenance, name) for name in ("model", "adapter", "commit", "random_init", "chat_template")
     }
-    identity = plan.provenance.identity.only_at([("resid", 1), *((site.component, n) for n in layers)])
+    points = [("resid", 1), *((site.component, layer) for layer in layers)]
+    identity = plan.provenance.identity.only_at(points)
     return {
         "origin": {**origin, **identity.to_record(), "revision": plan.revision},
         "recipe": asdict(plan.recipe),

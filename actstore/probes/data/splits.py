@@ -1,6 +1,10 @@
-"""Which examples train, validate and test."""
+"""Decides which examples train, validate and test.
 
-from collections.abc import Collection
+Splits are drawn by putting the groups of examples in a random order that keeps each stratum, such as a class, together.
+The groups are then assigned to splits or folds in rotation, so that each stratum is divided in the same proportions.
+"""
+
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,24 +14,30 @@ from actstore.messages import ActstoreError, notify
 from actstore.probes.settings import ProbeSettings
 from actstore.tasks.labels import Labels
 
-# Dealt out in turn, so that any stretch of examples is split as near to 70/10/20 as it can be.
+# These are assigned in rotation, so that any run of groups is split as near to 70/10/20 as it can be.
 _SEVENTY_TEN_TWENTY = ["train", "train", "test", "train", "train", "dev", "train", "test", "train", "train"]
-_CARVE_ONE_IN = 8
-_NUMBER_STRATA = 10
+_SHARES = (0.7, 0.1, 0.2)
+_SHARE_TOLERANCE = 0.08  # a split whose share of the examples is further off than this is reported
+_SPARE_ONE_IN = 8
+_NUMBER_STRATA = 10  # numeric labels are stratified by this many quantiles
+# Given which examples take part and the name of a random stream, this returns the rank of each one's group.
+DrawRanks = Callable[[np.ndarray | slice, str], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Masks over the examples."""
+    """The examples of one fit, as masks over all examples."""
 
     train: np.ndarray
     validation: np.ndarray
-    spare: np.ndarray  # the part of train that validates where something must be chosen and nothing else is free
-    tests: dict[str, np.ndarray]
+    spare: np.ndarray  # the part of `train` to validate on, if a setting must be chosen and `validation` is not free
+    tests: dict[str, np.ndarray]  # by the test set's name
 
 
 @dataclass(frozen=True)
 class Splits:
+    """The name of each example's split or fold, and the fits to make: one, unless `--folds` is given."""
+
     names: np.ndarray
     folds: list[Fold]
 
@@ -42,102 +52,169 @@ def split_examples(
     tests: Collection[str],
     reserved: Collection[str],
 ) -> Splits:
-    """`groups` are never parted. `tests` and `reserved` are given splits that must not train or validate.
+    """Draw folds if they are asked for. Otherwise use the data's own splits if possible, or else draw 70/10/20.
 
-    `additions` number the extraction or append that brought each example. No later one changes what it drew.
+    Args:
+        given: The name of each example's split in the data, which may be empty.
+        groups: A number for each example. No draw separates examples that have the same number.
+        additions: The extraction or append that brought each example. A later one never changes an earlier one's draw.
+        tests: Given splits to test on, which must not train or validate.
+        reserved: Given splits that must not train, validate or test, such as one that sets the threshold.
     """
-    names, strata = np.asarray(given, object), _strata_by_addition(labels, groups, additions)
+    strata = _strata_by_addition(labels, groups, additions)
 
-    def deal(among: np.ndarray | slice, purpose: str) -> np.ndarray:
-        return _deal_by_addition(groups[among], strata[among], additions[among], seed, purpose)
-
-    by = f"by {settings.group_by or ('example' if settings.split_by == 'example' else 'text')}"
-
-    def fold(train: np.ndarray, validation: np.ndarray, test_sets: dict[str, np.ndarray]) -> Fold:
-        spare = np.zeros(len(names), bool)
-        spare[train] = deal(train, "carve") % _CARVE_ONE_IN == 1
-        return Fold(train, validation, spare, test_sets)
+    def draw_ranks(among: np.ndarray | slice, purpose: str) -> np.ndarray:
+        return _ranks_by_addition(groups[among], strata[among], additions[among], seed, purpose)
 
     if settings.folds:
-        numbers = deal(slice(None), "folds") % settings.folds
-        if numbers.max() + 1 < settings.folds:
-            raise ActstoreError(f"There are too few examples or groups for --folds {settings.folds}.")
-        notify(f"Splits: {settings.folds} folds drawn {by} over all examples.")
-        folds = [fold(numbers != n, numbers < 0, {"folds": numbers == n}) for n in range(settings.folds)]
-        return Splits(np.array([f"fold{n}" for n in range(settings.folds)], object)[numbers], folds)
-
-    present, held_out = set(given.unique()), {*tests, *reserved}
-    trains = next((name for name in ("train", "dev") if name in present - held_out), None)
-    test_names = [name for name in dict.fromkeys(["test", *tests]) if name in present - set(reserved)]
-    if settings.split_by in (None, "given") and trains and test_names:
-        validates = "dev" if trains == "train" and "dev" in present - held_out else None
-        roles = f"{trains} trains, dev validates" if validates else f"{trains} trains"
-        notify(f"Splits as given: {roles}, testing on {' and '.join(test_names)}.")
-        if unused := np.count_nonzero(~given.isin([trains, validates, *test_names, *reserved])):
-            notify(f"{unused:,} examples are in none of those splits and are not used. --test adds a split by name.")
-        return Splits(names, [fold(names == trains, names == validates, {name: names == name for name in test_names})])
+        return _draw_folds(settings.folds, _drawn_by(settings), draw_ranks)
+    if settings.split_by in (None, "given"):
+        splits = _use_given_splits(given, tests, reserved, draw_ranks)
+        if splits is not None:
+            return splits
     if settings.split_by == "given":
-        found = ", ".join(sorted(present - {""})) or "none"
+        found = ", ".join(sorted(set(given.unique()) - {""})) or "none"
         raise ActstoreError(
             f"--split-by given needs a train or dev split and a test split. These examples have: {found}."
         )
-
-    free = ~given.isin(held_out)
-    if held_out & set(_SEVENTY_TEN_TWENTY):
-        raise ActstoreError("train, dev and test are being drawn anew, so --test and --calibrate cannot name them.")
-    names[free] = np.take(np.array(_SEVENTY_TEN_TWENTY, object), deal(free, "split"), mode="wrap")
-    cause = "" if settings.split_by else ", since the data has no train and test pair"
-    notify(f"Splits drawn 70/10/20 {by}{cause}.")
-    sizes = np.array([np.count_nonzero(names == name) for name in ("train", "dev", "test")])
-    if np.abs(sizes / max(sizes.sum(), 1) - (0.7, 0.1, 0.2)).max() > 0.08:
-        notify(f"Those differ in size, so the splits have {' / '.join(f'{size:,}' for size in sizes)} examples.")
-    return Splits(names, [fold(names == "train", names == "dev", {name: names == name for name in ["test", *tests]})])
+    return _draw_splits(given, settings, tests, reserved, draw_ranks)
 
 
 def random_for(seed: int, purpose: str) -> np.random.Generator:
-    """Independent streams, so that one setting does not change what another draws."""
+    """Return a random stream of its own for each purpose, so that one setting does not change what another draws."""
     return np.random.default_rng([seed, *purpose.encode()])
 
 
+def _draw_folds(n_folds: int, drawn_by: str, draw_ranks: DrawRanks) -> Splits:
+    """Assign all examples to cross-validation folds. Each fit tests on one fold, and trains on the others."""
+    fold_numbers = draw_ranks(slice(None), "folds") % n_folds
+    if fold_numbers.max() + 1 < n_folds:
+        raise ActstoreError(f"There are too few examples or groups for --folds {n_folds}.")
+    notify(f"Splits: {n_folds} folds drawn by {drawn_by} over all examples.")
+    folds = []
+    for number in range(n_folds):
+        is_test = fold_numbers == number
+        no_validation = np.zeros(len(fold_numbers), bool)
+        folds.append(_make_fold(~is_test, no_validation, {"folds": is_test}, draw_ranks))
+    fold_names = np.array([f"fold{number}" for number in range(n_folds)], object)
+    return Splits(fold_names[fold_numbers], folds)
+
+
+def _use_given_splits(
+    given: pd.Categorical, tests: Collection[str], reserved: Collection[str], draw_ranks: DrawRanks
+) -> Splits | None:
+    """Use the data's own splits, or return None if it has none to train on or none to test on.
+
+    `train` trains and `dev` validates. If there is no `train`, then `dev` trains and nothing validates.
+    """
+    present = set(given.unique())
+    available = present - {*tests, *reserved}
+    train_name = next((name for name in ("train", "dev") if name in available), None)
+    test_names = [name for name in dict.fromkeys(["test", *tests]) if name in present and name not in reserved]
+    if train_name is None or not test_names:
+        return None
+    validation_name = "dev" if train_name == "train" and "dev" in available else None
+    roles = f"{train_name} trains, dev validates" if validation_name else f"{train_name} trains"
+    notify(f"Splits as given: {roles}, testing on {' and '.join(test_names)}.")
+    n_unused = np.count_nonzero(~given.isin([train_name, validation_name, *test_names, *reserved]))
+    if n_unused:
+        notify(f"{n_unused:,} examples are in none of those splits and are not used. --test adds a split by name.")
+    names = np.asarray(given, object)
+    test_masks = {name: names == name for name in test_names}
+    return Splits(names, [_make_fold(names == train_name, names == validation_name, test_masks, draw_ranks)])
+
+
+def _draw_splits(
+    given: pd.Categorical,
+    settings: ProbeSettings,
+    tests: Collection[str],
+    reserved: Collection[str],
+    draw_ranks: DrawRanks,
+) -> Splits:
+    """Draw `train`, `dev` and `test` as 70/10/20 from the examples that are in none of `tests` and `reserved`."""
+    held_out = {*tests, *reserved}
+    if held_out & set(_SEVENTY_TEN_TWENTY):
+        raise ActstoreError("train, dev and test are being drawn anew, so --test and --calibrate cannot name them.")
+    names = np.asarray(given, object)
+    is_free = ~given.isin(held_out)
+    names[is_free] = np.take(np.array(_SEVENTY_TEN_TWENTY, object), draw_ranks(is_free, "split"), mode="wrap")
+    cause = "" if settings.split_by else ", since the data has no train and test pair"
+    notify(f"Splits drawn 70/10/20 by {_drawn_by(settings)}{cause}.")
+
+    sizes = np.array([np.count_nonzero(names == name) for name in ("train", "dev", "test")])
+    shares = sizes / max(sizes.sum(), 1)
+    if np.abs(shares - _SHARES).max() > _SHARE_TOLERANCE:
+        listed = " / ".join(f"{size:,}" for size in sizes)
+        notify(f"Those differ in size, so the splits have {listed} examples.")
+    test_masks = {name: names == name for name in ["test", *tests]}
+    return Splits(names, [_make_fold(names == "train", names == "dev", test_masks, draw_ranks)])
+
+
+def _drawn_by(settings: ProbeSettings) -> str:
+    """Name what a draw keeps whole, for a notice."""
+    if settings.group_by:
+        return settings.group_by
+    return "example" if settings.split_by == "example" else "text"
+
+
+def _make_fold(train: np.ndarray, validation: np.ndarray, tests: dict[str, np.ndarray], draw_ranks: DrawRanks) -> Fold:
+    """Make a fold from its masks, and draw one in `_SPARE_ONE_IN` of the training groups as its `spare`."""
+    spare = np.zeros(len(train), bool)
+    spare[train] = draw_ranks(train, "carve") % _SPARE_ONE_IN == 1
+    return Fold(train, validation, spare, tests)
+
+
 def _strata_by_addition(labels: Labels, groups: np.ndarray, additions: np.ndarray) -> np.ndarray:
+    """Return each example's stratum, worked out within its own addition so that later additions cannot change it."""
     strata = np.zeros(len(groups), np.int64)
     for addition in np.unique(additions):
-        here = additions == addition
-        strata[here] = _strata(replace(labels, values=labels.values[here]), groups[here])
-        if labels.kind == "class" and additions.any():  # without the classes that only other additions have
-            strata[here] = np.unique(strata[here], return_inverse=True)[1]
+        in_addition = additions == addition
+        own_strata = _strata(replace(labels, values=labels.values[in_addition]), groups[in_addition])
+        if labels.kind == "class" and additions.any():
+            # Renumber the classes without those that only other additions have.
+            _, own_strata = np.unique(own_strata, return_inverse=True)
+        strata[in_addition] = own_strata
     return strata
 
 
-def _deal_by_addition(
+def _strata(labels: Labels, groups: np.ndarray) -> np.ndarray:
+    """Return each example's stratum: its class, its quantile of a number, or its combination of properties.
+
+    Groups can be stratified only if each lies in one stratum. If any does not, every example gets stratum 0.
+    """
+    if labels.kind == "number":
+        inner_quantiles = np.linspace(0, 1, _NUMBER_STRATA + 1)[1:-1]
+        strata = np.searchsorted(np.quantile(labels.values, inner_quantiles), labels.values)
+    elif labels.kind == "set":
+        strata = np.unique(labels.values, axis=0, return_inverse=True)[1].ravel()
+    else:
+        strata = labels.values
+    stratum_of_group = np.zeros(groups.max() + 1, strata.dtype)
+    stratum_of_group[groups] = strata
+    if np.array_equal(stratum_of_group[groups], strata):
+        return strata
+    return np.zeros(len(groups), np.int64)
+
+
+def _ranks_by_addition(
     groups: np.ndarray, strata: np.ndarray, additions: np.ndarray, seed: int, purpose: str
 ) -> np.ndarray:
-    """Each addition's new groups are dealt after those of the one before."""
-    place_of_group, dealt = np.full(groups.max(initial=0) + 1, -1), 0
+    """Return the random rank of each example's group. An addition's new groups are ranked after all earlier ones."""
+    rank_of_group = np.full(groups.max(initial=0) + 1, -1)
+    n_ranked = 0
     for addition in np.unique(additions):
-        new = (additions == addition) & (place_of_group[groups] < 0)
-        places = _deal(groups[new], strata[new], seed, f"{purpose} {addition}" if addition else purpose)
-        place_of_group[groups[new]] = dealt + places
-        dealt += places.max(initial=-1) + 1
-    return place_of_group[groups]
+        is_new = (additions == addition) & (rank_of_group[groups] < 0)
+        stream = f"{purpose} {addition}" if addition else purpose
+        ranks = _stratified_ranks(groups[is_new], strata[is_new], random_for(seed, stream))
+        rank_of_group[groups[is_new]] = n_ranked + ranks
+        n_ranked += ranks.max(initial=-1) + 1
+    return rank_of_group[groups]
 
 
-def _strata(labels: Labels, groups: np.ndarray) -> np.ndarray:
-    """Each example's class where every group has just one, since only then can groups be stratified."""
-    strata = labels.values
-    if labels.kind == "number":
-        strata = np.searchsorted(np.quantile(strata, np.linspace(0, 1, _NUMBER_STRATA + 1)[1:-1]), strata)
-    elif labels.kind == "set":
-        strata = np.unique(strata, axis=0, return_inverse=True)[1].ravel()
-    of_group = np.zeros(groups.max() + 1, strata.dtype)
-    of_group[groups] = strata
-    return strata if np.array_equal(of_group[groups], strata) else np.zeros(len(groups), np.int64)
-
-
-def _deal(groups: np.ndarray, strata: np.ndarray, seed: int, purpose: str) -> np.ndarray:
-    """Each example's group's place in a random order of the groups that keeps each stratum together."""
-    random = random_for(seed, purpose)
-    _, firsts, group_of = np.unique(groups, return_index=True, return_inverse=True)
-    shuffled = random.permutation(len(firsts))
-    order = np.lexsort([shuffled, random.permutation(strata.max(initial=0) + 1)[strata[firsts]]])
-    return np.argsort(order)[group_of]
+def _stratified_ranks(groups: np.ndarray, strata: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Return the rank of each example's group in a random order of the groups that keeps each stratum together."""
+    _, first_examples, group_of_example = np.unique(groups, return_index=True, return_inverse=True)
+    group_keys = random.permutation(len(first_examples))
+    stratum_keys = random.permutation(strata.max(initial=0) + 1)
+    order = np.lexsort([group_keys, stratum_keys[strata[first_examples]]])  # by stratum, and then by group
+    return np.argsort(order)[group_of_example]

@@ -1,4 +1,4 @@
-"""The store that is probed, and the splits and further stores that `--test` and `--calibrate` name."""
+"""Resolves `--test` and `--calibrate`, each of which names a split of the probed store or a further store."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.probes.data.reading import has_test_split, read_sample, shape_in
 from actstore.probes.data.sample import Sample, column_of
 from actstore.probes.settings import ProbeSettings
-from actstore.query.selecting.segments import in_pieces, outline_of
+from actstore.query.selecting.segments import column_by_group, outline_of
 from actstore.query.sources.base import StoreSource
 from actstore.query.sources.matching import same_model_in
 from actstore.query.store import source_of
@@ -27,22 +27,30 @@ from actstore.tasks.examples import Examples
 
 @dataclass(frozen=True)
 class HeldOut:
+    """A set of examples that tests a probe or sets its threshold: a split, or a further store."""
+
     name: str
-    store: int  # 0 for a split of the probed store
+    store: int  # 0 for a split of the probed store, and otherwise one more than its index in `Stores.others`
 
 
 @dataclass(frozen=True)
 class OtherStore:
+    """A further store, which is named by `--calibrate` if it `calibrates`, and otherwise by `--test`."""
+
     name: str
     source: StoreSource
     calibrates: bool
 
-    def plan_like(self, plan: ModelPlan) -> ModelPlan:
-        """The same model, read the same way: a probe means nothing on any other."""
+    def matching_plan(self, plan: ModelPlan) -> ModelPlan:
+        """Find this store's plan of the same model, read the same way. A probe means nothing on any other."""
         return same_model_in(self.source, plan, (*HOW_TEXT_IS_READ, "where"))
 
     def sample(self, task: Task, like: Examples, plan: ModelPlan, settings: ProbeSettings, negative: str) -> Sample:
-        """Read its test split if it has one, or else all its examples."""
+        """Read a task's examples from this store. They must have the shape of `like`, the probed store's examples.
+
+        A store for testing gives only its test split, if it has one. A store for calibrating need not have the task,
+        and then all its words or texts get the label `negative`.
+        """
         source = self.source
         outline = outline_of(source)
         tasks = available_tasks(outline)
@@ -59,12 +67,14 @@ class OtherStore:
                 raise ActstoreError(f"{task.name} labels {like.shape}s, but in {source.location} {shape}s.")
         if not self.calibrates and has_test_split(source, definition):
             notify(f"Of {self.name}, only the test split is used.")
-            definition = replace(definition, build=partial(_test_split, definition))
-        return read_sample(source, task.name, definition, self.plan_like(plan), settings.where, settings.group_by)
+            definition = replace(definition, build=partial(_build_test_split, definition))
+        return read_sample(source, task.name, definition, self.matching_plan(plan), settings.where, settings.group_by)
 
 
 @dataclass(frozen=True)
 class Stores:
+    """The probed store, any further stores, and which of their examples are held out."""
+
     probed: StoreSource
     others: list[OtherStore]
     tests: list[HeldOut]
@@ -72,15 +82,18 @@ class Stores:
 
     @classmethod
     def of(cls, probed: StoreSource, settings: ProbeSettings) -> Stores:
-        named = [*settings.tests, *([] if settings.calibrate is None else [settings.calibrate])]
-        splits = _splits_of(probed) if named else []
-        sources = [_store_named(given, splits) for given in named]
+        """Open the further stores that the settings name, and give each a name that no split or other store has."""
+        arguments = list(settings.tests)
+        if settings.calibrate is not None:
+            arguments.append(settings.calibrate)
+        splits = _split_names(probed) if arguments else []
+        sources = [_open_unless_split(argument, splits) for argument in arguments]
         manifests = [source.manifest() for source in sources if source]
         others: list[OtherStore] = []
         held_out = []
-        for index, (given, source) in enumerate(zip(named, sources, strict=True)):
+        for index, (argument, source) in enumerate(zip(arguments, sources, strict=True)):
             if source is None:
-                held_out.append(HeldOut(given, 0))
+                held_out.append(HeldOut(argument, 0))
                 continue
             taken = {"train", "dev", "test", *splits, *(other.name for other in others)}
             name = source.manifest().name
@@ -97,39 +110,53 @@ class Stores:
         return cls(probed, others, tests, calibration)
 
     def matching_plans(self, plan: ModelPlan) -> list[tuple[StoreSource, ModelPlan]]:
-        return [(self.probed, plan), *((other.source, other.plan_like(plan)) for other in self.others)]
+        """List every store, the probed one first, with its own plan of the model that `plan` describes."""
+        return [(self.probed, plan), *((other.source, other.matching_plan(plan)) for other in self.others)]
 
     def spelt_out(self) -> dict[str, Any]:
-        """For the run's hash."""
+        """Return the settings `test` and `calibrate` for the run's hash, with each store's identity for its path."""
 
-        def spell(held: HeldOut) -> str:
-            return (
-                f"{held.name} ({self.others[held.store - 1].source.manifest().identity})" if held.store else held.name
-            )
+        def describe(held_out: HeldOut) -> str:
+            if held_out.store == 0:
+                return held_out.name
+            identity = self.others[held_out.store - 1].source.manifest().identity
+            return f"{held_out.name} ({identity})"
 
-        spelt = {"test": sorted(map(spell, self.tests)), "calibrate": self.calibration and spell(self.calibration)}
-        return {name: value for name, value in spelt.items() if value}
+        settings = {
+            "test": sorted(map(describe, self.tests)),
+            "calibrate": describe(self.calibration) if self.calibration else None,
+        }
+        return {name: value for name, value in settings.items() if value}
 
 
-def _splits_of(source: StoreSource) -> list[str]:
-    return sorted({split for piece in in_pieces(source, "text", "split") for split in piece.unique()} - {""})
+def _split_names(source: StoreSource) -> list[str]:
+    """List the splits that a store's texts are in."""
+    names = set()
+    for splits in column_by_group(source, "text", "split"):
+        names.update(splits.unique())
+    return sorted(names - {""})
 
 
-def _store_named(given: Any, splits: list[str]) -> StoreSource | None:
-    """Open the store that `--test` or `--calibrate` names. None means that it names a split."""
-    if isinstance(given, str) and given in splits:
+def _open_unless_split(argument: Any, splits: list[str]) -> StoreSource | None:
+    """Open the store that a value of `--test` or `--calibrate` names, or return None if it names one of the splits."""
+    if isinstance(argument, str) and argument in splits:
         return None
-    if isinstance(given, str) and "://" not in given and not os.path.exists(given):
-        raise unknown_choice("split", given, splits, "The path of another store works too.")
-    return source_of(given)
+    if isinstance(argument, str) and "://" not in argument and not os.path.exists(argument):
+        raise unknown_choice("split", argument, splits, "The path of another store works too.")
+    return source_of(argument)
 
 
 def _short_identity(manifest: Manifest, among: list[Manifest]) -> str:
-    """Tell a store from others by its first segment, so that its name stays as it grows, or else by all its texts."""
+    """Return a short hash that tells a store from the others.
+
+    It is of the first segment, so that it stays as the store grows. If another store starts alike, it is of all texts.
+    """
     shares_start = any(other.identity == manifest.identity and other.state != manifest.state for other in among)
-    return (manifest.state if shares_start else manifest.identity)[:6]
+    identity = manifest.state if shares_start else manifest.identity
+    return identity[:6]
 
 
-def _test_split(definition: Definition, corpus: Corpus) -> Examples:
+def _build_test_split(definition: Definition, corpus: Corpus) -> Examples:
+    """Build a task's examples from a corpus, and keep those in the split `test`."""
     examples = definition.build(corpus)
     return examples.take(np.flatnonzero(column_of(examples, "split") == "test"))

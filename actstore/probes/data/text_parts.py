@@ -1,4 +1,4 @@
-"""Texts taken apart into their subwords or words, each of which is a row to a probe."""
+"""Takes texts apart into their subwords or words, for probes that read each of those as a row of its own."""
 
 from __future__ import annotations
 
@@ -19,42 +19,51 @@ from actstore.store.activations.plan import ModelPlan
 
 @dataclass(frozen=True)
 class TextParts:
-    items: Groups  # each text's rows in the table of tokens or of words
-    subset: Subset  # an example for each of those, text after text
+    """The subwords or words of some texts."""
+
+    items: Groups  # for each text, its parts' numbers among the store's subwords or words
+    subset: Subset  # an example for each part, text after text
 
     @classmethod
     def of(
         cls, sample: Sample, source: StoreSource | Tables, plan: ModelPlan, unit: str, pool: str | None, store: int = 0
     ) -> TextParts:
-        """The tokens are those that pooling would take."""
+        """Take apart each text of a sample. Subwords are those that pooling the text would use, so none is special."""
         where = parse_where(plan.recipe.where, sample.token_filter)
         pool = choose_pool(plan, pool)
         texts = sample.texts
 
-        def find(tables: Tables, places: np.ndarray) -> list[Groups]:
+        def find(tables: Tables, positions: np.ndarray) -> list[Groups]:
+            """Return, for each of some texts: its parts, how many stored rows each part has, and all those rows."""
             units = units_in(tables, plan, unit, pool, sample.token_filter).with_rows()
-            table = tables.table(plan, "tokens") if unit == "subword" else tables.corpus().words
-            rows = units.items - tables.first_item(plan, unit)
-            keep = poolable_tokens(table, where)[rows] if unit == "subword" else np.ones(len(units), bool)
-            sizes = np.bincount(table["text"].to_numpy()[rows[keep]], minlength=len(tables.corpus().texts))
-            of_texts = Groups.of_sizes(sizes, np.flatnonzero(keep)).take(
-                texts[places] - tables.first_item(plan, "text")
-            )
-            stored = units.rows.take(of_texts.members)
+            local_items = units.items - tables.first_item(plan, unit)
+            if unit == "subword":
+                table = tables.table(plan, "tokens")
+                kept = np.flatnonzero(poolable_tokens(table, where)[local_items])
+            else:
+                table = tables.corpus().words
+                kept = np.arange(len(units))
+            text_of_unit = table["text"].to_numpy()[local_items[kept]]
+            units_per_text = np.bincount(text_of_unit, minlength=len(tables.corpus().texts))
+            local_texts = texts[positions] - tables.first_item(plan, "text")
+            parts = Groups.of_sizes(units_per_text, kept).take(local_texts)  # as positions in `units`
+            rows = units.rows.take(parts.members)
             return [
-                Groups(of_texts.offsets, units.items[of_texts.members]),
-                Groups(of_texts.offsets, stored.sizes),
-                Groups(stored.offsets[of_texts.offsets], stored.members),
+                Groups(parts.offsets, units.items[parts.members]),
+                Groups(parts.offsets, rows.sizes),
+                Groups(rows.offsets[parts.offsets], rows.members),
             ]
 
-        # By text: its parts, how many stored rows each of those has, and those rows.
-        items, sizes, rows = sample.by_tables(source, plan, unit, find, 3)
-        return cls(items, Subset((Pooling(Groups.of_sizes(sizes.members, rows.members), pool),), store))
+        items, sizes, rows = sample.find_by_segments(source, plan, unit, find, n_results=3)
+        rows_by_part = Groups.of_sizes(sizes.members, rows.members)
+        return cls(items, Subset((Pooling(rows_by_part, pool),), store))
 
     @property
     def has_rows(self) -> np.ndarray:
+        """Return a mask of the texts that have at least one part."""
         return self.items.sizes > 0
 
     def take(self, texts: np.ndarray) -> TextParts:
-        rows = Groups.of_ranges(self.items.offsets[texts], self.items.offsets[texts + 1]).members
-        return TextParts(self.items.take(texts), self.subset.take(rows))
+        """Keep the texts at these positions, with their parts."""
+        parts = Groups.of_ranges(self.items.offsets[texts], self.items.offsets[texts + 1]).members
+        return TextParts(self.items.take(texts), self.subset.take(parts))

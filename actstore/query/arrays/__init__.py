@@ -1,1 +1,1 @@
-"""TO DESCRIBE."""
+"""Builds the lazy xarray array that `Store.select` returns, and exports or projects it."""

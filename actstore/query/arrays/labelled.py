@@ -1,4 +1,4 @@
-"""Builds the labelled array that `select` returns."""
+"""Builds the labelled array that `Store.select` returns, from lazy values and their coordinates."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from actstore.messages import ActstoreError, notify, require_choice
 from actstore.models.edits import EDITED
 from actstore.options import Names, Numbers, format_numbers, parse_numbers
 from actstore.query.arrays.coordinates import head_coordinates, model_coordinates, token_coordinates
-from actstore.query.arrays.lazy import ModelRows, Slab, StoredVariable, as_dask_array
+from actstore.query.arrays.lazy import LazyActivations, ModelRows, StoredVariable, as_dask_array
 from actstore.query.selecting.selection import (
     StoredUnits,
     choose_heads,
@@ -29,7 +29,9 @@ DIMS = ("model", "layer", "token", "dim")
 
 
 @dataclass(frozen=True)
-class Request:
+class SelectOptions:
+    """The arguments of `Store.select`, which describes them."""
+
     model: Names | None
     component: str
     layers: Numbers | None
@@ -40,108 +42,133 @@ class Request:
     join: str
 
 
-def select(source: StoreSource, request: Request) -> xr.DataArray:
-    outer = require_choice("join", request.join, ("exact", "outer")) == "outer"
-    plans = choose_models(source, request.model)
-    layers_of = [choose_layers(plan, request.component, request.layers, skip_absent=outer) for plan in plans]
-    layers = _layer_axis(plans, layers_of, request)
-    heads = [choose_heads(plan, request.component, request.heads) for plan in plans]
-    components = [plan.components[request.component] for plan in plans]
-    widths = [head.width(c.width) if head else c.width for head, c in zip(heads, components, strict=True)]
-    if not outer:
+def select(source: StoreSource, options: SelectOptions) -> xr.DataArray:
+    """Return a lazy `(model, layer, token, dim)` array, after checking that the chosen models can share its axes."""
+    is_outer = require_choice("join", options.join, ("exact", "outer")) == "outer"
+    plans = choose_models(source, options.model)
+    layers_by_model = [choose_layers(plan, options.component, options.layers, skip_absent=is_outer) for plan in plans]
+    layers = _layer_axis(plans, layers_by_model, options)
+    heads_by_model = [choose_heads(plan, options.component, options.heads) for plan in plans]
+    components = [plan.components[options.component] for plan in plans]
+    widths = [
+        heads.width(component.width) if heads else component.width
+        for heads, component in zip(heads_by_model, components, strict=True)
+    ]
+    if not is_outer:
         advice = "Select them one at a time, or pass join='outer' to pad with NaN"
         _require_same("width", plans, widths, advice)
-        _require_same("layers", plans, [format_numbers(of_model) for of_model in layers_of], advice)
+        _require_same("layers", plans, [format_numbers(own_layers) for own_layers in layers_by_model], advice)
 
-    unit = request.unit or ("text" if any(default_unit(plan) == "text" for plan in plans) else "word")
-    units = _choose_comparable_units(source, plans, unit, request)
-    items = _union([of_model.items for of_model in units])
+    has_only_texts = any(default_unit(plan) == "text" for plan in plans)
+    unit = options.unit or ("text" if has_only_texts else "word")
+    units_by_model = _choose_comparable_units(source, plans, unit, options)
+    pool = units_by_model[0].pool
+    items = _union([units.items for units in units_by_model])
     if not len(items):
-        notify(f"No {unit} passes where={request.where!r}.")
+        notify(f"No {unit} passes where={options.where!r}.")
 
     models = []
-    for plan, stored_layers, stored_units, head in zip(plans, layers_of, units, heads, strict=True):
-        readers = source.readers(plan, request.component, stored_layers)
-        models.append(
-            ModelRows([readers.get(layer) for layer in layers], _spread(stored_units, items), units[0].pool, head)
-        )
-    shape = len(plans), len(layers), len(items), max(widths)
+    for plan, own_layers, units, heads in zip(plans, layers_by_model, units_by_model, heads_by_model, strict=True):
+        readers = source.readers(plan, options.component, own_layers)
+        readers_on_axis = [readers.get(layer) for layer in layers]
+        models.append(ModelRows(readers_on_axis, _rows_for_items(units, items), pool, heads))
+    shape = (len(plans), len(layers), len(items), max(widths))
+    lazy = LazyActivations(models, max(widths), tuple(np.arange(size) for size in shape))
     coordinates = {
         **model_coordinates(plans),
         "layer": layers,
         **token_coordinates(source, plans[0], unit, items),
-        **head_coordinates(components, heads[0]),
+        **head_coordinates(components, heads_by_model[0]),
     }
     attributes = {
-        "component": request.component,
+        "component": options.component,
         "unit": unit,
-        "pool": None if unit == "subword" else units[0].pool,
-        "where": request.where,
+        "pool": None if unit == "subword" else pool,
+        "where": options.where,
         "extraction_where": plans[0].recipe.where,
     }
-    data = as_dask_array(Slab(models, max(widths), tuple(np.arange(size) for size in shape)))
-    labelled = xr.DataArray(data, coordinates, DIMS)
-    variable = StoredVariable(DIMS, data, {name: value for name, value in attributes.items() if value})
-    # The usual constructor would make a plain variable of it.
-    coordinates, indexes = dict(labelled.coords.variables), dict(labelled.xindexes)
-    return xr.DataArray(variable, coordinates, name="activations", indexes=indexes, fastpath=True)
+    return _as_data_array(lazy, coordinates, {name: value for name, value in attributes.items() if value})
 
 
-def _layer_axis(plans: list[ModelPlan], layers_of: list[list[int]], request: Request) -> list[int]:
-    held = sorted({layer for of_model in layers_of for layer in of_model})
-    if request.layers is None:
-        return held
-    wanted = parse_numbers("layers", request.layers)
-    if not held or any(layer not in held for layer in wanted if layer):
-        stored = {layer for plan in plans for layer in plan.components[request.component].layers}
+def _as_data_array(lazy: LazyActivations, coordinates: dict, attributes: dict[str, str]) -> xr.DataArray:
+    """Wrap lazy activations in a `DataArray` whose variable is a `StoredVariable`.
+
+    The usual constructor would make that a plain variable. So it only prepares the coordinates for the fast path.
+    """
+    data = as_dask_array(lazy)
+    plain = xr.DataArray(data, coordinates, DIMS)
+    variable = StoredVariable(DIMS, data, attributes)
+    return xr.DataArray(
+        variable, dict(plain.coords.variables), name="activations", indexes=dict(plain.xindexes), fastpath=True
+    )
+
+
+def _layer_axis(plans: list[ModelPlan], layers_by_model: list[list[int]], options: SelectOptions) -> list[int]:
+    """List the layers that any model has, in the requested order. Refuse a requested layer, except 0, that none has."""
+    available = sorted({layer for layers in layers_by_model for layer in layers})
+    if options.layers is None:
+        return available
+    requested = parse_numbers("layers", options.layers)
+    if not available or any(layer not in available for layer in requested if layer != 0):
+        stored = {layer for plan in plans for layer in plan.components[options.component].layers}
         raise ActstoreError(
-            f"Not all of the {request.component} layers {format_numbers(wanted)} are stored for any of these models. "
-            f"Valid choices: {format_numbers(stored)}."
+            f"Not all of the {options.component} layers {format_numbers(requested)} are stored for any of these "
+            f"models. Valid choices: {format_numbers(stored)}."
         )
-    return [layer for layer in wanted if layer in held]
+    return [layer for layer in requested if layer in available]
 
 
 def _choose_comparable_units(
-    source: StoreSource, plans: list[ModelPlan], unit: str, request: Request
+    source: StoreSource, plans: list[ModelPlan], unit: str, options: SelectOptions
 ) -> list[StoredUnits]:
+    """Find each model's units, all with one pooling. Refuse models whose units would not mean the same."""
     advice = "Select them one at a time"
     _require_same("extraction filter", plans, [plan.recipe.where for plan in plans], advice)
     if unit == "subword" and not all(_have_same_tokens(source, plans[0], plan) for plan in plans[1:]):
         raise ActstoreError(f"These models read the corpus as different subwords. {advice}, or with unit='word'.")
-    pool = request.pool or next((plan.recipe.pool for plan in plans if plan.recipe.pool), None)
-    return [choose_units(source, plan, unit, pool, request.where) for plan in plans]
+    stored_pools = (plan.recipe.pool for plan in plans if plan.recipe.pool)
+    pool = options.pool or next(stored_pools, None)
+    return [choose_units(source, plan, unit, pool, options.where) for plan in plans]
 
 
 def _have_same_tokens(source: StoreSource, one: ModelPlan, other: ModelPlan) -> bool:
-    """Compare them in the segments that both have."""
+    """Tell whether two models tokenised the segments that both have alike. Which tokens were edited does not count."""
     manifest = source.manifest()
-    ours = one.table(manifest, "tokens")
-    theirs = other.table(manifest, "tokens")
+    one_table = one.table(manifest, "tokens")
+    other_table = other.table(manifest, "tokens")
 
-    def tokens(table: SegmentedTable, group: range) -> pd.DataFrame:
+    def read_tokens(table: SegmentedTable, group: range) -> pd.DataFrame:
         return source.read_segments(table, group, None).drop(columns=EDITED, errors="ignore")
 
-    for group in manifest.groups(range(min(len(one.segments), len(other.segments)))):
-        are_same_files = all(one.segments[n].tables["tokens"] == other.segments[n].tables["tokens"] for n in group)
-        if not (are_same_files or same_values(tokens(ours, group), tokens(theirs, group))):
+    shared_segments = range(min(len(one.segments), len(other.segments)))
+    for group in manifest.groups(shared_segments):
+        if all(one.segments[index].tables["tokens"] == other.segments[index].tables["tokens"] for index in group):
+            continue  # the files have the same checksums
+        if not same_values(read_tokens(one_table, group), read_tokens(other_table, group)):
             return False
     return True
 
 
 def _require_same(what: str, plans: list[ModelPlan], values: list, advice: str) -> None:
+    """Raise an error that lists each model's value of `what`, unless all the values are equal."""
     if len(set(values)) > 1:
         listed = "; ".join(f"{plan.label}: {value}" for plan, value in zip(plans, values, strict=True))
         raise ActstoreError(f"These models differ in {what} ({listed}). {advice}.")
 
 
-def _union(items_of: list[np.ndarray]) -> np.ndarray:
-    if all(np.array_equal(items, items_of[0]) for items in items_of[1:]):
-        return items_of[0]
-    return np.unique(np.concatenate(items_of))
+def _union(items_by_model: list[np.ndarray]) -> np.ndarray:
+    """Return the sorted union of sorted arrays. They are usually all equal, and then nothing needs sorting."""
+    first, *others = items_by_model
+    if all(np.array_equal(items, first) for items in others):
+        return first
+    return np.unique(np.concatenate(items_by_model))
 
 
-def _spread(units: StoredUnits, items: np.ndarray) -> Groups:
-    """A group for each of `items`: empty where a filter on subwords left this model none."""
+def _rows_for_items(units: StoredUnits, items: np.ndarray) -> Groups:
+    """Return one model's stored rows for each of `items`, which include all its own units.
+
+    An item gets no rows if a filter on subwords left it tokens only in other models.
+    """
     if len(items) == len(units.items):
         return units.rows
     sizes = np.zeros(len(items), np.int64)

@@ -1,1 +1,4 @@
-"""Writes a store from part of one, or from several, without a model."""
+"""Writes a new store from part of one store, or from several, without running a model.
+
+`run.py` has the steps. `texts.py` chooses and stages the texts, and `models.py` copies each model's rows.
+"""

@@ -1,4 +1,4 @@
-"""Which texts of which stores a copy has, and their tables."""
+"""Chooses which texts of which stores a copy gets, and prepares their tables for the new store."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,32 +25,40 @@ from actstore.store.io.files import content_of
 
 @dataclass(frozen=True)
 class Excerpt:
-    """The texts that are kept of one segment of one store. They become a segment of the copy."""
+    """The texts that are kept from one segment of one store. They become one segment of the copy."""
 
-    store: int
+    store: int  # the store's position among those that are copied
     source: StoreSource
-    index: int
-    keep: np.ndarray
+    segment: int
+    keep: np.ndarray  # a mask over the segment's texts
 
     def corpus(self, needed: Needed | None = None) -> Corpus:
-        """Read the whole segment, with the texts that are not kept."""
-        return self.source.manifest().read_segment(self.index, self.source.read_table, needed)
+        """Read the whole segment, including the texts that are not kept."""
+        return self.source.manifest().read_segment(self.segment, self.source.read_table, needed)
 
-    def rows_in(self, plan: ModelPlan) -> np.ndarray:
-        """The stored rows of those texts."""
-        return plan.first_rows[self.index] + np.flatnonzero(self.keep[self._table(plan, "rows", ["text"])["text"]])
+    def stored_rows(self, plan: ModelPlan) -> np.ndarray:
+        """Return the numbers in the source store of a model's rows of the kept texts."""
+        text_of_row = self._read_table(plan, "rows", ["text"])["text"]
+        return plan.first_rows[self.segment] + np.flatnonzero(self.keep[text_of_row])
 
-    def tables_of(self, plan: ModelPlan) -> dict[str, pd.DataFrame]:
-        """A model's, counting only what is kept."""
-        tokens, words, rows = (self._table(plan, name) for name in ("tokens", "words", "rows"))
-        word_texts = self.corpus(Needed(words=["text"])).words["text"]
-        kept = {"text": self.keep, "word": self.keep[word_texts], "subword": self.keep[tokens["text"]]}
-        before = {unit: np.append(0, np.cumsum(mask)) for unit, mask in kept.items()}
+    def model_tables(self, plan: ModelPlan) -> dict[str, pd.DataFrame]:
+        """Return a model's `tokens`, `words` and `rows` for the kept texts, renumbered as if there were no others."""
+        tokens = self._read_table(plan, "tokens")
+        words = self._read_table(plan, "words")
+        rows = self._read_table(plan, "rows")
+        text_of_word = self.corpus(Needed(words=["text"])).words["text"]
+        kept = {"text": self.keep, "word": self.keep[text_of_word], "subword": self.keep[tokens["text"]]}
+        # A unit's new number is how many units before it are kept.
+        new_numbers = {unit: np.append(0, np.cumsum(mask)) for unit, mask in kept.items()}
 
-        def renumbered(table: pd.DataFrame, keep: np.ndarray, **units: str) -> pd.DataFrame:
+        def renumbered(table: pd.DataFrame, keep: np.ndarray, **unit_by_column: str) -> pd.DataFrame:
+            """Keep some rows, and renumber the given columns, each of which refers to a unit. -1 stays -1."""
             table = table[keep].reset_index(drop=True)
-            new = {name: np.where(table[name] < 0, -1, before[unit][table[name]]) for name, unit in units.items()}
-            return table.assign(**{name: numbers.astype(table[name].dtype) for name, numbers in new.items()})
+            columns = {}
+            for name, unit in unit_by_column.items():
+                old = table[name]
+                columns[name] = np.where(old < 0, -1, new_numbers[unit][old]).astype(old.dtype)
+            return table.assign(**columns)
 
         return {
             "tokens": renumbered(tokens, kept["subword"], text="text"),
@@ -58,90 +66,118 @@ class Excerpt:
             "rows": renumbered(rows, self.keep[rows["text"]], text="text", item=plan.recipe.unit, token="subword"),
         }
 
-    def _table(self, plan: ModelPlan, name: str, columns: list[str] | None = None) -> pd.DataFrame:
-        require_segment(plan, self.source.manifest(), self.index)
-        path, checksum = plan.table_path(name, self.index), plan.segments[self.index].tables[name]
-        return self.source.read_table(path, checksum, columns)
+    def _read_table(self, plan: ModelPlan, name: str, columns: list[str] | None = None) -> pd.DataFrame:
+        """Read one of a model's tables for the whole segment."""
+        require_segment(plan, self.source.manifest(), self.segment)
+        checksum = plan.segments[self.segment].tables[name]
+        return self.source.read_table(plan.table_path(name, self.segment), checksum, columns)
 
 
 def choose_excerpts(sources: Sequence[StoreSource], where: str | None, limit: int | None) -> list[Excerpt]:
+    """Check that the stores can be joined, and return an excerpt for each segment that has a text to copy."""
     manifests = [source.manifest() for source in sources]
     for later in range(1, len(sources)):
         for earlier in range(later):
             require_joinable(manifests[earlier], manifests[later], sources[earlier].location, sources[later].location)
-    conditions = [parsed] if (parsed := parse_where(where)) else []
+    parsed = parse_where(where)
+    conditions = [parsed] if parsed else []
     for source, manifest in zip(sources, manifests, strict=True):
         _require_about_texts(source, manifest, parsed)
 
-    def passing(place: tuple[int, range]) -> list[Excerpt]:
-        store, group = place
-        firsts = manifests[store].first_texts[group.start : group.stop]
-        keeps = np.split(passing_texts(sources[store], group, conditions), firsts[1:] - firsts[0])
-        return [Excerpt(store, sources[store], index, keep) for index, keep in zip(group, keeps, strict=True)]
+    def excerpts_in(store_and_group: tuple[int, range]) -> list[Excerpt]:
+        """Filter one group of segments as a whole, and split the mask into one for each segment."""
+        store, group = store_and_group
+        first_texts = manifests[store].first_texts[group.start : group.stop]
+        masks = np.split(passing_texts(sources[store], group, conditions), first_texts[1:] - first_texts[0])
+        return [Excerpt(store, sources[store], segment, keep) for segment, keep in zip(group, masks, strict=True)]
 
-    places = [(store, group) for store, manifest in enumerate(manifests) for group in manifest.groups()]
-    of_groups = with_common_notices(passing, places)
-    excerpts = [excerpt for excerpt in chain.from_iterable(of_groups) if excerpt.keep.any()]
+    groups = [(store, group) for store, manifest in enumerate(manifests) for group in manifest.groups()]
+    excerpts_by_group = with_common_notices(excerpts_in, groups)
+    excerpts = [excerpt for excerpt in chain.from_iterable(excerpts_by_group) if excerpt.keep.any()]
     if not excerpts:
         raise ActstoreError(f"No text passes --where {where}.")
-    return excerpts if limit is None else _limited(excerpts, limit)
+    return excerpts if limit is None else _apply_limit(excerpts, limit)
 
 
 def stage_excerpts(staging: Staging, sources: Sequence[StoreSource], excerpts: Sequence[Excerpt]) -> Manifest:
-    names, segments = _store_names(sources), list[Segment]()
-    of_other_stores, last_addition = 0, None
+    """Stage each excerpt's texts as a segment of the copy, and return the copy's manifest.
+
+    Each addition of each store stays an addition. A store's sentences are numbered after those of earlier stores.
+    """
+    store_names = _store_names(sources)
+    segments: list[Segment] = []
+    segments_of_earlier_stores: list[Segment] = []
+    previous_store = None
+    previous_addition = None
     for excerpt in excerpts:
-        manifest = excerpt.source.manifest()
-        addition = excerpt.store, next(run for run in manifest.additions if excerpt.index in run)
-        if last_addition and last_addition[0] != excerpt.store:
-            of_other_stores = len(segments)
+        addition = next(added for added in excerpt.source.manifest().additions if excerpt.segment in added)
+        starts_store = excerpt.store != previous_store
+        if starts_store:
+            segments_of_earlier_stores = list(segments)
         corpus = excerpt.corpus()
         if not excerpt.keep.all():
-            corpus = corpus.keep_texts(excerpt.keep).without_unused_values()  # a colleague gets no trace of the others
+            # Unused categories go too, so that whoever is given the copy finds no trace of the other texts.
+            corpus = corpus.keep_texts(excerpt.keep).without_unused_values()
         if len(sources) > 1:
-            earlier = (
-                corpus.texts[SOURCE_STORE].array if SOURCE_STORE in corpus.texts else repeated("", len(corpus.texts))
-            )
-            named = map_categories(as_strings(earlier), lambda name, own=names[excerpt.store]: name or own)  # type: ignore[misc]
-            corpus = replace(corpus, texts=corpus.texts.assign(**{SOURCE_STORE: named}))
-        corpus = numbered_after(corpus, segments[:of_other_stores])
-        segments.append(staging.stage(corpus, opens_addition=addition != last_addition))
-        last_addition = addition
-    return Manifest("_".join(dict.fromkeys(source.manifest().name for source in sources)), tuple(segments))
+            corpus = _with_source_store(corpus, store_names[excerpt.store])
+        corpus = numbered_after(corpus, segments_of_earlier_stores)
+        segments.append(staging.stage(corpus, opens_addition=starts_store or addition != previous_addition))
+        previous_store = excerpt.store
+        previous_addition = addition
+    corpus_names = dict.fromkeys(source.manifest().name for source in sources)
+    return Manifest("_".join(corpus_names), tuple(segments))
 
 
-def inherited_offers(sources: Sequence[StoreSource], excerpts: Sequence[Excerpt]) -> DigestsBySource:
-    """Gather what the sources remember of their data, so that extracting it into the copy undoes no correction."""
+def _with_source_store(corpus: Corpus, store_name: str) -> Corpus:
+    """Set the column `source_store` of the texts, except for those that have a value from an earlier copy."""
+    texts = corpus.texts
+    earlier = texts[SOURCE_STORE].array if SOURCE_STORE in texts else repeated("", len(texts))
+    names = map_categories(as_strings(earlier), lambda name: name or store_name)
+    return replace(corpus, texts=texts.assign(**{SOURCE_STORE: names}))
+
+
+def inherited_label_digests(sources: Sequence[StoreSource], excerpts: Sequence[Excerpt]) -> DigestsBySource:
+    """Gather the sources' digests of the labels that their data files gave, for the segments that are copied whole.
+
+    With these, extracting the same data into the copy does not undo labels that were corrected in the source.
+    """
     inherited: DigestsBySource = {}
     for store, source in enumerate(sources):
-        places = {e.index: place for place, e in enumerate(excerpts) if e.store == store and e.keep.all()}
+        new_segment_numbers = {
+            excerpt.segment: number
+            for number, excerpt in enumerate(excerpts)
+            if excerpt.store == store and excerpt.keep.all()
+        }
         with suppress(ActstoreError):  # a store need not have this file
-            records = content_of(source.read_file(LABEL_DIGESTS_PATH))
-            for label, digests in digests_for_copy(records, places).items():
+            recorded = content_of(source.read_file(LABEL_DIGESTS_PATH))
+            for label, digests in digests_for_copy(recorded, new_segment_numbers).items():
                 inherited.setdefault(label, {}).update(digests)
     return inherited
 
 
 def _require_about_texts(source: StoreSource, manifest: Manifest, where: Where | None) -> None:
-    if where and not is_about_texts(where, manifest):
-        columns = Columns(SegmentTables(source, manifest.groups()[0], where.names).corpus(), None, "text")
-        for name in sorted(where.names):
-            if columns.resolve(name)[1] != "text":
-                raise ActstoreError(f"A copy has whole texts, so --where cannot name {name}, which is about words.")
+    """Raise an error if the filter names a column that the texts do not have."""
+    if where is None or is_about_texts(where, manifest):
+        return
+    columns = Columns(SegmentTables(source, manifest.groups()[0], where.names).corpus(), None, "text")
+    for name in sorted(where.names):
+        _, level = columns.resolve(name)
+        if level != "text":
+            raise ActstoreError(f"A copy has whole texts, so --where cannot name {name}, which is about words.")
 
 
-def _limited(excerpts: list[Excerpt], limit: int) -> list[Excerpt]:
-    def splits_of(excerpt: Excerpt) -> pd.DataFrame:
-        return excerpt.corpus(Needed(["split"])).texts.loc[excerpt.keep, ["split"]]
-
-    chosen = first_of_each_split(stack_tables(list(map(splits_of, excerpts)))["split"], limit)
-    for excerpt, here in zip(excerpts, np.split(chosen, np.cumsum([e.keep.sum() for e in excerpts])[:-1]), strict=True):
-        excerpt.keep[excerpt.keep.copy()] = here
+def _apply_limit(excerpts: list[Excerpt], limit: int) -> list[Excerpt]:
+    """Narrow the masks in place to `limit` texts from the start of each split, and drop the excerpts left empty."""
+    split_tables = [excerpt.corpus(Needed(["split"])).texts.loc[excerpt.keep, ["split"]] for excerpt in excerpts]
+    chosen = first_of_each_split(stack_tables(split_tables)["split"], limit)
+    ends = np.cumsum([excerpt.keep.sum() for excerpt in excerpts])
+    for excerpt, chosen_here in zip(excerpts, np.split(chosen, ends[:-1]), strict=True):
+        excerpt.keep[np.flatnonzero(excerpt.keep)] = chosen_here
     return [excerpt for excerpt in excerpts if excerpt.keep.any()]
 
 
 def _store_names(sources: Sequence[StoreSource]) -> list[str]:
-    """Their folders' names, or their whole locations where those are not enough."""
+    """Name the stores by their folders, or by their whole locations if two folders have the same name."""
     locations = [source.location.rstrip("/") for source in sources]
     names = [PurePosixPath(location).name.removesuffix(".zarr") for location in locations]
     return names if len(set(names)) == len(names) else locations

@@ -1,1 +1,1 @@
-"""TO DESCRIBE."""
+"""Reads selected rows' vectors with bounded memory: in blocks for probes, and in shuffled batches for training."""

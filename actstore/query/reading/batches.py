@@ -1,4 +1,4 @@
-"""Shuffled batches of one layer, for training on more rows than fit in memory."""
+"""Shuffled batches of one layer, for training on more rows than fit in memory. `Store.batches` makes them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,79 +13,116 @@ from actstore.query.sources.base import Layer
 
 @dataclass(frozen=True)
 class Shuffling:
+    """How rows are shuffled and shared out. `Store.batches` describes the first five fields."""
+
     batch_size: int
     seed: int
     rank: int
     world_size: int
     drop_last: bool
-    run_rows: int  # neighbours are read together, since a chunk is the least that can be read
-    buffer_rows: int
+    run_rows: int  # this many neighbours stay together until they are read, since a read fetches whole chunks
+    buffer_rows: int  # this many are read at once, and then shuffled row by row
 
 
 class Batches:
     """A sequence of `(rows, dim)` float32 arrays, which is also a PyTorch dataset for `batch_size=None`.
 
     Short runs of rows are shuffled over the whole layer and shared out among ranks. A buffer of runs is then read at
-    once and shuffled row by row. `position` is the `start` that would go on after the last batch iterated over.
+    once and shuffled row by row. To resume after the last batch that was iterated over, pass `position` as `start`.
     """
 
     def __init__(self, reader: Layer, units: RowIndex, shuffling: Shuffling, start: int) -> None:
-        size, ranks, count = shuffling.batch_size, shuffling.world_size, len(units)
-        if size < 1 or not 0 <= shuffling.rank < ranks or shuffling.seed < 0:
+        batch_size = shuffling.batch_size
+        world_size = shuffling.world_size
+        n_rows = len(units)
+        if batch_size < 1 or not 0 <= shuffling.rank < world_size or shuffling.seed < 0:
             raise ActstoreError(
                 "batches needs a batch_size from 1, a seed from 0, and a rank from 0 to below world_size."
             )
-        self._reader, self._units, self._shuffling = reader, units, shuffling
-        self._total = count // ranks // size if shuffling.drop_last else -(-count // (ranks * size))
-        if not 0 < self._total <= count // ranks:
-            raise ActstoreError(f"{count:,} rows cannot give {ranks} ranks the same number of batches of {size:,}.")
-        if not 0 <= start <= self._total:
-            raise ActstoreError(f"start must be from 0 to {self._total:,}, the number of batches, not {start}.")
-        self._start = self.position = start
-        first, stop = (rank * count // ranks for rank in (shuffling.rank, shuffling.rank + 1))
-        # A rank with one row fewer than the others may have to keep a row back for its last batch.
-        numbers = np.arange(self._total + 1)
-        self._bounds = np.minimum(first + numbers * size, stop - (self._total - numbers))
-        self._per_buffer = max(1, shuffling.buffer_rows // size)
-        self._run_starts = np.random.default_rng(shuffling.seed).permutation(np.arange(0, count, shuffling.run_rows))
-        self._run_offsets = np.cumsum(np.append(0, np.minimum(shuffling.run_rows, count - self._run_starts)))
-        self._kept: tuple[int, np.ndarray] | None = None
+        if shuffling.drop_last:
+            n_batches = n_rows // world_size // batch_size
+        else:
+            n_batches = -(-n_rows // (world_size * batch_size))  # rounded up
+        if not 0 < n_batches <= n_rows // world_size:
+            raise ActstoreError(
+                f"{n_rows:,} rows cannot give {world_size} ranks the same number of batches of {batch_size:,}."
+            )
+        if not 0 <= start <= n_batches:
+            raise ActstoreError(f"start must be from 0 to {n_batches:,}, the number of batches, not {start}.")
+        self._reader = reader
+        self._units = units
+        self._shuffling = shuffling
+        self._n_batches = n_batches
+        self._batches_per_buffer = max(1, shuffling.buffer_rows // batch_size)
+        self._start = start
+        self.position = start
+        self._cached_buffer: tuple[int, np.ndarray] | None = None  # its number and its values, for `__getitem__`
+
+        # The shuffled runs, end to end, form one sequence that all ranks agree on. For each run, these hold where it
+        # starts in the selection and where it starts in that sequence.
+        random = np.random.default_rng(shuffling.seed)
+        self._run_starts = random.permutation(np.arange(0, n_rows, shuffling.run_rows))
+        run_sizes = np.minimum(shuffling.run_rows, n_rows - self._run_starts)
+        self._run_offsets = np.cumsum(np.append(0, run_sizes))
+
+        # This rank cuts its share of the sequence into batches. If it has one row fewer than the other ranks, it may
+        # have to keep a row back for its last batch.
+        first = shuffling.rank * n_rows // world_size
+        stop = (shuffling.rank + 1) * n_rows // world_size
+        batches = np.arange(n_batches + 1)
+        batches_left = n_batches - batches
+        self._batch_offsets = np.minimum(first + batches * batch_size, stop - batches_left)
 
     def __len__(self) -> int:
-        return self._total - self._start
+        return self._n_batches - self._start
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        """Yield the batches in order, reading the next buffer meanwhile, and keep `position` up to date."""
         self.position = self._start
-        buffers = range(self._start // self._per_buffer, -(-self._total // self._per_buffer))
-        for buffer, values in zip(buffers, prefetched(self._read, buffers), strict=True):
-            for batch in range(
-                max(self._start, buffer * self._per_buffer), min(self._total, (buffer + 1) * self._per_buffer)
-            ):
+        n_buffers = -(-self._n_batches // self._batches_per_buffer)  # rounded up
+        buffers = range(self._start // self._batches_per_buffer, n_buffers)
+        for buffer, values in zip(buffers, prefetched(self._read_buffer, buffers), strict=True):
+            batches = self._batches_in(buffer)
+            for batch in range(max(self._start, batches.start), batches.stop):
                 self.position = batch + 1
-                yield values[self._within_buffer(batch)].copy()
+                yield values[self._slice_in_buffer(batch)].copy()
 
     def __getitem__(self, index: int) -> np.ndarray:
-        """Quick in order, and slow at random."""
-        batch = range(self._start, self._total)[index]
-        if self._kept is None or self._kept[0] != batch // self._per_buffer:
-            self._kept = batch // self._per_buffer, self._read(batch // self._per_buffer)
-        return self._kept[1][self._within_buffer(batch)].copy()
+        """Return one batch. Its whole buffer is read and kept, so access in order is quick and random access slow."""
+        batch = range(self._start, self._n_batches)[index]
+        buffer = batch // self._batches_per_buffer
+        if self._cached_buffer is None or self._cached_buffer[0] != buffer:
+            self._cached_buffer = (buffer, self._read_buffer(buffer))
+        _, values = self._cached_buffer
+        return values[self._slice_in_buffer(batch)].copy()
 
     def tokens(self, index: int) -> np.ndarray:
-        """The `token` coordinate, as in `select`, of each row of a batch."""
-        batch = range(self._start, self._total)[index]
-        return self._units.items_at(self._rows(batch // self._per_buffer)[self._within_buffer(batch)])
+        """Return the `token` coordinate, as in `select`, of each row of a batch."""
+        batch = range(self._start, self._n_batches)[index]
+        positions = self._shuffled_positions(batch // self._batches_per_buffer)
+        return self._units.items_at(positions[self._slice_in_buffer(batch)])
 
-    def _rows(self, buffer: int) -> np.ndarray:
-        places = np.arange(
-            self._bounds[buffer * self._per_buffer], self._bounds[min((buffer + 1) * self._per_buffer, self._total)]
-        )
-        runs = np.searchsorted(self._run_offsets, places, side="right") - 1
+    def _batches_in(self, buffer: int) -> range:
+        """Return the numbers of the batches that a buffer holds."""
+        first = buffer * self._batches_per_buffer
+        return range(first, min(first + self._batches_per_buffer, self._n_batches))
+
+    def _shuffled_positions(self, buffer: int) -> np.ndarray:
+        """Return the positions in the selection of a buffer's rows, in the seeded order in which they are given."""
+        batches = self._batches_in(buffer)
+        in_sequence = np.arange(self._batch_offsets[batches.start], self._batch_offsets[batches.stop])
+        runs = np.searchsorted(self._run_offsets, in_sequence, side="right") - 1
+        positions = self._run_starts[runs] + in_sequence - self._run_offsets[runs]
         random = np.random.default_rng([self._shuffling.seed, self._shuffling.rank, buffer])
-        return random.permutation(self._run_starts[runs] + places - self._run_offsets[runs])
+        return random.permutation(positions)
 
-    def _read(self, buffer: int) -> np.ndarray:
-        return self._reader.read(self._units.rows_at(self._rows(buffer)), self._units.pool)
+    def _read_buffer(self, buffer: int) -> np.ndarray:
+        """Read a buffer's vectors, already shuffled."""
+        rows = self._units.rows_at(self._shuffled_positions(buffer))
+        return self._reader.read(rows, self._units.pool)
 
-    def _within_buffer(self, batch: int) -> slice:
-        return slice(*(self._bounds[batch : batch + 2] - self._bounds[batch - batch % self._per_buffer]))
+    def _slice_in_buffer(self, batch: int) -> slice:
+        """Return the rows of its buffer that a batch takes."""
+        first_batch = batch - batch % self._batches_per_buffer
+        buffer_offset = self._batch_offsets[first_batch]
+        return slice(self._batch_offsets[batch] - buffer_offset, self._batch_offsets[batch + 1] - buffer_offset)

@@ -1,4 +1,8 @@
-"""Finds the rows of `batches` by their place in the selection, in a few bytes for each text and not for each token."""
+"""A compact index from positions in a selection to stored rows, for `Batches`.
+
+Selected rows are mostly consecutive, so they are run-length encoded. That takes a few bytes for each text, where a
+plain array would take them for each token.
+"""
 
 from __future__ import annotations
 
@@ -14,72 +18,97 @@ from actstore.store.writer import ORDINARY
 
 
 class _Runs(NamedTuple):
-    """Numbers that mostly rise by one."""
+    """A sequence of numbers, stored as runs in which each number is one more than the last."""
 
-    base: int
-    firsts: np.ndarray
-    places: np.ndarray  # where each run starts among the numbers, and last how many those are
+    base: int  # subtracted from every number, so that int32 suffices
+    firsts: np.ndarray  # each run's first number, less `base`
+    offsets: np.ndarray  # where each run starts in the sequence, and then the sequence's length
 
     @classmethod
-    def of(cls, numbers: np.ndarray) -> _Runs:
-        starts, base = np.flatnonzero(np.diff(numbers, prepend=-2) != 1), int(numbers[0]) if len(numbers) else 0
-        return cls(base, (numbers[starts] - base).astype(np.int32), np.append(starts, len(numbers)).astype(np.int32))
+    def encode(cls, numbers: np.ndarray) -> _Runs:
+        starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)  # -2 makes the first number start a run
+        base = int(numbers[0]) if len(numbers) else 0
+        firsts = (numbers[starts] - base).astype(np.int32)
+        offsets = np.append(starts, len(numbers)).astype(np.int32)
+        return cls(base, firsts, offsets)
 
     def at(self, positions: np.ndarray) -> np.ndarray:
-        runs = np.searchsorted(self.places, positions.astype(np.int32), side="right") - 1
-        return self.base + positions + (self.firsts[runs] - self.places[runs])
+        """Return the numbers at these positions of the sequence."""
+        runs = np.searchsorted(self.offsets, positions.astype(np.int32), side="right") - 1
+        return self.base + positions + (self.firsts[runs] - self.offsets[runs])
 
 
 @dataclass(frozen=True)
 class RowIndex:
-    """The units of a selection that have a vector, and their stored rows, by group of segments."""
+    """The selected subwords, words or texts that have a vector. Each list has an entry for each group of segments."""
 
-    items: list[_Runs]
-    rows: list[_Runs | Groups]
+    items: list[_Runs]  # the units' numbers in the store
+    rows: list[_Runs | Groups]  # their stored rows: `Groups` if some unit has several
     pool: str
 
     @classmethod
     def of(cls, choice: UnitChoice) -> RowIndex:
-        items, rows = zip(*choice.by_group(partial(_index_group, choice)), strict=True)
+        """Index the chosen units, reading one group of segments at a time."""
+        indexed = choice.map_groups(partial(_index_group, choice))
+        items, rows = zip(*indexed, strict=True)
         return cls(list(items), list(rows), choice.pool)
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._group_offsets[-1])
 
     def items_at(self, positions: np.ndarray) -> np.ndarray:
+        """Return the numbers in the store of the units at these positions of the selection."""
         return self._numbers_at(self.items, positions)
 
     def rows_at(self, positions: np.ndarray) -> Groups:
-        if len(runs := [rows for rows in self.rows if isinstance(rows, _Runs)]) == len(self.rows):
+        """Return the stored rows of the units at these positions of the selection."""
+        runs = [rows for rows in self.rows if isinstance(rows, _Runs)]
+        if len(runs) == len(self.rows):
             return Groups.of_singles(self._numbers_at(runs, positions))
-        firsts, pieces, order = self._firsts, [], []
-        for index, places in grouped_by_range(positions, firsts):
-            rows, within = self.rows[index], positions[places] - firsts[index]
-            pieces.append(Groups.of_singles(rows.at(within)) if isinstance(rows, _Runs) else rows.take(within))
-            order.append(places)
-        return Groups.joined(pieces).take(np.argsort(np.concatenate(order)))
+        offsets = self._group_offsets
+        pieces = []
+        order = []
+        for group, in_group in grouped_by_range(positions, offsets):
+            rows = self.rows[group]
+            local_positions = positions[in_group] - offsets[group]
+            if isinstance(rows, _Runs):
+                pieces.append(Groups.of_singles(rows.at(local_positions)))
+            else:
+                pieces.append(rows.take(local_positions))
+            order.append(in_group)
+        original_order = np.argsort(np.concatenate(order))
+        return Groups.joined(pieces).take(original_order)
 
     @property
-    def _firsts(self) -> np.ndarray:
-        return np.cumsum([0, *(int(runs.places[-1]) for runs in self.items)])
+    def _group_offsets(self) -> np.ndarray:
+        """Return the position in the selection at which each group of segments starts, and then the total."""
+        sizes = [int(runs.offsets[-1]) for runs in self.items]
+        return np.cumsum([0, *sizes])
 
-    def _numbers_at(self, by_segment: list[_Runs], positions: np.ndarray) -> np.ndarray:
-        firsts, numbers = self._firsts, np.empty(len(positions), np.int64)
-        for index, places in grouped_by_range(positions, firsts):
-            numbers[places] = by_segment[index].at(positions[places] - firsts[index])
+    def _numbers_at(self, runs_by_group: list[_Runs], positions: np.ndarray) -> np.ndarray:
+        """Return the numbers at these positions of the groups' sequences, taken end to end."""
+        offsets = self._group_offsets
+        numbers = np.empty(len(positions), np.int64)
+        for group, in_group in grouped_by_range(positions, offsets):
+            numbers[in_group] = runs_by_group[group].at(positions[in_group] - offsets[group])
         return numbers
 
 
 def _index_group(choice: UnitChoice, group: range) -> tuple[_Runs, _Runs | Groups]:
+    """Return the numbers and the stored rows of the chosen units in one group of segments."""
     plan = choice.plan
-    index = group.start
-    tables = plan.segments[index].tables if len(group) == 1 and index < len(plan.segments) else {}
-    if (choice.unit, choice.where) == ("subword", "not special") and ORDINARY in tables:
-        runs = choice.source.read_table(plan.table_path(ORDINARY, index), tables[ORDINARY])
-        firsts = runs["first"].to_numpy()
-        places = np.cumsum(np.append(0, runs["stop"].to_numpy() - firsts), dtype=np.int32)
-        ordinary = _Runs(plan.first_rows[index], firsts, places)
-        return ordinary, ordinary
+    segment = group.start
+    is_default_choice = choice.unit == "subword" and choice.where == "not special"
+    is_one_stored_segment = len(group) == 1 and segment < len(plan.segments)
+    if is_default_choice and is_one_stored_segment and ORDINARY in plan.segments[segment].tables:
+        # The extraction saved the runs of tokens that are not special, so the table of tokens need not be read.
+        table = choice.source.read_table(plan.table_path(ORDINARY, segment), plan.segments[segment].tables[ORDINARY])
+        firsts = table["first"].to_numpy()
+        sizes = table["stop"].to_numpy() - firsts
+        offsets = np.cumsum(np.append(0, sizes), dtype=np.int32)
+        runs = _Runs(plan.first_rows[segment], firsts, offsets)
+        return runs, runs
     units = choice.in_group(group).with_rows()
-    are_single = len(units.rows.members) == len(units)
-    return _Runs.of(units.items), _Runs.of(units.rows.members) if are_single else units.rows
+    has_one_row_each = len(units.rows.members) == len(units)
+    rows = _Runs.encode(units.rows.members) if has_one_row_each else units.rows
+    return _Runs.encode(units.items), rows

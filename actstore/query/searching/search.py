@@ -1,4 +1,8 @@
-"""The stored rows that score highest or lowest on some directions: exactly, in one pass, with flat memory."""
+"""Finds the stored rows that score highest or lowest along some directions.
+
+The search is exact. It scans the layer once and keeps only the best `k` rows so far, so its memory does not grow with
+the store. Each direction and side has a ranking of its own. The bottom is found as the top of the negated scores.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +14,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from actstore.compute.arrays import array_backend, on_host
+from actstore.compute.arrays import Array, ArrayBackend, array_backend, on_host
 from actstore.compute.cluster import Cluster, open_cluster
 from actstore.compute.jobs import Job, run_jobs
 from actstore.compute.placement import Placement
 from actstore.groups import blocks
 from actstore.messages import ActstoreError, notify, require_choice, with_common_notices, without_repeated_notices
 from actstore.options import Numbers
-from actstore.query.reading.features import BLOCK_ROWS, LayerFeatures, Pooling, Subset
+from actstore.query.reading.features import BLOCK_ROWS, FeatureBlock, LayerFeatures, Pooling, Subset
 from actstore.query.searching.contexts import in_context
 from actstore.query.selecting.segments import groups_for
 from actstore.query.selecting.selection import UnitChoice, choose_heads, choose_layer, choose_pool, default_unit
 from actstore.query.selecting.units import UNITS
 from actstore.query.sources.base import StoreSource
 
-MOST_HITS = 1_000_000  # k times the queries
-_LARGEST = 1e20  # so that no float32 score overflows
-MEASURES, SIDES = ("dot", "cosine"), ("top", "bottom", "both")
+MAX_HITS_PER_SEARCH = 1_000_000  # k times the number of directions
+_MAX_MAGNITUDE = 1e20  # of a direction's numbers, so that no float32 score overflows
+MEASURES = ("dot", "cosine")
+SIDES = ("top", "bottom", "both")
 
 
 @dataclass(frozen=True)
 class SearchOptions:
-    """All of a search but its directions. Plain data, so that a service can be asked it."""
+    """All of a search but its directions, as `Store.top` describes it. It is plain data, so a server can be sent it."""
 
     model: str | None
     component: str
@@ -46,134 +51,186 @@ class SearchOptions:
 
 
 class _Hits(NamedTuple):
-    """Sorted by query, then from the highest score, then by item."""
+    """Equally long arrays with an entry for each hit."""
 
-    queries: np.ndarray
-    items: np.ndarray
-    scores: np.ndarray
+    rankings: np.ndarray  # its direction's number times the number of sides, plus its side's number
+    items: np.ndarray  # its number among the store's subwords, words or texts
+    scores: np.ndarray  # negated for the bottom side
 
 
 class Search:
-    """One layer's selected rows, ready to be searched."""
+    """One layer's selected rows, ready to be searched. Making one checks the options against the store."""
 
-    def __init__(self, source: StoreSource, question: SearchOptions) -> None:
-        require_choice("way to score", question.by, MEASURES)
-        require_choice("side", question.side, SIDES)
-        self.source, self.question = source, question
-        self.plan, layer = choose_layer(source, question.model, question.component, question.layer, "A search")
-        self.unit = require_choice("unit", question.unit or default_unit(self.plan), UNITS)
-        self.pool = choose_pool(self.plan, question.pool)
-        if str(question.heads) == "each":
+    def __init__(self, source: StoreSource, options: SearchOptions) -> None:
+        require_choice("way to score", options.by, MEASURES)
+        require_choice("side", options.side, SIDES)
+        self.source = source
+        self.options = options
+        self.question = options  # the name that `probes/searching.py` and `report/terminal.py` read
+        self.plan, layer = choose_layer(source, options.model, options.component, options.layer, "A search")
+        self.unit = require_choice("unit", options.unit or default_unit(self.plan), UNITS)
+        self.pool = choose_pool(self.plan, options.pool)
+        if str(options.heads) == "each":
             raise ActstoreError("A search takes heads side by side or their mean, not each.")
-        reader = source.readers(self.plan, question.component, [layer])[layer]
-        self.features = LayerFeatures(layer, [reader], choose_heads(self.plan, question.component, question.heads))
+        reader = source.readers(self.plan, options.component, [layer])[layer]
+        self.features = LayerFeatures(layer, [reader], choose_heads(self.plan, options.component, options.heads))
 
     def as_json(self) -> dict[str, Any]:
+        """Return the options as JSON values, with the layer and the heads that they resolved to."""
         heads = str(self.features.heads) if self.features.heads else None
-        return asdict(self.question) | {"heads": heads, "layer": self.features.layer, "k": int(self.question.k)}
+        return asdict(self.options) | {"heads": heads, "layer": self.features.layer, "k": int(self.options.k)}
 
-    def checked(self, directions: Any) -> np.ndarray:
-        """As `(queries, dim)` float32."""
-        width, k = self.features.vector_width, self.question.k
+    def check_directions(self, directions: Any) -> np.ndarray:
+        """Return one direction or several as float32 `(directions, dim)`, or raise an error if they cannot be used."""
+        width = self.features.vector_width
         try:
-            queries = np.atleast_2d(on_host(directions).astype(np.float32))
+            array = np.atleast_2d(on_host(directions).astype(np.float32))
         except (TypeError, ValueError) as error:
             raise ActstoreError(f"A direction is an array of {width:,} numbers, such as probe.direction.") from error
-        if queries.ndim > 2 or queries.shape[1] != width or not len(queries):
+        if array.ndim > 2 or array.shape[1] != width or not len(array):
             raise ActstoreError(
                 f"These rows have a width of {width:,}, and the direction has the shape {on_host(directions).shape}."
             )
-        if not (np.abs(queries) < _LARGEST).all() or not queries.any(axis=1).all():
-            raise ActstoreError(f"A direction needs numbers below {_LARGEST:g}, and not all zeros.")
-        if not 0 < k * len(queries) <= MOST_HITS:
-            raise ActstoreError(f"A search gives from 1 to {MOST_HITS:,} rows, not {k:,} for each of {len(queries):,}.")
-        return queries
+        if not (np.abs(array) < _MAX_MAGNITUDE).all() or not array.any(axis=1).all():
+            raise ActstoreError(f"A direction needs numbers below {_MAX_MAGNITUDE:g}, and not all zeros.")
+        k = self.options.k
+        if not 0 < k * len(array) <= MAX_HITS_PER_SEARCH:
+            raise ActstoreError(
+                f"A search gives from 1 to {MAX_HITS_PER_SEARCH:,} rows, not {k:,} for each of {len(array):,}."
+            )
+        return array
 
     def vector_of_item(self, item: int) -> np.ndarray:
-        """Of a subword, word or text by its number, whether or not it passes the filter."""
-        firsts = self.plan.first_items(self.source.manifest(), self.unit)
-        groups = groups_for(self.source, self.plan)
-        for group in [group for group in groups if group.start < len(firsts) and firsts[group.start] <= item][-1:]:
-            units = self._choice(None).in_group(group).with_rows()
-            places = np.flatnonzero(units.items == item)
-            if len(places):
-                return self.features.read(Subset((Pooling(units.rows.take(places), units.pool),)))[0]
+        """Read the vector of the subword, word or text with this number, whether or not it passes the filter."""
+        first_items = self.plan.first_items(self.source.manifest(), self.unit)
+        groups_up_to_item = [
+            group
+            for group in groups_for(self.source, self.plan)
+            if group.start < len(first_items) and first_items[group.start] <= item
+        ]
+        if groups_up_to_item:
+            units = self._unit_choice(where=None).in_group(groups_up_to_item[-1]).with_rows()
+            positions = np.flatnonzero(units.items == item)
+            if len(positions):
+                subset = Subset((Pooling(units.rows.take(positions), units.pool),))
+                return self.features.read(subset)[0]
         raise ActstoreError(f"{self.plan.label} has no vector for the {self.unit} {item:,}.")
 
     def along(self, directions: Any, **placement: Any) -> pd.DataFrame:
-        """On the server of a served store, and otherwise where `placement` says."""
-        queries, checked = self.checked(directions), Placement(**placement)
-        if (found := self.source.searched_elsewhere(self.as_json(), queries)) is None:
-            with open_cluster(checked, "cupy", announces=bool(placement)) as cluster, without_repeated_notices():
-                found = self.run(queries, cluster)
-        if not len(found):
-            notify(f"No {self.unit} passes where={self.question.where!r}.")
-        elif self.question.side == "both" and (found.groupby("query")["score"].nunique() == 1).any():
-            notify(f"Every {self.unit} has the same score along a direction, so its top and bottom are arbitrary.")
-        return found
+        """Search along some directions, and return the table that `run` describes.
 
-    def run(self, queries: np.ndarray, cluster: Cluster) -> pd.DataFrame:
-        """With the columns `query` and `side`."""
-        sides = SIDES[:2] if self.question.side == "both" else (self.question.side,)
-        if self.question.by == "cosine":
-            wide = queries.astype(np.float64)
-            queries = (wide / np.linalg.norm(wide, axis=1, keepdims=True)).astype(np.float32)
+        A served store is searched by its server. Any other is searched on the workers or GPUs that `placement` names.
+        """
+        directions = self.check_directions(directions)
+        checked_placement = Placement(**placement)
+        hits = self.source.search_on_server(self.as_json(), directions)
+        if hits is None:
+            with (
+                open_cluster(checked_placement, "cupy", announces=bool(placement)) as cluster,
+                without_repeated_notices(),
+            ):
+                hits = self.run(directions, cluster)
+        if not len(hits):
+            notify(f"No {self.unit} passes where={self.options.where!r}.")
+        elif self.options.side == "both" and (hits.groupby("query")["score"].nunique() == 1).any():
+            notify(f"Every {self.unit} has the same score along a direction, so its top and bottom are arbitrary.")
+        return hits
+
+    def run(self, directions: np.ndarray, cluster: Cluster) -> pd.DataFrame:
+        """Scan the layer along checked directions, with a share of the rows on each worker, and merge the hits.
+
+        The table has the columns of `in_context`, and `score`, `side` and `query`, which is the direction's number.
+        """
+        sides = ("top", "bottom") if self.options.side == "both" else (self.options.side,)
         signs = np.array([1 if side == "top" else -1 for side in sides], np.float32)
-        ways = cluster.n_workers
-        groups = self._choice(self.question.where).groups()
-        scan = partial(self._scan, queries, signs, cluster.gpu, groups, ways)
-        found: list[_Hits] = []
+        if self.options.by == "cosine":
+            precise = directions.astype(np.float64)
+            directions = (precise / np.linalg.norm(precise, axis=1, keepdims=True)).astype(np.float32)
+        n_shares = cluster.n_workers
+        groups = self._unit_choice(self.options.where).groups()
+        scan = partial(self._scan, directions, signs, cluster.gpu, groups, n_shares)
+        hits_by_share: list[_Hits] = []
         if cluster.client:
             cluster.require_on_workers(self.source.presence_check(), self.source.location)
-            run_jobs(cluster, [Job(partial(scan, share)) for share in range(ways)], lambda _, hits: found.append(hits))
-        hits = _best(found or [scan(0)], self.question.k)
-        query, side = np.divmod(hits.queries, len(sides))
+            jobs = [Job(partial(scan, share)) for share in range(n_shares)]
+            run_jobs(cluster, jobs, lambda _, hits: hits_by_share.append(hits))
+        else:
+            hits_by_share.append(scan(0))
+        hits = _top_k(hits_by_share, self.options.k)
+        direction, side = np.divmod(hits.rankings, len(sides))
         table = in_context(self.source, self.plan, self.unit, hits.items)
-        return table.assign(score=hits.scores * signs[side], query=query, side=np.array(sides)[side])
+        return table.assign(score=hits.scores * signs[side], query=direction, side=np.array(sides)[side])
 
-    def _choice(self, where: str | None) -> UnitChoice:
+    def _unit_choice(self, where: str | None) -> UnitChoice:
         return UnitChoice(self.source, self.plan, self.unit, self.pool, where)
 
-    def _share(self, groups: list[range], share: int, ways: int) -> Iterator[tuple[Subset, np.ndarray]]:
-        """Take whole groups of segments where there are enough to go round, and otherwise a part of each."""
-        by_group = len(groups) >= ways
-        choice = self._choice(self.question.where)
-        for units in with_common_notices(choice.in_group, groups[share::ways] if by_group else groups):
+    def _rows_of_share(self, groups: list[range], share: int, n_shares: int) -> Iterator[tuple[Subset, np.ndarray]]:
+        """Yield the rows that one worker scans, as subsets and the numbers of their units.
+
+        A worker takes whole groups of segments if there are enough to go round, and otherwise a part of each group.
+        """
+        takes_whole_groups = len(groups) >= n_shares
+        own_groups = groups[share::n_shares] if takes_whole_groups else groups
+        choice = self._unit_choice(self.options.where)
+        for units in with_common_notices(choice.in_group, own_groups):
             units = units.with_rows()
-            size = len(units) if by_group else max(BLOCK_ROWS, -(-len(units) // ways))
-            for rows in list(blocks(len(units), size))[slice(None) if by_group else slice(share, share + 1)]:
+            if takes_whole_groups:
+                own_parts = list(blocks(len(units), len(units)))
+            else:
+                part_size = max(BLOCK_ROWS, -(-len(units) // n_shares))  # rounded up
+                own_parts = list(blocks(len(units), part_size))[share : share + 1]
+            for rows in own_parts:  # one, or none if there are too few units
                 yield Subset((Pooling(units.rows, units.pool),)).take(rows), units.items[rows]
 
     def _scan(
-        self, queries: np.ndarray, signs: np.ndarray, gpu: int | None, groups: list[range], ways: int, share: int
+        self, directions: np.ndarray, signs: np.ndarray, gpu: int | None, groups: list[range], n_shares: int, share: int
     ) -> _Hits:
-        k, by_cosine, count = self.question.k, self.question.by == "cosine", len(queries) * len(signs)
+        """Return the best `k` hits of each ranking in one worker's share of the rows. `signs` has one for each side."""
+        k = self.options.k
+        is_cosine = self.options.by == "cosine"
+        n_rankings = len(directions) * len(signs)
         best = _Hits(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
-        to_beat = np.full(count, -np.inf, np.float32)
+        score_to_beat = np.full(n_rankings, -np.inf, np.float32)  # each ranking's k-th best so far
         with array_backend(gpu) as backend:
-            xp, directions = backend.xp, backend.xp.asarray(queries)
-            for subset, items in self._share(groups, share, ways):
-                for block in self.features.blocks(subset, backend, with_norms=by_cosine, is_light=True):
-                    if len(queries) == 1 and not backend.on_gpu:  # BLAS's own threads would only hold up the readers
-                        scores = np.vecdot(block.values, directions)[None]
-                    else:
-                        scores = (block.values @ directions.T).T
-                    if by_cosine:
-                        scores /= xp.where(block.norms > 0, block.norms, np.float32(1))
-                    scores = (backend.to_host(scores)[:, None] * signs[:, None]).reshape(count, -1)
-                    passing = scores > to_beat[:, None]  # later rows lose ties
-                    if scores.shape[1] > k and np.count_nonzero(passing) > 2 * k * count:
-                        passing &= scores >= np.partition(scores, -k, axis=1)[:, -k, None]
-                    if passing.any():
-                        query, row = np.nonzero(passing)
-                        best = _best([best, _Hits(query, items[block.rows][row], scores[query, row])], k)
-                        sizes = np.bincount(best.queries, minlength=count)
-                        to_beat[sizes == k] = best.scores[np.cumsum(sizes)[sizes == k] - 1]
+            on_device = backend.xp.asarray(directions)
+            for subset, items in self._rows_of_share(groups, share, n_shares):
+                for block in self.features.blocks(subset, backend, with_norms=is_cosine, is_read_bound=True):
+                    scores = _score_block(block, on_device, backend, is_cosine)
+                    scores = (scores[:, None] * signs[:, None]).reshape(n_rankings, -1)  # (rankings, rows)
+                    is_candidate = scores > score_to_beat[:, None]  # later rows lose ties
+                    if scores.shape[1] > k and np.count_nonzero(is_candidate) > 2 * k * n_rankings:
+                        # Sorting so many would be slow, and only the block's own top k can matter.
+                        is_candidate &= scores >= np.partition(scores, -k, axis=1)[:, -k, None]
+                    if not is_candidate.any():
+                        continue
+                    rankings, rows = np.nonzero(is_candidate)
+                    candidates = _Hits(rankings, items[block.rows][rows], scores[rankings, rows])
+                    best = _top_k([best, candidates], k)
+                    n_hits = np.bincount(best.rankings, minlength=n_rankings)
+                    is_full = n_hits == k
+                    last_hits = np.cumsum(n_hits)[is_full] - 1
+                    score_to_beat[is_full] = best.scores[last_hits]
         return best
 
 
-def _best(parts: list[_Hits], k: int) -> _Hits:
-    queries, items, scores = (np.concatenate(column) for column in zip(*parts, strict=True))
-    order = np.lexsort([items, -scores, queries])
-    order = order[np.arange(len(order)) - np.searchsorted(queries[order], queries[order]) < k]
-    return _Hits(queries[order], items[order], scores[order])
+def _score_block(block: FeatureBlock, directions: Array, backend: ArrayBackend, is_cosine: bool) -> np.ndarray:
+    """Return `(directions, rows)` dot products on the host. For cosines, each is divided by its row's norm."""
+    if len(directions) == 1 and not backend.on_gpu:  # BLAS's own threads would only hold up the readers
+        scores = np.vecdot(block.values, directions)[None]
+    else:
+        scores = (block.values @ directions.T).T
+    if is_cosine:
+        scores /= backend.xp.where(block.norms > 0, block.norms, np.float32(1))
+    return backend.to_host(scores)
+
+
+def _top_k(parts: list[_Hits], k: int) -> _Hits:
+    """Merge hits and keep the best `k` of each ranking, sorted by ranking, then by falling score, then by item."""
+    rankings = np.concatenate([part.rankings for part in parts])
+    items = np.concatenate([part.items for part in parts])
+    scores = np.concatenate([part.scores for part in parts])
+    order = np.lexsort([items, -scores, rankings])
+    sorted_rankings = rankings[order]
+    ranks = np.arange(len(order)) - np.searchsorted(sorted_rankings, sorted_rankings)  # from 0 within each ranking
+    kept = order[ranks < k]
+    return _Hits(rankings[kept], items[kept], scores[kept])

@@ -1,4 +1,8 @@
-"""Resolves the models, layers, heads and rows that a user asks for against what a store holds."""
+"""Checks the models, layers, heads and units that a user asks for against a store, and finds their stored rows.
+
+A unit is a subword, a word or a text. `units.py` finds each unit's tokens, and this module turns those into the numbers
+of stored rows, or raises an error if the extraction did not keep the rows that they need.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +12,13 @@ import numpy as np
 
 from actstore.compute.arrays import Array
 from actstore.groups import BLENDING_POOLS, POOLS, Groups
-from actstore.messages import ActstoreError, require_choice, with_common_notices, without_repeated_notices
+from actstore.messages import (
+    ActstoreError,
+    require_choice,
+    unknown_choice,
+    with_common_notices,
+    without_repeated_notices,
+)
 from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
 from actstore.query.selecting.segments import SegmentTables, Tables, groups_for, may_pass
 from actstore.query.selecting.units import STRING, UNITS, Columns, select_units, tokens_of_ranges
@@ -24,12 +34,13 @@ T = TypeVar("T")
 class StoredUnits:
     """Subwords, words or texts, each with the stored rows that `pool` makes its vector from."""
 
-    items: np.ndarray
+    items: np.ndarray  # each unit's number among the store's subwords, words or texts
     rows: Groups
     pool: str
 
     @classmethod
     def joined(cls, parts: Sequence["StoredUnits"]) -> "StoredUnits":
+        """Concatenate parts that have the same pooling."""
         if len(parts) == 1:
             return parts[0]
         items = np.concatenate([part.items for part in parts])
@@ -39,9 +50,11 @@ class StoredUnits:
         return len(self.items)
 
     def with_rows(self) -> "StoredUnits":
-        """Without the units that have no token."""
+        """Drop the units that have no stored row, because they have no token."""
         kept = np.flatnonzero(self.rows.sizes)
-        return self if len(kept) == len(self.items) else StoredUnits(self.items[kept], self.rows.take(kept), self.pool)
+        if len(kept) == len(self.items):
+            return self
+        return StoredUnits(self.items[kept], self.rows.take(kept), self.pool)
 
 
 @dataclass(frozen=True)
@@ -55,9 +68,12 @@ class HeadChoice:
         return "mean" if self.heads is None else ",".join(map(str, self.heads))
 
     def width(self, full_width: int) -> int:
-        return full_width // self.n_heads * (1 if self.heads is None else len(self.heads))
+        """Return the width that a vector of all heads has after `apply`."""
+        head_width = full_width // self.n_heads
+        return head_width if self.heads is None else head_width * len(self.heads)
 
     def apply(self, values: Array) -> Array:
+        """Keep the chosen heads' columns of a `(rows, n_heads * head_width)` array, or average over its heads."""
         by_head = values.reshape(len(values), self.n_heads, values.shape[1] // self.n_heads)
         if self.heads is None:
             return by_head.mean(axis=1)
@@ -65,70 +81,103 @@ class HeadChoice:
 
 
 def choose_models(source: StoreSource, model: Names | None) -> list[ModelPlan]:
-    """The named models, or all of them with checkpoints in order of step. `name` stands for every `name@revision`."""
+    """Return the plans of the named models, or of all. Checkpoints of one model come in order of training step."""
     labels = source.labels()
     if not labels:
         raise ActstoreError(f"{source.location} holds no model yet. Run `actstore extract`.")
 
-    def in_order(chosen: list[str]) -> list[ModelPlan]:
+    def sorted_plans(chosen: list[str]) -> list[ModelPlan]:
         plans = [source.plan(label) for label in chosen]
-        return sorted(plans, key=lambda plan: (plan.label.partition("@")[0], plan.step is None, plan.step or 0))
+        return sorted(plans, key=_checkpoint_order)
 
     plans: dict[str, ModelPlan] = {}
     for name in parse_names(model or []):
-        label = name if name in labels else name.rstrip("/").rpartition("/")[2].lower()
-        matches = [label] if label in labels else [other for other in labels if other.startswith(f"{label}@")]
-        plans |= {plan.label: plan for plan in in_order(matches or [require_choice("model", name, labels)])}
-    return list(plans.values()) or in_order(labels)
+        for plan in sorted_plans(_labels_matching(name, labels)):
+            plans[plan.label] = plan
+    return list(plans.values()) if plans else sorted_plans(labels)
+
+
+def _checkpoint_order(plan: ModelPlan) -> tuple[str, bool, int]:
+    """Return a key that sorts by model name and then by step, with a model that has no step after its checkpoints."""
+    name = plan.label.partition("@")[0]
+    return name, plan.step is None, plan.step or 0
+
+
+def _labels_matching(name: str, labels: list[str]) -> list[str]:
+    """Return the stored labels that a user means by a name, or raise an error if there are none.
+
+    A path or Hub id stands for its last part in lower case. A name that is no label stands for every `name@revision`.
+    """
+    if name in labels:
+        return [name]
+    short_name = name.rstrip("/").rpartition("/")[2].lower()
+    if short_name in labels:
+        return [short_name]
+    revisions = [label for label in labels if label.startswith(f"{short_name}@")]
+    if not revisions:
+        raise unknown_choice("model", name, labels)
+    return revisions
 
 
 def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, skip_absent: bool = False) -> list[int]:
+    """Return the requested layers of a component, or all stored ones. An absent one is an error, unless skipped."""
     stored = plan.components[require_choice(f"component of {plan.label}", component, plan.components)]
     if layers is None:
         return stored.layers
-    wanted = parse_numbers("layers", layers)
-    wanted = [layer for layer in wanted if layer != 0 or stored.first_layer == 0] or wanted
-    absent = [layer for layer in wanted if layer not in stored.layers]
+    requested = parse_numbers("layers", layers)
+    if stored.first_layer != 0 and any(layer != 0 for layer in requested):
+        # A range such as 0-4 is also accepted for a component whose layers start at 1.
+        requested = [layer for layer in requested if layer != 0]
+    absent = [layer for layer in requested if layer not in stored.layers]
     if absent and not skip_absent:
-        lacking = plan.provenance.absent_layers.get(component, ())
-        extractable = all(stored.first_layer <= layer <= stored.last_layer and layer not in lacking for layer in absent)
-        raise ActstoreError(
+        message = (
             f"{plan.label} has no {component} layer {format_numbers(absent)} in this store. "
             f"Valid choices: {format_numbers(stored.layers)}."
-            + (f" Add it with `actstore extract --layers {format_numbers(absent)}`." if extractable else "")
         )
-    return [layer for layer in wanted if layer in stored.layers]
+        not_in_model = plan.provenance.absent_layers.get(component, ())
+        if all(stored.first_layer <= layer <= stored.last_layer and layer not in not_in_model for layer in absent):
+            message += f" Add it with `actstore extract --layers {format_numbers(absent)}`."
+        raise ActstoreError(message)
+    return [layer for layer in requested if layer in stored.layers]
 
 
 def choose_layer(
-    source: StoreSource, model: str | None, component: str, layer: Numbers | None, reader: str
+    source: StoreSource, model: str | None, component: str, layer: Numbers | None, caller: str
 ) -> tuple[ModelPlan, int]:
-    """For a `reader` that takes only one."""
+    """Return the one model and layer that are meant. If there are several, raise an error that names `caller`."""
     plans = choose_models(source, model)
     layers = choose_layers(plans[0], component, layer)
-    if len(plans) > 1 or len(layers) > 1:
-        choices = ", ".join(plan.label for plan in plans) if len(plans) > 1 else f"layers {format_numbers(layers)}"
-        raise ActstoreError(f"{reader} reads one layer of one model. Choose among {choices}.")
-    return plans[0], layers[0]
+    if len(plans) > 1:
+        choices = ", ".join(plan.label for plan in plans)
+    elif len(layers) > 1:
+        choices = f"layers {format_numbers(layers)}"
+    else:
+        return plans[0], layers[0]
+    raise ActstoreError(f"{caller} reads one layer of one model. Choose among {choices}.")
 
 
 def choose_heads(plan: ModelPlan, component: str, heads: Numbers | None) -> HeadChoice | None:
+    """Parse head numbers, `mean`, or `each`, which chooses all heads. Return None if `heads` is None."""
     if heads is None:
         return None
     n_heads = plan.components[component].heads
     if n_heads is None:
         raise ActstoreError(f"{component} has no heads. Choose them with the component attn.")
-    if isinstance(heads, str) and heads in ("mean", "each"):
-        return HeadChoice(n_heads, None if heads == "mean" else tuple(range(n_heads)))
+    if isinstance(heads, str) and heads == "mean":
+        return HeadChoice(n_heads, None)
+    if isinstance(heads, str) and heads == "each":
+        return HeadChoice(n_heads, tuple(range(n_heads)))
     chosen = [require_choice(f"head of {plan.label}", head, range(n_heads)) for head in parse_numbers("heads", heads)]
     return HeadChoice(n_heads, tuple(chosen))
 
 
 def default_unit(plan: ModelPlan) -> str:
+    """Return `word`, or `text` if the model was stored as one row for each text."""
     return "text" if plan.recipe.unit == "text" else "word"
 
 
 def choose_pool(plan: ModelPlan, pool: str | None) -> str:
+    """Return the requested pooling. The default is the one that the model was stored with, or else `last`."""
     return require_choice("pool", pool or plan.recipe.pool or "last", POOLS)
 
 
@@ -136,7 +185,7 @@ def choose_pool(plan: ModelPlan, pool: str | None) -> str:
 class UnitChoice:
     """The units of a model that pass both `where` and the extraction's own filter, found a group of segments at a time.
 
-    It is small enough to send to a worker.
+    It holds no rows itself, so it is small enough to send to a worker.
     """
 
     source: StoreSource
@@ -147,6 +196,7 @@ class UnitChoice:
 
     @classmethod
     def of(cls, source: StoreSource, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> "UnitChoice":
+        """Make a choice from a user's arguments, checking the unit and filling in the default pooling."""
         return cls(source, plan, require_choice("unit", unit, UNITS), choose_pool(plan, pool), where)
 
     def groups(self) -> list[range]:
@@ -154,53 +204,63 @@ class UnitChoice:
         where = parse_where(self.plan.recipe.where, self.where)
         groups = groups_for(self.source, self.plan)
         passes = list(with_common_notices(lambda group: may_pass(self.source, group, where), groups))
-        # Where no text passes, one group is still read, so that a mistake in the rest of the filter is reported.
-        return [group for group, passing in zip(groups, passes, strict=True) if passing] or groups[:1]
+        if not any(passes):
+            return groups[:1]  # one is still read, so that a mistake in the rest of the filter is reported
+        return [group for group, passing in zip(groups, passes, strict=True) if passing]
 
     def in_group(self, group: range) -> StoredUnits:
+        """Find the units that pass in one group of segments."""
         tables = tables_for(self.source, group, self.plan, self.unit, self.where)
         return units_in(tables, self.plan, self.unit, self.pool, self.where)
 
-    def by_group(self, function: Callable[[range], T]) -> list[T]:
-        """Call a function for each group. Notices about the filter are given once."""
+    def map_groups(self, function: Callable[[range], T]) -> list[T]:
+        """Call a function on each of `groups()`, and list the results. Notices about the filter are given once."""
         with without_repeated_notices():
             return list(with_common_notices(function, self.groups()))
 
 
 def choose_units(source: StoreSource, plan: ModelPlan, unit: str, pool: str | None, where: str | None) -> StoredUnits:
-    """Find all the units of a store that pass, at once."""
+    """Find the units that pass in the whole store, and hold them all in memory."""
     choice = UnitChoice.of(source, plan, unit, pool, where)
-    return StoredUnits.joined(choice.by_group(choice.in_group))
+    return StoredUnits.joined(choice.map_groups(choice.in_group))
 
 
 def tables_for(source: StoreSource, group: range, plan: ModelPlan, unit: str, where: str | None) -> SegmentTables:
-    """Take the tables of some segments, with the columns that it takes to find the rows of a unit or `span`."""
+    """Open a group of segments' tables, with the columns needed to filter a unit, or `span`, and to find its rows."""
     parsed = parse_where(plan.recipe.where, where)
     names = set(parsed.names) if parsed else set()
     if unit == "span":
-        names.add(STRING)  # which brings the range of each token
-    return SegmentTables(source, group, names, Needed(words=["text"] if unit == "word" else ()))
+        names.add(STRING)  # which brings each token's range of characters
+    word_columns = ["text"] if unit == "word" else []
+    return SegmentTables(source, group, names, Needed(words=word_columns))
 
 
 def units_in(tables: Tables, plan: ModelPlan, unit: str, pool: str, where: str | None) -> StoredUnits:
-    """Find the units of some tables that pass, numbered as in the store, if the stored rows give them exactly."""
+    """Find the units of some tables that pass, and their stored rows, both numbered as in the whole store.
+
+    Raise an error if the stored rows cannot give those units' vectors exactly.
+    """
     corpus = tables.corpus()
     alignment = tables.alignment(plan)
     recipe = plan.recipe
     units = select_units(corpus, alignment, unit, parse_where(recipe.where, where), pool)
     first_item = tables.first_item(plan, unit)
     items = units.items + first_item if first_item else units.items
-    if not holds_pooled_rows(plan):
-        return StoredUnits(items, rows_of_tokens(tables, plan, units.groups, unit, pool), pool)
+    if not _holds_pooled_rows(plan):
+        return StoredUnits(items, _rows_of_tokens(tables, plan, units.groups, unit, pool), pool)
 
-    # Each stored row blends several tokens, so it answers only the question that made it.
-    further = None if str(parse_where(where)) == recipe.where else parse_where(where)
-    keeps_units_whole = Columns(corpus, alignment.tokens, unit).levels(further) <= {unit, "text"}
+    # Each stored row already blends several tokens. So the unit and the pooling must be those of the extraction, and a
+    # further filter may choose among whole units, but not among their tokens.
+    further_filter = parse_where(where)
+    if str(further_filter) == recipe.where:
+        further_filter = None
+    keeps_units_whole = Columns(corpus, alignment.tokens, unit).levels(further_filter) <= {unit, "text"}
+    is_same_pooling = unit == recipe.unit and pool == recipe.pool
     stored_items = tables.table(plan, "rows")["item"].to_numpy()
     rows = np.searchsorted(stored_items, units.items)
-    are_stored = np.array_equal(np.append(stored_items, -1)[rows], units.items)
-    if (unit, pool) != (recipe.unit, recipe.pool) or not keeps_units_whole or not are_stored:
-        raise _not_stored(plan, unit, pool)
+    are_stored = np.array_equal(np.append(stored_items, -1)[rows], units.items)  # -1 is for a row past the end
+    if not (is_same_pooling and keeps_units_whole and are_stored):
+        raise _not_stored_error(plan, unit, pool)
     singles = Groups.of_singles(np.where(units.groups.sizes > 0, rows, -1))
     return StoredUnits(items, singles.shifted(tables.first_row(plan)), pool)
 
@@ -208,43 +268,47 @@ def units_in(tables: Tables, plan: ModelPlan, unit: str, pool: str, where: str |
 def choose_ranges(
     tables: Tables, plan: ModelPlan, pool: str, where: str | None, text: np.ndarray, start: np.ndarray, end: np.ndarray
 ) -> Groups:
-    """The stored rows that `pool` makes each range's vector from."""
-    if holds_pooled_rows(plan):
-        raise _not_stored(plan, "span", pool)
-    tokens = tokens_of_ranges(
-        tables.corpus(), tables.alignment(plan), parse_where(plan.recipe.where, where), text, start, end
-    )
-    return rows_of_tokens(tables, plan, tokens, "span", pool)
+    """Return, for each range of characters in a text of `tables`, the stored rows that `pool` makes its vector from."""
+    if _holds_pooled_rows(plan):
+        raise _not_stored_error(plan, "span", pool)
+    corpus = tables.corpus()
+    alignment = tables.alignment(plan)
+    tokens = tokens_of_ranges(corpus, alignment, parse_where(plan.recipe.where, where), text, start, end)
+    return _rows_of_tokens(tables, plan, tokens, "span", pool)
 
 
-def holds_pooled_rows(plan: ModelPlan) -> bool:
-    """Whether rows stand for whole words or texts, as opposed to single tokens."""
-    return plan.recipe.pool in BLENDING_POOLS or (plan.recipe.backend == "array" and plan.recipe.unit != "subword")
+def _holds_pooled_rows(plan: ModelPlan) -> bool:
+    """Tell whether a model's rows stand for whole words or texts, as opposed to single tokens."""
+    if plan.recipe.pool in BLENDING_POOLS:
+        return True
+    return plan.recipe.backend == "array" and plan.recipe.unit != "subword"
 
 
-def rows_of_tokens(tables: Tables, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:
-    """Find the stored rows, numbered as in the store, of the tokens that `pool` needs."""
+def _rows_of_tokens(tables: Tables, plan: ModelPlan, tokens: Groups, unit: str, pool: str) -> Groups:
+    """Replace the tokens that `pool` needs by their stored rows, numbered as in the store. Each must have one."""
     tokens = tokens.needed_for(pool)
-    if plan.recipe.unit == "subword" and plan.recipe.where is None:
+    if plan.recipe.unit == "subword" and plan.recipe.where is None:  # every token was stored, in order
         return tokens.shifted(tables.first_row(plan))
-    held = tables.table(plan, "rows")["token"].to_numpy()
+    token_of_row = tables.table(plan, "rows")["token"].to_numpy()
+    has_token = token_of_row >= 0
     row_of_token = np.full(len(tables.table(plan, "tokens")), -1)
-    row_of_token[held[held >= 0]] = np.flatnonzero(held >= 0)
+    row_of_token[token_of_row[has_token]] = np.flatnonzero(has_token)
     rows = row_of_token[tokens.members]
     if (rows < 0).any():
-        raise _not_stored(plan, unit, pool)
+        raise _not_stored_error(plan, unit, pool)
     return Groups(tokens.offsets, rows + tables.first_row(plan))
 
 
-def _not_stored(plan: ModelPlan, unit: str, pool: str) -> ActstoreError:
+def _not_stored_error(plan: ModelPlan, unit: str, pool: str) -> ActstoreError:
+    """Make the error for a unit and a pooling that the model's stored rows cannot give."""
     recipe = plan.recipe
     flags = f"--unit {recipe.unit}"
     if recipe.pool:
         flags += f" --pool {recipe.pool}"
     if recipe.where:
         flags += f' --where "{recipe.where}"'
-    wanted = "subwords" if unit == "subword" else f"{unit}s pooled by {pool}"
+    requested = "subwords" if unit == "subword" else f"{unit}s pooled by {pool}"
     return ActstoreError(
-        f"{plan.label} was extracted with {flags}, and its rows cannot give these {wanted} exactly. "
+        f"{plan.label} was extracted with {flags}, and its rows cannot give these {requested} exactly. "
         "Extract it again under another --name with --unit subword, which allows every pooling and filter."
     )

@@ -1,4 +1,8 @@
-"""The `where` language: comparisons, `in`, `and`, `or` and `not`. Parsed with `ast`, never run as code."""
+"""Parses and evaluates `where` filters, which have comparisons, `in`, `and`, `or` and `not`.
+
+A filter is parsed with Python's `ast`, and is never run as code. A column of text is a `pd.Categorical`, and any other
+column is a NumPy array.
+"""
 
 import ast
 import operator
@@ -18,7 +22,7 @@ MAX_CHARACTERS = 100_000
 MAX_DEPTH = 32
 
 Column: TypeAlias = np.ndarray | pd.Categorical
-ValuesOf: TypeAlias = Callable[[str], pd.Index | None]
+ValuesInStore: TypeAlias = Callable[[str], pd.Index | None]
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -27,78 +31,94 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _LISTS = (ast.List, ast.Tuple, ast.Set)
 _EXAMPLE = "Example: upos in ('NOUN', 'VERB') and not start == 0"
 
 
 class Where:
-    """A parsed filter. `names` are the columns it reads."""
+    """A parsed filter. `names` are the columns that it reads."""
 
     def __init__(self, tree: ast.expr) -> None:
         self._tree = tree
         self.names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
     def __str__(self) -> str:
-        return _Checked(ast.unparse(self._tree))
+        return _CheckedExpression(ast.unparse(self._tree))
 
     @property
     def conditions(self) -> list["Where"]:
-        """Those that must all hold."""
-        if isinstance(self._tree, ast.BoolOp) and isinstance(self._tree.op, ast.And):
-            return [condition for operand in self._tree.values for condition in Where(operand).conditions]
-        return [self]
+        """Split the filter at its outer `and`s, into conditions that must all hold."""
+        if not (isinstance(self._tree, ast.BoolOp) and isinstance(self._tree.op, ast.And)):
+            return [self]
+        conditions = []
+        for operand in self._tree.values:
+            conditions.extend(Where(operand).conditions)
+        return conditions
 
-    def evaluate(self, columns: Mapping[str, Column], values_elsewhere: ValuesOf = lambda _: None) -> np.ndarray:
-        """Tell which rows pass, given equally long columns for all of `names`.
+    def evaluate(self, columns: Mapping[str, Column], values_in_store: ValuesInStore = lambda _: None) -> np.ndarray:
+        """Return a mask of the rows that pass, given equally long columns for all of `names`.
 
-        Where the rows are only a part of a store, `values_elsewhere` gives all the values of a column of text. What
-        the column is taken to hold, and so every error and notice, is then the same for each part.
+        If the rows are only a part of a store, `values_in_store` gives the values that a column of text has in all of
+        it. Whether the column counts as numbers, and so every error and notice, is then the same for each part.
         """
-        return _evaluate(self._tree, _Operands(columns, values_elsewhere))
+        return _evaluate(self._tree, _Operands(columns, values_in_store))
 
 
 @dataclass(frozen=True)
 class _Operands:
+    """The arguments of `Where.evaluate`, passed down the tree together."""
+
     columns: Mapping[str, Column]
-    values_elsewhere: ValuesOf
+    values_in_store: ValuesInStore
 
     def __getitem__(self, name: str) -> Column:
         return self.columns[name]
 
     def distinct(self, name: str) -> pd.Index:
         """Return every value that a column of text has. That may read the whole store's column."""
-        everywhere = self.values_elsewhere(name)
-        return cast(pd.Categorical, self.columns[name]).categories if everywhere is None else everywhere
+        in_store = self.values_in_store(name)
+        if in_store is not None:
+            return in_store
+        return cast(pd.Categorical, self.columns[name]).categories
 
 
 def parse_where(*expressions: str | None) -> Where | None:
-    """The filter that holds where all the given ones do, or None if none is given."""
-    trees = list(
-        {ast.unparse(tree): tree for tree in (_parse(text) for text in expressions if text and text.strip())}.values()
-    )
+    """Parse the expressions and join them with `and`, skipping empty and repeated ones. Return None if none is left."""
+    trees_by_spelling = {}
+    for expression in expressions:
+        if expression and expression.strip():
+            tree = _parse(expression)
+            trees_by_spelling[ast.unparse(tree)] = tree
+    trees = list(trees_by_spelling.values())
     if not trees:
         return None
     return Where(trees[0] if len(trees) == 1 else ast.BoolOp(ast.And(), trees))
 
 
-class _Checked(str):
-    """The limits are on what users write, not on how actstore then spaces it or joins it to another filter."""
+class _CheckedExpression(str):
+    """The text of a filter that has already been checked, and is not checked when it is parsed again.
+
+    The limits apply to what users write. Respacing a filter or joining it to another must not push it over them.
+    """
 
 
 def _parse(expression: str) -> ast.expr:
-    is_users = not isinstance(expression, _Checked)
-    if is_users and len(expression) > MAX_CHARACTERS:
+    """Parse one expression. If a user wrote it, check its length and its syntax."""
+    needs_check = not isinstance(expression, _CheckedExpression)
+    if needs_check and len(expression) > MAX_CHARACTERS:
         raise ActstoreError(f"The where expression is over the limit of {MAX_CHARACTERS:,} characters.")
     try:
         tree = ast.parse(expression.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ActstoreError(f"Cannot parse where {expression[:200]!r}: {error}. {_EXAMPLE}") from error
-    if is_users:
+    if needs_check:
         _check_condition(tree, depth=0)
     return tree
 
 
 def _check_condition(node: ast.expr, depth: int) -> None:
+    """Raise an error if a condition is nested too deeply, or uses Python syntax that filters do not have."""
     if depth > MAX_DEPTH:
         raise ActstoreError(f"The where expression is over the limit of {MAX_DEPTH} levels of nesting.")
     match node:
@@ -107,8 +127,8 @@ def _check_condition(node: ast.expr, depth: int) -> None:
                 _check_condition(operand, depth + 1)
         case ast.UnaryOp(op=ast.Not(), operand=operand):
             _check_condition(operand, depth + 1)
-        case ast.Compare(left=first, ops=relations, comparators=others):
-            for relation, (left, right) in zip(relations, pairwise([first, *others]), strict=True):
+        case ast.Compare():
+            for left, relation, right in _split_chain(node):
                 _check_comparison(left, relation, right)
         case ast.Name():
             pass
@@ -116,7 +136,14 @@ def _check_condition(node: ast.expr, depth: int) -> None:
             raise _not_allowed(node)
 
 
+def _split_chain(node: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
+    """Split a chain such as `1 < start <= 5` into single comparisons, each as `(left, relation, right)`."""
+    sides = pairwise([node.left, *node.comparators])
+    return [(left, relation, right) for relation, (left, right) in zip(node.ops, sides, strict=True)]
+
+
 def _check_comparison(left: ast.expr, relation: ast.cmpop, right: ast.expr) -> None:
+    """Raise an error unless this compares a column with a literal or a column, or looks for a column in a list."""
     if isinstance(relation, ast.In | ast.NotIn):
         if not (isinstance(left, ast.Name) and isinstance(right, _LISTS)):
             raise ActstoreError(f"In where, `in` takes a column on its left and a list on its right. {_EXAMPLE}")
@@ -132,6 +159,7 @@ def _check_comparison(left: ast.expr, relation: ast.cmpop, right: ast.expr) -> N
 
 
 def _literal(node: ast.expr) -> str | float:
+    """Return the text or the number that a node spells, or raise an error if it is anything else."""
     match node:
         case ast.Constant(value=str() | int() | float() as value):
             return value
@@ -148,76 +176,118 @@ def _not_allowed(node: ast.AST) -> ActstoreError:
 
 
 def _evaluate(node: ast.expr, columns: _Operands) -> np.ndarray:
+    """Return a mask of the rows for which a checked condition holds."""
     match node:
         case ast.BoolOp(op=connective, values=operands):
             combine = operator.and_ if isinstance(connective, ast.And) else operator.or_
             return reduce(combine, (_evaluate(operand, columns) for operand in operands))
         case ast.UnaryOp(operand=operand):
             return ~_evaluate(operand, columns)
-        case ast.Compare(left=first, ops=relations, comparators=others):
-            pairs = zip(relations, pairwise([first, *others]), strict=True)
-            return reduce(operator.and_, (_compare(left, how, right, columns) for how, (left, right) in pairs))
+        case ast.Compare():
+            masks = (_compare(left, relation, right, columns) for left, relation, right in _split_chain(node))
+            return reduce(operator.and_, masks)
         case ast.Name(id=name) if columns[name].dtype == bool:
             return np.asarray(columns[name])
     raise ActstoreError(f"In where, {ast.unparse(node)} is not true or false by itself: compare it with a value.")
 
 
 def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: _Operands) -> np.ndarray:
-    is_ordering = isinstance(relation, ast.Lt | ast.LtE | ast.Gt | ast.GtE)
-    if isinstance(left, ast.Name) and isinstance(right, ast.Name):
-        one, other_column = columns[left.id], columns[right.id]
-        if is_ordering or _holds_text(one) != _holds_text(other_column):
-            one = _numbers_if_mostly(left.id, columns)
-            other_column = _numbers_if_mostly(right.id, columns)
-        if _holds_text(one) != _holds_text(other_column):
-            raise ActstoreError(f"In where, {left.id} and {right.id} cannot be compared: only one of them is text.")
-        return _COMPARISONS[type(relation)](np.asarray(one), np.asarray(other_column))
-    name, other = (left.id, right) if isinstance(left, ast.Name) else (ast.unparse(right), left)
-    literals = [_literal(value) for value in (other.elts if isinstance(other, _LISTS) else [other])]
+    """Return a mask of the rows for which one comparison holds. At least one of its sides is a column."""
+    if not isinstance(left, ast.Name):
+        return _compare_with_literals(ast.unparse(right), relation, left, columns, column_is_left=False)
+    if not isinstance(right, ast.Name):
+        return _compare_with_literals(left.id, relation, right, columns, column_is_left=True)
+    return _compare_columns(left.id, relation, right.id, columns)
+
+
+def _compare_columns(left_name: str, relation: ast.cmpop, right_name: str, columns: _Operands) -> np.ndarray:
+    """Compare two columns row by row. Text is read as numbers, if it can be, to order it or to match numbers."""
+    left = columns[left_name]
+    right = columns[right_name]
+    if isinstance(relation, _ORDERINGS) or _is_text(left) != _is_text(right):
+        left = _as_numbers_if_possible(left_name, columns)
+        right = _as_numbers_if_possible(right_name, columns)
+    if _is_text(left) != _is_text(right):
+        raise ActstoreError(f"In where, {left_name} and {right_name} cannot be compared: only one of them is text.")
+    return _COMPARISONS[type(relation)](np.asarray(left), np.asarray(right))
+
+
+def _compare_with_literals(
+    name: str, relation: ast.cmpop, other_side: ast.expr, columns: _Operands, *, column_is_left: bool
+) -> np.ndarray:
+    """Compare the column `name` with `other_side`, which is one literal, or a list of them for `in`."""
+    nodes = other_side.elts if isinstance(other_side, _LISTS) else [other_side]
+    literals = [_literal(node) for node in nodes]
+    is_ordering = isinstance(relation, _ORDERINGS)
+    has_only_numbers = not any(isinstance(literal, str) for literal in literals)
     column = columns[name]
-    if (is_ordering and _has_values(name, columns)) or not any(isinstance(literal, str) for literal in literals):
-        column = _numbers_if_mostly(name, columns)
-    for literal in literals:
-        if isinstance(literal, str) != _holds_text(column):
-            kind = "text" if is_ordering else "text, so put the value in quotes"
-            kind = kind if _holds_text(column) else "numbers, so leave out the quotes"
-            raise ActstoreError(f"In where, {name} cannot be compared with {literal!r}: it holds {kind}.")
-    # Text is compared once per distinct value.
+    if (is_ordering and _has_values(name, columns)) or has_only_numbers:
+        column = _as_numbers_if_possible(name, columns)
+    _require_comparable(name, column, literals, is_ordering)
+
+    # Text is compared once for each distinct value, and the answers are then spread over the rows.
     values = np.asarray(column.categories, object) if isinstance(column, pd.Categorical) else column
-    if _holds_text(column) and isinstance(relation, ast.Eq | ast.NotEq | ast.In | ast.NotIn):
-        _mention_absent(name, set(literals) - set(values) - {""}, columns)
-    if isinstance(relation, ast.In | ast.NotIn):
-        passes = pd.Series(values).isin(literals).to_numpy() ^ isinstance(relation, ast.NotIn)
+    if _is_text(column) and not is_ordering:
+        _notify_of_absent_values(name, set(literals) - set(values) - {""}, columns)
+    if isinstance(relation, ast.In):
+        passes = pd.Series(values).isin(literals).to_numpy().copy()  # pandas gives a read-only view
+    elif isinstance(relation, ast.NotIn):
+        passes = ~pd.Series(values).isin(literals).to_numpy()
+    elif column_is_left:
+        passes = _COMPARISONS[type(relation)](values, literals[0])
     else:
-        operands = (values, literals[0]) if other is right else (literals[0], values)
-        passes = _COMPARISONS[type(relation)](*operands)
+        passes = _COMPARISONS[type(relation)](literals[0], values)
     return passes[column.codes] if isinstance(column, pd.Categorical) else passes
 
 
-def _numbers_if_mostly(name: str, columns: _Operands) -> Column:
-    """A few cells such as `NA` make a column text, and as text 10 is less than 2."""
+def _require_comparable(name: str, column: Column, literals: list[str | float], is_ordering: bool) -> None:
+    """Raise an error if a column of text is compared with a number, or a column of numbers with text."""
+    for literal in literals:
+        if isinstance(literal, str) == _is_text(column):
+            continue
+        if not _is_text(column):
+            content = "numbers, so leave out the quotes"
+        elif is_ordering:
+            content = "text"
+        else:
+            content = "text, so put the value in quotes"
+        raise ActstoreError(f"In where, {name} cannot be compared with {literal!r}: it holds {content}.")
+
+
+def _as_numbers_if_possible(name: str, columns: _Operands) -> Column:
+    """Convert a column of text to numbers if most of its values are numbers. Return any other column as it is.
+
+    A few cells such as `NA` make a whole column text, and as text 10 is less than 2. Such cells become NaN.
+    """
     column = columns[name]
     if not isinstance(column, pd.Categorical):
         return column
     distinct = columns.distinct(name).tolist()
-    strays = strays_among_numbers(distinct)
-    if strays:
-        notify(f"In where, {name} is compared as numbers, and {' and '.join(map(repr, strays[:3]))} as having none.")
-    elif not all(NUMBER.fullmatch(value) for value in distinct if value):  # a copy may have left the strays behind
-        return column
+    non_numbers = strays_among_numbers(distinct)
+    if non_numbers:
+        listed = " and ".join(map(repr, non_numbers[:3]))
+        notify(f"In where, {name} is compared as numbers, and {listed} as having none.")
+    else:
+        # A column of text can hold only numbers in a copy of a store that left the other cells behind.
+        has_only_numbers = all(NUMBER.fullmatch(value) for value in distinct if value)
+        if not has_only_numbers:
+            return column
     numbers = [float(value) if NUMBER.fullmatch(value) else np.nan for value in column.categories.tolist()]
     return np.array(numbers)[column.codes]
 
 
 def _has_values(name: str, columns: _Operands) -> bool:
-    return not _holds_text(columns[name]) or any(columns.distinct(name))
+    """Tell whether a column holds anything but empty text."""
+    return not _is_text(columns[name]) or any(columns.distinct(name))
 
 
-def _holds_text(column: Column) -> bool:
+def _is_text(column: Column) -> bool:
     return isinstance(column, pd.Categorical)
 
 
-def _mention_absent(name: str, absent_here: set[Any], columns: _Operands) -> None:
+def _notify_of_absent_values(name: str, absent_here: set[Any], columns: _Operands) -> None:
+    """Warn of the values in `absent_here` that the column has nowhere in the store, since they may be misspelt."""
     absent = [value for value in absent_here if value not in columns.distinct(name)]
     if absent:
-        notify(f"In where, {name} is never {' or '.join(map(repr, sorted(absent)[:5]))}. Check spelling and case.")
+        listed = " or ".join(map(repr, sorted(absent)[:5]))
+        notify(f"In where, {name} is never {listed}. Check spelling and case.")

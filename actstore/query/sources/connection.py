@@ -1,4 +1,4 @@
-"""Requests to `actstore serve`, tried again after a passing failure."""
+"""Sends HTTP requests to `actstore serve` for `RemoteSource`, and retries after transient failures."""
 
 import os
 import time
@@ -13,33 +13,39 @@ import httpx
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError
 
 T = TypeVar("T")
-ERROR_KINDS = {"unfinished": UnfinishedStoreError, "damaged": DamagedStoreError}
-RETRY_PAUSES = (0.1, 0.3, 1, 2, 4, 8)
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
+ERROR_KINDS = {"unfinished": UnfinishedStoreError, "damaged": DamagedStoreError}  # by the `kind` of an error reply
+RETRY_PAUSES = (0.1, 0.3, 1, 2, 4, 8)  # seconds
+_TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _TIMEOUT_SECONDS = 120
-_LEAST_BYTES_FROM_SOCKET = 1 << 20  # below this, keeping the connection is worth more
+_MIN_BYTES_FROM_SOCKET = 1 << 20  # for a smaller reply, keeping the connection open is worth more
 
 
 @dataclass(frozen=True)
 class Connection:
+    """A service's address, and the bearer token to send to it."""
+
     url: str
     token: str | None = field(repr=False)
 
-    def ask(self, route: str, receive: Callable[[httpx.Response], T], body: Callable[[], bytes] | None = None) -> T:
-        """`receive` reads the reply. Both it and `body`, which makes this a POST, are called again for each try."""
+    def request(self, route: str, receive: Callable[[httpx.Response], T], body: Callable[[], bytes] | None = None) -> T:
+        """Request a route, and return what `receive` reads from the reply.
+
+        If `body` is given, it makes the content of a POST. Both functions are called again for each retry.
+        """
         headers = {"Content-Type": "application/octet-stream", "Accept-Encoding": "identity"}
-        headers |= {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        method, url = "POST" if body else "GET", f"{self.url}/v1/{route}"
+        if self.token:
+            headers["Authorization"] = f"Bearer {self.token}"
+        method = "POST" if body else "GET"
+        url = f"{self.url}/v1/{route}"
         for pause in (0, *RETRY_PAUSES):
             time.sleep(pause)
             try:
-                with _client(os.getpid()).stream(
-                    method, url, content=body() if body else None, headers=headers
-                ) as reply:
+                content = body() if body else None
+                with _client(os.getpid()).stream(method, url, content=content, headers=headers) as reply:
                     if reply.is_success:
                         return receive(reply)
-                    failure = self._refusal(reply)
-                if reply.status_code not in _PASSING_STATUSES:
+                    failure = self._error_from(reply)
+                if reply.status_code not in _TRANSIENT_STATUSES:
                     break
             except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.LocalProtocolError, UnicodeError) as error:
                 raise ActstoreError(f"Cannot use {self.url}, or its token: {type(error).__name__}.") from error
@@ -49,30 +55,40 @@ class Connection:
                 failure = ActstoreError(f"Cannot reach {self.url}: {error}. Is `actstore serve` running?")
         raise failure
 
-    def _refusal(self, reply: httpx.Response) -> ActstoreError:
+    def _error_from(self, reply: httpx.Response) -> ActstoreError:
+        """Turn an error reply into an exception, with the server's own message if the reply is actstore's."""
         with suppress(ValueError, KeyError, TypeError, httpx.RequestError):
             reply.read()
-            answer = reply.json()
-            return ERROR_KINDS.get(answer["kind"], ActstoreError)(f"{self.url} says: {answer['detail']}")
+            problem = reply.json()
+            error_type = ERROR_KINDS.get(problem["kind"], ActstoreError)
+            return error_type(f"{self.url} says: {problem['detail']}")
         return ActstoreError(
             f"{self.url} answered {reply.status_code}. Give the address that `actstore serve` printed."
         )
 
 
-def read_into(reply: httpx.Response, place: memoryview) -> Iterator[int]:
-    """Fills `place` with the body, and tells the size of each piece as it arrives."""
-    filled, length = 0, int(reply.headers.get("Content-Length", 0))
-    # httpx copies each byte several times, which halves the rate. Its first piece is all that it has read ahead.
-    is_bare = reply.url.scheme == "http" and "Transfer-Encoding" not in reply.headers
+def read_into(reply: httpx.Response, buffer: memoryview) -> Iterator[int]:
+    """Copy a reply's body into `buffer`, and yield the size of each piece as it arrives.
+
+    httpx copies each byte several times, which halves the rate. So a large body that is neither encrypted nor chunked
+    is read straight from the socket, after a first piece that holds all that httpx has read ahead.
+    """
+    length = int(reply.headers.get("Content-Length", 0))
+    is_plain = reply.url.scheme == "http" and "Transfer-Encoding" not in reply.headers
     socket = reply.extensions["network_stream"].get_extra_info("socket")
-    for piece in (pieces := reply.iter_raw()):
-        place[filled : filled + len(piece)] = piece
+    filled = 0
+    pieces = reply.iter_raw()
+    for piece in pieces:
+        buffer[filled : filled + len(piece)] = piece
         filled += len(piece)
         yield len(piece)
-        if is_bare and length >= _LEAST_BYTES_FROM_SOCKET:
+        if is_plain and length >= _MIN_BYTES_FROM_SOCKET:
             break
     try:
-        while filled < length and (size := socket.recv_into(place[filled:length])):
+        while filled < length:
+            size = socket.recv_into(buffer[filled:length])
+            if not size:
+                break
             filled += size
             yield size
     except OSError as error:
@@ -81,6 +97,6 @@ def read_into(reply: httpx.Response, place: memoryview) -> Iterator[int]:
 
 
 @cache
-def _client(process: int) -> httpx.Client:
-    """One for each process, since a forked one must not share its parent's connections."""
+def _client(process_id: int) -> httpx.Client:
+    """Return this process's HTTP client. A forked process must not share its parent's connections."""
     return httpx.Client(timeout=_TIMEOUT_SECONDS, follow_redirects=True)

@@ -1,4 +1,4 @@
-"""The client of `actstore serve`. It fetches the tables once, and then only the pooled rows that are wanted."""
+"""The client of `actstore serve`: a `StoreSource` that downloads the tables, and has the server pool the rows."""
 
 import json
 import os
@@ -25,15 +25,23 @@ from actstore.store.corpus.manifest import Manifest
 from actstore.store.corpus.root import require_readable
 
 TOKEN_VARIABLE = "ACTSTORE_TOKEN"
+# The limits of one request, which the service enforces.
 MAX_ROWS_PER_REQUEST = 1 << 20  # groups and their members together
-MAX_QUERIES, MAX_HITS, MAX_SEARCH_BYTES = 1024, 10_000, 32 << 20  # of one request
+MAX_QUERIES = 1024
+MAX_HITS = 10_000
+MAX_SEARCH_BYTES = 32 << 20
+
+_REPLY_BYTES = 64 << 20  # about how much one request for rows asks for
+_JSON_BYTES_PER_NUMBER = 32  # at most
 _STATE_SECONDS = 1
 
 
 class RemoteSource(StoreSource):
+    """A store that is read over HTTP. The base class describes the methods."""
+
     def __init__(self, url: str) -> None:
         self._connection = Connection(url.rstrip("/"), os.environ.get(TOKEN_VARIABLE, "").strip())
-        self._fetched: tuple[float, dict[str, Any]] | None = None
+        self._last_fetch: tuple[float, dict[str, Any]] | None = None  # when the state was fetched, and the state
         super().__init__(self._connection.url)
 
     def format_version(self) -> int:
@@ -43,47 +51,56 @@ class RemoteSource(StoreSource):
         return list(self._state()["models"])
 
     def progress(self, plan: ModelPlan) -> Progress:
-        return Progress(**self._model(plan.label)["progress"])
+        return Progress(**self._model_state(plan.label)["progress"])
 
     def value_digests(self, plan: ModelPlan) -> dict[str, dict[str, str]]:
-        # A server of the first release tells none. What cannot be known to be the same is taken for new.
-        unknown = {
-            name: dict.fromkeys(map(str, known.layers), uuid.uuid4().hex) for name, known in plan.components.items()
+        """Return the server's digest of each finished layer, by component and layer.
+
+        A server of the first release sends none. Random ones stand in, so that its values never count as unchanged.
+        """
+        random_digests = {
+            name: dict.fromkeys(map(str, component.layers), uuid.uuid4().hex)
+            for name, component in plan.components.items()
         }
-        return dict(self._model(plan.label).get("value_digests", unknown))
+        return dict(self._model_state(plan.label).get("value_digests", random_digests))
 
     def readers(self, plan: ModelPlan, component: str, layers: Sequence[int]) -> dict[int, Layer]:
-        done = self.progress(plan).partitions_by_layer[component]
+        """Return a reader for each of the layers, by layer number. Raise an error if one is unfinished."""
+        partitions_done = self.progress(plan).partitions_by_layer[component]
         for layer in layers:
-            require_finished(plan, component, layer, done[str(layer)])
-        place = {"model": plan.label, "version": plan.versions[-1], "component": component}
-        return {
-            layer: _RemoteLayer(self._connection, {**place, "layer": layer}, plan.components[component].width)
-            for layer in layers
-        }
+            require_finished(plan, component, layer, partitions_done[str(layer)])
+        parameters = {"model": plan.label, "version": plan.versions[-1], "component": component}
+        width = plan.components[component].width
+        return {layer: _RemoteLayer(self._connection, {**parameters, "layer": layer}, width) for layer in layers}
 
     def presence_check(self) -> Callable[[], bool]:
+        """Return a function that tells whether the process that calls it finds this store at this address."""
         return partial(_serves_corpus, self._connection, self.manifest().identity)
 
-    def searched_elsewhere(self, question: dict[str, Any], queries: np.ndarray) -> pd.DataFrame | None:
-        if "search" not in self._state().get("can", ()):  # a server of the first release
+    def search_on_server(self, options: dict[str, Any], directions: np.ndarray) -> pd.DataFrame | None:
+        """Have the server search along `(queries, dim)` directions, in as many requests as its limits call for.
+
+        Return None if the server cannot search, as one of the first release cannot.
+        """
+        if "search" not in self._state().get("can", ()):
             return None
-        at_once = min(MAX_QUERIES, MAX_HITS // question["k"], MAX_SEARCH_BYTES // (32 * queries.shape[1]))
+        direction_bytes = _JSON_BYTES_PER_NUMBER * directions.shape[1]
+        per_request = min(MAX_QUERIES, MAX_HITS // options["k"], MAX_SEARCH_BYTES // direction_bytes)
         tables = []
-        for some in blocks(len(queries), at_once):
-            body = json.dumps({**question, "directions": queries[some].tolist()}).encode()
-            found = self._connection.ask("search", lambda reply: json.loads(reply.read()), partial(bytes, body))
-            tables.append(pd.DataFrame(found).assign(query=np.add(found["query"], some.start)))
+        for block in blocks(len(directions), per_request):
+            body = json.dumps({**options, "directions": directions[block].tolist()}).encode()
+            hits = self._connection.request("search", lambda reply: json.loads(reply.read()), partial(bytes, body))
+            tables.append(pd.DataFrame(hits).assign(query=np.add(hits["query"], block.start)))
         return pd.concat(tables, ignore_index=True).astype({"score": np.float32})
 
     def read_file(self, path: str) -> bytes:
-        return self._connection.ask(f"zarr/{urllib.parse.quote(path)}", lambda reply: reply.read())
+        return self._connection.request(f"zarr/{urllib.parse.quote(path)}", lambda reply: reply.read())
 
     def _read_manifest(self) -> Manifest:
         return Manifest.of(self._state()["manifest"])
 
     def _read_plan(self, label: str) -> ModelPlan:
-        return plan_from(label, self._model(label)["plan"])
+        return plan_from(label, self._model_state(label)["plan"])
 
     def _read_checked(self, path: str, expected: int) -> bytes:
         data = self.read_file(path)
@@ -93,57 +110,78 @@ class RemoteSource(StoreSource):
             )
         return data
 
-    def _model(self, label: str) -> dict[str, Any]:
+    def _model_state(self, label: str) -> dict[str, Any]:
+        """Return a model's plan, progress and digests. Raise an error if the server found the model damaged."""
         models = self._state()["models"]
-        if "damage" in (model := models[require_choice("model", label, models)]):
+        model = models[require_choice("model", label, models)]
+        if "damage" in model:
             raise DamagedStoreError(f"{self.location} says: {model['damage']}")
         return dict(model)
 
     def _state(self) -> dict[str, Any]:
-        if self._fetched is None or time.monotonic() - self._fetched[0] > _STATE_SECONDS:
-            state = _fetch_state(self._connection)
-            self._fetched = time.monotonic(), state
-        return self._fetched[1]
+        """Return the server's state. Fetch it again if it is older than `_STATE_SECONDS`."""
+        if self._last_fetch is not None:
+            fetched_at, state = self._last_fetch
+            if time.monotonic() - fetched_at <= _STATE_SECONDS:
+                return state
+        state = _fetch_state(self._connection)
+        self._last_fetch = (time.monotonic(), state)
+        return state
 
 
 @dataclass(frozen=True)
 class _RemoteLayer:
+    """A `Layer` whose rows the server reads and pools."""
+
     connection: Connection
-    place: dict[str, Any]
+    parameters: dict[str, Any]  # those of the route `rows` that name this layer
     width: int
     dtype = np.dtype(np.float32)
 
     def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
+        """Fetch one pooled vector for each group of stored rows, in as many requests as it takes."""
         groups = groups.needed_for(pool)
-        values = out if out is not None and out.flags.c_contiguous else np.empty((len(groups), self.width), np.float32)
-        cost, done = groups.offsets + np.arange(len(groups) + 1), 0
+        values = out
+        if values is None or not values.flags.c_contiguous:  # replies are received straight into this array
+            values = np.empty((len(groups), self.width), np.float32)
+        row_bytes = 4 * self.width
+        # A request has one number for each group's size and one for each member. This is their running total.
+        numbers_before = groups.offsets + np.arange(len(groups) + 1)
+        n_done = 0
 
-        def request() -> bytes:
-            stop = max(done + 1, int(np.searchsorted(cost, cost[done] + MAX_ROWS_PER_REQUEST - 1, side="right")) - 1)
-            asked = groups.take(np.arange(done, min(stop, done + (64 << 20) // (4 * self.width) + 1)))
-            return np.concatenate([[len(asked)], asked.sizes, asked.members]).astype("<i8").tobytes()
+        def make_body() -> bytes:
+            """Encode as many of the remaining groups as fit in one request, and at least one."""
+            limit = numbers_before[n_done] + MAX_ROWS_PER_REQUEST - 1
+            stop = int(np.searchsorted(numbers_before, limit, side="right")) - 1
+            stop = max(stop, n_done + 1)
+            stop = min(stop, n_done + _REPLY_BYTES // row_bytes + 1)
+            requested = groups.take(np.arange(n_done, stop))
+            return np.concatenate([[len(requested)], requested.sizes, requested.members]).astype("<i8").tobytes()
 
         def receive(reply: httpx.Response) -> None:
-            # What arrived before a cut is kept, so that the next request starts at the row where the trouble is.
-            nonlocal done
-            place, arrived = values[done:].reshape(-1).view(np.uint8).data, 0
+            """Read a reply into `values`. If it is cut off, keep its whole rows, so that a retry starts after them."""
+            nonlocal n_done
+            buffer = values[n_done:].reshape(-1).view(np.uint8).data
+            n_bytes = 0
             try:
-                for size in read_into(reply, place):
-                    arrived += size
+                for size in read_into(reply, buffer):
+                    n_bytes += size
             finally:
-                done += arrived // (4 * self.width)
-            if not arrived or arrived % (4 * self.width):
+                n_done += n_bytes // row_bytes
+            if n_bytes == 0 or n_bytes % row_bytes != 0:
                 raise httpx.RemoteProtocolError("The reply does not hold whole rows.")
 
-        while done < len(groups):
-            self.connection.ask(f"rows?{urllib.parse.urlencode({**self.place, 'pool': pool})}", receive, request)
+        route = "rows?" + urllib.parse.urlencode({**self.parameters, "pool": pool})
+        while n_done < len(groups):
+            self.connection.request(route, receive, make_body)
         if out is not None and values is not out:
             out[:] = values
         return values
 
 
 def _fetch_state(connection: Connection) -> dict[str, Any]:
-    data = connection.ask("state", lambda reply: reply.read())
+    """Fetch the served store's manifest, plans and progress, and check that this release can read its format."""
+    data = connection.request("state", lambda reply: reply.read())
     try:
         state: dict[str, Any] = json.loads(data)
         version = state["format_version"]
@@ -154,4 +192,5 @@ def _fetch_state(connection: Connection) -> dict[str, Any]:
 
 
 def _serves_corpus(connection: Connection, identity: str) -> bool:
+    """Tell whether the served store's corpus has this identity."""
     return bool(_fetch_state(connection)["manifest"]["identity"] == identity)
