@@ -1,4 +1,8 @@
-"""What an analysis declares. The driver does the rest: it skips what is done, runs the jobs, and records them."""
+"""The base class of every analysis, and the types through which an analysis talks to the driver.
+
+An analysis plans the results of a call, and makes jobs for those that are missing. `driver.py` does the rest: it skips
+what is already in the results folder, runs the jobs, and records their output.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -29,13 +33,17 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class CacheKey:
-    """What a result rests on. `CacheKeyMaker` makes these for anything that is read from a store."""
+    """Everything that a result depends on, which decides its run and whether an earlier result can be reused.
+
+    `CacheKeyMaker` makes these for results that are computed from a store.
+    """
 
     settings: RunSettings
-    inputs: dict[str, str]  # by name, a digest of all else that it depends on
-    other_inputs: dict[str, str] = field(default_factory=dict)  # inputs of its neighbours in the run
-    models: dict[str, Any] = field(default_factory=dict)  # as `runs.json` shows them
-    tasks: dict[str, str] = field(default_factory=dict)
+    inputs: dict[str, str]  # by name, a digest of each thing that it is computed from, such as a layer's values
+    # Inputs that it does not use but that its run must agree with, such as the values of the model's other layers.
+    other_inputs: dict[str, str] = field(default_factory=dict)
+    models: dict[str, Any] = field(default_factory=dict)  # by label, what `runs.json` records of each model
+    tasks: dict[str, str] = field(default_factory=dict)  # by name, a digest of each task's examples
     question: Question = field(default_factory=Question)
 
 
@@ -48,27 +56,31 @@ class ResultTables(NamedTuple):
 
 @dataclass(eq=False)
 class PlannedResult(Generic[T]):
-    """One result: what is skipped, or else computed, as a whole."""
+    """One result that a call asks for, such as one probe at one layer. It is reused, or else computed, as a whole."""
 
-    places: list[dict[str, Any]]  # the columns that identify its rows, for each view, less `run`
-    grounds: CacheKey
+    places: list[dict[str, Any]]  # the columns that identify its rows, except `run`: one dictionary for each view
+    cache_key: CacheKey
     subject: T  # whatever the analysis needs to compute it
-    library: str | None = "cupy"  # what it uses a GPU through
-    tables: ResultTables | None = None  # where they are not the analysis's own, as for a baseline
-    runs_here: bool = False  # never on workers, even where a Dask client is open
+    library: str | None = "cupy"  # the library through which it can use a GPU, if any
+    tables: ResultTables | None = None  # set only where they are not the analysis's own, as for a baseline
+    runs_here: bool = False  # true if it is computed in this process, even where a Dask client is open
     run: str = ""  # set by the driver
-    is_lost: bool = False  # set by the driver, where one of its tables was deleted
+    is_lost: bool = False  # set by the driver, if it was computed before and one of its tables has been deleted
 
     @property
     def slot(self) -> str:
-        return slot_of(self.places[0], self.grounds.settings.each_head)
+        """Return the name that the ledger knows this result by within its run."""
+        return slot_of(self.places[0], self.cache_key.settings.each_head)
 
     @property
     def keys(self) -> list[dict[str, Any]]:
+        """Return, for each view, all the columns that identify its rows. The driver must have set `run`."""
         return [{"run": self.run, **place} for place in self.places]
 
 
 class SavedArrays(NamedTuple):
+    """Arrays to save in the results folder, such as a probe's weights, with the JSON that describes them."""
+
     path: Path  # within the results folder, without a suffix
     arrays: dict[str, np.ndarray]
     description: dict[str, Any]
@@ -76,71 +88,85 @@ class SavedArrays(NamedTuple):
 
 @dataclass
 class Output:
-    """What a finished job adds to the results folder."""
+    """What a finished job adds to the results folder: rows for each table, by its name, and files."""
 
     tables: dict[str, list[pd.DataFrame]] = field(default_factory=lambda: defaultdict(list))
     files: list[SavedArrays] = field(default_factory=list)
 
 
-JobAndRecorder = tuple[Job[Any], Callable[[Any], Output]]  # a job, and what turns its result into rows
+# A job, which may run on a worker, and the function that turns its return value into output in the calling process.
+JobAndRecorder = tuple[Job[Any], Callable[[Any], Output]]
 
 
 class Analysis(ABC, Generic[T]):
-    name: ClassVar[str]
-    title: ClassVar[str]
-    table: ClassVar[str]  # a result is done once it has rows here
-    detail_tables: ClassVar[tuple[str, ...]] = ()
-    further_tables: ClassVar[tuple[str, ...]] = ()  # the main tables of results that name their own
-    shared_tables: ClassVar[tuple[str, ...]] = ()  # those that `prepare` writes
+    """One call of an analysis. `T` is the type of its planned results' `subject`."""
+
+    name: ClassVar[str]  # its command
+    title: ClassVar[str]  # its heading in the report
+    table: ClassVar[str]  # its main table: a result is done once it has rows here
+    detail_tables: ClassVar[tuple[str, ...]] = ()  # the other tables that a result has rows in
+    further_tables: ClassVar[tuple[str, ...]] = ()  # the main tables of those results that set their own `tables`
+    shared_tables: ClassVar[tuple[str, ...]] = ()  # the tables that `prepare` writes
     settings_type: ClassVar[type[Placement]]
-    revision: ClassVar[int] = 1  # raise it when the same inputs come to give other numbers
-    has_cluster: ClassVar[bool] = False  # its jobs hand their work to a model that is already loaded somewhere
-    not_flags: ClassVar[tuple[str, ...]] = ()  # settings that its command leaves out
+    revision: ClassVar[int] = 1  # raise it when a change to the code gives other numbers for the same inputs
+    has_cluster: ClassVar[bool] = False  # true if its jobs hand their work to a model that already has its own workers
+    not_flags: ClassVar[tuple[str, ...]] = ()  # the settings that its command has no flag for
 
     settings: Placement
     sources: Sequence[StoreSource] = ()  # the stores that its jobs read
-    baselines: Sequence[str] = ()  # those that this call asks for
+    baselines: Sequence[str] = ()  # the names of the baselines that this call asks for
 
     @abstractmethod
-    def wanted(self) -> list[PlannedResult[T]]: ...
+    def wanted(self) -> list[PlannedResult[T]]:
+        """Plan every result of this call, whether or not the results folder already has it."""
 
     @abstractmethod
-    def jobs(self, missing: Sequence[PlannedResult[T]], cluster: Cluster) -> Iterator[JobAndRecorder]: ...
+    def jobs(self, missing: Sequence[PlannedResult[T]], cluster: Cluster) -> Iterator[JobAndRecorder]:
+        """Yield the jobs that compute the missing results, each with the function that records what it returns."""
 
     @classmethod
     @abstractmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot | Listing]:
-        """Of one run, for the report."""
+        """Yield one run's plots and tables for the report. With `in_full`, include those that are slow to draw."""
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
-        """Every number of one run, for the terminal and the report."""
-        measures = rows.select_dtypes("number").columns.difference(IDENTIFYING, sort=False)
-        for (model, component, task), of_site in rows.groupby(["model", "component", "task"], sort=False):
-            places = of_site[["layer", "head"] if of_site["head"].ne("").any() else ["layer"]]
-            cells = places.join(of_site[measures].map(lambda value: number(value, ".4g")))
-            yield Listing(f"{cls.title} of {model} {component}", f"{task} examples" if task else "", cells)
+        """Format one run's rows of the main table for the terminal and the report.
 
-    def prepare(self, folder: ResultsFolder, wanted: Sequence[PlannedResult[T]]) -> None:
-        """Record what its results share, once they have their runs."""
+        By default, each model, component and task gets a table of all its numbers by layer.
+        """
+        numeric_columns = rows.select_dtypes("number").columns.difference(IDENTIFYING, sort=False)
+        for (model, component, task), site_rows in rows.groupby(["model", "component", "task"], sort=False):
+            label_columns = ["layer", "head"] if site_rows["head"].ne("").any() else ["layer"]
+            numbers = site_rows[numeric_columns].map(lambda value: number(value, ".4g"))
+            caption = f"{task} examples" if task else ""
+            yield Listing(f"{cls.title} of {model} {component}", caption, site_rows[label_columns].join(numbers))
+
+    def prepare(self, folder: ResultsFolder, planned: Sequence[PlannedResult[T]]) -> None:
+        """Write whatever the results share. The driver calls this once they have their runs, and before any job."""
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
-        """Where the arrays of the result with this key are within the folder, if it has any."""
+        """Return the paths, within the folder, of any arrays that are saved for the result with this key."""
         return []
 
-    def confirms(self, folder: ResultsFolder, wanted: PlannedResult[T], run: str) -> bool:
-        """Tell whether an earlier release's result, which has no key on record, can be shown to be this one."""
+    def confirms(self, folder: ResultsFolder, planned: PlannedResult[T], run: str) -> bool:
+        """Tell whether this run's result can be shown to be the planned one, though its inputs were never recorded.
+
+        The driver asks this only about the results of an earlier release.
+        """
         return False
 
     def remark_on(self, results: Results) -> None:
-        """Tell the user of anything in the results that could mislead."""
+        """Tell the user of anything in the finished results that could mislead."""
 
 
 def table_with_key(key: dict[str, Any], columns: dict[str, Any]) -> pd.DataFrame:
-    """A table whose every row starts with the same key."""
-    count = len(next(iter(columns.values())))
-    constants = {
-        name: repeated(value, count) if isinstance(value, str) else pd.array([value], "Int64").repeat(count)
-        for name, value in key.items()
-    }
-    return pd.DataFrame({**constants, **columns})
+    """Make a table of `columns`, and put the key's strings and integers before them, repeated in every row."""
+    n_rows = len(next(iter(columns.values())))
+    key_columns = {}
+    for name, value in key.items():
+        if isinstance(value, str):
+            key_columns[name] = repeated(value, n_rows)
+        else:
+            key_columns[name] = pd.array([value], "Int64").repeat(n_rows)
+    return pd.DataFrame({**key_columns, **columns})

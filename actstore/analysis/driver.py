@@ -1,4 +1,8 @@
-"""Runs any analysis: gives its results their run, skips or copies those that hold, and computes the rest."""
+"""Runs any analysis into a results folder.
+
+It gives each planned result a run. A result that this run already has is skipped, one that an earlier run has is
+copied, and the rest are computed. `results/ledger.py` explains the ledgers, slots and inputs that decide this.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -17,156 +21,196 @@ from actstore.messages import notify, without_repeated_notices
 from actstore.query.store import Store, source_of
 from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import Ledger, Receipt, result_key
-from actstore.results.receipts import issue
+from actstore.results.receipts import issue_receipt
 from actstore.results.saved import load_arrays, save_arrays
 from actstore.results.view import Results, rows_at
 from actstore.store.io.files import Location
 
 
-def run_analysis(analysis: Callable[[], Analysis], out: Location | None) -> Results:
-    """The results are this call's own, and what they would be in an empty folder."""
+def run_analysis(make_analysis: Callable[[], Analysis], out: Location | None) -> Results:
+    """Make an analysis, and run it into the folder `out`, or into a temporary one.
+
+    Return only this call's results, which are the same as they would be in an empty folder.
+    """
     with without_repeated_notices():
-        return _Driver(analysis(), ResultsFolder(out)).run()
+        return _Driver(make_analysis(), ResultsFolder(out)).run()
 
 
-def analyse_store(kind: Any, store: Store | Location, out: Location | None, **settings: Any) -> Results:
+def analyse_store(analysis_type: Any, store: Store | Location, out: Location | None, **settings: Any) -> Results:
     """Run an analysis whose class takes a store's source and its own settings."""
-    checked = kind.settings_type(**settings)
-    return run_analysis(lambda: kind(source_of(store), checked), out)
+    checked_settings = analysis_type.settings_type(**settings)
+    return run_analysis(lambda: analysis_type(source_of(store), checked_settings), out)
 
 
 class _Driver:
+    """Runs one call of an analysis."""
+
     def __init__(self, analysis: Analysis, folder: ResultsFolder) -> None:
         self._analysis = analysis
         self._folder = folder
-        self._own_tables = ResultTables(analysis.table, analysis.detail_tables)
-        self._ledgers: dict[str, Sequence[PlannedResult]] = {}  # by name, the results that each has taken
+        self._default_tables = ResultTables(analysis.table, analysis.detail_tables)
+        self._results_by_ledger: dict[str, Sequence[PlannedResult]] = {}
 
     def run(self) -> Results:
+        """Bring every planned result into the folder, and return them."""
         analysis = self._analysis
         folder = self._folder
-        wanted = analysis.wanted()
-        own = [result for result in wanted if not result.tables]  # the others, such as baselines, stand beside these
+        planned = analysis.wanted()
+        # Results with tables of their own, such as baselines, are neither counted nor shown in their own right.
+        main_results = [result for result in planned if not result.tables]
         folder.merge()
         folder.restore_summary()
-        with folder.merging_afterwards():
-            found_in: dict[PlannedResult, str] = {}
-            for together in _grouped(wanted, lambda result: result.grounds.settings.name).values():
-                found_in |= self._claim(together)
-            folder.mark_superseded([analysis.table, *analysis.detail_tables, *analysis.further_tables])
-            n_found = sum(result in found_in for result in own)
-            if n_found:
-                count = f"{n_found:,} of {len(own):,}"
-                notify(f"{count} results are already in {folder.path}, and are not computed again.")
-            analysis.prepare(folder, wanted)
-            moving = [result for result, run in found_in.items() if run != result.run]
-            for results in _grouped(moving, lambda result: (found_in[result], result.run, result.tables)).values():
-                self._copy(found_in[results[0]], results)
-            missing = [result for result in wanted if result not in found_in]
-            pa.default_memory_pool().release_unused()  # Arrow otherwise keeps what reading and writing the tables took
-            for results in _grouped(missing, lambda result: (result.library, result.runs_here)).values():
-                self._compute(results)
-        for name, taken in self._ledgers.items():
-            self._finish(name, taken)
-        by_run = _grouped(own, lambda result: result.run)
-        outcome = Results(folder, {run: _places(results) for run, results in by_run.items()}, analysis.baselines)
-        analysis.remark_on(outcome)
-        return outcome
 
-    def _claim(self, wanted: Sequence[PlannedResult]) -> dict[PlannedResult, str]:
-        """Give results with the same settings one run. Returns the run that already holds each, where one does."""
+        with folder.merging_afterwards():
+            found_in: dict[PlannedResult, str] = {}  # for each result that the folder already has, the run that has it
+            for same_settings in _group_by(planned, lambda result: result.cache_key.settings.name).values():
+                found_in |= self._assign_run(same_settings)
+            folder.mark_superseded([analysis.table, *analysis.detail_tables, *analysis.further_tables])
+            n_found = sum(result in found_in for result in main_results)
+            if n_found:
+                count = f"{n_found:,} of {len(main_results):,}"
+                notify(f"{count} results are already in {folder.path}, and are not computed again.")
+            analysis.prepare(folder, planned)
+
+            to_copy = [result for result, run in found_in.items() if run != result.run]
+            for results in _group_by(to_copy, lambda result: (found_in[result], result.run, result.tables)).values():
+                self._copy_from(found_in[results[0]], results)
+
+            missing = [result for result in planned if result not in found_in]
+            pa.default_memory_pool().release_unused()  # Arrow otherwise keeps what reading and writing the tables took
+            for results in _group_by(missing, lambda result: (result.library, result.runs_here)).values():
+                self._compute(results)
+
+        for ledger_name, ledger_results in self._results_by_ledger.items():
+            self._mark_complete(ledger_name, ledger_results)
+        by_run = _group_by(main_results, lambda result: result.run)
+        places_by_run = {run: _places_table(results) for run, results in by_run.items()}
+        call_results = Results(folder, places_by_run, analysis.baselines)
+        analysis.remark_on(call_results)
+        return call_results
+
+    def _assign_run(self, planned: Sequence[PlannedResult]) -> dict[PlannedResult, str]:
+        """Choose or begin one run for results that have the same settings, save its ledger, and set their `run`.
+
+        Return the results that the folder already has, each with the run that has it, which may be an earlier one.
+        """
         folder = self._folder
-        settings = wanted[0].grounds.settings
+        settings = planned[0].cache_key.settings
         settings = replace(settings, notes={**settings.notes, "table": self._analysis.table})
-        inputs = {result.slot: self._inputs_of(result) for result in wanted}
-        seen: dict[str, str] = {}
-        parts: dict[str, str] = {}
-        for result in wanted:
-            seen |= result.grounds.other_inputs | inputs[result.slot]
-            parts |= result.grounds.question.parts
-        question = replace(wanted[0].grounds.question, parts=parts)
-        # Confirming reads activations, so it is done before the lock is taken.
-        confirmed = self._confirmed(wanted, folder.runs.ledger_for(settings, question, seen)[1])
+        inputs_by_slot = {result.slot: self._inputs_of(result) for result in planned}
+        all_inputs: dict[str, str] = {}
+        question_parts: dict[str, str] = {}
+        models: dict[str, Any] = {}
+        tasks: dict[str, str] = {}
+        for result in planned:
+            all_inputs |= result.cache_key.other_inputs | inputs_by_slot[result.slot]
+            question_parts |= result.cache_key.question.parts
+            models |= result.cache_key.models
+            tasks |= result.cache_key.tasks
+        question = replace(planned[0].cache_key.question, parts=question_parts)
+
+        # Confirming reads activations, so it is done before the lock is taken. The ledger is then read again.
+        _, ledger = folder.runs.ledger_for(settings, question, all_inputs)
+        confirmed = self._confirm_old_results(planned, ledger)
         with folder.lock:
             folder.runs.record_lost_tables()
-            settings, ledger = folder.runs.ledger_for(settings, question, seen)
-            finished = self._finished(wanted)
-            for run in confirmed.keys() & ledger.inputs.keys():
-                ledger.record(run, {slot: inputs[slot] for slot in confirmed[run] if ledger.agrees(run, inputs[slot])})
-            run = ledger.choose_run(inputs, seen, finished) or folder.runs.new_run(settings, ledger)
-            ledger.record(run, inputs)
-            ledger.make_current(run, inputs, seen)
+            settings, ledger = folder.runs.ledger_for(settings, question, all_inputs)
+            finished = self._finished_slots(planned)
+            for old_run in confirmed.keys() & ledger.inputs.keys():
+                slots = [slot for slot in confirmed[old_run] if ledger.agrees(old_run, inputs_by_slot[slot])]
+                ledger.record(old_run, {slot: inputs_by_slot[slot] for slot in slots})
+            run = ledger.choose_run(inputs_by_slot, all_inputs, finished)
+            if run is None:
+                run = folder.runs.new_run(settings, ledger)
+            ledger.record(run, inputs_by_slot)
+            ledger.make_current(run, inputs_by_slot.keys(), all_inputs)
             question.record_in(ledger)
-            models = {label: model for result in wanted for label, model in result.grounds.models.items()}
-            tasks = {name: examples for result in wanted for name, examples in result.grounds.tasks.items()}
-            folder.runs.save(settings, ledger, run, models=models, tasks=tasks)
-        self._ledgers[settings.name] = wanted
+            folder.runs.save(settings, ledger, run, models, tasks)
+        self._results_by_ledger[settings.name] = planned
+
         found_in = {}
-        for result in wanted:
+        for result in planned:
             slot = result.slot
             result.run = run
             result.is_lost = slot in ledger.lost.get(run, ())
-            key = result_key(inputs[slot])
-            holders = [holder for holder in (run, *ledger.inputs) if ledger.holds(holder, slot, key, finished)]
-            if holders:
-                found_in[result] = holders[0]
+            key = result_key(inputs_by_slot[slot])
+            for candidate in (run, *ledger.inputs):  # its own run first, since that needs no copy
+                if ledger.has_result(candidate, slot, key, finished):
+                    found_in[result] = candidate
+                    break
         return found_in
 
-    def _confirmed(self, wanted: Sequence[PlannedResult], ledger: Ledger) -> dict[str, list[str]]:
-        """By run, the slots whose results have no key on record but can be shown to be the wanted ones."""
+    def _confirm_old_results(self, planned: Sequence[PlannedResult], ledger: Ledger) -> dict[str, list[str]]:
+        """Find an earlier release's results that the analysis can show to be the planned ones. Return slots by run.
+
+        The ledger alone cannot tell, because it does not have those results' inputs.
+        """
         confirmed = defaultdict(list)
-        finished = self._finished(wanted) if ledger.inputs else set()
+        finished = self._finished_slots(planned) if ledger.inputs else set()
         for run in ledger.inputs:
-            for result in wanted:
-                is_unknown = (run, result.slot) in finished and ledger.key(run, result.slot) is None
-                if (
-                    is_unknown
-                    and ledger.agrees(run, self._inputs_of(result))
-                    and self._analysis.confirms(self._folder, result, run)
-                ):
+            for result in planned:
+                has_unknown_inputs = (run, result.slot) in finished and ledger.key(run, result.slot) is None
+                if not has_unknown_inputs or not ledger.agrees(run, self._inputs_of(result)):
+                    continue
+                if self._analysis.confirms(self._folder, result, run):
                     confirmed[run].append(result.slot)
         return confirmed
 
-    def _finish(self, name: str, wanted: Sequence[PlannedResult]) -> None:
-        """Record in a ledger that its results are whole, and issue their receipts."""
+    def _mark_complete(self, ledger_name: str, planned: Sequence[PlannedResult]) -> None:
+        """Record in a ledger that these results have all their rows, and issue their receipts."""
         runs = self._folder.runs
-        details = {table for result in wanted for table in self._tables_of(result).details}
-        written = [table for table in (*details, *self._analysis.shared_tables) if runs.has_table(table)]
+        detail_tables = {table for result in planned for table in self._tables_of(result).details}
+        written = [table for table in (*detail_tables, *self._analysis.shared_tables) if runs.has_table(table)]
         with self._folder.lock:
-            ledger = runs.ledger(name)
+            ledger = runs.ledger(ledger_name)
             if ledger:
-                ledger.mark_whole(wanted[0].run, {result.slot for result in wanted}, written)
-                runs.save_ledger(name, ledger)
-        for tables, results in _grouped(wanted, self._tables_of).items():
-            issue(Receipt(name, tables.main, {result.slot: result_key(self._inputs_of(result)) for result in results}))
+                ledger.mark_complete(planned[0].run, {result.slot for result in planned}, written)
+                runs.save_ledger(ledger_name, ledger)
+        for tables, results in _group_by(planned, self._tables_of).items():
+            keys = {result.slot: result_key(self._inputs_of(result)) for result in results}
+            issue_receipt(Receipt(ledger_name, tables.main, keys))
 
     def _inputs_of(self, result: PlannedResult) -> dict[str, str]:
-        return result.grounds.inputs | {"method": str(self._analysis.revision)}
+        """Return a result's inputs, with the analysis's `revision` as one more."""
+        return result.cache_key.inputs | {"method": str(self._analysis.revision)}
 
     def _tables_of(self, result: PlannedResult) -> ResultTables:
-        return result.tables or self._own_tables
+        return result.tables or self._default_tables
 
-    def _finished(self, wanted: Sequence[PlannedResult]) -> set[tuple[str, str]]:
-        each_head = wanted[0].grounds.settings.each_head
-        names = {self._tables_of(result).main for result in wanted}
-        return {place for name in names for place in self._folder.finished(name, each_head)}
+    def _finished_slots(self, planned: Sequence[PlannedResult]) -> set[tuple[str, str]]:
+        """Return every `(run, slot)` that has rows in the main table of any of these results."""
+        each_head = planned[0].cache_key.settings.each_head
+        finished: set[tuple[str, str]] = set()
+        for table in {self._tables_of(result).main for result in planned}:
+            finished |= self._folder.finished(table, each_head)
+        return finished
 
-    def _copy(self, source: str, wanted: Sequence[PlannedResult]) -> None:
-        """From an earlier run into the one that now has their slots, so that a call's results stay together."""
-        folder, run, output = self._folder, wanted[0].run, Output()
-        tables = self._tables_of(wanted[0])
+    def _copy_from(self, old_run: str, planned: Sequence[PlannedResult]) -> None:
+        """Copy these results' rows and arrays from an earlier run into theirs, so that a call's results share a run."""
+        folder = self._folder
+        new_run = planned[0].run
+        tables = self._tables_of(planned[0])
+        output = Output()
         for name in (*tables.details, tables.main):
-            if len(rows := rows_at(folder.read(name, {"run": [source]}), _places(wanted))):
-                output.tables[name].append(rows.assign(run=run))
-        for key in (key for result in wanted for key in result.keys):
-            old_paths = self._analysis.saved_files({**key, "run": source})
-            for old, new in zip(old_paths, self._analysis.saved_files(key), strict=True):
-                if (folder.path / old).with_suffix(".json").exists():
-                    arrays, description = load_arrays(folder.path / old)
-                    self._record(Output(files=[SavedArrays(new, arrays, {**description, "run": run})]))
-        self._record(output)
+            rows = rows_at(folder.read(name, {"run": [old_run]}), _places_table(planned))
+            if len(rows):
+                output.tables[name].append(rows.assign(run=new_run))
+        for result in planned:
+            for key in result.keys:
+                self._copy_arrays_from(old_run, key)
+        self._write(output)
+
+    def _copy_arrays_from(self, old_run: str, key: dict[str, Any]) -> None:
+        """Copy any arrays that an earlier run saved for the result with this key."""
+        old_paths = self._analysis.saved_files({**key, "run": old_run})
+        new_paths = self._analysis.saved_files(key)
+        for old_path, new_path in zip(old_paths, new_paths, strict=True):
+            if (self._folder.path / old_path).with_suffix(".json").exists():
+                arrays, description = load_arrays(self._folder.path / old_path)
+                self._write(Output(files=[SavedArrays(new_path, arrays, {**description, "run": key["run"]})]))
 
     def _compute(self, missing: Sequence[PlannedResult]) -> None:
+        """Run the jobs of results that need the same kind of cluster, and write each job's output as it finishes."""
         analysis = self._analysis
         with _cluster_for(analysis, missing[0]) as cluster:
             for source in analysis.sources:
@@ -174,35 +218,40 @@ class _Driver:
             jobs, recorders = zip(*analysis.jobs(missing, cluster), strict=True)
             with progress_bar(analysis.title, len(jobs), "jobs") as bar:
 
-                def receive(index: int, result: Any) -> None:
-                    self._record(recorders[index](result))
+                def on_job_finished(index: int, returned: Any) -> None:
+                    self._write(recorders[index](returned))
                     bar.update()
 
-                run_jobs(cluster, jobs, receive)
+                run_jobs(cluster, jobs, on_job_finished)
 
-    def _record(self, output: Output) -> None:
-        """Files first, since it is the rows that say a result is done."""
+    def _write(self, output: Output) -> None:
+        """Write some output to the folder. The files go first, because a result counts as done once it has rows."""
         for path, arrays, description in output.files:
             with self._folder.lock:
                 save_arrays(self._folder.path / path, arrays, description)
         if output.tables:
-            self._folder.add(**{name: pd.concat(pieces, ignore_index=True) for name, pieces in output.tables.items()})
+            tables = {name: pd.concat(parts, ignore_index=True) for name, parts in output.tables.items()}
+            self._folder.add(**tables)
 
 
-def _cluster_for(analysis: Analysis, wanted: PlannedResult) -> AbstractContextManager[Cluster]:
-    if analysis.has_cluster:
+def _cluster_for(analysis: Analysis, result: PlannedResult) -> AbstractContextManager[Cluster]:
+    """Return a context that opens the cluster on which this result's jobs run."""
+    if analysis.has_cluster:  # its jobs run in this process, and use the loaded model's workers themselves
         return nullcontext(Cluster(None, None))
-    return this_process() if wanted.runs_here else open_cluster(analysis.settings, wanted.library)
+    if result.runs_here:
+        return this_process()
+    return open_cluster(analysis.settings, result.library)
 
 
-def _grouped(
-    wanted: Iterable[PlannedResult], key: Callable[[PlannedResult], Hashable]
+def _group_by(
+    planned: Iterable[PlannedResult], key: Callable[[PlannedResult], Hashable]
 ) -> dict[Any, list[PlannedResult]]:
     groups = defaultdict(list)
-    for result in wanted:
+    for result in planned:
         groups[key(result)].append(result)
     return groups
 
 
-def _places(wanted: Sequence[PlannedResult]) -> pd.DataFrame:
-    return pd.DataFrame([place for result in wanted for place in result.places])
+def _places_table(planned: Sequence[PlannedResult]) -> pd.DataFrame:
+    """Return a table of the columns that identify these results, with a row for each view of each."""
+    return pd.DataFrame([place for result in planned for place in result.places])

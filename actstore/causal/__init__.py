@@ -1,4 +1,8 @@
-"""Edits in a running model, and what they do to its output."""
+"""Interventions and activation patching, which change a running model and measure what that does to its output.
+
+`interventions.py` and `patching.py` are the two analyses. `prompts.py` turns their data into model inputs, and
+`session.py` runs those through a loaded model. `measures.py` and `passes.py` do the work on each batch.
+"""
 
 from typing import TYPE_CHECKING
 

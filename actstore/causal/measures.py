@@ -1,4 +1,8 @@
-"""What edits and patches do to one batch. These run where the model is."""
+"""Measures what edits and patches do to the model's output on one batch. This runs where the model is loaded.
+
+`measure_edits` and `measure_patches` are what `Session.measure_by_text` calls for each batch. In the shapes below,
+`tokens` runs over the flattened batch, and `inputs` over the model inputs in it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,71 +11,110 @@ from typing import Any
 import numpy as np
 import torch
 
-from actstore.causal.passes import Passes, take
-from actstore.causal.prompts import Line, PairedLine
+from actstore.causal.passes import BatchPasses, run_to_head
+from actstore.causal.prompts import ModelInput, PairedInput
 from actstore.groups import blocks
 from actstore.models.backends.head import Head
 from actstore.models.backends.hooks import HookRunner
-from actstore.models.backends.runner import HEAD_INPUT
 from actstore.models.editing import BoundEdit
 from actstore.models.text.batching import Batch
 from actstore.points import Point
 
-_HELD_BYTES, _EDITS_AT_ONCE = 128 << 20, 4
+# Where each metric is on the middle axis of what `measure_edits` returns.
+_LOGIT_DIFF = 0
+_KL = 1
+_LOSS = 2
+_BUFFER_BYTES = 128 << 20  # for the head's inputs under several edits
+_EDITS_PER_HEAD_CALL = 4
 
 
 @torch.inference_mode()
 def measure_edits(
-    edits: Sequence[BoundEdit], runner: HookRunner, batch: Batch, lines: Sequence[Line], batch_tokens: int
+    edits: Sequence[BoundEdit], runner: HookRunner, batch: Batch, inputs: Sequence[ModelInput], batch_tokens: int
 ) -> np.ndarray:
-    """`(plain and each edit, 3, lines)`: `logit_diff`, and the sums of `kl` and `loss` over each line's tokens."""
-    passes = Passes(runner, batch, lines)
-    plain = passes.plain([point for edit in edits for point in edit.points])[0]
-    totals = torch.zeros((1 + len(edits), 3, len(lines)), device=runner.device)
-    acting = [number for number, edit in enumerate(edits, start=1) if edit.edit.strength]
-    for some in blocks(max(len(acting), 1), _HELD_BYTES // plain.nbytes):
-        numbers = [0, *acting[some]]
-        held = torch.stack([plain, *passes.each_changed([edits[number - 1] for number in acting[some]], batch_tokens)])
-        totals[numbers] = _measures(passes, held)
-    totals[[number for number, edit in enumerate(edits, start=1) if not edit.edit.strength]] = totals[0].clone()
+    """Measure the unedited model and then each edit, and return an array of shape `(1 + edits, 3, inputs)`.
+
+    The three metrics are `logit_diff`, and the sums of `kl` and of `loss` over each input's own tokens.
+    """
+    passes = BatchPasses(runner, batch, inputs)
+    unedited, _ = passes.plain([point for edit in edits for point in edit.points])
+    totals = torch.zeros((1 + len(edits), 3, len(inputs)), device=runner.device)
+
+    # These are rows of `totals`. An edit of strength 0 changes nothing, so it is not run.
+    active_rows = [row for row, bound in enumerate(edits, start=1) if bound.edit.strength]
+    inactive_rows = [row for row, bound in enumerate(edits, start=1) if not bound.edit.strength]
+    n_active = max(len(active_rows), 1)  # so that the unedited model is measured even if no edit is run
+    for block in blocks(n_active, _BUFFER_BYTES // unedited.nbytes):
+        rows = active_rows[block]
+        edited = passes.each_changed([edits[row - 1] for row in rows], batch_tokens)
+        totals[[0, *rows]] = _metrics(passes, torch.stack([unedited, *edited]))
+    totals[inactive_rows] = totals[0].clone()
     return totals.cpu().numpy()
 
 
-def _measures(passes: Passes, held: torch.Tensor) -> torch.Tensor:
-    """From the head's inputs, of which the first are the plain model's."""
-    own, head = passes.own, passes.runner.head
-    totals = torch.zeros((len(held), 3, len(passes.lines)), device=own.ids.device)
-    for piece in head.pieces(held[0, own.places]):
-        rows, ids = held[:, own.places[piece]], own.ids[piece]
-        before = head.logits(rows[0]).log_softmax(-1)
-        for some in blocks(len(rows), _EDITS_AT_ONCE):
-            kl, logprobs = (values.to(ids.device) for values in _against(head, before, rows[some], ids.clamp(min=0)))
-            totals[some, 1].index_add_(1, own.lines[piece], kl)
-            totals[some, 2].index_add_(1, own.lines[piece], -logprobs * (ids >= 0))
-    totals[0, 1], totals[:, 0] = 0, passes.logit_diffs(held[:, passes.answers.places])
+def _metrics(passes: BatchPasses, head_inputs: torch.Tensor) -> torch.Tensor:
+    """Turn the head's `(passes, tokens, dim)` inputs into `(passes, 3, inputs)` metrics. Pass 0 is the unedited one."""
+    targets = passes.text_targets
+    head = passes.runner.head
+    totals = torch.zeros((len(head_inputs), 3, len(passes.inputs)), device=targets.ids.device)
+    for tokens in head.pieces(head_inputs[0, targets.positions]):
+        vectors = head_inputs[:, targets.positions[tokens]]
+        ids = targets.ids[tokens]
+        has_target = ids >= 0
+        unedited_logprobs = head.logits(vectors[0]).log_softmax(-1)
+        for block in blocks(len(vectors), _EDITS_PER_HEAD_CALL):
+            kl, logprobs = _kl_and_logprobs(head, unedited_logprobs, vectors[block], ids.clamp(min=0))
+            losses = -logprobs.to(ids.device) * has_target
+            totals[block, _KL].index_add_(1, targets.inputs[tokens], kl.to(ids.device))
+            totals[block, _LOSS].index_add_(1, targets.inputs[tokens], losses)
+    totals[0, _KL] = 0  # and not the rounding error of comparing the unedited model with itself
+    totals[:, _LOGIT_DIFF] = passes.logit_diffs(head_inputs[:, passes.answer_targets.positions])
     return totals
 
 
-def _against(head: Head, before: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """For `(edits, tokens, dim)` rows: the KL from `before`, and the log-probability of `ids`."""
-    blocks_seen, ids = [], ids.to(before.device)
-    for run, flat in head.logits_in_blocks(rows.flatten(0, 1)):
-        logits, plain = flat.unflatten(0, rows.shape[:2]), before[:, run]
-        tops, places = logits.amax(2), (ids - run.start).clamp(0, plain.shape[1] - 1)
-        logits -= tops[..., None]  # which keeps the sums below small, and so exact
-        shares, chosen = plain.exp(), logits[:, torch.arange(len(ids)), places] + tops
-        weighted = torch.linalg.vecdot(shares, plain) - torch.linalg.vecdot(shares, logits)
-        chosen = chosen * (places == ids - run.start)
-        blocks_seen.append(
-            torch.stack([tops, logits.exp_().sum(2).log_(), weighted, chosen, shares.sum(1).expand_as(tops)])
-        )
-    tops, log_sums, weighted, chosen, shares = torch.stack(blocks_seen, 1).double()
-    normalisers = (tops + log_sums).logsumexp(0)
-    return (weighted + shares * (normalisers - tops)).sum(0).clamp(min=0).float(), (chosen.sum(0) - normalisers).float()
+def _kl_and_logprobs(
+    head: Head, unedited_logprobs: torch.Tensor, vectors: torch.Tensor, ids: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return KL(unedited || edited), and the edited model's log-probability of `ids`. Both are `(edits, tokens)`.
+
+    `vectors` are the head's `(edits, tokens, dim)` inputs, and `unedited_logprobs` is `(tokens, vocabulary)`.
+
+    The logits come a block of the vocabulary at a time, so the softmax is computed online. With p the unedited
+    probabilities, z the edited logits and m a block's largest logit, the KL is the sum over blocks of
+    `sum(p * (log p - (z - m))) + sum(p) * (logsumexp(all z) - m)`.
+    """
+    ids = ids.to(unedited_logprobs.device)
+    block_statistics = []
+    for vocabulary, flat_logits in head.logits_in_blocks(vectors.flatten(0, 1)):
+        logits = flat_logits.unflatten(0, vectors.shape[:2])
+        maxima = logits.amax(2)
+        logits -= maxima[..., None]  # which keeps the sums below small, and so exact
+
+        log_p = unedited_logprobs[:, vocabulary]
+        p = log_p.exp()
+        partial_kl = torch.linalg.vecdot(p, log_p) - torch.linalg.vecdot(p, logits)
+        mass = p.sum(1).expand_as(maxima)
+
+        # Each target's logit comes from the block that has its id. The other blocks give 0.
+        offsets = ids - vocabulary.start
+        clamped = offsets.clamp(0, log_p.shape[1] - 1)
+        target_logits = (logits[:, torch.arange(len(ids)), clamped] + maxima) * (clamped == offsets)
+
+        log_sums = logits.exp_().sum(2).log_()  # last, because it overwrites the logits
+        block_statistics.append(torch.stack([maxima, log_sums, partial_kl, target_logits, mass]))
+
+    # Each of these is now `(blocks, edits, tokens)`.
+    maxima, log_sums, partial_kl, target_logits, mass = torch.stack(block_statistics, 1).double()
+    log_normalisers = (maxima + log_sums).logsumexp(0)
+    kl = (partial_kl + mass * (log_normalisers - maxima)).sum(0).clamp(min=0)
+    logprobs = target_logits.sum(0) - log_normalisers
+    return kl.float(), logprobs.float()
 
 
 @dataclass(frozen=True)
 class _Patch:
+    """A `Change` that puts the clean run's values in place of the corrupted run's, wherever `is_patched` is true."""
+
     points: Sequence[Point]
     clean: torch.Tensor
     is_patched: torch.Tensor
@@ -81,8 +124,8 @@ class _Patch:
 
 
 @dataclass(frozen=True)
-class _Watch:
-    """Adds zeros, for gradients to reach."""
+class _AddZeros:
+    """A `Change` that adds zeros at each point, and keeps them. Their gradient is that of the values at the point."""
 
     zeros: dict[Point, torch.Tensor]
     points: Sequence[Point]
@@ -93,52 +136,80 @@ class _Watch:
 
 
 def measure_patches(
-    sites: Mapping[Point, int],
+    patches_per_point: Mapping[Point, int],
     method: str,
     runner: HookRunner,
     batch: Batch,
-    lines: Sequence[PairedLine],
+    inputs: Sequence[PairedInput],
     _batch_tokens: int,
 ) -> np.ndarray:
-    """`logit_diff` by line: clean, corrupted, then its change at each position or head. `sites` says how many."""
-    passes, points = Passes(runner, batch, lines), list(sites)
-    clean_ids, is_own = batch.ids.copy(), np.zeros(batch.ids.shape, bool)
-    for start, line in zip(passes.starts, lines, strict=True):
-        clean_ids.flat[start : start + len(line.window)] = line.clean_ids
-        is_own.flat[start : start + line.n_own] = True
-    positions, places = np.where(is_own, batch.positions, -1), passes.answers.places
+    """Patch clean values into a batch of corrupted texts, and return an array of shape `(2 + patches, inputs)`.
+
+    Its rows are the clean `logit_diff`, the corrupted one, and then the change that each patch makes to the corrupted
+    one. Each point has a patch for each head if it is `attn`, and otherwise for each position.
+
+    The `method` "exact" runs the model for each patch. "attribution" estimates the change to first order, as the
+    gradient times the difference between the clean and the corrupted values.
+    """
+    passes = BatchPasses(runner, batch, inputs)
+    points = list(patches_per_point)
+    clean_ids = batch.ids.copy()
+    is_text_token = np.zeros(batch.ids.shape, bool)
+    for start, model_input in zip(passes.starts, inputs, strict=True):
+        clean_ids.flat[start : start + len(model_input.window)] = model_input.clean_ids
+        is_text_token.flat[start : start + model_input.n_text_tokens] = True
+    text_positions = np.where(is_text_token, batch.positions, -1)
+
+    def logit_diffs(head_input: torch.Tensor) -> torch.Tensor:
+        return passes.logit_diffs(head_input[passes.answer_targets.positions])
+
     with torch.no_grad():
-        rows, clean = Passes(runner, replace(batch, ids=clean_ids), lines).plain((), points)
-        numbers = [passes.logit_diffs(rows[places])]
-        rows, corrupted = passes.plain(points if method == "exact" else (), points)
-        numbers.append(passes.logit_diffs(rows[places]))
+        clean_passes = BatchPasses(runner, replace(batch, ids=clean_ids), inputs)
+        head_input, clean = clean_passes.plain(to_be_changed=(), to_capture=points)
+        clean_diffs = logit_diffs(head_input)
+        head_input, corrupted = passes.plain(to_be_changed=points if method == "exact" else (), to_capture=points)
+        corrupted_diffs = logit_diffs(head_input)
     gradients = _gradients(passes, points) if method == "attribution" else {}
-    for point, count in sites.items():
+
+    changes = []
+    for point, n_patches in patches_per_point.items():
         difference = (clean[point] - corrupted[point]).float()
-        for site in range(count):
-            is_patched = _site_mask(point, site, count, positions, difference)
-            if gradients:
-                by_place = (gradients[point] * difference * is_patched).sum(2).flatten().cpu().numpy()
-                sums = np.bincount(batch.tokens.ravel() + 1, by_place, len(lines) + 1)[1:]
-                numbers.append(numbers[1].new_tensor(sums))
+        for index in range(n_patches):
+            is_patched = _patch_mask(point, index, n_patches, text_positions, difference)
+            if method == "attribution":
+                by_token = (gradients[point] * difference * is_patched).sum(2).flatten().cpu().numpy()
+                # Padding has the input number -1, so it is summed into a first bin that is dropped.
+                by_input = np.bincount(batch.tokens.ravel() + 1, weights=by_token, minlength=len(inputs) + 1)[1:]
+                changes.append(corrupted_diffs.new_tensor(by_input))
             elif not (difference * is_patched).any():  # as before the first token that differs
-                numbers.append(torch.zeros_like(numbers[1]))
+                changes.append(torch.zeros_like(corrupted_diffs))
             else:
                 with torch.no_grad():
-                    patched = passes.changed([_Patch([point], clean[point], is_patched)])
-                    numbers.append(passes.logit_diffs(patched[places]) - numbers[1])
-    return torch.stack(numbers).cpu().numpy()
+                    head_input = passes.changed(_Patch([point], clean[point], is_patched))
+                    changes.append(logit_diffs(head_input) - corrupted_diffs)
+    return torch.stack([clean_diffs, corrupted_diffs, *changes]).cpu().numpy()
 
 
-def _site_mask(point: Point, site: int, count: int, positions: np.ndarray, like: torch.Tensor) -> torch.Tensor:
-    width = like.shape[2]
-    mask = np.arange(width) // (width // count) == site if point[0] == "attn" else (positions == site)[..., None]
-    return torch.as_tensor(mask, device=like.device)
+def _patch_mask(point: Point, index: int, n_patches: int, positions: np.ndarray, values: torch.Tensor) -> torch.Tensor:
+    """Mark what one patch replaces, in a mask that broadcasts against the `(rows, length, dim)` values.
+
+    For `attn`, that is the dimensions of head `index` of `n_patches`. Otherwise it is the tokens at position `index`.
+    """
+    component, _ = point
+    if component == "attn":
+        width = values.shape[2]
+        head_width = width // n_patches
+        mask = np.arange(width) // head_width == index
+    else:
+        mask = (positions == index)[..., None]
+    return torch.as_tensor(mask, device=values.device)
 
 
-def _gradients(passes: Passes, points: Sequence[Point]) -> dict[Point, torch.Tensor]:
-    watch, last = _Watch({}, points), (HEAD_INPUT, passes.runner.architecture.n_layers)
+def _gradients(passes: BatchPasses, points: Sequence[Point]) -> dict[Point, torch.Tensor]:
+    """Return the gradient of the batch's summed `logit_diff` with respect to the values at each point."""
+    add_zeros = _AddZeros({}, points)
     with torch.enable_grad():
-        rows = take(passes.runner, replace(passes.batch, changes=[watch]), [last])[last].flatten(0, 1)
-        total = passes.logit_diffs(rows[passes.answers.places]).sum()
-        return dict(zip(points, torch.autograd.grad(total, [watch.zeros[point] for point in points]), strict=True))
+        head_input = run_to_head(passes.runner, replace(passes.batch, changes=[add_zeros]))
+        total = passes.logit_diffs(head_input[passes.answer_targets.positions]).sum()
+        gradients = torch.autograd.grad(total, [add_zeros.zeros[point] for point in points])
+    return dict(zip(points, gradients, strict=True))

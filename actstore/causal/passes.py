@@ -1,4 +1,9 @@
-"""One batch, run plainly and then again under changes. The layers below a change run only in the plain pass."""
+"""Forward passes over one batch: first a plain one, and then one for each edit or patch.
+
+The blocks below a change give the same output every time. So the plain pass records that output, and the later passes
+replay it in place of running those blocks. Every pass stops at the input of the model's output head, and returns that
+as `(tokens, dim)`, where `tokens` runs over the flattened batch, padding included.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from actstore.causal.prompts import Line
+from actstore.causal.prompts import ModelInput
 from actstore.compute.memory import is_out_of_memory
 from actstore.groups import blocks
 from actstore.models.backends.hooks import HookRunner
@@ -18,119 +23,181 @@ from actstore.models.backends.runner import HEAD_INPUT
 from actstore.models.text.batching import Batch, Change
 from actstore.points import Point
 
-_replays: WeakKeyDictionary[HookRunner, bool] = WeakKeyDictionary()
+_replay_works: WeakKeyDictionary[HookRunner, bool] = WeakKeyDictionary()
 
 
-class Reading(NamedTuple):
-    """Places in a batch where tokens are predicted."""
+class TargetTokens(NamedTuple):
+    """Tokens whose predictions are measured, for a whole batch. Each field has an entry for each such token."""
 
-    lines: torch.Tensor
-    places: np.ndarray
+    inputs: torch.Tensor  # the index of the model input that it belongs to
+    positions: np.ndarray  # where it is predicted, in the flattened batch
     ids: torch.Tensor
-    signs: torch.Tensor
+    signs: torch.Tensor  # its sign in `logit_diff`; meaningless for `text_targets`
 
 
-class Passes:
-    def __init__(self, runner: HookRunner, batch: Batch, lines: Sequence[Line]) -> None:
-        self.runner, self.batch, self.lines = runner, batch, lines
-        self._head_input = HEAD_INPUT, runner.architecture.n_layers
+class BatchPasses:
+    """Runs the passes over one batch. Call `plain` before any pass with changes."""
+
+    def __init__(self, runner: HookRunner, batch: Batch, inputs: Sequence[ModelInput]) -> None:
+        """Take a batch whose `tokens` give each token's index in `inputs`, or -1 for padding."""
+        self.runner = runner
+        self.batch = batch
+        self.inputs = inputs
         self._replay = Replay(runner.blocks, ())
-        numbers, starts = np.unique(batch.tokens, return_index=True)
-        self.starts = starts[numbers >= 0]
-        self.own, self.answers = self._reading([line.own for line in lines]), self._reading([n.answers for n in lines])
+        input_numbers, first_positions = np.unique(batch.tokens, return_index=True)
+        self.starts = first_positions[input_numbers >= 0]  # where each input begins in the flattened batch
+        self.text_targets = self._locate([model_input.text_targets for model_input in inputs])
+        self.answer_targets = self._locate([model_input.answer_targets for model_input in inputs])
 
     def plain(
-        self, to_be_changed: Collection[Point], kept: Collection[Point] = ()
+        self, to_be_changed: Collection[Point], to_capture: Collection[Point] = ()
     ) -> tuple[torch.Tensor, dict[Point, Any]]:
-        """The head's input for every place, and the values at `kept`."""
-        depths = set(map(_depth_below, to_be_changed)) if to_be_changed and _can_replay(self.runner) else set()
-        self._replay = Replay(self.runner.blocks, depths)
-        with self._replay.recording():
-            values = take(self.runner, self.batch, [*kept, self._head_input])
-        return values.pop(self._head_input).flatten(0, 1), values
+        """Run the batch unchanged. Return the head's input, and the `(rows, length, dim)` values at `to_capture`.
 
-    def changed(self, changes: Sequence[Change]) -> torch.Tensor:
-        with self._replay.skipping(min(_depth_below(point) for change in changes for point in change.points)):
-            batch = replace(self.batch, changes=changes)
-            return take(self.runner, batch, [self._head_input])[self._head_input].flatten(0, 1)
+        `to_be_changed` are the points that later passes will change. The blocks below them are recorded for replay.
+        """
+        depths = set()
+        if to_be_changed and _can_replay(self.runner):
+            depths = {_blocks_below(point) for point in to_be_changed}
+        self._replay = Replay(self.runner.blocks, depths)
+        head_point = _head_point(self.runner)
+        with self._replay.recording():
+            values = _capture(self.runner, self.batch, [*to_capture, head_point])
+        head_input = values.pop(head_point).flatten(0, 1)
+        return head_input, values
+
+    def changed(self, change: Change) -> torch.Tensor:
+        """Run the batch under a change, and return the head's input."""
+        with self._replay.skipping(_unchanged_blocks(change)):
+            return run_to_head(self.runner, replace(self.batch, changes=[change]))
 
     def each_changed(self, changes: Sequence[Change], batch_tokens: int) -> Iterator[torch.Tensor]:
-        """As `changed` for each alone. Copies of a small batch run together, each under its own change."""
-        for depth, alike in groupby(changes, lambda change: min(map(_depth_below, change.points))):
-            listed = list(alike)
-            for some in blocks(len(listed), batch_tokens // self.batch.ids.size):
-                copies = [_OnCopy(change, number, self.batch) for number, change in enumerate(listed[some])]
+        """Yield what `changed` would return for each change, in order.
+
+        Copies of a small batch run together, up to `batch_tokens` tokens, each copy under its own change.
+        """
+        most_copies = batch_tokens // self.batch.ids.size
+        for depth, group in groupby(changes, _unchanged_blocks):
+            at_depth = list(group)
+            for block in blocks(len(at_depth), most_copies):
+                copies = [_ChangeToCopy(change, copy, self.batch) for copy, change in enumerate(at_depth[block])]
                 with self._replay.skipping(depth, len(copies)):
-                    batch = replace(self.batch.repeated(len(copies)), changes=copies)
-                    rows = take(self.runner, batch, [self._head_input])[self._head_input]
-                yield from rows.flatten(0, 1).chunk(len(copies))
+                    head_input = run_to_head(self.runner, replace(self.batch.repeated(len(copies)), changes=copies))
+                yield from head_input.chunk(len(copies))
 
-    def logit_diffs(self, rows: torch.Tensor) -> torch.Tensor:
-        """`(..., lines)`, from the head's `(..., places, dim)` input at the answers' places."""
-        head, answers, flat = self.runner.head, self.answers, rows.flatten(0, -2)
-        ids = answers.ids.expand(rows.shape[:-1]).reshape(-1, 1)
-        logprobs = [
-            head.logits(flat[some]).log_softmax(-1).to(ids.device).gather(1, ids[some]) for some in head.pieces(flat)
-        ]
-        totals = torch.zeros((*rows.shape[:-2], len(self.lines)), device=ids.device)
-        return (
-            totals.index_add(-1, answers.lines, torch.cat(logprobs).view(rows.shape[:-1]) * answers.signs)
-            if logprobs
-            else totals
+    def logit_diffs(self, head_input: torch.Tensor) -> torch.Tensor:
+        """Return each input's `logit_diff`: the signed sum of the log-probabilities of its answers' tokens.
+
+        `head_input` is `(..., answer tokens, dim)`, taken at `answer_targets.positions`. The result is `(..., inputs)`.
+        """
+        head = self.runner.head
+        targets = self.answer_targets
+        vectors = head_input.flatten(0, -2)
+        ids = targets.ids.expand(head_input.shape[:-1]).reshape(-1, 1)
+        logprobs = []
+        for block in head.pieces(vectors):
+            all_logprobs = head.logits(vectors[block]).log_softmax(-1).to(ids.device)
+            logprobs.append(all_logprobs.gather(1, ids[block]))
+            del all_logprobs  # so that only one block's are in memory at a time
+        totals = torch.zeros((*head_input.shape[:-2], len(self.inputs)), device=ids.device)
+        if not logprobs:  # the prompts have no answers
+            return totals
+        signed = torch.cat(logprobs).view(head_input.shape[:-1]) * targets.signs
+        return totals.index_add(-1, targets.inputs, signed)
+
+    def _locate(self, targets_by_input: Sequence[np.ndarray]) -> TargetTokens:
+        """Join the inputs' targets, which are rows of a position, an id and any sign, and find them in the batch."""
+        device = self.runner.device
+        inputs = np.repeat(np.arange(len(targets_by_input)), [len(targets) for targets in targets_by_input])
+        targets = np.concatenate(targets_by_input)
+        return TargetTokens(
+            inputs=torch.as_tensor(inputs, device=device),
+            positions=self.starts[inputs] + targets[:, 0],
+            ids=torch.as_tensor(targets[:, 1], device=device),
+            signs=torch.as_tensor(targets[:, -1], device=device),
         )
-
-    def _reading(self, by_line: Sequence[np.ndarray]) -> Reading:
-        lines, rows = np.repeat(np.arange(len(by_line)), list(map(len, by_line))), np.concatenate(by_line)
-        on_device = (torch.as_tensor(values, device=self.runner.device) for values in (lines, rows[:, 1], rows[:, -1]))
-        return Reading(next(on_device), self.starts[lines] + rows[:, 0], *on_device)
 
 
 @dataclass(frozen=True)
-class _OnCopy:
+class _ChangeToCopy:
+    """A `Change` that acts on only one of the copies in a repeated batch."""
+
     change: Change
-    number: int
-    batch: Batch
+    copy: int  # which copy, from 0
+    batch: Batch  # the batch before it was repeated
 
     @property
     def points(self) -> Sequence[Point]:
         return self.change.points
 
     def applied(self, point: Point, values: Any, batch: Batch) -> Any:
-        rows = slice(self.number * len(self.batch.ids), (self.number + 1) * len(self.batch.ids))
-        return values.slice_scatter(self.change.applied(point, values[rows], self.batch), 0, rows.start, rows.stop)
+        """Return the repeated batch's `(rows, length, dim)` values, with this copy's rows changed."""
+        n_rows = len(self.batch.ids)
+        start = self.copy * n_rows
+        stop = start + n_rows
+        changed = self.change.applied(point, values[start:stop], self.batch)
+        return values.slice_scatter(changed, 0, start, stop)
 
 
-def take(runner: HookRunner, batch: Batch, points: Collection[Point]) -> dict[Point, torch.Tensor]:
+def run_to_head(runner: HookRunner, batch: Batch) -> torch.Tensor:
+    """Run a batch under any changes that it has, and return the head's `(tokens, dim)` input."""
+    point = _head_point(runner)
+    return _capture(runner, batch, [point])[point].flatten(0, 1)
+
+
+def _head_point(runner: HookRunner) -> Point:
+    return HEAD_INPUT, runner.architecture.n_layers
+
+
+def _capture(runner: HookRunner, batch: Batch, points: Collection[Point]) -> dict[Point, torch.Tensor]:
+    """Run a batch, with gradients if the caller has them on, and return a copy of its values at these points."""
     values: dict[Point, torch.Tensor] = {}
-    runner.run_in_any_mode(batch, points, lambda point, tensor: values.__setitem__(point, tensor.clone()))
+
+    def keep(point: Point, tensor: torch.Tensor) -> None:
+        values[point] = tensor.clone()
+
+    runner.run_in_any_mode(batch, points, keep)
     return values
 
 
-def _depth_below(point: Point) -> int:
-    """How many blocks a change there leaves as they are."""
-    return point[1] if point[0] == "resid" else point[1] - 1
+def _blocks_below(point: Point) -> int:
+    """Count the blocks that finish before this point. `resid` n is block n's output, and other points lie inside it."""
+    component, layer = point
+    return layer if component == "resid" else layer - 1
+
+
+def _unchanged_blocks(change: Change) -> int:
+    """Count the blocks that finish before the lowest point of a change."""
+    return min(_blocks_below(point) for point in change.points)
 
 
 def _can_replay(runner: HookRunner) -> bool:
-    """Tried once on a few tokens: a block that hands more than its output to later ones must really run."""
-    if runner not in _replays:
-        last, n_layers = (HEAD_INPUT, runner.architecture.n_layers), runner.architecture.n_layers
-        replay, tried = Replay(runner.blocks, range(n_layers + 1)), {n_layers // 2, max(n_layers - 1, 0)}
-        with replay.recording():
-            take(runner, runner.small_batch, [last])
-        expected = take(runner, runner.small_batch.repeated(2), [last])[last].float()
+    """Tell whether this model's blocks can be replayed. It is tested once for each runner."""
+    if runner not in _replay_works:
+        _replay_works[runner] = _test_replay(runner)
+    return _replay_works[runner]
 
-        tolerance = 1e-4 if runner.dtype == torch.float32 else 0.02
 
-        def holds(at: int) -> bool:
-            try:
-                with replay.skipping(at, 2):
-                    found = take(runner, runner.small_batch.repeated(2), [last])[last]
-                return bool((found - expected).norm() <= tolerance * expected.norm())
-            except Exception as error:  # each such model fails in its own way
-                if is_out_of_memory(error):
-                    raise
-                return False
+def _test_replay(runner: HookRunner) -> bool:
+    """Check on a few tokens that replaying half of the blocks, and all but the last, gives the model's true output.
 
-        _replays[runner] = all(map(holds, tried))
-    return _replays[runner]
+    It does not in a model whose blocks pass more than their output to later blocks.
+    """
+    n_layers = runner.architecture.n_layers
+    replay = Replay(runner.blocks, range(n_layers + 1))
+    with replay.recording():
+        run_to_head(runner, runner.small_batch)
+    expected = run_to_head(runner, runner.small_batch.repeated(2)).float()
+    tolerance = 1e-4 if runner.dtype == torch.float32 else 0.02
+
+    def matches_when_skipping(depth: int) -> bool:
+        try:
+            with replay.skipping(depth, 2):
+                replayed = run_to_head(runner, runner.small_batch.repeated(2))
+            return bool((replayed - expected).norm() <= tolerance * expected.norm())
+        except Exception as error:  # each such model fails in its own way
+            if is_out_of_memory(error):
+                raise
+            return False
+
+    return all(matches_when_skipping(depth) for depth in {n_layers // 2, max(n_layers - 1, 0)})

@@ -1,4 +1,8 @@
-"""Activation patching: how much of the clean answer comes back when one site gets its clean values."""
+"""Activation patching, which measures how much of the clean answer returns when a corrupted text gets clean values.
+
+A patch replaces one position of one layer or, for `attn`, one head. Its effect is the change that it makes to
+`logit_diff`, as a share of the gap between the clean and the corrupted texts. The results go to `patching.csv`.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +17,8 @@ import pandas as pd
 from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import patching_figures, patching_listings
-from actstore.causal.interventions import model_with_head
-from actstore.causal.prompts import CORRUPTED, Line, PairedLine, Prompts, digest_of_lines, lines_of
-from actstore.causal.session import Asked, Session, open_session
+from actstore.causal.prompts import CORRUPTED, ModelInput, PairedInput, Prompts, digest_of_inputs, make_inputs
+from actstore.causal.session import Session, model_with_head, open_session
 from actstore.causal.settings import PatchSettings
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
@@ -31,14 +34,16 @@ from actstore.results.bootstrap import Bootstrap
 from actstore.results.view import Results
 from actstore.store.io.files import Location
 
-_MOST_NAMED = 5
+_TEXTS_NAMED = 5  # in an error
 
 
 def patch(model: Any, data: Data, *, out: Location | None = None, tokenizer: Any = None, **settings: Any) -> Results:
-    """Run each corrupted text with one site's values from its clean one. `results.table("patching")` has the effects.
+    """Patch a clean text's activations into its corrupted version, one position or head at a time.
+
+    `results.table("patching")` has the effects.
 
     Args:
-        model: As for `extract_activations`, with its output head.
+        model: A model, given as for `extract_activations`. It must have its output head.
         data: A table with `text`, `corrupted`, `answer` and, usually, `distractor`.
         out: A results folder to add to. Default: a temporary one.
         **settings: `component`, `layers`, `method` and `limit` as in `actstore patch`, and how to read files, load the
@@ -46,46 +51,64 @@ def patch(model: Any, data: Data, *, out: Location | None = None, tokenizer: Any
     """
     options = PatchSettings(**settings)
     with without_repeated_notices():
-        prompts, source = Prompts.read(data, options, [CORRUPTED, "answer"]), model_with_head(model, options, tokenizer)
+        prompts = Prompts.read(data, options, [CORRUPTED, "answer"])
+        source = model_with_head(model, options, tokenizer)
         source.with_gradients = options.method == "attribution"
-        axes = {name: standard_layers(name, source.architecture.n_layers) for name in parse_names(options.component)}
-        points = wanted_points(axes, options.layers)
-        lines = _paired(
-            lines_of(prompts, source), lines_of(prompts.corrupted(), source), by_position=set(axes) != {"attn"}
-        )
-        with open_session(source, prompts, lines, points) as session:
-            return run_analysis(lambda: Patching(session, lines, points, options), out)
+        n_layers = source.architecture.n_layers
+        layers_by_component = {name: standard_layers(name, n_layers) for name in parse_names(options.component)}
+        points = wanted_points(layers_by_component, options.layers)
+        clean = make_inputs(prompts, source)
+        corrupted = make_inputs(prompts.corrupted(), source)
+        inputs = _pair_inputs(clean, corrupted, patches_positions=set(layers_by_component) != {"attn"})
+        with open_session(source, prompts, inputs, points) as session:
+            return run_analysis(lambda: Patching(session, inputs, points, options), out)
 
 
 class Patching(Analysis[Point]):
-    name, title, table = "patch", "Patching", "patching"
-    settings_type, has_cluster = PatchSettings, True
+    """The analysis behind `patch`. A planned result is all the patches at one point."""
+
+    name = "patch"
+    title = "Patching"
+    table = "patching"
+    settings_type = PatchSettings
+    has_cluster = True
     settings: PatchSettings
 
-    def __init__(self, session: Session, lines: list[PairedLine], points: list[Point], settings: PatchSettings) -> None:
-        self.settings, self._session, self._lines, self._points = settings, session, lines, points
+    def __init__(
+        self, session: Session, inputs: list[PairedInput], points: list[Point], settings: PatchSettings
+    ) -> None:
+        self.settings = settings
+        self._session = session
+        self._inputs = inputs
+        self._points = points
         self._bootstrap = Bootstrap(session.prompts.groups, 0)
-        self._longest = max(lines, key=lambda line: line.n_own)
+        self._longest = max(inputs, key=lambda model_input: model_input.n_text_tokens)
 
     def wanted(self) -> list[PlannedResult[Point]]:
-        data = digest_of([digest_of_lines(self._lines)], np.concatenate([line.clean_ids for line in self._lines]))
-        wanted = []
+        """Plan a result for each point. One for `attn` has a place for each head."""
+        clean_ids = np.concatenate([model_input.clean_ids for model_input in self._inputs])
+        data_digest = digest_of([digest_of_inputs(self._inputs)], clean_ids)
+        planned = []
         for point in self._points:
-            by_head = {"heads": "each"} if point[0] == "attn" else {}
-            grounds = self._session.grounds(
-                self.name, {"method": self.settings.method, **by_head}, Asked({"data": data})
-            )
-            place = self._session.place(*point)
-            places = [{**place, "head": str(head)} for head in range(self._count(point))] if by_head else [place]
-            wanted.append(PlannedResult(places, grounds, point, library=None))
-        return wanted
+            component, layer = point
+            settings = {"method": self.settings.method}
+            place = self._session.place(component, layer)
+            places = [place]
+            if component == "attn":
+                settings["heads"] = "each"
+                places = [{**place, "head": str(head)} for head in range(self._count_patches(point))]
+            cache_key = self._session.cache_key(self.name, settings, {"data": data_digest})
+            planned.append(PlannedResult(places, cache_key, point, library=None))
+        return planned
 
     def jobs(self, missing: Sequence[PlannedResult[Point]], cluster: Cluster) -> Iterator[JobAndRecorder]:
+        """Yield one job for all the missing points, since they share the clean and the corrupted pass."""
         from actstore.causal.measures import measure_patches
 
-        sites = {wanted.subject: self._count(wanted.subject) for wanted in missing}
-        measure = partial(self._session.by_text, partial(measure_patches, sites, self.settings.method), self._lines)
-        yield Job(measure, uses_every_core=True), partial(self._record, missing)
+        patches_per_point = {result.subject: self._count_patches(result.subject) for result in missing}
+        measure_batch = partial(measure_patches, patches_per_point, self.settings.method)
+        job = Job(partial(self._session.measure_by_text, measure_batch, self._inputs), uses_every_core=True)
+        yield job, partial(self._record, missing)
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
@@ -95,52 +118,95 @@ class Patching(Analysis[Point]):
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
         return patching_listings(rows)
 
-    def _count(self, point: Point) -> int:
-        return (self._session.trial.heads or 1) if point[0] == "attn" else self._longest.n_own
+    def _count_patches(self, point: Point) -> int:
+        """Return the number of heads for `attn`, and otherwise the number of positions in the longest text."""
+        component, _ = point
+        if component == "attn":
+            return self._session.trial.heads or 1
+        return self._longest.n_text_tokens
 
-    def _record(self, missing: Sequence[PlannedResult[Point]], numbers: np.ndarray) -> Output:
-        clean, corrupted, *changes = numbers
-        gap, rows = clean - corrupted, []
-        low, high = self._bootstrap.mean_interval(gap)
+    def _record(self, missing: Sequence[PlannedResult[Point]], logit_diffs: np.ndarray) -> Output:
+        """Make a row of the table for each patch.
+
+        `logit_diffs` is `(2 + patches, texts)`: the clean values, the corrupted ones, and each patch's change.
+        """
+        clean, corrupted, *changes = logit_diffs
+        gap = clean - corrupted
+        self._check_gap(gap, clean)
+        shared_columns = {
+            "clean": clean.mean(),
+            "corrupted": corrupted.mean(),
+            "method": self.settings.method,
+            "n_texts": len(gap),
+        }
+        rows = []
+        for result in missing:
+            component, _ = result.subject
+            for index in range(self._count_patches(result.subject)):
+                if component == "attn":
+                    key = {**result.keys[index], "position": None, "token": ""}
+                else:
+                    key = {**result.keys[0], "position": index, "token": self._token_label(index)}
+                change = changes.pop(0)
+                low, high = self._bootstrap.ratio_interval(change, gap)
+                effect = {"effect": change.sum() / gap.sum(), "effect_low": low, "effect_high": high}
+                rows.append({**key, **effect, **shared_columns})
+        return Output({self.table: [pd.DataFrame(rows)]})
+
+    def _check_gap(self, gap: np.ndarray, clean: np.ndarray) -> None:
+        """Refuse a mean gap of zero, because effects are shares of it. Warn if the gap's interval includes zero."""
         if abs(gap.mean()) < 1e-6 * (1 + abs(clean.mean())):
             raise ActstoreError("The clean and corrupted texts give the same logit_diff, so no effect is defined.")
+        low, high = self._bootstrap.mean_interval(gap)
         if low <= 0 <= high:
             notify(
                 "Warning: logit_diff hardly differs between clean and corrupted texts, so the effects are mostly noise."
             )
-        shared = {"clean": clean.mean(), "corrupted": corrupted.mean(), "method": self.settings.method}
-        for wanted in missing:
-            is_head = wanted.subject[0] == "attn"
-            for site in range(self._count(wanted.subject)):
-                change, key = changes.pop(0), wanted.keys[site if is_head else 0]
-                about = {"position": None, "token": ""} if is_head else {"position": site, "token": self._token(site)}
-                low, high = self._bootstrap.ratio_interval(change, gap)
-                effect = {"effect": change.sum() / gap.sum(), "effect_low": low, "effect_high": high}
-                rows.append({**key, **about, **effect, **shared, "n_texts": len(gap)})
-        return Output({self.table: [pd.DataFrame(rows)]})
 
-    def _token(self, position: int) -> str:
-        """Of the first of the longest pairs."""
-        ids = dict.fromkeys((self._longest.clean_ids[position], self._longest.window.ids[position]))
-        return " / ".join(self._session.source.tokenizer.decode([id]).strip() for id in ids)
+    def _token_label(self, position: int) -> str:
+        """Return the token at this position of the longest pair, as `clean / corrupted` if the two differ."""
+        distinct_ids = dict.fromkeys((self._longest.clean_ids[position], self._longest.window.ids[position]))
+        return " / ".join(self._session.source.tokenizer.decode([token_id]).strip() for token_id in distinct_ids)
 
 
-def _paired(clean: Sequence[Line], corrupted: Sequence[Line], by_position: bool) -> list[PairedLine]:
-    lengths = [{line.text: line.n_own for line in reversed(lines)} for lines in (clean, corrupted)]
-    shapes = [Counter((line.text, line.answers.tobytes()) for line in lines) for lines in (clean, corrupted)]
-    uneven = {text for text in lengths[0] if lengths[0][text] != lengths[1][text]} | {
-        text for text, _ in shapes[0] - shapes[1]
-    }
-    if uneven:
-        named = "; ".join(f"text {n} has {lengths[0][n]} and {lengths[1][n]}" for n in sorted(uneven)[:_MOST_NAMED])
+def _pair_inputs(
+    clean: Sequence[ModelInput], corrupted: Sequence[ModelInput], patches_positions: bool
+) -> list[PairedInput]:
+    """Join each corrupted input with its clean one's ids. Refuse pairs whose tokens do not line up.
+
+    If positions are to be patched, also warn of pairs whose length is not the usual one.
+    """
+    clean_lengths = _lengths_by_text(clean)
+    corrupted_lengths = _lengths_by_text(corrupted)
+    misaligned = {text for text in clean_lengths if clean_lengths[text] != corrupted_lengths[text]}
+    unmatched_answers = _count_answer_targets(clean) - _count_answer_targets(corrupted)
+    misaligned |= {text for text, _ in unmatched_answers}
+    if misaligned:
+        first_few = sorted(misaligned)[:_TEXTS_NAMED]
+        named = "; ".join(f"text {text} has {clean_lengths[text]} and {corrupted_lengths[text]}" for text in first_few)
         raise ActstoreError(
-            f"The tokens of {len(uneven):,} pairs do not line up, counting texts from 0: {named}. "
+            f"The tokens of {len(misaligned):,} pairs do not line up, counting texts from 0: {named}. "
             "A clean text and its corrupted one need as many tokens, with the answer in the same place."
         )
-    usual = Counter(lengths[0].values()).most_common(1)[0][0]
-    if by_position and (others := sorted(text for text, length in lengths[0].items() if length != usual)):
+
+    usual_length, _ = Counter(clean_lengths.values()).most_common(1)[0]
+    unusual = sorted(text for text, length in clean_lengths.items() if length != usual_length)
+    if patches_positions and unusual:
         notify(
-            f"Warning: {len(others):,} pairs, such as text {others[0]}, do not have the usual {usual} tokens. "
+            f"Warning: {len(unusual):,} pairs, such as text {unusual[0]}, do not have the usual {usual_length} tokens. "
             "Positions count from the start, so one position is not the same word in all of them."
         )
-    return [PairedLine(**vars(other), clean_ids=line.window.ids) for line, other in zip(clean, corrupted, strict=True)]
+    return [
+        PairedInput(**vars(corrupted_input), clean_ids=clean_input.window.ids)
+        for clean_input, corrupted_input in zip(clean, corrupted, strict=True)
+    ]
+
+
+def _lengths_by_text(inputs: Sequence[ModelInput]) -> dict[int, int]:
+    """Return each text's number of tokens. The inputs are read backward, so that a text's first input decides."""
+    return {model_input.text: model_input.n_text_tokens for model_input in reversed(inputs)}
+
+
+def _count_answer_targets(inputs: Sequence[ModelInput]) -> Counter[tuple[int, bytes]]:
+    """Count the inputs by their text and their answers' positions and tokens."""
+    return Counter((model_input.text, model_input.answer_targets.tobytes()) for model_input in inputs)

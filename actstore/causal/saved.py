@@ -1,6 +1,8 @@
-"""Interventions along the probes or erasers that a results folder holds."""
+"""The command `actstore intervene`, which makes its edits from the probes or erasers in a results folder."""
 
 from typing import Any
+
+import pandas as pd
 
 from actstore.causal.interventions import intervene
 from actstore.causal.settings import SavedEditSettings
@@ -20,63 +22,100 @@ from actstore.store.io.files import Location
 def intervene_with_saved(
     results: Location, data: Data, model: str | None = None, corpus: str | None = None, **settings: Any
 ) -> Results:
-    """`model` is a label in the results, or where the weights are now."""
-    chosen = SavedEditSettings(**{name: settings.pop(name) for name in SavedEditSettings.names() if name in settings})
-    opened, name = open_results(results), "erasure" if chosen.edit == "erase" else "scores"
-    command = "erase" if chosen.edit == "erase" else "probe"
-    if all(entry["analysis"] != command for entry in opened.runs.values()) or not len(rows := opened.table(name)):
-        raise ActstoreError(f"{results} holds nothing to edit with. Run `actstore {command}` first.")
-    fitted = _fitted(opened, rows, chosen, model, corpus)
-    about = FitRecord.from_json(fitted[0].description)
-    weights = None if model in set(rows["model"]) else model
-    replayed = model_settings_for(about, weights, settings.pop("adapter", None)) | {"backend": None, "name": None}
-    return intervene(weights or about.origin.model, data, _edits(fitted, chosen), out=results, **replayed, **settings)
+    """Intervene with a folder's saved probes or erasers, one layer at a time, and add the results to that folder.
+
+    The model is loaded, and reads the data, as it did when their activations were extracted.
+
+    Args:
+        results: The results folder.
+        data: The prompts, as for `intervene`.
+        model: A model's label in the results, or else the place where its weights are now.
+        corpus: The name of the corpus that they were fitted on, if the folder has several.
+        **settings: The fields of `SavedEditSettings`. Any others are passed on to `intervene`.
+    """
+    edit_settings = {name: settings.pop(name) for name in SavedEditSettings.names() if name in settings}
+    choice = SavedEditSettings(**edit_settings)
+    opened = open_results(results)
+    rows = _rows_to_choose_from(opened, results, choice.edit)
+
+    is_label = model in set(rows["model"])
+    keys = _choose_layers(opened, rows, choice, model if is_label else None, corpus)
+    fitted: list[Any]
+    if choice.edit == "erase":
+        fitted = [Eraser(*load_arrays(opened.path / eraser_path(key))) for key in keys]
+    else:
+        fitted = _without_zero_probes([probe_at(opened, key) for key in keys])
+
+    record = FitRecord.from_json(fitted[0].description)
+    weights = None if is_label else model
+    model_settings = model_settings_for(record, weights, settings.pop("adapter", None))
+    model_settings = model_settings | {"backend": None, "name": None}
+    edits = _make_edits(fitted, choice)
+    return intervene(weights or record.origin.model, data, edits, out=results, **model_settings, **settings)
 
 
-def _fitted(results: Results, rows: Any, chosen: SavedEditSettings, model: str | None, corpus: str | None) -> list[Any]:
-    rows = rows if chosen.run else without_superseded(rows)
-    rows = rows[rows["corpus"] == corpus] if corpus else rows
-    equal = {name: getattr(chosen, name) for name in ("task", "component", "head", "run", "seed")}
-    equal["model"] = model if model in set(rows["model"]) else None
-    if chosen.edit != "erase":
-        equal["probe"] = chosen.probe
-        rows = _of_linear_probes(rows, chosen.probe)
+def _rows_to_choose_from(results: Results, location: Location, edit: str) -> pd.DataFrame:
+    """Return the `erasure` table for an edit that erases, and otherwise the scores. Refuse a folder that has none."""
+    command = "erase" if edit == "erase" else "probe"
+    if any(entry["analysis"] == command for entry in results.runs.values()):
+        rows = results.table("erasure" if edit == "erase" else "scores")
+        if len(rows):
+            return rows
+    raise ActstoreError(f"{location} holds nothing to edit with. Run `actstore {command}` first.")
+
+
+def _choose_layers(
+    results: Results, rows: pd.DataFrame, choice: SavedEditSettings, label: str | None, corpus: str | None
+) -> list[dict[str, Any]]:
+    """Narrow the rows to the one probe or eraser that the user chose, and return a row for each layer to edit."""
+    if not choice.run:
+        rows = without_superseded(rows)
+    if corpus:
+        rows = rows[rows["corpus"] == corpus]
+    equal = {name: getattr(choice, name) for name in ("task", "component", "head", "run", "seed")}
+    equal["model"] = label if label in set(rows["model"]) else None
+    if choice.edit != "erase":
+        equal["probe"] = choice.probe
+        rows = _keep_linear_probes(rows, choice.probe)
     rows = select_curve(rows, equal, results.runs).drop_duplicates("layer")
     if not len(rows):
         raise ActstoreError(f"{results.path} holds nothing current to edit with.")
     layers = rows["layer"].tolist()
-    wanted = (
-        layers
-        if chosen.layers is None
-        else [require_choice("layer", n, layers) for n in parse_numbers("layers", chosen.layers)]
-    )
-    keys = [row for row in rows.to_dict("records") if row["layer"] in wanted]
-    if chosen.edit == "erase":
-        return [Eraser(*load_arrays(results.path / eraser_path(key))) for key in keys]
-    probes = [probe_at(results, key) for key in keys]
-    usable = [probe for probe in probes if _has_weights(probe)] or probes
+    if choice.layers is not None:
+        layers = [require_choice("layer", layer, layers) for layer in parse_numbers("layers", choice.layers)]
+    return [row for row in rows.to_dict("records") if row["layer"] in layers]
+
+
+def _keep_linear_probes(scores: pd.DataFrame, chosen_probe: str | None) -> pd.DataFrame:
+    """Keep the rows of the probes that have a direction. Refuse if the chosen probe has none, or if no probe has.
+
+    A scikit-learn estimator is not among `PROBES`, so it never counts as linear.
+    """
+    linear = [name for name, probe in PROBES.items() if probe.is_linear]
+    is_linear = scores["probe"].isin(linear)
+    others = scores["probe"][~is_linear].unique().tolist()
+    if chosen_probe in others or (others and not is_linear.any()):
+        refused = chosen_probe or others[0]
+        raise ActstoreError(
+            f"Only a linear probe has a direction, and {refused} has none. Fit one of {', '.join(linear)}."
+        )
+    return scores[is_linear]
+
+
+def _without_zero_probes(probes: list[SavedProbe]) -> list[SavedProbe]:
+    """Leave out the probes whose weights are all zero. If that would be every one of them, keep them all."""
+    usable = [probe for probe in probes if probe.arrays["weight"].any()]
+    if not usable:
+        return probes
     if len(usable) < len(probes):
         notify("Leaving out the layers whose rows were all alike, since their probes have no direction.")
     return usable
 
 
-def _of_linear_probes(scores: Any, named: str | None) -> Any:
-    """Keep the rows of the probes that have a direction. A scikit-learn estimator is not among `PROBES`."""
-    linear = [name for name, probe in PROBES.items() if probe.is_linear]
-    rows = scores[scores["probe"].isin(linear)]
-    others = scores["probe"][~scores["probe"].isin(linear)].unique().tolist()
-    if named in others or (others and not len(rows)):
-        raise ActstoreError(
-            f"Only a linear probe has a direction, and {named or others[0]} has none. Fit one of {', '.join(linear)}."
-        )
-    return rows
-
-
-def _has_weights(probe: SavedProbe) -> bool:
-    return bool(probe.arrays["weight"].any())
-
-
-def _edits(fitted: list[Any], chosen: SavedEditSettings) -> list[Edit]:
-    if chosen.edit == "add":
-        return [Add(probe, strength=strength, where=chosen.where) for probe in fitted for strength in chosen.strengths]
-    return [(Erase if chosen.edit == "erase" else Remove)(of_layer, where=chosen.where) for of_layer in fitted]
+def _make_edits(fitted: list[Any], choice: SavedEditSettings) -> list[Edit]:
+    """Make an edit from each layer's probe or eraser. `add` gets one for each strength."""
+    if choice.edit == "erase":
+        return [Erase(eraser, where=choice.where) for eraser in fitted]
+    if choice.edit == "remove":
+        return [Remove(probe, where=choice.where) for probe in fitted]
+    return [Add(probe, strength=strength, where=choice.where) for probe in fitted for strength in choice.strengths]

@@ -1,10 +1,11 @@
-"""A model that is loaded and tried, with lines to run through it."""
+"""Loads and checks a model for an intervention or for patching, and runs model inputs through it in batches."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ import numpy as np
 import pandas as pd
 
 from actstore.analysis.base import CacheKey
-from actstore.causal.prompts import Line, Prompts
+from actstore.causal.prompts import ModelInput, Prompts
+from actstore.causal.settings import CausalSettings
 from actstore.models.memory.capacity import Workload
 from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.models.text.batching import Batch, Batching, cut_into_buckets
@@ -29,114 +31,182 @@ if TYPE_CHECKING:
     from actstore.models.running.engines import Engine, OnResult
     from actstore.models.sources import ModelSource
 
-# Takes a runner, a batch whose `tokens` number its lines, those lines, and the most tokens that it may run at once.
-# Returns numbers with a last axis for the lines.
-Measure = Callable[[Any, Batch, Sequence[Any], int], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Asked:
-    """What is asked of the model. A call that differs in any of it gets another run, and supersedes nothing."""
-
-    inputs: dict[str, str]  # by name, digests of what the result is computed from
-    further: dict[str, str] = field(default_factory=dict)  # digests of what it must share with the rest of its run
-    words: str = ""
+# A function that measures one batch. It takes the model's runner, the batch, the model inputs that are in the batch,
+# and the most tokens that it may run at once. `batch.tokens` gives each token's index in those inputs, or -1 for
+# padding. It returns an array whose last axis has an entry for each input.
+MeasureBatch = Callable[[Any, Batch, Sequence[Any], int], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Session:
+    """A model that is loaded and has passed its trial, with the prompts that it is to run."""
+
     source: ModelSource
     prompts: Prompts
     trial: Trial
-    engine: Engine
+    engine: Engine  # runs functions where the model is: in this process, or on workers
     batching: Batching
     compute_dtype: str
     n_workers: int
 
-    def by_text(self, measure: Measure, lines: Sequence[Line]) -> np.ndarray:
-        """Summed over each text's lines."""
-        tokens = min(self.batching.batch_tokens, -(-sum(len(line.window) for line in lines) // self.n_workers))
-        lots = [lines[lot] for lot in cut_into_buckets([len(line.window) for line in lines], 2 * tokens, 0)]
-        reports: list[tuple[list[int], np.ndarray]] = []
-        self.engine.work_through(partial(_measure_lots, measure, self.batching), lots, reports.append)
-        totals = np.zeros((len(self.prompts.cells), *reports[0][1].shape[:-1]))
-        for texts, numbers in reports:
+    def measure_by_text(self, measure: MeasureBatch, inputs: Sequence[ModelInput]) -> np.ndarray:
+        """Run `measure` on batches of the inputs, and sum its numbers over the inputs of each text.
+
+        The result has the shape of what `measure` returns, but with a last axis for the prompts' texts.
+        """
+        lengths = [len(model_input.window) for model_input in inputs]
+        tokens_per_worker = math.ceil(sum(lengths) / self.n_workers)
+        bucket_tokens = 2 * min(self.batching.batch_tokens, tokens_per_worker)
+        buckets = [inputs[bucket] for bucket in cut_into_buckets(lengths, bucket_tokens, 0)]
+
+        measured: list[tuple[list[int], np.ndarray]] = []  # for each batch, its inputs' texts and its numbers
+        self.engine.work_through(partial(_measure_buckets, measure, self.batching), buckets, measured.append)
+
+        _, first_numbers = measured[0]
+        totals = np.zeros((len(self.prompts.cells), *first_numbers.shape[:-1]))
+        for texts, numbers in measured:
             np.add.at(totals, texts, np.moveaxis(numbers, -1, 0))
         return np.moveaxis(totals, 0, -1)
 
     def place(self, component: str, layer: int | None, task: str = "") -> dict[str, Any]:
-        model = {"corpus": self.prompts.corpus.name, "model": self.source.label, "step": self.source.step}
-        return {**model, "component": component, "head": "", "task": task, "layer": layer}
-
-    def grounds(self, analysis: str, settings: dict[str, Any], asked: Asked) -> CacheKey:
-        """A checkpoint is known by its files. A loaded model is known by its weights and what it computes."""
-        source, identity, corpus = self.source, self.trial.identity, self.prompts.corpus
-        stamp, last = source.origin()["stamp"], f"resid/{source.architecture.n_layers}"
-        behaviour = {"stamp": stamp, **source.library_versions()} if stamp else {"sketch": identity.sketches[last]}
-        models = {
-            source.label: {
-                "fingerprints": list(identity.fingerprints),
-                "compute_dtype": self.compute_dtype,
-                **behaviour,
-            }
+        """Return the columns that identify the rows of this model's result at a component and layer."""
+        return {
+            "corpus": self.prompts.corpus.name,
+            "model": self.source.label,
+            "step": self.source.step,
+            "component": component,
+            "head": "",
+            "task": task,
+            "layer": layer,
         }
-        reading = {name: getattr(source.settings, name) for name in HOW_TEXT_IS_READ}
-        del reading["max_length"]  # a prompt is never cut into windows, so it changes no result
+
+    def cache_key(
+        self,
+        analysis: str,
+        settings: dict[str, Any],
+        inputs: dict[str, str],
+        shared_with_run: dict[str, str] | None = None,
+        description: str = "",
+    ) -> CacheKey:
+        """Return the cache key of a result from this model and these prompts.
+
+        A call that differs in `inputs`, in `shared_with_run` or in the model's weights asks another question. It gets
+        a run of its own, and supersedes nothing.
+
+        Args:
+            analysis: The analysis's name.
+            settings: Those of its settings that go into the run's name.
+            inputs: Digests, by name, of what the result is computed from, apart from the model.
+            shared_with_run: Digests, by name, of what all the results of its run must have in common.
+            description: A few words for the run's description, before those about the prompts.
+        """
+        source = self.source
+        corpus = self.prompts.corpus
+        text_settings = {name: getattr(source.settings, name) for name in HOW_TEXT_IS_READ}
+        del text_settings["max_length"]  # a prompt is never cut into windows, so it changes no result
         hashed = {
             "analysis": analysis,
             "corpus": {"name": corpus.name, "identity": corpus.identity},
-            "extraction": reading,
+            "extraction": text_settings,
             "settings": settings,
         }
-        words = "; ".join(filter(None, [asked.words, self.prompts.in_words]))
-        question = Question({**asked.inputs, **asked.further, f"weights {source.label}": identity.fingerprints[0]})
+        words = f"{description}; {self.prompts.description}" if description else self.prompts.description
         run_settings = RunSettings(hashed, {"asked": words, "actstore": VERSION})
-        return CacheKey(run_settings, named_inputs(models, {}) | asked.inputs, models=models, question=question)
+        weights = {f"weights {source.label}": self.trial.identity.fingerprints[0]}
+        question = Question({**inputs, **(shared_with_run or {}), **weights})
+        models = {source.label: self._model_record()}
+        return CacheKey(run_settings, named_inputs(models, {}) | inputs, models=models, question=question)
+
+    def _model_record(self) -> dict[str, Any]:
+        """Return what identifies the model in `runs.json`: its weights' fingerprints, and how it computes.
+
+        For a checkpoint, that is known from its files and the libraries' versions. A model that was passed in as an
+        object has no files, so a sketch of its last layer's activations stands for them.
+        """
+        identity = self.trial.identity
+        record = {"fingerprints": list(identity.fingerprints), "compute_dtype": self.compute_dtype}
+        stamp = self.source.origin()["stamp"]
+        if stamp:
+            return {**record, "stamp": stamp, **self.source.library_versions()}
+        return {**record, "sketch": identity.sketches[f"resid/{self.source.architecture.n_layers}"]}
+
+
+def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> ModelSource:
+    """Find a model without loading its weights, and refuse it if it has no output head."""
+    from actstore.models.sources import one_model
+
+    source = one_model(model, settings, tokenizer)
+    source.require_head()
+    return source
 
 
 @contextmanager
 def open_session(
-    source: ModelSource, prompts: Prompts, lines: Sequence[Line], points: Sequence[Point]
+    source: ModelSource, prompts: Prompts, inputs: Sequence[ModelInput], points: Sequence[Point]
 ) -> Iterator[Session]:
+    """Load the model, check its hooks at these points and at its last layer, and choose a batch size."""
     from actstore.models.opening import open_model
 
-    ids, architecture = np.concatenate([line.window.ids for line in lines]), source.architecture
-    texts = np.repeat(np.arange(len(lines)), [len(line.window) for line in lines])
-    windows = Windows(pd.DataFrame({"text": texts, "token_id": ids, "special": False}), source.max_length, True)
-    # Each layer's values are kept for a batch, and a backward pass keeps far more.
-    held_per_token = 4 * architecture.width * architecture.n_layers * (24 if source.with_gradients else 2)
+    architecture = source.architecture
+    token_ids = np.concatenate([model_input.window.ids for model_input in inputs])
+    input_numbers = np.repeat(np.arange(len(inputs)), [len(model_input.window) for model_input in inputs])
+    tokens = pd.DataFrame({"text": input_numbers, "token_id": token_ids, "special": False})
+    windows = Windows(tokens, source.max_length, True)
+    # Each layer's float32 values are kept for a whole batch, and a backward pass keeps far more.
+    vectors_per_layer = 24 if source.with_gradients else 2
+    bytes_per_token = 4 * architecture.width * architecture.n_layers * vectors_per_layer
     with open_model(source, Workload(architecture.width, int(windows.lengths.max()))) as model:
-        trial = model.run_trial(windows, np.arange(len(ids)), points=[*points, ("resid", architecture.n_layers)])
-        batching = model.batching(trial, held_per_token)
+        last_layer = ("resid", architecture.n_layers)
+        trial = model.run_trial(windows, np.arange(len(token_ids)), points=[*points, last_layer])
+        batching = model.batching(trial, bytes_per_token)
         n_workers = model.cluster.n_workers
         yield Session(source, prompts, trial, model.engine, batching, model.memory.compute_dtype, n_workers)
 
 
-def _measure_lots(
-    measure: Measure, batching: Batching, model: LoadedModel, lots: Iterable[Sequence[Line]], report: OnResult
+def _measure_buckets(
+    measure: MeasureBatch,
+    batching: Batching,
+    model: LoadedModel,
+    buckets: Iterable[Sequence[ModelInput]],
+    on_result: OnResult,
 ) -> None:
-    for lot in lots:
-        left = dict(enumerate(lot))
-        model.run_batches(partial(_steps_left, measure, batching, model, left, report), batching.batch_tokens)
+    """Measure every input of each bucket. This runs where the model is, which may be a worker."""
+    for bucket in buckets:
+        remaining = dict(enumerate(bucket))
+        make_batches = partial(_remaining_batches, measure, batching, model, remaining, on_result)
+        model.run_batches(make_batches, batching.batch_tokens)
 
 
-def _steps_left(
-    measure: Measure, batching: Batching, model: LoadedModel, left: dict[int, Line], report: OnResult, batch_tokens: int
+def _remaining_batches(
+    measure: MeasureBatch,
+    batching: Batching,
+    model: LoadedModel,
+    remaining: dict[int, ModelInput],
+    on_result: OnResult,
+    batch_tokens: int,
 ) -> Iterator[PendingBatch]:
-    """Yield a step for each batch of the lines that are `left`. A step takes its lines out once they are measured."""
+    """Lay out the `remaining` inputs in batches of up to `batch_tokens` tokens, each ready to be run.
+
+    Running one passes `(texts, numbers)` to `on_result`, and deletes its inputs from `remaining`. If the model runs
+    out of memory, this is called again with a smaller size, and so covers only the inputs that are left.
+    """
     from actstore.models.loaded import PendingBatch
 
     def run(batch: Batch) -> None:
-        numbers = np.unique(batch.tokens[batch.tokens >= 0])
-        renumbered = replace(batch, tokens=np.where(batch.tokens < 0, -1, np.searchsorted(numbers, batch.tokens)))
-        lines = [left[number] for number in numbers]
-        report(([line.text for line in lines], measure(model.runner, renumbered, lines, batch_tokens)))
-        for number in numbers:
-            del left[number]
+        # `batch.tokens` has each token's key in `remaining`. `measure` needs its index among this batch's inputs.
+        keys = np.unique(batch.tokens[batch.tokens >= 0])
+        indices = np.where(batch.tokens < 0, -1, np.searchsorted(keys, batch.tokens))
+        inputs = [remaining[key] for key in keys]
+        numbers = measure(model.runner, replace(batch, tokens=indices), inputs, batch_tokens)
+        on_result(([model_input.text for model_input in inputs], numbers))
+        for key in keys:
+            del remaining[key]
 
-    windows = [replace(line.window, tokens=np.full(len(line.window), number)) for number, line in left.items()]
+    windows = []
+    for key, model_input in remaining.items():
+        windows.append(replace(model_input.window, tokens=np.full(len(model_input.window), key)))
     for batch in replace(batching, batch_tokens=batch_tokens).batches(windows):
-        n_copies = batch_tokens // batch.ids.size  # a measure may fill the batch size with copies of a small batch
+        n_copies = batch_tokens // batch.ids.size  # `measure` may fill the batch size with copies of a small batch
         if n_copies > 1:
             yield PendingBatch(partial(run, batch), n_copies * batch.ids.size, can_shrink=True)
         else:

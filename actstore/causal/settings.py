@@ -11,12 +11,14 @@ from actstore.points import COMPONENTS
 from actstore.settings import Settings, setting
 
 MAX_CONTROLS = 1000
-NOT_FLAGS = ("backend", "final_norm", "max_length", "delete_downloads")
+NOT_FLAGS = ("backend", "final_norm", "max_length", "delete_downloads")  # settings that `actstore patch` leaves out
 
 
 @dataclass(frozen=True, kw_only=True)
 class CausalSettings(FileSettings, ModelSettings):
-    limit: int | None = setting(None, "Use only this many texts: the first.", "TEXTS")
+    """What both analyses take: how to read the data, and how to load and run the model."""
+
+    limit: int | None = setting(None, "Use only this many texts, from the start of the data.", "TEXTS")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,6 +28,8 @@ class CausalSettings(FileSettings, ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class InterventionSettings(CausalSettings):
+    """The settings of `intervene`."""
+
     controls: int = setting(20, "How many random directions each edit is compared with.", "N")
 
     def __post_init__(self) -> None:
@@ -36,37 +40,56 @@ class InterventionSettings(CausalSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PatchSettings(CausalSettings):
+    """The settings of `patch`."""
+
     component: Names = setting(
-        "resid", "`attn` is patched a head at a time, and any other a position at a time.", "NAME"
+        "resid", "What to patch. `attn` is patched a head at a time, and any other a position at a time.", "NAME"
     )
-    layers: Numbers | None = setting(None, "Numbers and inclusive ranges. Default: all.", "0,4-8")
-    method: str = setting("exact", "`attribution` estimates every site from one backward pass.", "exact|attribution")
+    layers: Numbers | None = setting(
+        None, "The layers to patch, as numbers and inclusive ranges. Default: all.", "0,4-8"
+    )
+    method: str = setting(
+        "exact",
+        "`exact` runs the model once for each patch. `attribution` estimates them all from one backward pass.",
+        "exact|attribution",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_choice("method", self.method, ("exact", "attribution"))
-        for name in parse_names(self.component) or [""]:
+        components = parse_names(self.component) or [""]  # so that naming none is refused too
+        for name in components:
             require_choice("component", name, COMPONENTS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SavedEditSettings(Settings):
-    """Which of a results folder's probes or erasers to make edits of."""
+    """Which of a results folder's probes or erasers to turn into edits, and what kind of edits to make."""
 
     edit: str = setting(MISSING, "Add or remove a probe's direction, or apply an eraser.", "add|remove|erase")
-    task: str | None = setting(None, "Needed where the folder has several, as are the next five.", "NAME")
+    task: str | None = setting(
+        None, "The task that was probed. Give this, or any of the next five, if the folder has several.", "NAME"
+    )
     probe: str | None = setting(None, "A linear probe of two classes.", "NAME")
     component: str | None = setting(None, "The component that was probed.", "NAME")
     head: str | None = setting(None, "The heads that were probed.", "NAME")
     run: str | None = setting(None, "A value of the results' `run` column.", "NAME")
     seed: int | None = setting(None, "The seed of the fit.", "N")
-    layers: Numbers | None = setting(None, "Numbers and inclusive ranges. Default: all that were fitted.", "0,4-8")
-    strengths: Any = setting("-4,4", "For `add`, in distances between the class means. Write --strengths=-2,2.", "A,B")
+    layers: Numbers | None = setting(
+        None, "The layers to edit, as numbers and inclusive ranges. Default: all that were fitted.", "0,4-8"
+    )
+    strengths: Any = setting(
+        "-4,4",
+        "How far `add` moves the activations, in multiples of the distance between the class means. "
+        "Write --strengths=-2,2.",
+        "A,B",
+    )
     where: str | None = setting(
         None, "Edit only the tokens that pass this filter, such as `last`. Default: all.", "EXPR"
     )
 
     def __post_init__(self) -> None:
+        """Check the kind of edit, and turn `strengths` into a list of distinct numbers."""
         require_choice("edit", self.edit, ("add", "remove", "erase"))
         given = parse_names(self.strengths) if isinstance(self.strengths, str) else listed("strengths", self.strengths)
         try:

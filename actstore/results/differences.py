@@ -1,4 +1,7 @@
-"""Paired tests between results, from their saved predictions."""
+"""Loads results' saved predictions, and runs paired tests between them.
+
+`Results.difference`, the audit and the `tied_layers` of the summary use it. The test itself is in `measures.py`.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -16,132 +19,197 @@ from actstore.results.measures import Difference, Measurement, Predictions, holm
 from actstore.results.summary import best_row, measure_of
 from actstore.results.tables import KEY
 
-Read = Callable[..., pd.DataFrame]  # as `ResultsFolder.read`
-_WHICH = ("model", "component", "head", "probe", "baseline", "test", "layer")
-_PLACE = ("string", "text", "start", "end", "start2", "end2", "label")
-_ROWS_AT_ONCE = 2_000_000
+# A function like `ResultsFolder.read`, which takes a table's name and the values to keep in some of its columns.
+ReadTable = Callable[..., pd.DataFrame]
+# The columns that tell results apart within one run, task and seed.
+_RESULT_COLUMNS = ("model", "component", "head", "probe", "baseline", "test", "layer")
+# The columns that identify an example in any run.
+_EXAMPLE_COLUMNS = ("string", "text", "start", "end", "start2", "end2", "label")
+_PREDICTIONS_PER_READ = 2_000_000
 
 
 @dataclass(frozen=True)
-class Tested:
-    """One result's test examples."""
+class ResultPredictions:
+    """One result's predictions, and the test examples that they are for."""
 
-    examples: np.ndarray  # their rows in `of_task`
-    guesses: Predictions
-    of_task: pd.DataFrame  # every example, with its `group`
-    read_texts: Callable[[], pd.DataFrame]
+    examples: np.ndarray  # the row in `task_examples` that each prediction is for
+    predictions: Predictions
+    task_examples: pd.DataFrame  # every example of the task, with the `group` that it is resampled in
+    read_texts: Callable[[], pd.DataFrame]  # reads the run's `texts` table
 
     @property
     def groups(self) -> np.ndarray:
-        return pd.factorize(self.of_task["group"].to_numpy()[self.examples])[0]
+        """Return each test example's resampling group, numbered from 0 without gaps."""
+        return pd.factorize(self.task_examples["group"].to_numpy()[self.examples])[0]
 
-    def places(self) -> pd.MultiIndex:
-        """Tell an example in any run by where it is, its label, and which of several such it is.
+    def example_keys(self) -> pd.MultiIndex:
+        """Return a key for each test example, by which the same example can be found in another run.
 
-        A text is known by its number and its string, which stay the same as its store grows.
+        A key has the example's text, character offsets and label, and a counter for examples that share all those.
+        The text is given by its number and a hash of its string, which both stay the same as its store grows.
         """
-        examples = self.of_task.iloc[self.examples]
+        examples = self.task_examples.iloc[self.examples]
         strings = examples[["corpus_identity", "text"]].merge(self.read_texts(), how="left")["string"]
-        table = examples.assign(string=pd.util.hash_pandas_object(strings, index=False).to_numpy())
-        table = table.reindex(columns=_PLACE).fillna(-1).astype({"label": str})
-        return pd.MultiIndex.from_frame(table.assign(copy=table.groupby(list(_PLACE), observed=True).cumcount()))
+        keys = examples.assign(string=pd.util.hash_pandas_object(strings, index=False).to_numpy())
+        keys = keys.reindex(columns=_EXAMPLE_COLUMNS).fillna(-1).astype({"label": str})
+        copy_numbers = keys.groupby(list(_EXAMPLE_COLUMNS), observed=True).cumcount()
+        return pd.MultiIndex.from_frame(keys.assign(copy=copy_numbers))
 
 
 class SavedPredictions:
-    def __init__(self, read: Read) -> None:
-        self._read = read
-        self._last_task: tuple[Any, pd.DataFrame] | None = None
+    """Loads predictions from a results folder, for given rows of its scores."""
 
-    def tested(self, rows: pd.DataFrame, table: str = "predictions") -> Iterator[tuple[Hashable, Tested]]:
-        """By the index of each of these rows of scores or baselines whose predictions were kept."""
-        which = [name for name in _WHICH if name in rows]
-        for (run, task, seed), of_design in rows.groupby(["run", "task", "seed"], sort=False):
+    def __init__(self, read: ReadTable) -> None:
+        self._read = read
+        # The design whose examples were read last, and those examples.
+        self._cached_examples: tuple[Any, pd.DataFrame] | None = None
+
+    def load(self, rows: pd.DataFrame, table: str = "predictions") -> Iterator[tuple[Hashable, ResultPredictions]]:
+        """Yield the index and the predictions of each row of scores. Skip rows whose predictions were not saved.
+
+        For rows of `baselines.csv`, `table` is "baseline_predictions".
+        """
+        columns = [name for name in _RESULT_COLUMNS if name in rows]
+        for (run, task, seed), design_rows in rows.groupby(["run", "task", "seed"], sort=False):
             design = {"run": [run], "task": [task], "seed": [int(seed)]}
             read_texts = cache(partial(self._read, "texts", design))
-            for _, some in of_design.groupby(of_design["n_test"].cumsum() // _ROWS_AT_ONCE):
-                only = design | {name: some[name].unique().tolist() for name in which}
-                if not len(predictions := self._read(table, only, categorical=True)):
+            # To bound the memory, the predictions of only some results are read at a time.
+            block_numbers = design_rows["n_test"].cumsum() // _PREDICTIONS_PER_READ
+            for _, block in design_rows.groupby(block_numbers):
+                only = design | {name: block[name].unique().tolist() for name in columns}
+                predictions = self._read(table, only, categorical=True)
+                if not len(predictions):
                     continue
-                places = predictions.groupby(which, observed=True).indices
-                decoder = _Decoder(self._examples(design), predictions, some.iloc[0], read_texts)
-                for index, key in zip(some.index, some[which].itertuples(index=False, name=None), strict=True):
-                    if key in places:
-                        yield index, decoder.tested(places[key])
+                rows_by_result = predictions.groupby(columns, observed=True).indices
+                encoded = _EncodedPredictions(self._examples(design), predictions, block.iloc[0], read_texts)
+                keys = block[columns].itertuples(index=False, name=None)
+                for index, key in zip(block.index, keys, strict=True):
+                    if key in rows_by_result:
+                        yield index, encoded.take(rows_by_result[key])
 
     def tied_layers(self, curves: list[pd.DataFrame]) -> list[str]:
-        """Of each curve, the layers that a paired test does not tell from the best. Empty without predictions."""
-        tested = [curve for curve in curves if len(curve) > 1]
-        rows = pd.concat(tested) if tested else pd.DataFrame(columns=[*KEY, "n_test"])
-        measured = {
-            index: measure(measure_of(rows.loc[index]), found.guesses).by_group(found.groups)
-            for index, found in self.tested(rows)
-        }
-        return [_tied(curve, measured) for curve in curves]
+        """Return, for each curve, the layers that a paired test cannot tell from its best layer, such as "4-6".
+
+        A curve is the rows of scores that differ only in their layer. It gets "" if its predictions were not saved.
+        """
+        to_test = [curve for curve in curves if len(curve) > 1]
+        rows = pd.concat(to_test) if to_test else pd.DataFrame(columns=[*KEY, "n_test"])
+        measurements = {}
+        for index, result in self.load(rows):
+            metric = measure_of(rows.loc[index])
+            measurements[index] = measure(metric, result.predictions).by_group(result.groups)
+        return [_layers_tied_with_best(curve, measurements) for curve in curves]
 
     def _examples(self, design: dict[str, list]) -> pd.DataFrame:
-        if self._last_task is None or self._last_task[0] != design:
-            examples, splits = self._read("examples", design, categorical=True), self._read("splits", design)
-            if "group" in splits and splits["group"].notna().all():
-                groups = splits["group"].to_numpy(np.int64)
-            else:  # as in format 1
-                texts = self._read("texts", design)
-                groups = pd.factorize(examples[["corpus_identity", "text"]].merge(texts, how="left")["string"])[0]
-            self._last_task = design, examples.assign(group=groups, split=splits["split"].to_numpy())
-        return self._last_task[1]
+        """Return the examples of one run, task and seed, each with its `split` and its resampling `group`."""
+        if self._cached_examples is not None and self._cached_examples[0] == design:
+            return self._cached_examples[1]
+        examples = self._read("examples", design, categorical=True)
+        splits = self._read("splits", design)
+        if "group" in splits and splits["group"].notna().all():
+            groups = splits["group"].to_numpy(np.int64)
+        else:  # format 1 recorded no groups, so each distinct text is one
+            texts = self._read("texts", design)
+            strings = examples[["corpus_identity", "text"]].merge(texts, how="left")["string"]
+            groups = pd.factorize(strings)[0]
+        examples = examples.assign(group=groups, split=splits["split"].to_numpy())
+        self._cached_examples = (design, examples)
+        return examples
 
 
-def difference(first: Tested, second: Tested, name: str, *, quietly: bool = False) -> Difference:
-    """On the examples that both have."""
-    if first.of_task is second.of_task:
-        _, ours, theirs = np.intersect1d(first.examples, second.examples, return_indices=True)
+def paired_difference(
+    first: ResultPredictions, second: ResultPredictions, metric: str, *, quietly: bool = False
+) -> Difference:
+    """Test the first result's metric minus the second's, on the test examples that both have.
+
+    Unless `quietly`, tell the user if that leaves some examples out.
+    """
+    if first.task_examples is second.task_examples:
+        _, first_rows, second_rows = np.intersect1d(first.examples, second.examples, return_indices=True)
     else:
-        theirs = second.places().get_indexer(first.places())
-        ours, theirs = np.flatnonzero(theirs >= 0), theirs[theirs >= 0]
-    if not len(ours):
+        matches = second.example_keys().get_indexer(first.example_keys())  # -1 where the second has no such example
+        first_rows = np.flatnonzero(matches >= 0)
+        second_rows = matches[matches >= 0]
+    n_shared = len(first_rows)
+    if not n_shared:
         raise ActstoreError("These results share no test example. Compare them on the same task, test set and seed.")
-    if len(ours) < (most := max(len(first.examples), len(second.examples))) and not quietly:
-        notify(f"The results are compared on the {len(ours):,} test examples that they share, of {most:,}.")
-    groups = linked(first.groups[ours], second.groups[theirs])
-    one, other = measure(name, first.guesses.take(ours)), measure(name, second.guesses.take(theirs))
-    return one.by_group(groups).less(other.by_group(groups))
+    n_examples = max(len(first.examples), len(second.examples))
+    if n_shared < n_examples and not quietly:
+        notify(f"The results are compared on the {n_shared:,} test examples that they share, of {n_examples:,}.")
+
+    # Examples that either result groups together stay together.
+    groups = linked(first.groups[first_rows], second.groups[second_rows])
+    first_score = measure(metric, first.predictions.take(first_rows)).by_group(groups)
+    second_score = measure(metric, second.predictions.take(second_rows)).by_group(groups)
+    return first_score.less(second_score)
 
 
-def _tied(curve: pd.DataFrame, measured: dict[Hashable, Measurement]) -> str:
+def _layers_tied_with_best(curve: pd.DataFrame, measurements: dict[Hashable, Measurement]) -> str:
+    """List the best layer, and those that do not differ from it significantly after Holm's correction.
+
+    `measurements` are keyed by the index of the curve's rows. Return "" if one that is needed is missing.
+    """
     best = best_row(curve)
     others = curve.drop(index=best.name)
-    if len(others) and not all(index in measured for index in curve.index):
+    if len(others) and not all(index in measurements for index in curve.index):
         return ""
-    p_values = np.array([measured[best.name].less(measured[index]).p for index in others.index])
-    return format_numbers([best["layer"], *others["layer"][~holm_rejections(p_values)]])
+    p_values = np.array([measurements[best.name].less(measurements[index]).p for index in others.index])
+    tied = others["layer"][~holm_rejections(p_values)]
+    return format_numbers([best["layer"], *tied])
 
 
-class _Decoder:
-    """From labels as they are spelt in the tables to numbers."""
+class _EncodedPredictions:
+    """Rows of a `predictions` table, with their labels turned from text into the arrays that `measure` takes."""
 
     def __init__(
-        self, examples: pd.DataFrame, predictions: pd.DataFrame, row: pd.Series, read_texts: Callable[[], pd.DataFrame]
+        self,
+        examples: pd.DataFrame,
+        predictions: pd.DataFrame,
+        scores_row: pd.Series,
+        read_texts: Callable[[], pd.DataFrame],
     ) -> None:
+        """Encode the labels. `scores_row` is any one result's scores, and shows what kind of labels the task has."""
+        self._examples = examples
         self._read_texts = read_texts
-        self._examples, self._tested = examples, predictions["example"].to_numpy()
-        self._score, self._positive = predictions["score"].to_numpy(float), None
-        labels, guessed = examples["label"].array.remove_unused_categories(), predictions["predicted"].array
-        self._folds = pd.factorize(examples["split"])[0] if row["test"] == "folds" else None
-        if pd.isna(row["accuracy"]):
-            self._truth, self._predicted = labels.categories.astype(float).to_numpy()[labels.codes], self._score
-            return
-        guessed = guessed.remove_unused_categories()
-        names = labels.categories.union(guessed.categories)
-        values = np.arange(len(names))
-        if pd.notna(row["micro_f1"]):
-            sets = [parse_set(name) or () for name in names]
-            properties = sorted({member for members in sets for member in members})
-            values = np.array([[name in members for name in properties] for members in sets])
-        elif row["positive"]:
-            self._positive = int(names.get_loc(row["positive"]))
-        self._truth, self._predicted = (values[spelt.set_categories(names).codes] for spelt in (labels, guessed))
+        self._folds = pd.factorize(examples["split"])[0] if scores_row["test"] == "folds" else None
+        self._positive: int | None = None
+        # These two, and `_predicted`, have a value for each prediction. `_truth` has one for each example.
+        self._example_numbers = predictions["example"].to_numpy()
+        self._score = predictions["score"].to_numpy(float)
 
-    def tested(self, rows: np.ndarray) -> Tested:
-        examples = self._tested[rows]
+        labels = examples["label"].array.remove_unused_categories()
+        is_regression = pd.isna(scores_row["accuracy"])
+        if is_regression:
+            self._truth = labels.categories.astype(float).to_numpy()[labels.codes]
+            self._predicted = self._score
+            return
+
+        predicted = predictions["predicted"].array.remove_unused_categories()
+        names = labels.categories.union(predicted.categories)
+        encodings = np.arange(len(names))
+        is_multilabel = pd.notna(scores_row["micro_f1"])
+        if is_multilabel:
+            encodings = _indicator_matrix(names)
+        elif scores_row["positive"]:
+            self._positive = int(names.get_loc(scores_row["positive"]))
+        self._truth = encodings[labels.set_categories(names).codes]
+        self._predicted = encodings[predicted.set_categories(names).codes]
+
+    def take(self, rows: np.ndarray) -> ResultPredictions:
+        """Return the predictions in these rows of the table, which are one result's."""
+        examples = self._example_numbers[rows]
         folds = None if self._folds is None else self._folds[examples]
-        guesses = Predictions(self._truth[examples], self._predicted[rows], self._score[rows], self._positive, folds)
-        return Tested(examples, guesses, self._examples, self._read_texts)
+        predictions = Predictions(
+            self._truth[examples], self._predicted[rows], self._score[rows], self._positive, folds
+        )
+        return ResultPredictions(examples, predictions, self._examples, self._read_texts)
+
+
+def _indicator_matrix(labels: pd.Index) -> np.ndarray:
+    """Turn labels that are sets, written as JSON lists, into `(labels, properties)` booleans."""
+    sets = [parse_set(label) or () for label in labels]
+    properties = sorted({member for members in sets for member in members})
+    rows = []
+    for members in sets:
+        rows.append([name in members for name in properties])
+    return np.array(rows)

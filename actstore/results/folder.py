@@ -1,4 +1,8 @@
-"""Writes a results folder. Results land in `.pending/` as they finish, and are merged into the tables together."""
+"""Reads and writes the tables of a results folder, so that a crash at any moment loses no finished result.
+
+Each finished job's rows are written to a folder of their own in `.pending/`. A merge moves those folders to
+`.merging/`, adds their rows to the tables, and then deletes them.
+"""
 
 import os
 import re
@@ -22,16 +26,16 @@ from actstore.results.runs import RUNS, RunBook
 from actstore.results.summary import summarise, with_comparisons
 from actstore.results.tables import (
     APPENDED,
-    FIRST_TABLES,
     IDENTIFYING,
     KEY,
-    OF_PROBES,
+    OPTIONAL_PROBE_TABLES,
     PARQUET,
+    STANDARD_TABLES,
     SUPERSEDED,
     file_of,
-    key_of,
+    key_columns,
     read_csv,
-    typed,
+    with_standard_dtypes,
     write_csv,
 )
 from actstore.store.io.durable import PARTIAL_SUFFIX, write_durably
@@ -39,71 +43,85 @@ from actstore.store.io.files import Location
 from actstore.store.io.locks import FolderLock
 
 REPORT = "report.html"
-_OF_ALL_SCORES = (*KEY, "layer", "accuracy", "r2", "validation_score", "n_test", "extraction_where")
+_REQUIRED_SCORE_COLUMNS = (*KEY, "layer", "accuracy", "r2", "validation_score", "n_test", "extraction_where")
 
 
 class ResultsFolder:
-    """Several processes may use one at once."""
+    """A results folder on the local disk. Several processes may use one at once."""
 
     def __init__(self, location: Location | None) -> None:
-        """None is a temporary folder that lasts as long as this object."""
+        """Open a folder, which need not exist yet. None makes a temporary one that lasts as long as this object."""
         if location is None:
             location = tempfile.mkdtemp(prefix="actstore-results-")
             weakref.finalize(self, shutil.rmtree, location, ignore_errors=True)
         if "://" in os.fspath(location):
             raise ActstoreError(f"Results go to a local folder, not to {location}.")
         self.path = Path(location).expanduser()
-        self.runs, self.lock = RunBook(self.path), FolderLock(self.path, ".lock")
-        self._pending, self._merging = self.path / ".pending", self.path / ".merging"
-        # Looked for first, since another process may be starting the folder.
-        has_tables = any((self.path / name).exists() for name in ("zarr.json", REPORT, *map(file_of, FIRST_TABLES)))
+        self.runs = RunBook(self.path)
+        self.lock = FolderLock(self.path, ".lock")
+        self._pending = self.path / ".pending"
+        self._merging = self.path / ".merging"
+
+        # Look for tables before `runs.json`. Another process may be starting the folder, and it writes that file first.
+        file_names = ["zarr.json", REPORT, *map(file_of, STANDARD_TABLES)]
+        has_tables = any((self.path / name).exists() for name in file_names)
         if self.path.is_file() or (has_tables and not self.exists):
             raise ActstoreError(f"{self.path} holds files that are not actstore's results. Choose another folder.")
 
     @property
     def exists(self) -> bool:
+        """Tell whether any run has been recorded here."""
         return (self.path / RUNS).is_file()
 
     def table_names(self) -> list[str]:
-        of_runs = (entry["table"] for entry in self.runs.entries().values() if "table" in entry)
-        return list(dict.fromkeys([*FIRST_TABLES, *OF_PROBES, *of_runs]))
+        """List the tables that the folder may have: the standard ones, and the main table of each of its runs."""
+        main_tables = [entry["table"] for entry in self.runs.entries().values() if "table" in entry]
+        return list(dict.fromkeys([*STANDARD_TABLES, *OPTIONAL_PROBE_TABLES, *main_tables]))
 
     def add(self, **tables: pd.DataFrame) -> None:
-        """Keep rows of several tables: all of them or, if this is cut short, none."""
-        batch = self._pending / f"{time.time_ns()}-{uuid.uuid4().hex}"
-        partial = batch.with_suffix(PARTIAL_SUFFIX)
+        """Write rows of several tables to `.pending/`, atomically. They can be read after the next `merge`."""
+        finished = self._pending / f"{time.time_ns()}-{uuid.uuid4().hex}"
+        unfinished = finished.with_suffix(PARTIAL_SUFFIX)
         for name, table in tables.items():
-            write_durably(partial / f"{name}.parquet", [encode_parquet(table if name in PARQUET else typed(table))])
-        partial.rename(batch)
+            rows = table if name in PARQUET else with_standard_dtypes(table)
+            write_durably(unfinished / f"{name}.parquet", [encode_parquet(rows)])
+        unfinished.rename(finished)
 
     @contextmanager
     def merging_afterwards(self) -> Iterator[None]:
+        """Merge the pending rows when the block ends, even if it raises."""
         try:
             yield
         finally:
             self.merge()
 
     def merge(self) -> None:
-        """Safe to cut short and repeat: what was being merged is finished first, and in the same way."""
-        if not self._merging.exists() and not self._finished_batches():
+        """Merge all pending rows into the tables. It is safe to interrupt this and call it again."""
+        if not self._merging.exists() and not self._pending_folders():
             return
         with self.lock:
-            self._merge_batches()
-            for batch in self._finished_batches():
+            # An interrupted merge is finished first, with no new rows, so that it writes the same files again.
+            self._finish_merge()
+            for pending in self._pending_folders():
                 self._merging.mkdir(exist_ok=True)
-                batch.rename(self._merging / batch.name)
-            self._merge_batches()
+                pending.rename(self._merging / pending.name)
+            self._finish_merge()
 
     def mark_superseded(self, names: Collection[str]) -> None:
-        """Bring the marks in these tables up to date with the ledgers."""
+        """Rewrite any of these tables whose `superseded` column no longer agrees with the ledgers."""
         with self.lock:
             for name in names:
-                table = None if name in PARQUET else self.read(name)
-                if table is not None and len(table) and not table[SUPERSEDED].equals(self.runs.superseded(table)):
+                if name in PARQUET:  # only CSV files have the column
+                    continue
+                table = self.read(name)
+                if len(table) and not table[SUPERSEDED].equals(self.runs.superseded(table)):
                     self._write_csv(name, table)
 
     def read(self, name: str, only: dict[str, list] | None = None, *, categorical: bool = False) -> pd.DataFrame:
-        """A table, with only the given values in the given columns. Empty where there is no such table yet."""
+        """Read a table, or return an empty one if the folder does not have it.
+
+        `only` maps columns to the values to keep. `categorical` reads a Parquet table's text as categoricals.
+        """
         path = self.path / file_of(name)
         if not self.runs.has_table(name):
             return pd.DataFrame(columns=[*IDENTIFYING, SUPERSEDED])
@@ -113,12 +131,18 @@ class ResultsFolder:
             except (ValueError, OSError) as error:
                 raise ActstoreError(f"Cannot read {path}, which is damaged: {first_line(error)}") from error
         table = read_csv(path)
-        if name == "scores" and (lacking := [column for column in _OF_ALL_SCORES if column not in table]):
-            raise ActstoreError(f"{path} has no column {lacking[0]}. It may have been saved over by another program.")
-        return rows_with(table if SUPERSEDED in table else table.assign(**{SUPERSEDED: False}), only or {})
+        if name == "scores":
+            for column in _REQUIRED_SCORE_COLUMNS:
+                if column not in table:
+                    raise ActstoreError(
+                        f"{path} has no column {column}. It may have been saved over by another program."
+                    )
+        if SUPERSEDED not in table:  # as in format 1
+            table = table.assign(**{SUPERSEDED: False})
+        return filter_rows(table, only or {})
 
     def finished(self, table: str, each_head: bool) -> set[tuple[str, str]]:
-        """Find the runs and slots that have rows in a table."""
+        """Return every `(run, slot)` that has rows in a table. `each_head` is true for runs of `--heads each`."""
         rows = self.read(table)
         return set(zip(rows["run"], slots_of(rows, each_head), strict=True))
 
@@ -129,82 +153,104 @@ class ResultsFolder:
                 self._write_csv("scores", self.read("scores"))
 
     def summarise(self, scores: pd.DataFrame) -> pd.DataFrame:
-        return typed(summarise(scores, self._tied_layers))
+        """Return the rows of `summary.csv` for some of this folder's scores."""
+        return with_standard_dtypes(summarise(scores, self._tied_layers))
 
     def _tied_layers(self, curves: list[pd.DataFrame]) -> list[str]:
-        """A run's results never change, so what `summary.csv` says of the same layers holds, unless it is format 1."""
-        which, known = [name for name in KEY if name != "step"], {}
-        if "chosen_by" in (summary := self.read("summary")):
-            known = summary.set_index([*which, "layers"])["tied_layers"].to_dict()
-        keys = [(*curve.iloc[0][which], format_numbers(curve["layer"])) for curve in curves]
-        new = {key: curve for key, curve in zip(keys, curves, strict=True) if key not in known}
-        known |= zip(new, SavedPredictions(self.read).tied_layers(list(new.values())), strict=True)
-        return [known[key] for key in keys]
+        """Return the `tied_layers` of each curve of scores, and run paired tests only for those that are new.
 
-    def _finished_batches(self) -> list[Path]:
-        return sorted(batch for batch in self._pending.glob("*") if batch.suffix != PARTIAL_SUFFIX)
+        A run's results never change, so `summary.csv` is still right about a curve that has the same layers.
+        """
+        columns = [name for name in KEY if name != "step"]
+        summary = self.read("summary")
+        tied_layers = {}
+        if "chosen_by" in summary:  # format 1 lacks the column, and its tied layers are not reused
+            tied_layers = summary.set_index([*columns, "layers"])["tied_layers"].to_dict()
+        keys = [(*curve.iloc[0][columns], format_numbers(curve["layer"])) for curve in curves]
+        new_curves = {key: curve for key, curve in zip(keys, curves, strict=True) if key not in tied_layers}
+        computed = SavedPredictions(self.read).tied_layers(list(new_curves.values()))
+        tied_layers.update(zip(new_curves, computed, strict=True))
+        return [tied_layers[key] for key in keys]
 
-    def _merge_batches(self) -> None:
+    def _pending_folders(self) -> list[Path]:
+        """List the folders that `add` has finished writing, oldest first."""
+        return sorted(path for path in self._pending.glob("*") if path.suffix != PARTIAL_SUFFIX)
+
+    def _finish_merge(self) -> None:
+        """Add the rows in `.merging/` to their tables, and then delete that folder."""
         if not self._merging.exists():
             return
         files = sorted(self._merging.glob("*/*.parquet"))
-        # A table that says what is done comes after those that it vouches for.
-        for name in sorted({file.stem for file in files}, key=lambda name: (name not in PARQUET, name)):
-            additions, path = [file for file in files if file.stem == name], self.path / file_of(name)
-            key = key_of(name, columns_of(additions[0]))
+        # Parquet tables go first. A result counts as done once a CSV file has it, so its details must be there by then.
+        names = sorted({file.stem for file in files}, key=lambda name: (name not in PARQUET, name))
+        for name in names:
+            new_files = [file for file in files if file.stem == name]
+            path = self.path / file_of(name)
+            key = key_columns(name, columns_of(new_files[0]))
             if name in APPENDED:
-                append_parquet(path, additions[0].parent.name, additions, key, self._merging)
+                append_parquet(path, new_files[0].parent.name, new_files, key, self._merging)
             elif name in PARQUET:
-                merge_parquet([path, *additions] if path.exists() else additions, key, path)
+                sources = [path, *new_files] if path.exists() else new_files
+                merge_parquet(sources, key, path)
             else:
-                self._merge_csv(name, key, additions)
+                self._merge_csv(name, key, new_files)
+        # The folder is renamed before it is deleted, so that a half-deleted one is never merged again.
         merged = self.path / ".merged"
         shutil.rmtree(merged, ignore_errors=True)
-        shutil.rmtree(self._merging.rename(merged))
+        self._merging.rename(merged)
+        shutil.rmtree(merged)
 
-    def _merge_csv(self, name: str, key: list[str], additions: list[Path]) -> None:
-        pieces = [piece for piece in (self.read(name), *map(pd.read_parquet, additions)) if len(piece)]
-        table = typed(pd.concat([piece.assign(_age=age) for age, piece in enumerate(pieces)], ignore_index=True))
-        table = table[table["_age"] == table.groupby(key, dropna=False)["_age"].transform("max")].drop(columns="_age")
-        self._write_csv(name, in_order(table, list(self.runs.entries())))
+    def _merge_csv(self, name: str, key: list[str], new_files: list[Path]) -> None:
+        """Add the rows of Parquet files to a CSV table. For each value of `key`, keep only the latest file's rows."""
+        parts = [self.read(name), *map(pd.read_parquet, new_files)]
+        numbered = [part.assign(_part=number) for number, part in enumerate(parts) if len(part)]
+        table = with_standard_dtypes(pd.concat(numbered, ignore_index=True))
+        latest_part = table.groupby(key, dropna=False)["_part"].transform("max")
+        table = table[table["_part"] == latest_part].drop(columns="_part")
+        self._write_csv(name, sort_rows(table, list(self.runs.entries())))
 
     def _write_csv(self, name: str, table: pd.DataFrame) -> None:
+        """Write a table with an up-to-date `superseded` as its last column. For the scores, write the summary too."""
         table = table.assign(**{SUPERSEDED: self.runs.superseded(table)})
         if name == "scores":
             table = with_comparisons(table)
             write_csv(self.path / file_of("summary"), self.summarise(table))
-        write_csv(self.path / file_of(name), table[[*table.columns.drop(SUPERSEDED), SUPERSEDED]])
+        columns = [*table.columns.drop(SUPERSEDED), SUPERSEDED]
+        write_csv(self.path / file_of(name), table[columns])
 
 
 def require_no_result_at(out: Location) -> None:
-    """For a file that is about to be written."""
+    """Refuse an output file that would overwrite one of a results folder's own files."""
     path = Path(out).expanduser().resolve()
-    if (path.parent / RUNS).is_file():
-        own = REPORT, RUNS, *map(file_of, ResultsFolder(path.parent).table_names())
-        if path.name.lower() in own:
-            raise ActstoreError(f"{out} belongs to a results folder. Choose another --out.")
+    if not (path.parent / RUNS).is_file():
+        return
+    own_files = [REPORT, RUNS, *map(file_of, ResultsFolder(path.parent).table_names())]
+    if path.name.lower() in own_files:
+        raise ActstoreError(f"{out} belongs to a results folder. Choose another --out.")
 
 
-def rows_with(table: pd.DataFrame, only: dict[str, list]) -> pd.DataFrame:
+def filter_rows(table: pd.DataFrame, only: dict[str, list]) -> pd.DataFrame:
+    """Keep the rows that have one of the listed values in each column of `only`. Ignore columns that are absent."""
     for column, values in only.items():
-        table = table[table[column].isin(values)] if column in table else table
+        if column in table:
+            table = table[table[column].isin(values)]
     return table.reset_index(drop=True)
 
 
-def in_order(table: pd.DataFrame, runs: list[str]) -> pd.DataFrame:
-    """Runs in the given order, and checkpoints and heads by number."""
+def sort_rows(table: pd.DataFrame, runs: list[str]) -> pd.DataFrame:
+    """Sort a table by its identifying columns. Runs go in the given order, and checkpoints and heads by number."""
 
     def sort_key(column: pd.Series) -> pd.Series:
         if column.name == "run":
             return column.map({run: index for index, run in enumerate(runs)})
         if column.name in ("model", "other_model", "head"):
-            return column.map({name: _padded(name) for name in column.unique()})
+            return column.map({name: _pad_numbers(name) for name in column.unique()})
         return column
 
-    return table.sort_values(
-        [name for name in IDENTIFYING if name in table], key=sort_key, kind="stable", ignore_index=True
-    )
+    columns = [name for name in IDENTIFYING if name in table]
+    return table.sort_values(columns, key=sort_key, kind="stable", ignore_index=True)
 
 
-def _padded(name: str) -> str:
+def _pad_numbers(name: str) -> str:
+    """Pad the numbers in a name with zeros, so that `step2` sorts before `step10`."""
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), name)

@@ -1,4 +1,4 @@
-"""Says in a few words what a run is, so that a user can tell it from the others."""
+"""Describes a run in a few words, so that a user can tell it from the others. An `entry` is a run's in `runs.json`."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -9,67 +9,75 @@ import pandas as pd
 
 from actstore.messages import ActstoreError
 
-_NOT_SHOWN = ("save_probes", "head_predictions")
-_USUAL_EXTRACTION = {"unit": "subword", "spacing": "natural"}
+_NEVER_SHOWN = ("save_probes", "head_predictions")
+_SHOWN_WHEN_FALSE = ("intercept", "standardise")
+_DEFAULT_EXTRACTION = {"unit": "subword", "spacing": "natural"}
+# A store that is tested on is recorded with its identity in brackets, which would mean nothing to a reader.
+_STORE_IDENTITY = re.compile(r" [(][0-9a-f]{32}[)]")
 
 
 def describe_settings(settings: Mapping[str, Any]) -> str:
-    """Spell settings as their flags, such as `alpha 3, no intercept`."""
-    words = []
+    """List settings by the names of their flags, such as `alpha 3, no intercept`. Leave out those that are not set."""
+    phrases = []
     for name, value in settings.items():
         flag = name.replace("_", "-")
-        if value is None or name in _NOT_SHOWN or (value is False and name not in ("intercept", "standardise")):
+        if value is None or name in _NEVER_SHOWN:
             continue
-        if isinstance(value, bool):
-            words.append(flag if value else f"no {flag}")
-        else:  # without the identity of a store that is tested on
+        if value is True:
+            phrases.append(flag)
+        elif value is False:
+            if name in _SHOWN_WHEN_FALSE:
+                phrases.append(f"no {flag}")
+        else:
             shown = " and ".join(map(str, value)) if isinstance(value, list) else str(value)
-            words.append(f"{flag} {re.sub(r' [(][0-9a-f]{32}[)]', '', shown)}")
-    return ", ".join(words)
+            phrases.append(f"{flag} {_STORE_IDENTITY.sub('', shown)}")
+    return ", ".join(phrases)
 
 
 def unusual_extraction(entry: Mapping[str, Any]) -> str:
-    """Spell the settings of the extraction that a run read, where they are not the defaults."""
-    unusual = {name: value for name, value in entry["extraction"].items() if value != _USUAL_EXTRACTION.get(name)}
+    """Describe how a run's activations were extracted, or return "" if that was with the default settings."""
+    unusual = {name: value for name, value in entry["extraction"].items() if value != _DEFAULT_EXTRACTION.get(name)}
     words = describe_settings(unusual)
-    return words and f"extracted with {words}"
+    return f"extracted with {words}" if words else ""
 
 
 def description_of(entry: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    """Describe a run's entry by its analysis, its data and these of its settings."""
+    """Describe a run by its analysis, its data and the given settings."""
     subject = f"{entry['analysis']} on {entry['corpus']['name']}"
     if "corpus_state" in entry:
         subject += f" ({entry['corpus_state']['texts']:,} texts)"
-    return "; ".join(
-        filter(None, [subject, entry.get("asked"), describe_settings(settings), unusual_extraction(entry)])
-    )
+    parts = [subject, entry.get("asked"), describe_settings(settings), unusual_extraction(entry)]
+    return "; ".join(part for part in parts if part)
 
 
 def date_of(entry: Mapping[str, Any]) -> str:
-    """Give the time at which a run was begun, where it was begun. The first two releases did not record it."""
+    """Return when a run was created, in its own time zone. The first two releases did not record it, and give ""."""
     if "created" not in entry:
         return ""
     return datetime.fromisoformat(entry["created"]).strftime("%Y-%m-%d %H:%M:%S")
 
 
 def named_runs(entries: Mapping[str, Any], runs: Iterable[str]) -> list[str]:
-    """Give each of these runs with its date and description."""
+    """Return a line for each of these runs, with its name, date and description."""
     chosen = {run: entries[run] for run in runs}
     lines = []
     for run, entry in chosen.items():
-        # An earlier release's run has no description, so the settings that set it apart make one.
-        differing = {
-            name: value
-            for name, value in entry["settings"].items()
-            if any(other["settings"].get(name) != value for other in chosen.values())
-        }
-        description = entry.get("description") or description_of(entry, differing)
+        description = entry.get("description")
+        if not description:  # an earlier release's run is described by the settings that set it apart
+            differing = {}
+            for name, value in entry["settings"].items():
+                if any(other["settings"].get(name) != value for other in chosen.values()):
+                    differing[name] = value
+            description = description_of(entry, differing)
         lines.append(f"{run} ({date_of(entry) or 'undated'}): {description}")
     return lines
 
 
 def require_one(rows: pd.DataFrame, columns: Iterable[str], entries: Mapping[str, Any], message: str) -> None:
-    """Refuse rows that differ in one of these columns. `message` gets its `name`, and is followed by the choices."""
+    """Raise an error if the rows have several values in any of these columns.
+
+    The error is `message`, with the column in place of `{name}`, followed by the values that the user can choose from.
+    """
     for name in columns:
         if name in rows and rows[name].nunique() > 1:
             values = rows[name].astype(str).unique()

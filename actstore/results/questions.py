@@ -1,4 +1,8 @@
-"""Decides whether a call asks the same question as earlier ones. Only then may it supersede their results."""
+"""Decides whether a call asks the same question as earlier calls with the same settings.
+
+Only then does it share their ledger, and only then may it supersede their results. Probing a store again after it has
+grown is the same question. Probing another store, or running other prompts or edits, is a different one.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +11,7 @@ from typing import Any
 from actstore.results.ledger import Inputs, Ledger
 from actstore.store.corpus.manifest import Manifest
 
-ANALYSED = ""  # the name of the analysed store, among those that test or calibrate
+ANALYSED = ""  # the analysed store's name in `Question.stores`, which also has those of `--test` and `--calibrate`
 
 
 @dataclass(frozen=True)
@@ -15,40 +19,49 @@ class Question:
     """What a call asks, beyond its settings."""
 
     parts: dict[str, str] = field(default_factory=dict)  # by name, a digest of its prompts, its edits and the like
-    stores: dict[str, Manifest] = field(default_factory=dict)  # by name, the stores that it is asked of
+    stores: dict[str, Manifest] = field(default_factory=dict)  # by name, the stores that it reads
 
     def is_asked_in(self, ledger: Ledger, inputs: Inputs) -> bool:
-        """Tell whether the ledger is of this question, asked of these stores or of their earlier selves."""
+        """Tell whether a ledger is for this question. `inputs` are all the inputs of the call that asks it.
+
+        No part may differ from the ledger's, and each store must be the one that the ledger saw, or have grown from it.
+        """
         known = ledger.latest | (ledger.question or {})
-        if any(known.get(name, content) != content for name, content in self.parts.items()):
+        if any(name in known and known[name] != content for name, content in self.parts.items()):
             return False
-        # The second release recorded only inputs. A part that its ledger lacks may be of another probe or edit.
+        # The second release recorded only inputs. If its ledger lacks one, it may be for another probe or edit.
         if ledger.question is None and any(name in inputs and name not in known for name in self.parts):
             return False
-        return all(
-            starts_with(self.stores[name], state) for name, state in ledger.stores.items() if name in self.stores
-        )
+        for name, state in ledger.stores.items():
+            if name in self.stores and not starts_with(self.stores[name], state):
+                return False
+        return True
 
     def closeness_to(self, ledger: Ledger) -> tuple[int, int]:
-        """Rank a ledger among several that could take this question: by its stores' texts, then its shared parts."""
-        texts = sum(state["texts"] for state in ledger.stores.values())
-        return texts, len(self.parts.keys() & (ledger.question or {}).keys())
+        """Return a sort key for choosing among ledgers that are all for this question.
+
+        The closest is the one whose stores had the most texts, and then the one that shares the most parts.
+        """
+        n_texts = sum(state["texts"] for state in ledger.stores.values())
+        shared_parts = self.parts.keys() & (ledger.question or {}).keys()
+        return n_texts, len(shared_parts)
 
     def record_in(self, ledger: Ledger) -> None:
-        """Make this the ledger's question, with the stores as they are now."""
+        """Add this question's parts to the ledger's, and record the stores as they are now."""
         ledger.question = (ledger.question or {}) | self.parts
         ledger.stores |= {name: state_of(manifest) for name, manifest in self.stores.items()}
 
 
 def state_of(manifest: Manifest) -> dict[str, Any]:
-    """Identify all the texts that a store has now."""
+    """Return a store's state: a digest of all the texts that it has now, and their number."""
     return {"identity": manifest.state, "texts": int(manifest.first_texts[-1])}
 
 
 def starts_with(manifest: Manifest, state: Mapping[str, Any]) -> bool:
-    """Tell whether a store is in this state, or has grown from it."""
-    ends = manifest.first_texts.tolist()
-    if state["texts"] not in ends[1:]:
+    """Tell whether a store is in this state, or has grown from it by adding segments."""
+    texts_in_first_n_segments = manifest.first_texts.tolist()
+    if state["texts"] not in texts_in_first_n_segments[1:]:
         return False
-    first_segments = manifest.segments[: ends.index(state["texts"], 1)]
-    return bool(replace(manifest, segments=first_segments).state == state["identity"])
+    n_segments = texts_in_first_n_segments.index(state["texts"], 1)
+    earlier = replace(manifest, segments=manifest.segments[:n_segments])
+    return bool(earlier.state == state["identity"])

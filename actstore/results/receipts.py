@@ -1,4 +1,7 @@
-"""Keeps track of the results that calls return, so that a caller can later ask the ledgers whether they still hold."""
+"""Collects receipts for the results that analyses return, and later checks that those results are still current.
+
+A study uses this to skip the steps that it has already done.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +16,7 @@ _collected: ContextVar[list[Receipt] | None] = ContextVar("collected receipts", 
 
 @contextmanager
 def collecting_receipts() -> Iterator[list[Receipt]]:
-    """Gather the receipts of every analysis that is run within this block."""
+    """Yield a list that receives the receipts of every analysis that is run within this block."""
     receipts: list[Receipt] = []
     token = _collected.set(receipts)
     try:
@@ -22,28 +25,31 @@ def collecting_receipts() -> Iterator[list[Receipt]]:
         _collected.reset(token)
 
 
-def issue(receipt: Receipt) -> None:
-    """Hand a receipt to whoever is collecting them."""
+def issue_receipt(receipt: Receipt) -> None:
+    """Add a receipt to the list of the enclosing `collecting_receipts` block, if there is one."""
     receipts = _collected.get()
     if receipts is not None:
         receipts.append(receipt)
 
 
 class ReceiptChecker:
-    """Reads each table and ledger once, so it is of the folder as it was when first asked."""
+    """Checks receipts against a results folder. It reads each table and ledger once, and misses later changes."""
 
     def __init__(self, folder: ResultsFolder) -> None:
         self._finished = cache(folder.finished)
         self._ledger = cache(folder.runs.ledger)
 
     def all_current(self, receipts: Iterable[Receipt]) -> bool:
-        """Tell whether every one of these results is still whole and current."""
-        return all(self._holds(receipt, slot) for receipt in receipts for slot in receipt.keys)
+        """Tell whether every result on these receipts still has all its rows, and is not superseded."""
+        return all(self._is_current(receipt, slot) for receipt in receipts for slot in receipt.keys)
 
-    def _holds(self, receipt: Receipt, slot: str) -> bool:
+    def _is_current(self, receipt: Receipt, slot: str) -> bool:
+        """Tell whether the slot's current run has the very result that the receipt names, not superseded."""
         ledger = self._ledger(receipt.ledger)
         if ledger is None or slot not in ledger.current:
             return False
         run = ledger.current[slot]
         finished = self._finished(receipt.table, ledger.each_head)
-        return ledger.holds(run, slot, receipt.keys[slot], finished) and not ledger.is_superseded(run, slot, {})
+        if not ledger.has_result(run, slot, receipt.keys[slot], finished):
+            return False
+        return not ledger.is_superseded(run, slot, row={})

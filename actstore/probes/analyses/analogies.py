@@ -1,4 +1,8 @@
-"""Word analogies in a model's input embeddings, with whole-word tokens and with averaged subwords."""
+"""Word analogies in a model's input embeddings: how high the word d ranks among the tokens nearest to b - a + c.
+
+Each analogy is ranked twice: with a single token for each whole word, and with the mean of each word's subwords.
+`workflows/analogies.py` finds the models and runs this analysis.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,59 +23,69 @@ from actstore.results.ledger import named_inputs
 from actstore.results.runs import RunSettings
 from actstore.results.view import Results
 
-WORDS = ["a", "b", "c", "d"]
-_RANKS = {"rank_whole_words": "whole words", "rank_subwords": "averaged subwords"}
+WORDS = ["a", "b", "c", "d"]  # the columns of a table of analogies: a is to b as c is to d
+_RANK_TITLES = {"rank_whole_words": "whole words", "rank_subwords": "averaged subwords"}
+_ANALOGIES_LISTED = 50
 
 
 @dataclass(frozen=True)
 class EmbeddingModel:
-    """A model, as far as analogies need it."""
+    """What analogies need of a model, which is only its input embeddings and its tokenizer."""
 
     label: str
     step: int | None
-    identity: dict[str, str]  # equal where the embeddings and the tokenizer are
-    load: Callable[[], tuple[np.ndarray, Any]]  # both of those
+    identity: dict[str, str]  # equal for models that have the same embeddings and tokenizer
+    load: Callable[[], tuple[np.ndarray, Any]]  # returns the `(vocabulary, dim)` embeddings and the tokenizer
 
 
 class Analogies(Analysis[EmbeddingModel]):
-    name, title, table = "analogies", "Analogies", "analogies"
+    """Ranks a table of analogies in several models. A planned result is all of one model's ranks."""
+
+    name = "analogies"
+    title = "Analogies"
+    table = "analogies"
     settings_type = Placement
 
     def __init__(self, analogies: pd.DataFrame, corpus: dict[str, str], models: Sequence[EmbeddingModel]) -> None:
-        self.settings, self._analogies, self._corpus, self._models = Placement(), analogies, corpus, models
+        """Take a table with the columns `WORDS`. `corpus` has the name and identity that `runs.json` gives it."""
+        self.settings = Placement()
+        self._analogies = analogies
+        self._corpus = corpus
+        self._models = models
 
     def wanted(self) -> list[PlannedResult[EmbeddingModel]]:
+        """Plan a result for each model, to be computed in this process."""
         settings = RunSettings({"analysis": self.name, "corpus": self._corpus, "extraction": {}, "settings": {}}, {})
-        wanted = []
+        planned = []
         for model in self._models:
-            named = {model.label: {**model.identity, "step": model.step}}
-            grounds = CacheKey(settings, named_inputs(named, {}), models=named)
-            wanted.append(
-                PlannedResult(
-                    [{"model": model.label, "step": model.step}], grounds, model, library=None, runs_here=True
-                )
-            )
-        return wanted
+            models = {model.label: {**model.identity, "step": model.step}}
+            cache_key = CacheKey(settings, named_inputs(models, {}), models=models)
+            place = {"model": model.label, "step": model.step}
+            planned.append(PlannedResult([place], cache_key, model, library=None, runs_here=True))
+        return planned
 
     def jobs(self, missing: Sequence[PlannedResult[EmbeddingModel]], cluster: Cluster) -> Iterator[JobAndRecorder]:
+        """Yield a job for each model, which loads its embeddings and ranks every analogy."""
+
         def rank(model: EmbeddingModel) -> dict[str, list[float]]:
-            return _ranks(self._analogies, *model.load())
+            embeddings, tokenizer = model.load()
+            return _rank_answers(self._analogies, embeddings, tokenizer)
 
-        def record(wanted: PlannedResult[EmbeddingModel], ranks: dict[str, list[float]]) -> Output:
-            return Output({self.table: [pd.DataFrame({**wanted.keys[0], **self._analogies, **ranks})]})
+        def record(result: PlannedResult[EmbeddingModel], ranks: dict[str, list[float]]) -> Output:
+            return Output({self.table: [pd.DataFrame({**result.keys[0], **self._analogies, **ranks})]})
 
-        return (
-            (Job(partial(rank, wanted.subject), uses_every_core=True), partial(record, wanted)) for wanted in missing
-        )
+        for result in missing:
+            yield Job(partial(rank, result.subject), uses_every_core=True), partial(record, result)
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
-        table = results.table(cls.table, run=run).dropna(subset=list(_RANKS))
+        """Draw a scatter plot of each analogy's rank with subwords against its rank with whole words."""
+        table = results.table(cls.table, run=run).dropna(subset=list(_RANK_TITLES))
         styles = line_styles(table.assign(series=table["model"]))
         figure, (axes,) = panels(1, width=5, height=4)
         for model, rows in table.groupby("model", sort=False):
-            points: dict[str, Any] = styles[model] | {"linestyle": "", "markersize": 5, "alpha": 0.7}
-            axes.plot(rows["rank_whole_words"], rows["rank_subwords"], label=model, **points)
+            style: dict[str, Any] = styles[model] | {"linestyle": "", "markersize": 5, "alpha": 0.7}
+            axes.plot(rows["rank_whole_words"], rows["rank_subwords"], label=model, **style)
         axes.axline((1, 1), (10, 10), color="grey", linewidth=1)
         axes.set(xscale="log", yscale="log", xlabel="rank with whole-word tokens", ylabel="rank with averaged subwords")
         for axis in (axes.xaxis, axes.yaxis):
@@ -82,32 +96,54 @@ class Analogies(Analysis[EmbeddingModel]):
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
-        for model, of_model in rows.groupby("model", sort=False):
-            ranks = {title: of_model[name].map(lambda rank: number(rank, ",.0f")) for name, title in _RANKS.items()}
-            both = of_model.dropna(subset=list(_RANKS))
-            medians = " and ".join(f"{number(both[name].median(), 'g')} with {title}" for name, title in _RANKS.items())
-            caption = f"Median of the {len(both):,} that have both: {medians}."
-            yield Listing(f"Rank of d for b - a + c in {model}", caption, of_model[WORDS].assign(**ranks).head(50))
+        """List each model's first analogies with their two ranks, and give the median ranks in the caption."""
+        for model, model_rows in rows.groupby("model", sort=False):
+            with_both_ranks = model_rows.dropna(subset=list(_RANK_TITLES))
+            rank_cells = {}
+            medians = []
+            for column, title in _RANK_TITLES.items():
+                rank_cells[title] = model_rows[column].map(lambda rank: number(rank, ",.0f"))
+                medians.append(f"{number(with_both_ranks[column].median(), 'g')} with {title}")
+            caption = f"Median of the {len(with_both_ranks):,} that have both: {' and '.join(medians)}."
+            cells = model_rows[WORDS].assign(**rank_cells).head(_ANALOGIES_LISTED)
+            yield Listing(f"Rank of d for b - a + c in {model}", caption, cells)
 
 
-def _ranks(analogies: pd.DataFrame, embeddings: np.ndarray, tokenizer: Any) -> dict[str, list[float]]:
+def _rank_answers(analogies: pd.DataFrame, embeddings: np.ndarray, tokenizer: Any) -> dict[str, list[float]]:
+    """Rank each analogy's d among all tokens by cosine similarity to b - a + c. Return the two columns of ranks.
+
+    The best rank is 1. A rank is NaN if one of the four words cannot be encoded in that column's way.
+    """
     embeddings = embeddings[: len(tokenizer)]  # any further rows are padding
-    lengths = np.linalg.norm(embeddings, axis=1).clip(1e-20)
+    norms = np.linalg.norm(embeddings, axis=1).clip(1e-20)
 
-    def subwords(word: str) -> list[int]:
+    def encode_subwords(word: str) -> list[int]:
+        """Return the word's token ids, or none if the tokenizer does not know all of it."""
         ids = tokenizer(word, add_special_tokens=False)["input_ids"]
         return [] if tokenizer.unk_token_id in ids else ids
 
-    def whole_word(word: str) -> list[int]:
-        return next((ids for ids in map(subwords, (f" {word}", word)) if len(ids) == 1), [])
+    def encode_whole_word(word: str) -> list[int]:
+        """Return the one id of the word after a space, or else of the bare word. Return none if both are split."""
+        for spelling in (f" {word}", word):
+            ids = encode_subwords(spelling)
+            if len(ids) == 1:
+                return ids
+        return []
 
-    def rank(ids: list[list[int]]) -> float:
-        if not all(ids):
+    def rank(ids_by_word: list[list[int]]) -> float:
+        """Return the rank of d, given the ids of a, b, c and d. A word's vector is the mean of its tokens'."""
+        if not all(ids_by_word):
             return np.nan
-        a, b, c, d = (embeddings[of_word].mean(axis=0) for of_word in ids)
-        similarity = embeddings @ (b - a + c) / lengths
-        of_answer = similarity[ids[3][0]] if len(ids[3]) == 1 else d @ (b - a + c) / np.linalg.norm(d)
-        return 1 + int(np.count_nonzero(similarity > of_answer))
+        a, b, c, d = (embeddings[ids].mean(axis=0) for ids in ids_by_word)
+        query = b - a + c
+        similarities = embeddings @ query / norms
+        d_ids = ids_by_word[3]
+        # A single token's similarity is looked up, so that rounding cannot make it outrank itself.
+        d_similarity = similarities[d_ids[0]] if len(d_ids) == 1 else d @ query / np.linalg.norm(d)
+        return 1 + int(np.count_nonzero(similarities > d_similarity))
 
-    ways = {"rank_whole_words": whole_word, "rank_subwords": subwords}
-    return {name: [rank(list(map(way, words))) for words in analogies.to_numpy()] for name, way in ways.items()}
+    ranks: dict[str, list[float]] = {"rank_whole_words": [], "rank_subwords": []}
+    for words in analogies.to_numpy():
+        ranks["rank_whole_words"].append(rank([encode_whole_word(word) for word in words]))
+        ranks["rank_subwords"].append(rank([encode_subwords(word) for word in words]))
+    return ranks

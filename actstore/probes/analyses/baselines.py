@@ -1,4 +1,7 @@
-"""Baselines that see an example's text and no activations, on a probe's own splits."""
+"""Baselines that predict a task's labels from the examples' text alone, with no activations, on the probes' splits.
+
+They are not an analysis of their own: `probing.py` plans and runs them for `actstore probe --baselines`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -24,13 +27,15 @@ from actstore.probes.settings import ProbeSettings
 from actstore.results.ledger import named_inputs
 
 BASELINE_TABLES = ResultTables("baselines", ("baseline_predictions",))
-ALPHAS = (1.0, 10.0, 0.1)  # the first is for where nothing validates
-_OF_LAYERS = ["depth", "extraction_where", "outlier_rows", "outlier_test_rows", "alpha"]
-MOST_CLASSES, _MOST_FEATURES = 100, 200_000
+ALPHAS = (1.0, 10.0, 0.1)  # the ridge penalties to try; the first is used if there is no validation set
+MOST_CLASSES = 100
+_MOST_FEATURES = 200_000
+# The columns of a probe's scores that mean nothing for a baseline.
+_PROBE_ONLY_COLUMNS = ["depth", "extraction_where", "outlier_rows", "outlier_test_rows", "alpha"]
 
 
 def check_applies(name: str, data: TaskData) -> None:
-    """Quickly, before any probe is fitted."""
+    """Refuse a task that has too many classes for the named baseline. Call this before any probe is fitted."""
     if name == "ngrams" and len(data.labels.names) > MOST_CLASSES:
         raise ActstoreError(
             f"{data.task.name} has {len(data.labels.names):,} classes, and the ngrams baseline takes up to "
@@ -38,82 +43,106 @@ def check_applies(name: str, data: TaskData) -> None:
         )
 
 
-def wanted_baselines(names: Sequence[str], of_probes: Sequence[PlannedResult[Curve]]) -> list[PlannedResult[Curve]]:
-    """Plan each baseline once for every task and seed of a run. It depends on no model."""
-    firsts: dict[tuple[str, str, int], PlannedResult[Curve]] = {}
-    for probed in of_probes if names else ():
-        design = probed.subject.experiment.design
-        firsts.setdefault((probed.grounds.settings.name, design.data.task.name, design.seed), probed)
-    wanted = []
-    for (_, task, seed), probed in firsts.items():
-        splits = digest_of(probed.subject.experiment.design.split)
-        inputs = named_inputs({}, probed.grounds.tasks) | {f"splits {task} {seed}": splits}
-        grounds = replace(probed.grounds, inputs=inputs, other_inputs={})
+def plan_baselines(names: Sequence[str], probe_results: Sequence[PlannedResult[Curve]]) -> list[PlannedResult[Curve]]:
+    """Plan each named baseline once for every run, task and seed among the probes' planned results.
+
+    A baseline joins the probes' run, but depends only on the task's examples and splits, and on no model.
+    """
+    if not names:
+        return []
+    first_results: dict[tuple[str, str, int], PlannedResult[Curve]] = {}
+    for result in probe_results:
+        design = result.subject.experiment.design
+        first_results.setdefault((result.cache_key.settings.name, design.data.task.name, design.seed), result)
+
+    planned = []
+    for (_, task, seed), result in first_results.items():
+        splits_digest = digest_of(result.subject.experiment.design.split)
+        inputs = named_inputs({}, result.cache_key.tasks) | {f"splits {task} {seed}": splits_digest}
+        cache_key = replace(result.cache_key, inputs=inputs, other_inputs={})
         for name in names:
             place = {"task": task, "baseline": name, "seed": seed}
-            wanted.append(PlannedResult([place], grounds, probed.subject, None, BASELINE_TABLES, runs_here=True))
-    return wanted
+            planned.append(
+                PlannedResult([place], cache_key, result.subject, library=None, tables=BASELINE_TABLES, runs_here=True)
+            )
+    return planned
 
 
-def baseline_job(wanted: PlannedResult[Curve], settings: ProbeSettings) -> JobAndRecorder:
-    """Make the job that scores one baseline."""
-    experiment = wanted.subject.experiment.for_baselines(settings)
-    score = partial(_baseline_tables, wanted.places[0]["baseline"], experiment, settings, wanted.run)
+def baseline_job(planned: PlannedResult[Curve], settings: ProbeSettings) -> JobAndRecorder:
+    """Make the job that fits and scores one baseline. It returns tables, which only need wrapping in an `Output`."""
+    experiment = planned.subject.experiment.for_baselines(settings)
+    score = partial(_score_baseline, planned.places[0]["baseline"], experiment, settings, planned.run)
     return Job(score, uses_every_core=True), Output
 
 
-def _baseline_tables(
+def _score_baseline(
     name: str, experiment: Experiment, settings: ProbeSettings, run: str
 ) -> dict[str, list[pd.DataFrame]]:
-    design, rows, predictions = experiment.design, [], []
-    outcomes = [FitResult(0, 0, 0, dict(_BASELINES[name](experiment, fold))) for fold in range(len(experiment.rounds))]
+    """Fit the named baseline on each fold, score it on each test set, and return its rows by table."""
+    design = experiment.design
+    fits = []
+    for fold in range(len(experiment.rounds)):
+        fits.append(FitResult(layer=0, view=0, target=0, predictions=dict(_BASELINES[name](experiment, fold))))
+
+    score_rows = []
+    prediction_tables = []
     for test_name, role in experiment.rounds[0].tests.items():
         key = {"run": run, "task": design.data.task.name, "baseline": name, "seed": design.seed, "test": test_name}
         test = TestSet(experiment, role, settings)
-        rows.append(key | test.scores(outcomes))
-        predictions.append(predictions_table(key, test, outcomes))
-    return {"baseline_predictions": predictions, "baselines": [pd.DataFrame(rows).drop(columns=_OF_LAYERS)]}
+        score_rows.append(key | test.scores(fits))
+        prediction_tables.append(predictions_table(key, test, fits))
+    scores = pd.DataFrame(score_rows).drop(columns=_PROBE_ONLY_COLUMNS)
+    return {"baseline_predictions": prediction_tables, "baselines": [scores]}
 
 
-def _length(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:
-    data, fit = experiment.design.data, experiment.rounds[fold]
-    predicted, score = predict_group_majority(data, group_by_length(data, fit.positions[TRAIN]), fit.positions[TRAIN])
-    if data.labels.kind == "class":
-        predicted = np.searchsorted(fit.classes(data.labels.values), predicted)
-    return ((role, Prediction(predicted[rows], score[rows])) for role, rows in fit.positions.items())
+def _predict_from_length(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:
+    """Predict the usual label of the training examples of similar length. Yield each split's role and predictions."""
+    data = experiment.design.data
+    fold_rows = experiment.rounds[fold]
+    train = fold_rows.positions[TRAIN]
+    predicted, score = predict_group_majority(data, group_by_length(data, train), train)
+    if data.labels.kind == "class":  # a probe numbers only the classes that its training set has
+        predicted = np.searchsorted(fold_rows.classes(data.labels.values), predicted)
+    for role, examples in fold_rows.positions.items():
+        yield role, Prediction(predicted[examples], score[examples])
 
 
-def _ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:
-    """Ridge on the TF-IDF of words, pairs of words, and runs of characters."""
+def _predict_from_ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:
+    """Fit ridge regression on the TF-IDF of word and character n-grams. Yield each held-out split's predictions.
+
+    Classes are one-hot targets. The penalty is chosen on the validation set, if there is one.
+    """
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import Ridge
     from sklearn.pipeline import make_union
 
-    data, fit = experiment.design.data, experiment.rounds[fold]
-    target, strings = experiment.targets(fold, 0, False)[0], np.asarray(data.forms, object)
-    shared: dict[str, Any] = {"sublinear_tf": True, "max_features": _MOST_FEATURES}
+    positions = experiment.rounds[fold].positions
+    target = experiment.targets(fold, 0, False)[0]  # the task itself, and not its control
+    strings = np.asarray(experiment.design.data.forms, object)
+    options: dict[str, Any] = {"sublinear_tf": True, "max_features": _MOST_FEATURES}
     vectoriser = make_union(
-        TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **shared),
-        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), **shared),
+        TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **options),
+        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 4), **options),
     )
-    train = vectoriser.fit_transform(strings[fit.positions[TRAIN]])
-    held_out = {role: vectoriser.transform(strings[rows]) for role, rows in fit.positions.items() if role != TRAIN}
-    wanted = np.eye(target.n_outputs)[target.train] if target.kind == "class" else target.train.astype(np.float64)
+    x_train = vectoriser.fit_transform(strings[positions[TRAIN]])
+    y_train = np.eye(target.n_outputs)[target.train] if target.kind == "class" else target.train.astype(np.float64)
+    x_held_out = {role: vectoriser.transform(strings[rows]) for role, rows in positions.items() if role != TRAIN}
 
     def predict(model: Any, role: str) -> Prediction:
-        scores = model.predict(held_out[role]).reshape(-1, target.n_outputs)
+        scores = model.predict(x_held_out[role]).reshape(-1, target.n_outputs)
         return predict_from_scores(scores, target.kind, target.positive, cutoff=0.5)
 
-    models = [Ridge(alpha).fit(train, wanted) for alpha in (ALPHAS if VALIDATION in held_out else ALPHAS[:1])]
-    best = (
-        index_of_best([validation_score(target, predict(model, VALIDATION)) for model in models])
-        if len(models) > 1
-        else 0
-    )
-    return ((role, predict(models[best], role)) for role in held_out)
+    if VALIDATION in x_held_out:
+        models = [Ridge(alpha).fit(x_train, y_train) for alpha in ALPHAS]
+        validation_scores = [validation_score(target, predict(model, VALIDATION)) for model in models]
+        best = models[index_of_best(validation_scores)]
+    else:
+        best = Ridge(ALPHAS[0]).fit(x_train, y_train)
+    for role in x_held_out:
+        yield role, predict(best, role)
 
 
 _BASELINES: dict[str, Callable[[Experiment, int], Iterator[tuple[str, Prediction]]]] = {
-    "ngrams": _ngrams,
-    "length": _length,
+    "ngrams": _predict_from_ngrams,
+    "length": _predict_from_length,
 }

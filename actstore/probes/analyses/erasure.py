@@ -1,5 +1,10 @@
-"""Erases a concept from each layer, and asks what a linear probe and a perceptron still recover."""
+"""Erases a task's classes from each layer with LEACE, and measures what a ridge probe and an MLP can still recover.
 
+`probes/erasers.py` solves for an eraser from a layer's covariance and class sums. This module gathers those, fits the
+probes on the erased activations, and saves the erasers for `actstore intervene`.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import partial
@@ -23,6 +28,7 @@ from actstore.probes.analyses.steering import Steering
 from actstore.probes.data.sites import describe_model
 from actstore.probes.erasers import ErasedLayer, Eraser, solve_eraser
 from actstore.probes.fitting.bases.supervised import Curve, SupervisedAnalysis
+from actstore.probes.fitting.experiments.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, Work
 from actstore.probes.fitting.statistics.passes import MomentPass, PartialSums
@@ -34,19 +40,23 @@ from actstore.results.view import Results
 from actstore.settings import setting
 from actstore.store.io.files import Location
 
-# It chooses nothing, so that an eraser is fitted on all of train.
+# An eraser's splits are planned like those of `mean-diff`. That probe tunes nothing, so no training example is set
+# aside for validation, and the eraser is fitted on all of them.
 _ERASER = replace(PROBES["mean-diff"], name="erasure", shapes=("word", "span", "text"), most_classes=100)
-_CURVES = {
+_ACCURACY_TITLES = {
     "accuracy_before": "ridge before",
     "accuracy_after": "ridge after",
     "mlp_accuracy_after": "MLP after",
     "majority_accuracy": "majority",
 }
+_RECOVERY_MARGIN = 0.02  # an MLP that beats the majority class by more than this has recovered the concept
 
 
 @dataclass(frozen=True, kw_only=True)
 class ErasureSettings(ProbeSettings):
-    task: str = setting(MISSING, "A task with up to 100 classes.", "NAME")
+    """The settings of `actstore erase`. It fits no control task."""
+
+    task: str = setting(MISSING, "The task whose classes are erased. It may have up to 100.", "NAME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,7 +68,7 @@ class ErasureSettings(ProbeSettings):
 
 
 def fit_eraser(store: Store | Location, task: str, layer: int, **settings: Any) -> Eraser:
-    """The LEACE eraser of a task's classes at one layer, from the train split. Call it on `(rows, dim)` values.
+    """Fit the LEACE eraser of a task's classes at one layer, on the train split. Call it on `(rows, dim)` values.
 
     Args:
         store: A store, or its path or URL.
@@ -67,128 +77,176 @@ def fit_eraser(store: Store | Location, task: str, layer: int, **settings: Any) 
         **settings: Any field of `ProbeSettings` that chooses rows or splits, such as `model` or `where`.
     """
     analysis = Erasure(source_of(store), ErasureSettings(task=task, layers=[layer], **settings))
-    if len(wanted := analysis.wanted()) > 1:
+    planned = analysis.wanted()
+    if len(planned) > 1:
         raise ActstoreError("An eraser is of one model, component and seed. Name them.")
-    solved: list[Any] = []
+    result = planned[0]
+    solutions: list[Any] = []
     with open_cluster(analysis.settings, "cupy") as cluster:
-        work = analysis.work_for(wanted[0], cluster, cluster.n_workers)
-        statistics = _statistics(work)
-        job = Job(partial(_solve, work), statistics.shares(work.gpu, work.spread), 3 * statistics.memory)
-        run_jobs(cluster, [job], lambda _, result: solved.extend(result))
-    return Eraser(solved[0], _description(wanted[0], wanted[0].places[0]))
+        work = analysis.work_for(result, cluster, cluster.n_workers)
+        moment_pass = _moment_pass(work)
+        job = Job(partial(_solve, work), moment_pass.shares(work.gpu, work.spread), 3 * moment_pass.memory)
+        run_jobs(cluster, [job], lambda _, solution: solutions.append(solution))
+    arrays, _ = solutions[0]
+    return Eraser(arrays, _describe_eraser(result, result.places[0]))
 
 
 class Erasure(SupervisedAnalysis):
-    name, title, table = "erase", "Erasure", "erasure"
+    """The analysis behind `actstore erase`. A planned result is one layer's eraser, with the accuracies around it."""
+
+    name = "erase"
+    title = "Erasure"
+    table = "erasure"
     settings_type: ClassVar[type[ErasureSettings]] = ErasureSettings
     settings: ErasureSettings
     not_flags = (*Steering.not_flags, "heads")
 
     def wanted(self) -> list[PlannedResult[Curve]]:
+        """Plan a result for each site, seed and layer."""
         return list(self.plan_results([self.settings.task], [_ERASER], name_probe=False))
 
-    def work_for(self, wanted: PlannedResult[Curve], cluster: Cluster, spread: int) -> Work:
-        experiment, layer = wanted.subject.experiment, wanted.places[0]["layer"]
+    def work_for(self, planned: PlannedResult[Curve], cluster: Cluster, spread: int) -> Work:
+        """Gather the layer, rows and labels of one result. `spread` is how many workers may read that layer."""
+        experiment = planned.subject.experiment
+        layer = planned.places[0]["layer"]
         targets = experiment.targets(0, 0, keep_weights=False)
-        return self.work(wanted.subject, [layer], experiment.rounds[0].subsets, targets, cluster, spread)
+        return self.work(planned.subject, [layer], experiment.rounds[0].subsets, targets, cluster, spread)
 
     def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
-        for wanted in missing:
-            work, experiment = (
-                self.work_for(wanted, cluster, -(-cluster.n_workers // len(missing))),
-                wanted.subject.experiment,
-            )
-            fit, labels = experiment.rounds[0], experiment.design.data.labels.values
-            role, numbers = next(iter(fit.tests.values())), np.full(labels.max() + 1, -1)
-            numbers[fit.classes(labels)] = np.arange(len(fit.classes(labels)))
-            spare = experiment.design.folds[0].spare[fit.positions[TRAIN]]
-            measure = partial(_erase_and_probe, work, spare, role, numbers[labels[fit.positions[role]]])
-            shares = _statistics(work).shares(work.gpu, work.spread)
-            yield Job(measure, shares, uses_every_core=True), partial(self._record, wanted)
+        """Yield a job for each result, which fits the eraser and then the probes."""
+        spread = math.ceil(cluster.n_workers / len(missing))
+        for result in missing:
+            work = self.work_for(result, cluster, spread)
+            experiment = result.subject.experiment
+            fold_rows = experiment.rounds[0]
+            test_role = next(iter(fold_rows.tests.values()))
+            may_validate = experiment.design.folds[0].spare[fold_rows.positions[TRAIN]]
+            erase = partial(_erase_and_probe, work, may_validate, test_role, _class_numbers(experiment, test_role))
+            shares = _moment_pass(work).shares(work.gpu, work.spread)
+            yield Job(erase, shares, uses_every_core=True), partial(self._record, result)
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         return [eraser_path(key)]
 
     def remark_on(self, results: Results) -> None:
+        """Say so if an MLP still recovers the concept, and name the command that measures the cost to the model."""
         table = results.table(self.table)
-        if (table["mlp_accuracy_after"] > table["majority_accuracy"] + 0.02).any():
+        if (table["mlp_accuracy_after"] > table["majority_accuracy"] + _RECOVERY_MARGIN).any():
             notify("An MLP still recovers the concept: LEACE erases only what is linear.")
         notify(f"For the cost to the model: actstore intervene {results.path} --edit erase --data FILE")
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
+        """Plot the accuracies before and after erasure by layer, averaged over seeds, in a panel for each site."""
         table = results.table(cls.table, run=run)
         groups = table.groupby(series_names(table, ROW_SERIES), sort=False)
         figure, axes_list = panels(len(groups))
+        line_formats = ("o-", "s-", "^-", ":")
+        line_colours = [*colours(4)[:3], "black"]
         for axes, (series, rows) in zip(axes_list, groups, strict=False):
             label_layer_axes(axes, f"{series}: {rows['task'].iloc[0]}", "accuracy")
-            means = rows.groupby("layer")[list(_CURVES)].mean()
-            for (column, label), colour, style in zip(
-                _CURVES.items(), colours(4), ("o-", "s-", "^-", ":"), strict=True
-            ):
-                axes.plot(means[column], style, label=label, color="black" if style == ":" else colour)
+            means = rows.groupby("layer")[list(_ACCURACY_TITLES)].mean()
+            for column, line_format, colour in zip(_ACCURACY_TITLES, line_formats, line_colours, strict=True):
+                axes.plot(means[column], line_format, label=_ACCURACY_TITLES[column], color=colour)
         legend_below(figure)
         yield Plot("erasure", "What is left after erasure", "Probes fitted anew on erased rows, and tested.", figure)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
-        for series, of_site in rows.groupby(series_names(rows, (*ROW_SERIES, "seed")), sort=False):
-            cells = of_site[list(_CURVES)].map(number).rename(columns=_CURVES)
-            cells = (
-                of_site[["layer", "rank"]].join(cells).assign(change=of_site["relative_change"].map("{:.1%}".format))
-            )
-            yield Listing(f"Erasing {of_site['task'].iloc[0]} from {series}", "Test accuracy.", cells)
+        """List, for each site and seed, every layer's eraser rank, accuracies and relative change."""
+        for series, site_rows in rows.groupby(series_names(rows, (*ROW_SERIES, "seed")), sort=False):
+            accuracies = site_rows[list(_ACCURACY_TITLES)].map(number).rename(columns=_ACCURACY_TITLES)
+            changes = site_rows["relative_change"].map("{:.1%}".format)
+            cells = site_rows[["layer", "rank"]].join(accuracies).assign(change=changes)
+            yield Listing(f"Erasing {site_rows['task'].iloc[0]} from {series}", "Test accuracy.", cells)
 
-    def _record(self, wanted: PlannedResult[Curve], result: tuple[dict[str, np.ndarray], dict[str, float]]) -> Output:
-        (arrays, numbers), key = result, wanted.keys[0]
-        row = {**key, **numbers, "extraction_where": wanted.subject.site.plan.recipe.where}
-        return Output(
-            {self.table: [pd.DataFrame([row])]}, [SavedArrays(eraser_path(key), arrays, _description(wanted, key))]
-        )
+    def _record(
+        self, planned: PlannedResult[Curve], returned: tuple[dict[str, np.ndarray], dict[str, float]]
+    ) -> Output:
+        """Turn what `_erase_and_probe` returned into a row of the table and a saved eraser."""
+        arrays, numbers = returned
+        key = planned.keys[0]
+        row = {**key, **numbers, "extraction_where": planned.subject.site.plan.recipe.where}
+        eraser = SavedArrays(eraser_path(key), arrays, _describe_eraser(planned, key))
+        return Output({self.table: [pd.DataFrame([row])]}, [eraser])
 
 
-def _description(wanted: PlannedResult[Curve], key: dict[str, Any]) -> dict[str, Any]:
-    return {**key, **describe_model(wanted.subject.site, [key["layer"]])}
+def _describe_eraser(planned: PlannedResult[Curve], key: dict[str, Any]) -> dict[str, Any]:
+    """Return the JSON that goes with an eraser: its identifying columns, and the model that it was fitted on."""
+    return {**key, **describe_model(planned.subject.site, [key["layer"]])}
 
 
-def _statistics(work: Work) -> MomentPass:
+def _class_numbers(experiment: Experiment, role: str) -> np.ndarray:
+    """Return one split's labels as a probe numbers them: by their place among the training set's classes, or -1."""
+    fold_rows = experiment.rounds[0]
+    labels = experiment.design.data.labels.values
+    classes = fold_rows.classes(labels)
+    numbers = np.full(labels.max() + 1, -1)
+    numbers[classes] = np.arange(len(classes))
+    return numbers[labels[fold_rows.positions[role]]]
+
+
+def _moment_pass(work: Work) -> MomentPass:
+    """Return the pass over the training rows that gives their mean, covariance and class sums."""
     return MomentPass(work.layers[0], work.subsets[TRAIN], work.targets)
 
 
 def _solve(work: Work, *shares: PartialSums) -> tuple[dict[str, np.ndarray], float]:
+    """Return the eraser's arrays, and how far it moves a row relative to the rows' spread.
+
+    `shares` are the sums that workers have made of the training rows. If there are none, the rows are read here.
+    """
     with array_backend(work.gpu) as backend:
-        return solve_eraser(backend, _statistics(work).moments(backend, shares)[0])
+        moments, _ = _moment_pass(work).moments(backend, shares)
+        return solve_eraser(backend, moments)
 
 
 def _erase_and_probe(
-    work: Work, spare: np.ndarray, role: str, truth: np.ndarray, *shares: PartialSums
+    work: Work, may_validate: np.ndarray, test_role: str, truth: np.ndarray, *shares: PartialSums
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    arrays, change = _solve(work, *shares)
-    majority = np.bincount(work.targets[0].train).argmax()
-    work = replace(work if VALIDATION in work.subsets else _with_validation(work, spare), spread=1, n_workers=1)
+    """Fit an eraser, and test probes before and after it. Return its arrays, and its numbers for the table.
+
+    `may_validate` marks the training rows that the probes validate on if there is no validation set. `truth` is the
+    class numbers of the test set, and `shares` are as for `_solve`.
+    """
+    arrays, relative_change = _solve(work, *shares)
+    majority_class = np.bincount(work.targets[0].train).argmax()
+    if VALIDATION not in work.subsets:
+        work = _split_off_validation(work, may_validate)
+    work = replace(work, spread=1, n_workers=1)  # the probes are fitted within this job
     features = work.layers[0]
-    erased = work.at([replace(features, readers=[ErasedLayer(features.readers[0], Eraser(arrays))])])
-
-    def accuracy(probe: str, of_rows: Work) -> float:
-        if PROBES[probe].library == "torch" and work.gpu is not None and gpu_problem("torch", work.gpu):
-            of_rows = replace(of_rows, gpu=None)
-        ((outcome,),) = (job.finish() for job in jobs_of(PROBES[probe], of_rows))
-        return float(np.mean(outcome.predictions[role].predicted == truth))
-
+    erased_features = replace(features, readers=[ErasedLayer(features.readers[0], Eraser(arrays))])
+    erased = work.at([erased_features])
     return arrays, {
-        "accuracy_before": accuracy("ridge", work),
-        "accuracy_after": accuracy("ridge", erased),
-        "majority_accuracy": float(np.mean(truth == majority)),
-        "mlp_accuracy_after": accuracy("mlp", erased),
+        "accuracy_before": _test_accuracy("ridge", work, test_role, truth),
+        "accuracy_after": _test_accuracy("ridge", erased, test_role, truth),
+        "majority_accuracy": float(np.mean(truth == majority_class)),
+        "mlp_accuracy_after": _test_accuracy("mlp", erased, test_role, truth),
         "rank": len(arrays["read"]),
-        "relative_change": change,
+        "relative_change": relative_change,
         "n_test": len(truth),
     }
 
 
-def _with_validation(work: Work, spare: np.ndarray) -> Work:
-    train, target = work.subsets[TRAIN], work.targets[0]
-    subsets = {**work.subsets, TRAIN: train.take(np.flatnonzero(~spare)), VALIDATION: train.take(np.flatnonzero(spare))}
-    return replace(
-        work, subsets=subsets, targets=[replace(target, train=target.train[~spare], validation=target.train[spare])]
-    )
+def _test_accuracy(probe_name: str, work: Work, test_role: str, truth: np.ndarray) -> float:
+    """Fit a probe on one layer in this process, and return its accuracy on the test set."""
+    probe = PROBES[probe_name]
+    # The GPU was chosen for CuPy, and PyTorch may be unable to use it.
+    if probe.library == "torch" and work.gpu is not None and gpu_problem("torch", work.gpu):
+        work = replace(work, gpu=None)
+    (job,) = jobs_of(probe, work)
+    (fit,) = job.finish()
+    return float(np.mean(fit.predictions[test_role].predicted == truth))
+
+
+def _split_off_validation(work: Work, is_validation: np.ndarray) -> Work:
+    """Move the marked training rows, with their labels, into a validation set."""
+    train = work.subsets[TRAIN]
+    subsets = {
+        **work.subsets,
+        TRAIN: train.take(np.flatnonzero(~is_validation)),
+        VALIDATION: train.take(np.flatnonzero(is_validation)),
+    }
+    labels = work.targets[0].train
+    target = replace(work.targets[0], train=labels[~is_validation], validation=labels[is_validation])
+    return replace(work, subsets=subsets, targets=[target])

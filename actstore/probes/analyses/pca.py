@@ -1,4 +1,8 @@
-"""Principal components and intrinsic dimensionality, with and without massive rows."""
+"""Principal components and intrinsic dimensionality of each layer, with and without its outlier rows.
+
+ID50, ID70 and ID90 are the fewest components that explain 50%, 70% and 90% of the variance. An outlier row has over
+`OUTLIER_FACTOR` times the median norm. `probes/fitting/statistics/spectra.py` does the decomposition itself.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,24 +20,27 @@ from actstore.figures.drawing import ROW_SERIES, Plot, heatmap, lines_by_layer, 
 from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
+from actstore.probes.data.pieces import Piece
 from actstore.probes.data.sites import describe_model
 from actstore.probes.fitting.bases.by_layer import LayerAnalysis, LayerRows
 from actstore.probes.fitting.statistics.covariance import CovariancePass
 from actstore.probes.fitting.statistics.passes import estimate_centre
 from actstore.probes.fitting.statistics.spectra import PERCENTS, Decomposition, Spectrum, decompose, decompose_few_rows
+from actstore.query.reading.features import Subset
 from actstore.query.reading.outliers import OUTLIER_FACTOR
 from actstore.query.store import Store
 from actstore.results.saved import components_path
 from actstore.results.view import Results
 from actstore.store.io.files import Location
 
-_OUTLIERS_NAMED, _CURVE_POINTS = 5, 120
+_OUTLIERS_NAMED = 5
+_POINTS_PER_CURVE = 120
 
 
 def fit_pca(
     store: Store | Location, task: str | None = None, *, out: Location | None = None, **selection: Any
 ) -> Results:
-    """Centred PCA of every selected model and layer. `results.dimensionality` has ID50, ID70 and ID90.
+    """Fit a centred PCA to every selected model and layer. `results.dimensionality` has ID50, ID70 and ID90.
 
     Args:
         store: A store, or its path or URL.
@@ -45,37 +52,48 @@ def fit_pca(
 
 
 class Pca(LayerAnalysis):
-    name, title = "pca", "Dimensionality"
-    table, detail_tables = "dimensionality", ("variance",)
+    """The analysis behind `fit_pca` and `actstore pca`."""
+
+    name = "pca"
+    title = "Dimensionality"
+    table = "dimensionality"
+    detail_tables = ("variance",)
 
     def job(self, rows: LayerRows, gpu: int | None, spread: int) -> Job[Decomposition]:
-        (pieces,) = rows.population.split_among_workers(1)
-        subsets = (subset for subset, _ in (piece.load() for piece in pieces) if len(subset))
-        first = next(subsets, None)
-        if first is None or (len(first) < 2 and next(subsets, None) is None):
-            raise ActstoreError(f"PCA needs at least 2 rows, and {rows.site.plan.label} has {len(first or ())} here.")
-        sweep = CovariancePass(rows.features, estimate_centre(rows.features, first))
-        memory, shares = 2 * sweep.moment_pass(first).memory, rows.population.split_among_workers(spread)
-        if len(pieces) == 1 and len(first) < rows.features.width(first):
-            return Job(partial(decompose_few_rows, sweep, pieces[0], gpu), memory=memory // 2)
-        on_workers = [partial(sweep.on_host, gpu, share) for share in shares if len(shares) > 1]
-        return Job(partial(decompose, sweep, pieces, gpu), on_workers, memory)
+        """Make the job that decomposes one layer. Up to `spread` workers each sum the covariance of some of its rows.
 
-    def output(self, wanted: PlannedResult[LayerRows], result: Decomposition) -> Output:
-        rows = wanted.subject
-        outliers, forms = (
-            rows.population.places(result.outliers),
-            rows.population.forms(result.outliers[:_OUTLIERS_NAMED]),
-        )
-        output = super().output(
-            wanted, [_numbers(*spectra, outliers, forms, result.n_rows) for spectra in result.views]
-        )
+        If there are fewer rows than dimensions, the job decomposes the rows' smaller Gram matrix instead.
+        """
+        (pieces,) = rows.population.split_among_workers(1)
+        first_subset = _first_rows(pieces, rows.site.plan.label)
+        covariance = CovariancePass(rows.features, estimate_centre(rows.features, first_subset))
+        pass_memory = covariance.moment_pass(first_subset).memory
+        if len(pieces) == 1 and len(first_subset) < rows.features.width(first_subset):
+            return Job(partial(decompose_few_rows, covariance, pieces[0], gpu), memory=pass_memory)
+        pieces_by_worker = rows.population.split_among_workers(spread)
+        shares = []
+        if len(pieces_by_worker) > 1:
+            shares = [partial(covariance.on_host, gpu, worker_pieces) for worker_pieces in pieces_by_worker]
+        return Job(partial(decompose, covariance, pieces, gpu), shares, 2 * pass_memory)
+
+    def output(self, planned: PlannedResult[LayerRows], result: Decomposition) -> Output:
+        """Record each view's row of `dimensionality`, its curve of cumulative `variance`, and its components."""
+        rows = planned.subject
+        outliers = rows.population.places(result.outliers)
+        outlier_forms = rows.population.forms(result.outliers[:_OUTLIERS_NAMED])
+        numbers = [
+            _dimensionality_row(spectrum, without_outliers, outliers, outlier_forms, result.n_rows)
+            for spectrum, without_outliers in result.views
+        ]
+        output = super().output(planned, numbers)
         output.tables["variance"] = []
-        for key, (spectrum, without) in zip(wanted.keys, result.views, strict=True):
-            curves = {"cumulative": spectrum.cumulative, "cumulative_without_outliers": without.cumulative}
-            output.tables["variance"].append(
-                table_with_key(key, {"n_components": np.arange(len(spectrum.variance)) + 1, **curves})
-            )
+        for key, (spectrum, without_outliers) in zip(planned.keys, result.views, strict=True):
+            curves = {
+                "n_components": np.arange(len(spectrum.variance)) + 1,
+                "cumulative": spectrum.cumulative,
+                "cumulative_without_outliers": without_outliers.cumulative,
+            }
+            output.tables["variance"].append(table_with_key(key, curves))
             arrays = {
                 "mean": spectrum.mean,
                 "components": spectrum.components.astype(np.float32),
@@ -90,86 +108,126 @@ class Pca(LayerAnalysis):
         return [components_path(key)]
 
     def remark_on(self, results: Results) -> None:
+        """Tell the user of each model and component that has outlier rows."""
         table = results.dimensionality
         for (model, component), rows in table[table["outlier_rows"] > 0].groupby(["model", "component"]):
             worst = rows.loc[rows["outlier_rows"].idxmax()]
-            first = worst["outliers_first_in_text"]
-            advice = f" {first:.0%} of them open their text: extracting with --bos avoids that." if first > 0.5 else ""
-            notify(
+            message = (
                 f"{model} {component} layers {format_numbers(set(rows['layer']))}: up to {worst['outlier_rows']:,} of "
                 f"{worst['n_rows']:,} rows have over {OUTLIER_FACTOR} times the median norm "
-                f"({worst['outlier_examples']}). Figures without them are given too.{advice}"
+                f"({worst['outlier_examples']}). Figures without them are given too."
             )
+            share_first = worst["outliers_first_in_text"]
+            if share_first > 0.5:
+                message += f" {share_first:.0%} of them open their text: extracting with --bos avoids that."
+            notify(message)
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
+        """Plot whole layers' dimensionality and explained variance, and a heatmap for any results of single heads."""
         table = results.table(cls.table, run=run)
-        if len(whole := table[~is_per_head(table)]):
-            figure = lines_by_layer(whole, {f"id{percent}": f"ID{percent}" for percent in PERCENTS}, "components")
+        layer_rows = table[~is_per_head(table)]
+        head_rows = table[is_per_head(table)]
+        if len(layer_rows):
+            figure = lines_by_layer(layer_rows, {f"id{percent}": f"ID{percent}" for percent in PERCENTS}, "components")
             caption = "Components for 50%, 70% and 90% of the variance. Outliers have over ten times the median norm."
             yield Plot("dimensionality", "Intrinsic dimensionality by layer", caption, figure)
-            yield _variance_plot(main_curves(table), results.table("variance", run=run))
-        if len(heads := table[is_per_head(table)]):
-            maps = heads.assign(head=heads["head"].astype(int)).groupby(
-                series_names(heads, ("model", "task")), sort=False
-            )
-            figure, axes_list = panels(len(maps), columns=2, width=5.2, height=3.8)
-            for axes, (series, rows) in zip(axes_list, maps, strict=False):
-                heatmap(axes, rows.pivot(index="layer", columns="head", values="id90")[::-1], series, "ID90", digits=0)
-            yield Plot(
-                "head-dimensionality", "Dimensionality of each head", "Components for 90% of the variance.", figure
-            )
+            yield _plot_variance(main_curves(table), results.table("variance", run=run))
+        if len(head_rows):
+            yield _plot_heads(head_rows)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
-        for (model, component, task), of_site in rows.groupby(["model", "component", "task"], sort=False):
-            columns = {"layer": "layer", **({"head": "head"} if of_site["head"].ne("").any() else {})}
-            columns |= {"id50": "ID50", "id70": "ID70", "id90": "ID90", "outlier_rows": "outlier rows"}
-            cells = {title: of_site[name].astype(str) for name, title in columns.items()}
-            if of_site["outlier_rows"].any():
-                without = of_site[[f"id{percent}_without_outliers" for percent in PERCENTS]]
-                cells["without them"] = without.astype(str).agg(" / ".join, axis=1)
-            first = of_site.iloc[0]
+        """List the dimensionality by layer for each model, component and task, and also without any outliers."""
+        for (model, component, task), site_rows in rows.groupby(["model", "component", "task"], sort=False):
+            headings = {"layer": "layer"}
+            if site_rows["head"].ne("").any():
+                headings["head"] = "head"
+            headings |= {"id50": "ID50", "id70": "ID70", "id90": "ID90", "outlier_rows": "outlier rows"}
+            cells = {heading: site_rows[column].astype(str) for column, heading in headings.items()}
+            if site_rows["outlier_rows"].any():
+                without_outliers = site_rows[[f"id{percent}_without_outliers" for percent in PERCENTS]]
+                cells["without them"] = without_outliers.astype(str).agg(" / ".join, axis=1)
+
+            first = site_rows.iloc[0]
             caption = f"{first['n_rows']:,} rows of width {first['width']:,}"
             if first["extraction_where"]:
                 caption += f"; extracted where {first['extraction_where']}"
             title = f"Dimensionality of {model} {component}"
-            yield Listing(f"{title}, {task} examples" if task else title, caption, pd.DataFrame(cells))
+            if task:
+                title += f", {task} examples"
+            yield Listing(title, caption, pd.DataFrame(cells))
 
 
-def _numbers(
-    spectrum: Spectrum, without: Spectrum, outliers: pd.DataFrame, forms: Sequence[str], n_rows: int
+def _first_rows(pieces: Sequence[Piece], model: str) -> Subset:
+    """Return the rows of the first piece that has any. Refuse if all the pieces together have fewer than two."""
+    first = None
+    n_rows = 0
+    for piece in pieces:
+        subset, _ = piece.load()
+        n_rows += len(subset)
+        if first is None and len(subset):
+            first = subset
+        if first is not None and n_rows >= 2:
+            return first
+    raise ActstoreError(f"PCA needs at least 2 rows, and {model} has {n_rows} here.")
+
+
+def _dimensionality_row(
+    spectrum: Spectrum, without_outliers: Spectrum, outliers: pd.DataFrame, outlier_forms: Sequence[str], n_rows: int
 ) -> dict[str, Any]:
-    """`forms` are of the first few outliers."""
-    first_in_text = outliers["start"] == 0 if "start" in outliers else np.zeros(0)
+    """Return one view's numbers for `dimensionality.csv`.
+
+    `outliers` has each outlier's `text` and, unless it is a whole text, its `start`. `outlier_forms` are the strings of
+    the first few.
+    """
+    share_first_in_text = np.nan
+    if "start" in outliers and len(outliers):
+        share_first_in_text = (outliers["start"] == 0).mean()
+    examples = [f"text {text}: {form[:40]}" for text, form in zip(outliers["text"], outlier_forms, strict=False)]
     return {
         **{f"id{percent}": spectrum.dimensionality(percent) for percent in PERCENTS},
         "outlier_rows": len(outliers),
-        **{f"id{percent}_without_outliers": without.dimensionality(percent) for percent in PERCENTS},
-        "outliers_first_in_text": first_in_text.mean() if len(first_in_text) else np.nan,
-        "outlier_examples": "; ".join(
-            f"text {text}: {form[:40]}" for text, form in zip(outliers["text"], forms, strict=False)
-        ),
+        **{f"id{percent}_without_outliers": without_outliers.dimensionality(percent) for percent in PERCENTS},
+        "outliers_first_in_text": share_first_in_text,
+        "outlier_examples": "; ".join(examples),
         "n_rows": n_rows,
         "width": len(spectrum.variance),
     }
 
 
-def _variance_plot(shown: pd.DataFrame, variance: pd.DataFrame) -> Plot:
+def _plot_heads(head_rows: pd.DataFrame) -> Plot:
+    """Draw a heatmap of ID90 by layer and head, for each model and task."""
+    series_of_rows = series_names(head_rows, ("model", "task"))
+    groups = head_rows.assign(head=head_rows["head"].astype(int)).groupby(series_of_rows, sort=False)
+    figure, axes_list = panels(len(groups), columns=2, width=5.2, height=3.8)
+    for axes, (series, rows) in zip(axes_list, groups, strict=False):
+        grid = rows.pivot(index="layer", columns="head", values="id90")[::-1]
+        heatmap(axes, grid, series, "ID90", digits=0)
+    return Plot("head-dimensionality", "Dimensionality of each head", "Components for 90% of the variance.", figure)
+
+
+def _plot_variance(dimensionality: pd.DataFrame, variance: pd.DataFrame) -> Plot:
+    """Plot cumulative variance against the number of components, with a line for each layer.
+
+    There is a panel for each site and task that has rows in `dimensionality`.
+    """
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import Normalize
     from matplotlib.ticker import MaxNLocator
 
-    shown = shown.assign(series=series_names(shown, ROW_SERIES))[[*ROW_SERIES, "series"]].drop_duplicates()
-    groups = variance.merge(shown).groupby("series", sort=False)
+    named = dimensionality.assign(series=series_names(dimensionality, ROW_SERIES))
+    sites = named[[*ROW_SERIES, "series"]].drop_duplicates()
+    groups = variance.merge(sites).groupby("series", sort=False)
     figure, axes_list = panels(len(groups))
     for axes, (series, rows) in zip(axes_list, groups, strict=False):
-        scale = ScalarMappable(Normalize(rows["layer"].min(), max(rows["layer"].max(), 1)), "viridis")
-        drawn = rows[rows["n_components"].isin(np.geomspace(1, rows["n_components"].max(), _CURVE_POINTS).round())]
-        for layer, curve in drawn.groupby("layer"):
-            axes.plot(curve["n_components"], curve["cumulative"], color=scale.to_rgba(layer), linewidth=1)
+        layer_colours = ScalarMappable(Normalize(rows["layer"].min(), max(rows["layer"].max(), 1)), "viridis")
+        # The axis is logarithmic, so evenly spaced points on it are enough.
+        drawn_counts = np.geomspace(1, rows["n_components"].max(), _POINTS_PER_CURVE).round()
+        for layer, curve in rows[rows["n_components"].isin(drawn_counts)].groupby("layer"):
+            axes.plot(curve["n_components"], curve["cumulative"], color=layer_colours.to_rgba(layer), linewidth=1)
         axes.set(title=series, xscale="log", xlabel="components", ylabel="share of variance", ylim=(0, 1.02))
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.minorticks_off()
-        figure.colorbar(scale, ax=axes, label="layer", ticks=MaxNLocator(integer=True), aspect=30)
+        figure.colorbar(layer_colours, ax=axes, label="layer", ticks=MaxNLocator(integer=True), aspect=30)
     return Plot("variance", "Variance explained", "Cumulative, with all rows.", figure)

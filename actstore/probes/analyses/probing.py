@@ -1,8 +1,13 @@
-"""Fits many probes on many layers, leaving out what a results folder already has."""
+"""The analysis behind `fit_probes` and `actstore probe`, which fits many probes on many layers.
 
+A planned result is one probe for one task, seed, site and layer. A curve is those results over all the layers. This
+module plans the results and groups them into jobs. The probes themselves are in `probes/methods`.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import MISSING, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -22,7 +27,7 @@ from actstore.figures.scores import probe_figures
 from actstore.messages import ActstoreError, notify
 from actstore.models.finding.names import untrained_label
 from actstore.options import Names, parse_names
-from actstore.probes.analyses.baselines import BASELINE_TABLES, baseline_job, check_applies, wanted_baselines
+from actstore.probes.analyses.baselines import BASELINE_TABLES, baseline_job, check_applies, plan_baselines
 from actstore.probes.data.design import Design
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.bases.supervised import Curve, SupervisedAnalysis, by_curve
@@ -42,16 +47,20 @@ from actstore.results.view import Results
 from actstore.settings import setting
 from actstore.store.io.files import Location
 
-_MOST_SHARED_WEIGHTS = 50_000_000
+_MOST_SHARED_WEIGHTS = 50_000_000  # once the targets of a job have more weights than this, it takes no further ones
 _ROWS_TO_CONFIRM = 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbingSettings(ProbeSettings):
+    """`ProbeSettings`, with the tasks and the probes to fit."""
+
     tasks: Names = setting(
-        MISSING, "Tasks or columns; `actstore info` lists them.", "A,B[:regression]", repeatable=True
+        MISSING, "The tasks or columns to predict. `actstore info` lists them.", "A,B[:regression]", repeatable=True
     )
-    probes: Names = setting(("ridge",), f"Any of {', '.join(PROBES)}.", "A,B", repeatable=True, flag="--probe")
+    probes: Names = setting(
+        ("ridge",), f"The probes to fit: any of {', '.join(PROBES)}.", "A,B", repeatable=True, flag="--probe"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,7 +68,8 @@ class ProbingSettings(ProbeSettings):
             raise ActstoreError("Name at least one task and one probe, as in --tasks upos --probe ridge.")
 
     def for_workers(self) -> Self:
-        return replace(super().for_workers(), probes=("ridge",))  # a job that needs an estimator has its own
+        """Return the settings to send with every job, without any estimators. A job that needs one has its own."""
+        return replace(super().for_workers(), probes=("ridge",))
 
 
 def fit_probes(
@@ -75,127 +85,141 @@ def fit_probes(
         out: A results folder to add to. What it already has is not computed again. Default: a temporary one.
         **settings: Any field of `ProbeSettings`, such as `layers="0-6"` or `alpha=0.01`.
     """
-    probes = list(probes) if isinstance(probes, Iterator) else probes  # they are looked at twice
+    if isinstance(probes, Iterator):  # they are read twice
+        probes = list(probes)
     results = analyse_store(Probing, store, out, tasks=parse_names(tasks), probes=probes, **settings)
     for _, line, _ in audit_lines(results.audit):
         notify(line)
     return results
 
 
-class _Owner(NamedTuple):
-    """Of one of a job's targets."""
+class _CurveFold(NamedTuple):
+    """One fold of one curve, with the recorder that collects the curve's fits."""
+
+    recorder: CurveRecorder
+    fold: int
+
+
+class _Destination(NamedTuple):
+    """Where the fits of one of a job's targets are to be recorded."""
 
     recorder: CurveRecorder
     fold: int
     is_control: bool
 
 
+@dataclass
+class _TargetGroup:
+    """Targets that are fitted together, in the same passes over a layer, with a destination for each."""
+
+    targets: list[Target] = field(default_factory=list)
+    destinations: list[_Destination] = field(default_factory=list)
+
+    @property
+    def n_outputs(self) -> int:
+        return sum(target.n_outputs for target in self.targets)
+
+
 class Probing(SupervisedAnalysis):
-    name, title = "probe", "Probes"
-    table, detail_tables = "scores", ("predictions", "mixing", "checks", "sparsity")
+    """Fits probes, with their control tasks and any baselines."""
+
+    name = "probe"
+    title = "Probes"
+    table = "scores"
+    detail_tables = ("predictions", "mixing", "checks", "sparsity")
     further_tables = (BASELINE_TABLES.main,)
     shared_tables = ("splits", "examples", "texts")
     settings_type: ClassVar[type[ProbingSettings]] = ProbingSettings
     settings: ProbingSettings
 
     def wanted(self) -> list[PlannedResult[Curve]]:
+        """Plan the baselines that were asked for, and a result for each site, task, probe, seed and layer."""
         settings = self.settings
-        wanted = list(self.plan_results(parse_names(settings.tasks), probes_of(settings.probes), name_probe=True))
+        planned = list(self.plan_results(parse_names(settings.tasks), probes_of(settings.probes), name_probe=True))
         self.baselines = parse_names(settings.baselines)
-        for curve in dict.fromkeys(result.subject for result in wanted):
+        for curve in dict.fromkeys(result.subject for result in planned):
             for name in self.baselines:
                 check_applies(name, curve.experiment.design.data)
         if self.baselines:
-            self._mention_further_baselines([result.subject.site for result in wanted])
-        return [*wanted_baselines(self.baselines, wanted), *wanted]
+            self._suggest_further_baselines([result.subject.site for result in planned])
+        return [*plan_baselines(self.baselines, planned), *planned]
 
-    def prepare(self, folder: ResultsFolder, wanted: Sequence[PlannedResult[Curve]]) -> None:
-        designs: dict[tuple[str, Design], list[Experiment]] = defaultdict(list)
-        for run, experiment in dict.fromkeys((result.run, result.subject.experiment) for result in wanted):
-            designs[run, experiment.design].append(experiment)
-        tasks_recorded = set(folder.read(self.table)[["run", "task"]].itertuples(index=False, name=None))
-        lost = {(result.run, result.subject.experiment.design.data.task.name) for result in wanted if result.is_lost}
-        tasks_recorded -= lost
-        for (run, design), experiments in designs.items():
-            task, validates = design.data.task.name, _validating(experiments)
-            key: dict[str, list] = {"run": [run], "task": [task], "seed": [design.seed]}
-            marked = folder.read("splits", key, categorical=True).get("validates", pd.Series())
-            is_recorded = len(marked) > 0 and marked.notna().all() and (run, task) not in lost
-            if not is_recorded or (validates.any() and not marked.any()):
-                record_design(folder, run, design, validates, with_examples=(run, task) not in tasks_recorded)
-                tasks_recorded.add((run, task))
+    def prepare(self, folder: ResultsFolder, planned: Sequence[PlannedResult[Curve]]) -> None:
+        """Write each design's splits, and each task's examples and texts, unless their run already has them."""
+        experiments_by_design: dict[tuple[str, Design], list[Experiment]] = defaultdict(list)
+        for run, experiment in dict.fromkeys((result.run, result.subject.experiment) for result in planned):
+            experiments_by_design[run, experiment.design].append(experiment)
 
-    def _mention_further_baselines(self, sites: Sequence[Site]) -> None:
-        labels, stored = {site.plan.label for site in sites}, self.stores.probed.labels()
-        for site in sites:
-            plan, untrained = site.plan, untrained_label(site.plan.label)
-            if untrained in stored and untrained not in labels:
-                notify(f"The store has {untrained}. Add it to --model, and it serves as a baseline too.")
-            if 0 in plan.components[site.component].layers and 0 not in site.layers and plan.recipe.backend != "array":
-                notify("The store has layer 0. Add it to --layers, and it serves as a baseline too.")
+        # Both sets hold `(run, task)`. A task is lost if one of its tables was deleted, and is then written again.
+        lost = {(result.run, result.subject.experiment.design.data.task.name) for result in planned if result.is_lost}
+        with_examples = set(folder.read(self.table)[["run", "task"]].itertuples(index=False, name=None)) - lost
+
+        for (run, design), experiments in experiments_by_design.items():
+            task = design.data.task.name
+            validates = _validation_mask(experiments)
+            if (run, task) in lost or not _has_splits(folder, run, design, needs_validation=bool(validates.any())):
+                record_design(folder, run, design, validates, with_examples=(run, task) not in with_examples)
+                with_examples.add((run, task))
 
     def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
-        """Folds of curves with the same probe, site, rows and missing layers share their jobs, and so their passes."""
+        """Yield the jobs of the missing results, which the driver makes all baselines or all probes.
+
+        Folds of curves that have the same probe, site, rows and missing layers share their jobs, so that a layer is
+        read once for all of them.
+        """
         if missing[0].tables == BASELINE_TABLES:
-            yield from (baseline_job(wanted, self.settings) for wanted in missing)
+            for result in missing:
+                yield baseline_job(result, self.settings)
             return
-        sharing: dict[object, list[tuple[CurveRecorder, int]]] = {}
-        for curve, by_layer in by_curve(missing).items():
-            recorder = CurveRecorder(curve, by_layer, self.settings)
-            for fold, fit in enumerate(curve.experiment.rounds):
-                key = curve.experiment.probe.name, id(curve.site), fit.digest, tuple(by_layer)
-                sharing.setdefault(key, []).append((recorder, fold))
-        spread = -(-cluster.n_workers // sum(len(members[0][0].missing) for members in sharing.values()))
-        for members in sharing.values():
-            first, fold = members[0]
-            experiment = first.curve.experiment
-            work = self.work(first.curve, list(first.missing), experiment.rounds[fold].subsets, [], cluster, spread)
-            for targets, owners in _in_groups(members, work.layers[0].width(work.subsets[TRAIN]), work.layers[0].views):
-                for job in jobs_of(experiment.probe, replace(work, targets=targets)):
-                    if self.settings.mdl:
-                        coded = partial(with_description_length, experiment.probe, replace(work, targets=targets))
-                        job = replace(job, finish=partial(coded, job.finish))
-                    yield job, partial(_record, owners)
+
+        sharing: dict[object, list[_CurveFold]] = {}
+        for curve, results_by_layer in by_curve(missing).items():
+            recorder = CurveRecorder(curve, results_by_layer, self.settings)
+            for fold, fold_rows in enumerate(curve.experiment.rounds):
+                key = (curve.experiment.probe.name, id(curve.site), fold_rows.digest, tuple(results_by_layer))
+                sharing.setdefault(key, []).append(_CurveFold(recorder, fold))
+        n_layers_to_read = sum(len(folds[0].recorder.missing) for folds in sharing.values())
+        spread = math.ceil(cluster.n_workers / n_layers_to_read)
+        for folds in sharing.values():
+            yield from self._shared_jobs(folds, cluster, spread)
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         return [] if "baseline" in key else [probe_path(key)]
 
-    def confirms(self, folder: ResultsFolder, wanted: PlannedResult[Curve], run: str) -> bool:
-        """If its saved probe gives its stored scores on the activations that are there now, those are the same."""
-        if wanted.tables == BASELINE_TABLES:
+    def confirms(self, folder: ResultsFolder, planned: PlannedResult[Curve], run: str) -> bool:
+        """Tell whether an earlier release's result in this run is the planned one.
+
+        It is if its saved probe, run on the activations that are in the store now, gives its saved predictions.
+        """
+        if planned.tables == BASELINE_TABLES:
             return True  # it depends only on its task's examples, which the driver has compared
-        site, experiment, key = wanted.subject.site, wanted.subject.experiment, {**wanted.keys[0], "run": run}
-        path, fit = folder.path / probe_path(key), experiment.rounds[0]
-        # Neither the columns of a filter on tokens nor a calibration store were recorded, and no test row shows them.
-        has_unrecorded = experiment.design.data.samples[0].token_filter or any(
-            other.calibrates for other in self.stores.others
-        )
-        if (
-            has_unrecorded
-            or not _is_as_in_format_1(experiment)
-            or experiment.design.data.labels.kind == "set"
-            or not path.with_suffix(".json").exists()
-        ):
+        site = planned.subject.site
+        experiment = planned.subject.experiment
+        key = {**planned.keys[0], "run": run}
+        path = folder.path / probe_path(key)
+        if not self._can_be_confirmed(experiment) or not path.with_suffix(".json").exists():
             return False
+
         probe = SavedProbe(*load_arrays(path))
         layers = site.features(self.stores.matching_plans(site.plan), probe.record.layers)
-        stored = folder.read("predictions", {name: [value] for name, value in key.items() if name != "step"})
-        for name, role in fit.tests.items():
-            of_test = stored[stored["test"] == name]
-            if not np.array_equal(of_test["example"], fit.positions[role]):
+        saved = folder.read("predictions", {name: [value] for name, value in key.items() if name != "step"})
+        fold_rows = experiment.rounds[0]
+        for test_name, role in fold_rows.tests.items():
+            saved_for_test = saved[saved["test"] == test_name]
+            if not np.array_equal(saved_for_test["example"], fold_rows.positions[role]):
                 return False
-            some = np.unique(np.linspace(0, len(of_test) - 1, _ROWS_TO_CONFIRM).astype(int))
-            scores, expected = (
-                probe.predict(layers, fit.subsets[role].take(some)).score,
-                of_test["score"].to_numpy()[some],
-            )
+            sample = np.unique(np.linspace(0, len(saved_for_test) - 1, _ROWS_TO_CONFIRM).astype(int))
+            scores = probe.predict(layers, fold_rows.subsets[role].take(sample)).score
+            expected = saved_for_test["score"].to_numpy()[sample]
             if not np.allclose(scores, expected, rtol=0, atol=1e-3 * np.std(expected)):
                 return False
         return True
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot | Listing]:
-        scores, summary = results.table("scores", run=run), results.table("summary", run=run)
+        """Yield the run's summary tables and plots and, with `in_full`, its error analysis."""
+        scores = results.table("scores", run=run)
+        summary = results.table("summary", run=run)
         yield summary_listing(summary)
         yield from further_listings(results, run)
         yield from probe_figures(scores, summary)
@@ -208,45 +232,95 @@ class Probing(SupervisedAnalysis):
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
         return score_listings(rows)
 
+    def _suggest_further_baselines(self, sites: Sequence[Site]) -> None:
+        """Tell the user if the store has an untrained model or a layer 0 that this call does not probe."""
+        probed_labels = {site.plan.label for site in sites}
+        stored_labels = self.stores.probed.labels()
+        for site in sites:
+            plan = site.plan
+            untrained = untrained_label(plan.label)
+            if untrained in stored_labels and untrained not in probed_labels:
+                notify(f"The store has {untrained}. Add it to --model, and it serves as a baseline too.")
+            if 0 in plan.components[site.component].layers and 0 not in site.layers and plan.recipe.backend != "array":
+                notify("The store has layer 0. Add it to --layers, and it serves as a baseline too.")
 
-def _validating(experiments: Sequence[Experiment]) -> np.ndarray:
-    """`(examples, folds)`: the rows that any of these experiments of one design validates on."""
+    def _shared_jobs(self, folds: Sequence[_CurveFold], cluster: Cluster, spread: int) -> Iterator[JobAndRecorder]:
+        """Yield the jobs of folds that share their probe, rows and layers. `spread` is the workers for each layer."""
+        recorder, fold = folds[0]
+        experiment = recorder.curve.experiment
+        subsets = experiment.rounds[fold].subsets
+        without_targets = self.work(recorder.curve, list(recorder.missing), subsets, [], cluster, spread)
+        features = without_targets.layers[0]
+        for group in _group_targets(folds, features.width(subsets[TRAIN]), features.views):
+            work = replace(without_targets, targets=group.targets)
+            for job in jobs_of(experiment.probe, work):
+                if self.settings.mdl:
+                    job = replace(job, finish=partial(with_description_length, experiment.probe, work, job.finish))
+                yield job, partial(_record_fits, group.destinations)
+
+    def _can_be_confirmed(self, experiment: Experiment) -> bool:
+        """Tell whether matching predictions would be enough to show that a result of format 1 is this experiment's."""
+        data = experiment.design.data
+        # Neither the columns of a filter on tokens nor a calibration store were recorded, and no test row shows them.
+        if data.samples[0].token_filter or any(other.calibrates for other in self.stores.others):
+            return False
+        # Labels that are sets have no score to compare.
+        return _is_scored_as_in_format_1(experiment) and data.labels.kind != "set"
+
+
+def _validation_mask(experiments: Sequence[Experiment]) -> np.ndarray:
+    """Mark, as `(examples, folds)`, the examples that any of these experiments of one design validates on."""
     design = experiments[0].design
-    marks = np.zeros((len(design.split), len(design.folds)), bool)
+    mask = np.zeros((len(design.split), len(design.folds)), bool)
     for experiment in experiments:
-        for fold, fit in enumerate(experiment.rounds):
-            marks[fit.positions.get(VALIDATION, []), fold] = True
-    return marks
+        for fold, fold_rows in enumerate(experiment.rounds):
+            mask[fold_rows.positions.get(VALIDATION, []), fold] = True
+    return mask
 
 
-def _is_as_in_format_1(experiment: Experiment) -> bool:
-    """Which chose by accuracy or R², and resampled the copies of a text apart."""
-    design, fit = experiment.design, experiment.rounds[0]
-    tested = [fit.positions[role] for role in fit.tests.values()]
-    has_copies = any(
-        len(np.unique(design.resampled[rows])) < len(np.unique(design.data.groups[rows])) for rows in tested
-    )
-    return experiment.measure in ("accuracy", "r2") and not has_copies
+def _has_splits(folder: ResultsFolder, run: str, design: Design, needs_validation: bool) -> bool:
+    """Tell whether the `splits` table has this design, with `validates` filled in and, if needed, true somewhere."""
+    key: dict[str, list] = {"run": [run], "task": [design.data.task.name], "seed": [design.seed]}
+    validates = folder.read("splits", key, categorical=True).get("validates", pd.Series())
+    if not len(validates) or validates.isna().any():
+        return False
+    return not needs_validation or bool(validates.any())
 
 
-def _in_groups(
-    members: Sequence[tuple[CurveRecorder, int]], width: int, views: int
-) -> list[tuple[list[Target], list[_Owner]]]:
-    """Their targets, in groups whose weights fit in memory together."""
-    groups: list[tuple[list[Target], list[_Owner]]] = []
-    for recorder, fold in members:
-        if not groups or sum(target.n_outputs for target in groups[-1][0]) * width * views > _MOST_SHARED_WEIGHTS:
-            groups.append(([], []))
-        targets, owners = groups[-1]
-        further = recorder.curve.experiment.targets(fold, len(targets), recorder.keeps_weights(width))
-        targets += further
-        owners += [_Owner(recorder, fold, target.control_of is not None) for target in further]
+def _is_scored_as_in_format_1(experiment: Experiment) -> bool:
+    """Tell whether format 1 would have scored this experiment in the same way.
+
+    It always chose by accuracy or R², and its intervals resampled the copies of a text separately.
+    """
+    if experiment.measure not in ("accuracy", "r2"):
+        return False
+    design = experiment.design
+    fold_rows = experiment.rounds[0]
+    for role in fold_rows.tests.values():
+        examples = fold_rows.positions[role]
+        has_copies = len(np.unique(design.resampled[examples])) < len(np.unique(design.data.groups[examples]))
+        if has_copies:
+            return False
+    return True
+
+
+def _group_targets(folds: Sequence[_CurveFold], width: int, n_views: int) -> list[_TargetGroup]:
+    """Divide these folds' tasks and control tasks into groups whose weights fit in memory together."""
+    groups: list[_TargetGroup] = []
+    for recorder, fold in folds:
+        if not groups or groups[-1].n_outputs * width * n_views > _MOST_SHARED_WEIGHTS:
+            groups.append(_TargetGroup())
+        group = groups[-1]
+        for target in recorder.curve.experiment.targets(fold, len(group.targets), recorder.keeps_weights(width)):
+            group.targets.append(target)
+            group.destinations.append(_Destination(recorder, fold, is_control=target.control_of is not None))
     return groups
 
 
-def _record(owners: list[_Owner], outcomes: list[FitResult]) -> Output:
+def _record_fits(destinations: list[_Destination], fits: list[FitResult]) -> Output:
+    """Hand each of a job's fits to its curve's recorder, and return the rows and files that the recorders make."""
     output = Output()
-    for outcome in outcomes:
-        recorder, fold, is_control = owners[outcome.target]
-        recorder.receive(outcome, fold, is_control, output)
+    for fit in fits:
+        recorder, fold, is_control = destinations[fit.target]
+        recorder.receive(fit, fold, is_control, output)
     return output

@@ -1,4 +1,8 @@
-"""Linear centred kernel alignment (CKA) between layers and models, over the same words."""
+"""Linear centred kernel alignment (CKA) between layers, within and across models, over the same words or texts.
+
+For two layers with centred `(rows, dim)` activations X and Y, CKA is `|X'Y|² / (|X'X| |Y'Y|)`, in Frobenius norms.
+A job computes one squared norm, and a pair's CKA is recorded once all three of its norms are known.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,26 +39,32 @@ from actstore.results.view import Results
 from actstore.settings import setting
 from actstore.store.io.files import Location
 
-_MOST_SIDES_DRAWN = 8
+_MOST_SITES_DRAWN = 8
+# The columns that name a compared layer. The table has each of them again, after `other_`, for the second layer.
+_LAYER_COLUMNS = [name.removeprefix("other_") for name in OTHER_SIDE]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SimilaritySettings(RowSelection):
+    """The settings of `compare`."""
+
     sample: int | None = setting(
         None, "Use this many rows, drawn at random. Fewer are quicker, and bias CKA upward.", "N"
     )
 
 
 @dataclass(frozen=True, eq=False)
-class _Side:
+class _Layer:
+    """One layer to compare, with its rows for the examples that all the compared models have."""
+
     site: Site
-    place: dict[str, Any]
+    place: dict[str, Any]  # the columns that identify it in the table
     features: LayerFeatures
     subset: Subset
-    rows_used: str
+    rows_digest: str
 
 
-_Pair = tuple[_Side, _Side]
+_Pair = tuple[_Layer, _Layer]
 
 
 def compare(
@@ -65,7 +75,7 @@ def compare(
     out: Location | None = None,
     **selection: Any,
 ) -> Results:
-    """Linear CKA between every two selected layers, within and across models. `results.similarity` has the table.
+    """Compute linear CKA between every two selected layers, within and across models, into `results.similarity`.
 
     Args:
         store: A store, or its path or URL.
@@ -78,91 +88,95 @@ def compare(
 
 
 class Similarity(Analysis[_Pair]):
-    name, title, table = "compare", "Similarity", "similarity"
+    """The analysis behind `compare`. A planned result is one pair of layers, and has a row for each of its orders."""
+
+    name = "compare"
+    title = "Similarity"
+    table = "similarity"
     settings_type: ClassVar[type[SimilaritySettings]] = SimilaritySettings
     settings: SimilaritySettings
 
     def __init__(self, source: StoreSource, settings: SimilaritySettings) -> None:
-        self.sources, self.settings = [source], settings
+        self.sources = [source]
+        self.settings = settings
 
     def wanted(self) -> list[PlannedResult[_Pair]]:
-        (source,), (sides, examples) = self.sources, self._sides()
-        maker, wanted = CacheKeyMaker(self.name, source, self.settings), []
-        for pair in combinations_with_replacement(sides, 2):
-            pair = _in_order(*pair)
-            task = pair[0].place["task"]
+        """Plan a result for every pair of the selected layers, including each layer with itself."""
+        (source,) = self.sources
+        layers, examples_digest = self._select_layers()
+        maker = CacheKeyMaker(self.name, source, self.settings)
+        planned = []
+        for unordered in combinations_with_replacement(layers, 2):
+            first, second = sorted(unordered, key=_sort_key)
+            task = first.place["task"]
             # Rows depend on every model that is compared, so they are an input of each pair and not of each model.
-            rows_used = {
-                " ".join([*(side.site.plan.label for side in pair), task]): pair[0].rows_used + pair[1].rows_used
-            }
-            readings = [LayersRead(side.site, [(source, side.site.plan)], [side.features.layer]) for side in pair]
-            places = [_place(*ordered) for ordered in dict.fromkeys([pair, pair[::-1]])]
-            wanted.append(PlannedResult(places, maker.grounds(readings, task, examples, rows_used), pair))
-        for result in wanted:  # one run, also for models that read the text in different ways
-            result.grounds = replace(result.grounds, settings=wanted[0].grounds.settings)
-        return wanted
+            rows_name = f"{first.site.plan.label} {second.site.plan.label} {task}"
+            rows_digests = {rows_name: first.rows_digest + second.rows_digest}
+            layers_read = [
+                LayersRead(layer.site, [(source, layer.site.plan)], [layer.features.layer]) for layer in (first, second)
+            ]
+            cache_key = maker.grounds(layers_read, task, examples_digest, rows_digests)
+            places = [_pair_place(first, second)]
+            if first is not second:
+                places.append(_pair_place(second, first))
+            planned.append(PlannedResult(places, cache_key, (first, second)))
+        # All the pairs go into one run, even if their models read the text in different ways.
+        for result in planned:
+            result.cache_key = replace(result.cache_key, settings=planned[0].cache_key.settings)
+        return planned
 
     def jobs(self, missing: Sequence[PlannedResult[_Pair]], cluster: Cluster) -> Iterator[JobAndRecorder]:
-        """Each layer with itself first, since those scale all the others."""
-        norms: dict[_Pair, float] = {}
-        waiting = {wanted.subject: wanted for wanted in missing}
-
-        def record(pair: _Pair, result: tuple[float, int]) -> Output:
-            norms[pair], outliers = result
-            if outliers:
-                notify(
-                    f"{pair[0].site.plan.label} has rows with over {OUTLIER_FACTOR} times the median norm, which "
-                    "decide CKA. Leave out first words with --where 'start > 0', or extract with --bos."
-                )
-            rows = []
-            for one, other in list(waiting) if pair[0] is pair[1] else [pair]:
-                if {(one, other), (one, one), (other, other)} <= norms.keys():
-                    wanted = waiting.pop((one, other))
-                    scale = np.sqrt(norms[one, one] * norms[other, other])
-                    numbers = {"cka": norms[one, other] / scale if scale else np.nan, "n_rows": len(one.subset)}
-                    rows += [{**key, **numbers, "extraction_where": one.site.plan.recipe.where} for key in wanted.keys]
-            return Output({self.table: [pd.DataFrame(rows)]} if rows else {})
-
-        pairs = [wanted.subject for wanted in missing]
-        for one, other in dict.fromkeys([*((side, side) for pair in pairs for side in pair), *pairs]):
-            memory = 24 * one.features.width(one.subset) * other.features.width(other.subset)
-            read = [(side.features, side.subset) for side in dict.fromkeys([one, other])]
-            yield Job(partial(_cross_norm, read, cluster.gpu), (), memory), partial(record, (one, other))
+        """Yield a job for each squared norm. Each layer with itself comes first, since every pair needs those."""
+        recorder = _CkaRecorder(self.table, missing)
+        pairs = [result.subject for result in missing]
+        with_themselves = [(layer, layer) for pair in pairs for layer in pair]
+        for first, second in dict.fromkeys([*with_themselves, *pairs]):
+            memory = 24 * first.features.width(first.subset) * second.features.width(second.subset)
+            to_read = [(first.features, first.subset)]
+            if first is not second:
+                to_read.append((second.features, second.subset))
+            job = Job(partial(_squared_cross_norm, to_read, cluster.gpu), (), memory)
+            yield job, partial(recorder.record, (first, second))
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
+        """Draw a figure for each task, with a heatmap of CKA by layer for every two sites."""
         for task, table in results.table(cls.table, run=run).groupby("task", sort=False):
-            maps = list(_grids(table, _MOST_SIDES_DRAWN))
-            figure, axes_list = panels(len(maps), width=3.7, height=3.1)
-            for axes, (one, other, grid) in zip(axes_list, maps, strict=False):
-                grid = grid[::-1].rename_axis(index=f"layer of {one}", columns=f"layer of {other}")
+            grids = list(_cka_grids(table, _MOST_SITES_DRAWN))
+            figure, axes_list = panels(len(grids), width=3.7, height=3.1)
+            for axes, (site, other_site, grid) in zip(axes_list, grids, strict=False):
+                grid = grid[::-1].rename_axis(index=f"layer of {site}", columns=f"layer of {other_site}")
                 heatmap(axes, grid, "", "CKA", write=False, cmap="magma", vmin=0, vmax=1)
-            name, title = (
-                (f"similarity-{task.replace(':', '-')}", f"Linear CKA, {task} examples")
-                if task
-                else ("similarity", "Linear CKA")
-            )
-            sides = len(table.drop_duplicates(["model", "component", "head"]))
-            left_out = (
-                f" The first {_MOST_SIDES_DRAWN} of {sides} sites are drawn." if sides > _MOST_SIDES_DRAWN else ""
-            )
-            yield Plot(name, title, _caption(table) + left_out, figure, table)
+            name = "similarity"
+            title = "Linear CKA"
+            if task:
+                name += f"-{task.replace(':', '-')}"
+                title += f", {task} examples"
+            caption = _describe_row_count(table)
+            n_sites = len(table.drop_duplicates(["model", "component", "head"]))
+            if n_sites > _MOST_SITES_DRAWN:
+                caption += f" The first {_MOST_SITES_DRAWN} of {n_sites} sites are drawn."
+            yield Plot(name, title, caption, figure, table)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
+        """List the CKA by layer for each task and every two sites."""
         for task, table in rows.groupby("task", sort=False):
-            for one, other, grid in _grids(table, len(table)):
-                title = f"CKA: {one} (rows) and {other} (columns)"
+            for site, other_site, grid in _cka_grids(table):
+                title = f"CKA: {site} (rows) and {other_site} (columns)"
+                if task:
+                    title += f", {task} examples"
                 cells = grid.map(lambda cka: number(cka, ".2f")).reset_index()
-                yield Listing(f"{title}, {task} examples" if task else title, _caption(table), cells)
+                yield Listing(title, _describe_row_count(table), cells)
 
-    def _sides(self) -> tuple[list[_Side], str]:
-        """Every selected layer on the rows that all the models have, and a digest of the examples."""
-        (source,), settings = self.sources, self.settings
+    def _select_layers(self) -> tuple[list[_Layer], str]:
+        """Return every selected layer, on the examples that all the models have, and a digest of the examples."""
+        (source,) = self.sources
+        settings = self.settings
         sites = choose_sites(source, settings)
         if any(site.each_head for site in sites):
             raise ActstoreError("compare takes heads side by side or their mean, not --heads each.")
-        chosen = (sample_for(source, site.plan, settings.task, settings.where, self.name) for site in sites)
+        chosen = [sample_for(source, site.plan, settings.task, settings.where, self.name) for site in sites]
         tasks, samples = zip(*chosen, strict=True)
         if len({sample.digest for sample in samples}) > 1:
             raise ActstoreError(
@@ -171,64 +185,123 @@ class Similarity(Analysis[_Pair]):
         subsets = [
             sample.rows_in(source, site.plan, settings.pool) for sample, site in zip(samples, sites, strict=True)
         ]
-        rows = np.flatnonzero(reduce(np.logical_and, (subset.has_rows for subset in subsets)))
-        if lacking := len(subsets[0]) - len(rows):
-            notify(f"{lacking:,} {samples[0].examples.shape}s have no token in some model and are left out.")
-        if settings.sample is not None:
-            rows = np.sort(random_for(0, "compare").permutation(rows)[: max(settings.sample, 0)])
-        if len(rows) < 3:
-            raise ActstoreError(f"CKA needs at least 3 rows, and there are {len(rows)}.")
-        sides = []
-        for site, subset in zip(sites, (subset.take(rows) for subset in subsets), strict=True):
-            (place,), rows_used = site.places(source, tasks[0]), digest_of([subset.digest()], rows)
+        examples = self._shared_examples(subsets, samples[0].examples.shape)
+
+        layers = []
+        for site, whole_subset in zip(sites, subsets, strict=True):
+            subset = whole_subset.take(examples)
+            (place,) = site.places(source, tasks[0])
+            rows_digest = digest_of([subset.digest()], examples)
             for features in site.features([(source, site.plan)], site.layers):
-                sides.append(_Side(site, {**place, "layer": features.layer}, features, subset, rows_used))
-        return sides, samples[0].digest
+                layers.append(_Layer(site, {**place, "layer": features.layer}, features, subset, rows_digest))
+        return layers, samples[0].digest
+
+    def _shared_examples(self, subsets: Sequence[Subset], example_kind: str) -> np.ndarray:
+        """Return the numbers of the examples that have a row in every subset, or `--sample` of them at random."""
+        examples = np.flatnonzero(reduce(np.logical_and, (subset.has_rows for subset in subsets)))
+        n_left_out = len(subsets[0]) - len(examples)
+        if n_left_out:
+            notify(f"{n_left_out:,} {example_kind}s have no token in some model and are left out.")
+        if self.settings.sample is not None:
+            shuffled = random_for(0, "compare").permutation(examples)
+            examples = np.sort(shuffled[: max(self.settings.sample, 0)])
+        if len(examples) < 3:
+            raise ActstoreError(f"CKA needs at least 3 rows, and there are {len(examples)}.")
+        return examples
 
 
-def _in_order(one: _Side, other: _Side) -> _Pair:
-    """So that a pair has one slot, in whatever order its layers were asked for."""
-    first, second = sorted(
-        [one, other], key=lambda side: [side.place[name.removeprefix("other_")] for name in OTHER_SIDE]
-    )
-    return first, second
+class _CkaRecorder:
+    """Collects the jobs' squared norms in any order, and makes each pair's rows as soon as it has all three."""
+
+    def __init__(self, table: str, missing: Sequence[PlannedResult[_Pair]]) -> None:
+        self._table = table
+        self._waiting = {result.subject: result for result in missing}
+        self._squared_norms: dict[_Pair, float] = {}
+
+    def record(self, pair: _Pair, returned: tuple[float, int]) -> Output:
+        """Take what `_squared_cross_norm` returned for a pair, and return the rows of the results that it completes."""
+        squared_norm, n_outliers = returned
+        self._squared_norms[pair] = squared_norm
+        if n_outliers:
+            notify(
+                f"{pair[0].site.plan.label} has rows with over {OUTLIER_FACTOR} times the median norm, which "
+                "decide CKA. Leave out first words with --where 'start > 0', or extract with --bos."
+            )
+        # A layer's own norm may be the last that several pairs were waiting for.
+        candidates = list(self._waiting) if pair[0] is pair[1] else [pair]
+        rows = []
+        for first, second in candidates:
+            needed = [(first, second), (first, first), (second, second)]
+            if all(needed_pair in self._squared_norms for needed_pair in needed):
+                rows += self._table_rows(self._waiting.pop((first, second)))
+        if not rows:
+            return Output({})
+        return Output({self._table: [pd.DataFrame(rows)]})
+
+    def _table_rows(self, result: PlannedResult[_Pair]) -> list[dict[str, Any]]:
+        """Compute a pair's CKA, which is NaN if either layer is constant, and return a row for each of its orders."""
+        first, second = result.subject
+        scale = np.sqrt(self._squared_norms[first, first] * self._squared_norms[second, second])
+        cka = self._squared_norms[first, second] / scale if scale else np.nan
+        columns = {"cka": cka, "n_rows": len(first.subset), "extraction_where": first.site.plan.recipe.where}
+        return [{**key, **columns} for key in result.keys]
 
 
-def _place(one: _Side, other: _Side) -> dict[str, Any]:
-    return {**one.place, **{name: other.place[name.removeprefix("other_")] for name in OTHER_SIDE}}
+def _sort_key(layer: _Layer) -> list[Any]:
+    """Order the two layers of a pair, so that the pair has one slot however they were asked for."""
+    return [layer.place[name] for name in _LAYER_COLUMNS]
 
 
-def _grids(table: pd.DataFrame, most_sides: int) -> Iterator[tuple[str, str, pd.DataFrame]]:
-    """Layer by layer, for every two sites of one task's rows that were compared."""
-
-    def names(prefix: str) -> pd.Series:
-        model, component, head = (table[prefix + column] for column in ("model", "component", "head"))
-        return model + " " + component + (", head " + head).where(head != "", "")
-
-    sides, other_sides = names(""), names("other_")
-    for one, other in combinations_with_replacement(sides.unique()[:most_sides], 2):
-        if len(rows := table[(sides == one) & (other_sides == other)]):
-            yield one, other, rows.pivot(index="layer", columns="other_layer", values="cka")
+def _pair_place(layer: _Layer, other: _Layer) -> dict[str, Any]:
+    """Return the columns that identify the row which compares `layer` with `other`."""
+    return {**layer.place, **{f"other_{name}": other.place[name] for name in _LAYER_COLUMNS}}
 
 
-def _caption(table: pd.DataFrame) -> str:
-    counts = dict.fromkeys(f"{count:,}" for count in (table["n_rows"].min(), table["n_rows"].max()))
-    return f"Over {' to '.join(counts)} rows."
+def _cka_grids(table: pd.DataFrame, most_sites: int | None = None) -> Iterator[tuple[str, str, pd.DataFrame]]:
+    """Yield the names of every two compared sites in one task's rows, and their CKA as a table of layer by layer."""
+
+    def site_names(prefix: str) -> pd.Series:
+        head = table[prefix + "head"]
+        head_suffix = (", head " + head).where(head != "", "")
+        return table[prefix + "model"] + " " + table[prefix + "component"] + head_suffix
+
+    sites = site_names("")
+    other_sites = site_names("other_")
+    for site, other_site in combinations_with_replacement(sites.unique()[:most_sites], 2):
+        rows = table[(sites == site) & (other_sites == other_site)]
+        if len(rows):
+            yield site, other_site, rows.pivot(index="layer", columns="other_layer", values="cka")
 
 
-def _cross_norm(sides: list[tuple[LayerFeatures, Subset]], gpu: int | None) -> tuple[float, int]:
-    """The squared Frobenius norm of the centred cross-product, and for a layer with itself its massive rows."""
-    count, norms = len(sides[0][1]), []
+def _describe_row_count(table: pd.DataFrame) -> str:
+    """Say how many rows the CKAs in this table were computed on."""
+    fewest = table["n_rows"].min()
+    most = table["n_rows"].max()
+    return f"Over {fewest:,} rows." if fewest == most else f"Over {fewest:,} to {most:,} rows."
+
+
+def _squared_cross_norm(layers: list[tuple[LayerFeatures, Subset]], gpu: int | None) -> tuple[float, int]:
+    """Return `|X'Y|²` for two layers' centred activations, or `|X'X|²` if `layers` has only one.
+
+    Also return the number of outlier rows for a single layer, and 0 for two. The rows are read once, a block at a
+    time. They are shifted by an estimate of their mean to keep the sums accurate, and centred exactly at the end.
+    """
+    n_rows = len(layers[0][1])
+    row_norms = []
     with array_backend(gpu) as backend:
         xp = backend.xp
-        origins = [xp.asarray(estimate_centre(*side)) for side in sides]
-        product, totals = xp.zeros((len(origins[0]), len(origins[-1]))), [xp.zeros(len(origin)) for origin in origins]
-        for read in zip(*(features.blocks(subset, backend) for features, subset in sides), strict=True):
-            values = [block.values - origin for block, origin in zip(read, origins, strict=True)]
-            for panel in blocks(len(product), WIDEST_SYMMETRIC):
-                product[panel] += values[0][:, panel].T @ values[-1]
-            totals = [total + rows.sum(axis=0, dtype=np.float64) for total, rows in zip(totals, values, strict=True)]
-            norms.append(backend.to_host(read[0].norms))
-        add_outer(product, -totals[0] / count, totals[-1])
-        outliers = len(find_outliers(np.concatenate(norms))) if len(sides) == 1 else 0
-        return float((product * product).sum()), outliers
+        # In these lists, index 0 is for X and index -1 for Y, which are the same if there is one layer.
+        centres = [xp.asarray(estimate_centre(features, subset)) for features, subset in layers]
+        sums = [xp.zeros(len(centre)) for centre in centres]
+        product = xp.zeros((len(centres[0]), len(centres[-1])))
+        readers = [features.blocks(subset, backend) for features, subset in layers]
+        for row_blocks in zip(*readers, strict=True):
+            shifted = [block.values - centre for block, centre in zip(row_blocks, centres, strict=True)]
+            for columns in blocks(len(product), WIDEST_SYMMETRIC):
+                product[columns] += shifted[0][:, columns].T @ shifted[-1]
+            for index, values in enumerate(shifted):
+                sums[index] = sums[index] + values.sum(axis=0, dtype=np.float64)
+            row_norms.append(backend.to_host(row_blocks[0].norms))
+        add_outer(product, -sums[0] / n_rows, sums[-1])
+        n_outliers = len(find_outliers(np.concatenate(row_norms))) if len(layers) == 1 else 0
+        return float((product * product).sum()), n_outliers

@@ -1,6 +1,10 @@
-"""Steering: do class means, added to activations, move a perceptron's prediction to that class?"""
+"""Steering, which adds class means to stored activations and measures whether an MLP probe then predicts that class.
 
-from collections.abc import Iterator, Mapping, Sequence
+It never runs the model. With m the class means and s the strength, the vector that steers toward a class is
+`m[target] - s * mean(m[others])` for the method `contrast`, and `s * (m[target] - m[true class])` for `difference`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import partial
 from itertools import product
@@ -32,17 +36,22 @@ from actstore.results.view import Results
 from actstore.settings import setting
 from actstore.store.io.files import Location
 
-METHODS, STRENGTHS, STEERED_EXAMPLES = ("contrast", "difference"), (1, 5, 10, 20, 100), 1000
+METHODS = ("contrast", "difference")
+STRENGTHS = (1, 5, 10, 20, 100)
+STEERED_EXAMPLES = 1000  # the most test examples that are steered
+# The probe that judges the steered activations.
 _JUDGE = replace(PROBES["mlp"], name="steering", kinds=("class",), shapes=("word", "span", "text"), most_classes=100)
-_STEERED = "steered"
-_NO_MODEL = (
+_STEERED = "steered"  # the role of the steered examples, beside `TRAIN` and `VALIDATION`
+_MODEL_IS_NOT_RUN = (
     "steer moves a probe's input and does not run the model. `actstore intervene` asks whether the model uses it."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class SteeringSettings(ProbeSettings):
-    task: str = setting(MISSING, "A task with up to 100 classes.", "NAME")
+    """The settings of `steer`. It fits no control task."""
+
+    task: str = setting(MISSING, "The task whose classes are steered toward. It may have up to 100.", "NAME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +75,11 @@ def steer(store: Store | Location, task: str, *, out: Location | None = None, **
 
 
 class Steering(SupervisedAnalysis):
-    name, title, table = "steer", "Steering", "steering"
+    """The analysis behind `steer`. A planned result is one layer, with a row for each method and strength."""
+
+    name = "steer"
+    title = "Steering"
+    table = "steering"
     settings_type: ClassVar[type[SteeringSettings]] = SteeringSettings
     settings: SteeringSettings
     not_flags = (
@@ -75,109 +88,147 @@ class Steering(SupervisedAnalysis):
     )
 
     def wanted(self) -> list[PlannedResult[Curve]]:
+        """Plan a result for each site, seed and layer."""
         return list(self.plan_results([self.settings.task], [_JUDGE], name_probe=False))
 
     def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
+        """Yield a job for each group of layers whose MLPs are trained together."""
         from actstore.probes.methods.mlp import in_groups_of_layers
 
-        for curve, results in by_curve(missing).items():
-            subsets, truth = _rows(curve.experiment)
-            work = self.work(curve, list(results), subsets, curve.experiment.targets(0, 0, True), cluster)
-            for some in in_groups_of_layers(work):
-                yield Job(partial(_steer, some, truth), uses_every_core=True), partial(self._record, results)
-
-    def _record(
-        self, results: Mapping[int, PlannedResult[Curve]], effects: list[tuple[int, int, dict[str, Any]]]
-    ) -> Output:
-        rows = [
-            {**results[layer].keys[view], **numbers, "extraction_where": results[layer].subject.site.plan.recipe.where}
-            for layer, view, numbers in effects
-        ]
-        return Output({self.table: [pd.DataFrame(rows)]})
+        for curve, results_by_layer in by_curve(missing).items():
+            subsets, truth = _choose_examples(curve.experiment)
+            targets = curve.experiment.targets(0, 0, keep_weights=True)
+            work = self.work(curve, list(results_by_layer), subsets, targets, cluster)
+            for layer_group in in_groups_of_layers(work):
+                job = Job(partial(_train_and_steer, layer_group, truth), uses_every_core=True)
+                yield job, partial(self._record, results_by_layer)
 
     def remark_on(self, results: Results) -> None:
-        notify(_NO_MODEL)
+        notify(_MODEL_IS_NOT_RUN)
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
+        """Plot the probability change and the flip rate by layer, for each site and method. Skip single heads."""
         table = results.table(cls.table, run=run)
         table = table[~is_per_head(table)]
         if not len(table):
             return
         groups = table.groupby([series_names(table, ROW_SERIES), "method"], sort=False)
         figure, axes_list = panels(2 * len(groups), columns=4, width=2.7, height=2.4)
-        for changes, flips, ((series, method), rows) in zip(axes_list[::2], axes_list[1::2], groups, strict=False):
-            for axes, column in ((changes, "probability_change"), (flips, "flip_rate")):
-                label_layer_axes(axes, f"{series}: {method}", column.replace("_", " "))
-                curves = rows.pivot_table(column, "layer", "strength")
-                for index, (strength, curve) in enumerate(curves.items()):
-                    colour = shade("plasma_r", 0.15 + 0.2 * index)
-                    axes.plot(curve, marker=marker(index), color=colour, label=f"strength {strength}")
-                axes.set_ylim(min(0, curves.min().min()) - 0.03, 1.03)
+        for left, right, ((series, method), rows) in zip(axes_list[::2], axes_list[1::2], groups, strict=False):
+            _draw_by_strength(left, rows, "probability_change", f"{series}: {method}")
+            _draw_by_strength(right, rows, "flip_rate", f"{series}: {method}")
         legend_below(figure)
-        caption = "Of the class steered toward, as judged by a perceptron on the same layer. " + _NO_MODEL
+        caption = "Of the class steered toward, as judged by a perceptron on the same layer. " + _MODEL_IS_NOT_RUN
         yield Plot("steering", "Steering", caption, figure)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
-        for (series, task, method), of_method in rows.groupby([series_names(rows), "task", "method"], sort=False):
-            means = of_method.groupby(["layer", "strength"])[["flip_rate", "probability_change"]].mean()
-            spelt = means.map(lambda mean: number(mean, ".2f"))
-            cells = (spelt["flip_rate"] + " / " + spelt["probability_change"]).unstack().add_prefix("strength ")
-            yield Listing(
-                f"Steering {task} in {series}: {method}", "Flip rate / probability change.", cells.reset_index()
-            )
+        """List the flip rate and the probability change by layer and strength, for each site, task and method."""
+        for (series, task, method), method_rows in rows.groupby([series_names(rows), "task", "method"], sort=False):
+            means = method_rows.groupby(["layer", "strength"])[["flip_rate", "probability_change"]].mean()
+            formatted = means.map(lambda mean: number(mean, ".2f"))
+            both = formatted["flip_rate"] + " / " + formatted["probability_change"]
+            cells = both.unstack().add_prefix("strength ").reset_index()
+            yield Listing(f"Steering {task} in {series}: {method}", "Flip rate / probability change.", cells)
+
+    def _record(
+        self, results_by_layer: Mapping[int, PlannedResult[Curve]], effects: list[tuple[int, int, dict[str, Any]]]
+    ) -> Output:
+        """Turn what `_train_and_steer` returned into rows of the table."""
+        rows = []
+        for layer, view, numbers in effects:
+            result = results_by_layer[layer]
+            rows.append({**result.keys[view], **numbers, "extraction_where": result.subject.site.plan.recipe.where})
+        return Output({self.table: [pd.DataFrame(rows)]})
 
 
-def _rows(experiment: Experiment) -> tuple[dict[str, Any], np.ndarray]:
-    """Train, validation and a sample of the test examples whose class train has, with that sample's classes."""
-    fit, labels = experiment.rounds[0], experiment.design.data.labels.values
-    role, classes = next(iter(fit.tests.values())), fit.classes(labels)
-    known = np.flatnonzero(np.isin(labels[fit.positions[role]], classes))
-    if not len(known):
+def _draw_by_strength(axes: Any, rows: pd.DataFrame, column: str, title: str) -> None:
+    """Draw one column by layer, averaged over seeds, with a line for each strength."""
+    label_layer_axes(axes, title, column.replace("_", " "))
+    curves = rows.pivot_table(values=column, index="layer", columns="strength")
+    for index, (strength, curve) in enumerate(curves.items()):
+        colour = shade("plasma_r", 0.15 + 0.2 * index)
+        axes.plot(curve, marker=marker(index), color=colour, label=f"strength {strength}")
+    axes.set_ylim(min(0, curves.min().min()) - 0.03, 1.03)
+
+
+def _choose_examples(experiment: Experiment) -> tuple[dict[str, Any], np.ndarray]:
+    """Return the rows to train on, to validate on and to steer, by role, and the class numbers of those to steer.
+
+    The steered examples are a random sample of the test examples whose class occurs in the training set.
+    """
+    fold_rows = experiment.rounds[0]
+    labels = experiment.design.data.labels.values
+    classes = fold_rows.classes(labels)
+    test_role = next(iter(fold_rows.tests.values()))
+    test_labels = labels[fold_rows.positions[test_role]]
+    eligible = np.flatnonzero(np.isin(test_labels, classes))
+    if not len(eligible):
         raise ActstoreError(f"No test example of {experiment.design.data.task.name} has a class that train has.")
-    chosen = np.sort(random_for(experiment.design.seed, "steer").permutation(known)[:STEERED_EXAMPLES])
-    subsets = {TRAIN: fit.subsets[TRAIN], VALIDATION: fit.subsets[VALIDATION], _STEERED: fit.subsets[role].take(chosen)}
-    return subsets, np.searchsorted(classes, labels[fit.positions[role][chosen]])
+    chosen = np.sort(random_for(experiment.design.seed, "steer").permutation(eligible)[:STEERED_EXAMPLES])
+    subsets = {
+        TRAIN: fold_rows.subsets[TRAIN],
+        VALIDATION: fold_rows.subsets[VALIDATION],
+        _STEERED: fold_rows.subsets[test_role].take(chosen),
+    }
+    return subsets, np.searchsorted(classes, test_labels[chosen])
 
 
-def _steer(work: Work, truth: np.ndarray) -> list[tuple[int, int, dict[str, Any]]]:
-    """A layer, a view and its numbers, for each method and strength."""
+def _train_and_steer(work: Work, truth: np.ndarray) -> list[tuple[int, int, dict[str, Any]]]:
+    """Train an MLP on each layer and view, and measure steering on it. `truth` is the steered examples' classes.
+
+    Return `(layer, view, numbers)` for each method and strength.
+    """
     from actstore.probes.methods import mlp
 
-    rows, subset = [], work.subsets[_STEERED]
-    for outcome in mlp.fit(work):
-        features, arrays = next(read for read in work.layers if read.layer == outcome.layer), outcome.weights or {}
-        columns = features.columns(subset, outcome.view)
+    steered_rows = work.subsets[_STEERED]
+    features_by_layer = {features.layer: features for features in work.layers}
+    effects = []
+    for fit in mlp.fit(work):
+        features = features_by_layer[fit.layer]
+        weights = fit.weights or {}
+        columns = features.columns(steered_rows, fit.view)
         with array_backend(None) as host:
             moments, _ = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False).moments(host)
-        means = moments.class_means(0)[:, columns]
-        # The first layer is linear, so a vector can be added after it instead of before.
-        hidden = mlp.to_hidden(arrays, features.read(subset)[:, columns])
-        shared = {"accuracy": np.mean(outcome.predictions[_STEERED].predicted == truth), "n_examples": len(truth)}
-        for effect in _effects(partial(mlp.from_hidden, arrays), hidden, means @ arrays["hidden_weight"].T, truth):
-            rows.append((outcome.layer, outcome.view, {**effect, **shared}))
-    return rows
+        class_means = moments.class_means(0)[:, columns]
+        # The MLP's first layer is linear, so a vector can be added after it instead of before.
+        hidden = mlp.to_hidden(weights, features.read(steered_rows)[:, columns])
+        hidden_means = class_means @ weights["hidden_weight"].T
+        accuracy = np.mean(fit.predictions[_STEERED].predicted == truth)
+        for effect in _steering_effects(partial(mlp.from_hidden, weights), hidden, hidden_means, truth):
+            effects.append((fit.layer, fit.view, {**effect, "accuracy": accuracy, "n_examples": len(truth)}))
+    return effects
 
 
-def _effects(scores_of: Any, values: np.ndarray, means: np.ndarray, truth: np.ndarray) -> Iterator[dict[str, Any]]:
-    before = softmax(scores_of(values), axis=1)
-    others = (means.sum(axis=0) - means) / (len(means) - 1)
+def _steering_effects(
+    logits_of: Callable[[np.ndarray], np.ndarray], values: np.ndarray, means: np.ndarray, truth: np.ndarray
+) -> Iterator[dict[str, Any]]:
+    """Steer every example toward every class but its own, and yield the mean effects of each method and strength.
+
+    `values` is `(examples, dim)`, `means` is `(classes, dim)`, and `logits_of` maps values to class logits.
+    `probability_change` is the rise in the target class's probability. `flip_rate` is how often the target class
+    becomes the prediction, where it was not already.
+    """
+    before = softmax(logits_of(values), axis=1)
+    means_of_others = (means.sum(axis=0) - means) / (len(means) - 1)
     for method, strength in product(METHODS, STRENGTHS):
-        changes, flips = [], []
+        changes = []
+        flips = []
         for target in range(len(means)):
-            steered = truth != target
-            vectors = (
-                means[target] - strength * others[target]
-                if method == "contrast"
-                else strength * (means[target] - means[truth[steered]])
-            )
-            after = softmax(scores_of(values[steered] + vectors), axis=1)
-            changes.append(after[:, target] - before[steered, target])
-            flips.append((after.argmax(axis=1) == target)[before[steered].argmax(axis=1) != target])
+            is_steered = truth != target
+            if method == "contrast":
+                vectors = means[target] - strength * means_of_others[target]
+            else:
+                vectors = strength * (means[target] - means[truth[is_steered]])
+            after = softmax(logits_of(values[is_steered] + vectors), axis=1)
+            changes.append(after[:, target] - before[is_steered, target])
+            could_flip = before[is_steered].argmax(axis=1) != target
+            flips.append(after[could_flip].argmax(axis=1) == target)
         flipped = np.concatenate(flips)
-        rates = {
+        yield {
+            "method": method,
+            "strength": strength,
             "probability_change": np.concatenate(changes).mean(),
             "flip_rate": flipped.mean() if len(flipped) else np.nan,
         }
-        yield {"method": method, "strength": strength, **rates}
