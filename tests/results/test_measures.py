@@ -21,11 +21,11 @@ def test_a_measure_and_its_influences_are_scikit_learns_value_and_slopes(name):
     random = np.random.default_rng(0)
     truth = random.random((60, 4)) < 0.3 if "sets" in name else random.integers(3, size=60)
     predicted = np.where(random.random(truth.shape) < 0.6, truth, random.permutation(truth))
-    guesses = Predictions(truth, predicted, random.normal(truth.reshape(60, -1)[:, 0] == 1).round(1), positive=1)
+    predictions = Predictions(truth, predicted, random.normal(truth.reshape(60, -1)[:, 0] == 1).round(1), positive=1)
     name = name.split()[0]
-    found, expected = measure(name, guesses), BY_SCIKIT_LEARN[name](guesses)
+    found, expected = measure(name, predictions), BY_SCIKIT_LEARN[name](predictions)
     assert found.value == pytest.approx(expected)
-    moved = [BY_SCIKIT_LEARN[name](guesses, sample_weight=1 + 1e-6 * (np.arange(60) == n)) for n in range(0, 60, 4)]
+    moved = [BY_SCIKIT_LEARN[name](predictions, sample_weight=1 + 1e-6 * (np.arange(60) == n)) for n in range(0, 60, 4)]
     np.testing.assert_allclose(found.influence[::4], (np.array(moved) - expected) / 1e-6, atol=1e-6)
 
 
