@@ -1,4 +1,4 @@
-"""Users' files as one columnar corpus that knows no model."""
+"""Reads users' files into a `Corpus`: tables of texts, words and spans. This package knows nothing of models."""
 
 from actstore.corpus.load import SAMPLE, load_corpus
 from actstore.corpus.tables import Corpus

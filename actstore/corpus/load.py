@@ -1,8 +1,11 @@
-"""From `--data` arguments to one corpus."""
+"""Turns `--data` arguments into one corpus in memory.
+
+`sources.py` finds the files and tables, `formats/` parses each into portions, and `joining.py` joins those.
+`segments.py` takes the same steps for data that may not fit in memory.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,12 @@ import pandas as pd
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.documents import join_documents
 from actstore.corpus.formats.detection import READERS, detect_format
-from actstore.corpus.formats.layouts import corpus_of
+from actstore.corpus.formats.layouts import corpus_from_table
 from actstore.corpus.formats.records import tables_from_python
 from actstore.corpus.formats.rows import UserTable
 from actstore.corpus.formats.standoff import StandOff
-from actstore.corpus.formats.token_ids import corpus_of_ids, holds_token_ids
-from actstore.corpus.joining import Portion, Survey, join
+from actstore.corpus.formats.token_ids import corpus_from_token_ids, holds_token_ids
+from actstore.corpus.joining import DataSummary, Portion, join
 from actstore.corpus.replies import GetVocabulary
 from actstore.corpus.settings import FileSettings
 from actstore.corpus.sources import find_sources
@@ -31,21 +34,25 @@ SAMPLE = Path(__file__).with_name("sample.conllu")
 
 @dataclass(frozen=True)
 class ParsedData:
-    """Files as read: the texts of those that have any, and the annotations of those that point into others."""
+    """The contents of some files: their texts, and their stand-off annotations, which point into other files' texts."""
 
-    corpus: Corpus | None
+    corpus: Corpus | None  # None if no file has any text
     stand_offs: list[StandOff]
-    has_named_splits: bool = False  # some are only from the name of a file or folder
+    has_named_splits: bool = False  # some splits come only from the name of a file or folder
 
     def merge_into(self, base: Corpus, overwrite: bool) -> Corpus:
-        """`base` with these annotations. What a file happens to be called moves no text to another split."""
+        """Return `base` with the annotations of this data. With `overwrite`, they replace values that differ.
+
+        Splits that come only from names are left out, so what a file happens to be called changes no text's split.
+        """
         if self.corpus is not None:
             base = transfer_annotations(base, self.corpus, overwrite, with_splits=not self.has_named_splits)
         return self.attach_stand_offs(base)
 
     def attach_stand_offs(self, corpus: Corpus | None) -> Corpus:
+        """Return `corpus` with the stand-off annotations as spans. If it is None, raise that they lack their text."""
         if corpus is None:
-            raise self.stand_offs[0].lacks_text()
+            raise self.stand_offs[0].missing_text_error()
         for stand_off in self.stand_offs:
             corpus = stand_off.attach(corpus)
         return corpus
@@ -65,56 +72,64 @@ def load_corpus(
     """Read data into one corpus, in the order given. `docs/data.md` describes the formats.
 
     Args:
-        data: Files and folders, each optionally written `SPLIT=FILE`; `ud:en_ewt@r2.16`; a DataFrame or Hugging Face
-            dataset, also a streaming one; a list or any iterable of texts, chats or records; or a
-            mapping from split to any of these.
-        format: The files' format. By default their names and first lines decide.
+        data: Files and folders, each optionally written `SPLIT=FILE`; a treebank such as `ud:en_ewt@r2.16`; a
+            DataFrame or a Hugging Face dataset, which may be streaming; a list or any iterable of texts, chats or
+            records; or a mapping from split to any of these.
+        format: The files' format. By default, it is detected from their names and first lines.
         encoding: The files' text encoding.
-        text_column: The column of a table that holds the text: `a,b` for a text each, or `a+b` for a pair.
-        separator: What stands between a table's cells. By default its header decides.
-        header_line: The line of a table's header, or 0 where it has none.
-        context: `document` makes each text a whole document.
-        limit: Keep this many texts: the first of each split, in proportion to the splits' sizes.
+        text_column: The column of a table that holds the text. `a,b` makes a text of each column, and `a+b` makes
+            one pair of sentences.
+        separator: The character between a table's cells. By default, it is detected from the header.
+        header_line: The line number of a table's header, or 0 if it has none.
+        context: `document` joins the sentences of each document into one text.
+        limit: Keep only this many texts: the first of each split, in proportion to the splits' sizes.
     """
     settings = FileSettings(
         format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
     )
-    return shaped(read_corpus_as(data, settings, limit), context, limit)
+    return apply_context_and_limit(read_corpus(data, settings, limit), context, limit)
 
 
-def shaped(corpus: Corpus, context: str, limit: int | None) -> Corpus:
-    if require_choice("context", context, ("text", "document")) == "document":
+def apply_context_and_limit(corpus: Corpus, context: str, limit: int | None) -> Corpus:
+    """Join sentences into documents if `context` is `document`, and then keep at most `limit` texts."""
+    require_choice("context", context, ("text", "document"))
+    if context == "document":
         corpus = join_documents(corpus)
     if limit is None or limit >= len(corpus.texts):
         return corpus
     kept = corpus.keep_texts(first_of_each_split(corpus.texts["split"], limit))
-    for name in (name for name in (SOURCE_FILE, SOURCE_FOLDER) if name in corpus.texts):
-        if kept.texts[name].nunique() == 1:
+    for name in (SOURCE_FILE, SOURCE_FOLDER):
+        if name in corpus.texts and kept.texts[name].nunique() == 1:
             notify(f"--limit takes the first texts, and all of those have one {name}: {kept.texts[name][0]}.")
     return kept
 
 
-def read_corpus_as(
+def read_corpus(
     data: Data, settings: FileSettings, limit: int | None = None, vocabulary: GetVocabulary | None = None
 ) -> Corpus:
-    reading = read_data(data, settings, limit, vocabulary)
-    return reading.attach_stand_offs(reading.corpus)
+    """Read data into one corpus, with its stand-off annotations attached. See `read_portions` for the arguments."""
+    parsed = read_data(data, settings, limit, vocabulary)
+    return parsed.attach_stand_offs(parsed.corpus)
 
 
 def read_data(
     data: Data, settings: FileSettings, limit: int | None = None, vocabulary: GetVocabulary | None = None
 ) -> ParsedData:
+    """Read data, keeping its stand-off annotations apart from its texts. See `read_portions` for the arguments."""
     if isinstance(data, Corpus):
         return ParsedData(data, [])
     return combine_portions(list(read_portions(data, settings, limit, vocabulary=vocabulary)))
 
 
 def combine_portions(contents: Sequence[Portion | StandOff]) -> ParsedData:
+    """Join the portions that `read_portions` gave into one corpus, and list the stand-off annotations beside it."""
     portions = [content for content in contents if isinstance(content, Portion)]
     stand_offs = [content for content in contents if isinstance(content, StandOff)]
     if not portions:
         return ParsedData(None, stand_offs)
-    return ParsedData(join(portions, Survey(portions)), stand_offs, any(portion.named_split for portion in portions))
+    corpus = join(portions, DataSummary(portions))
+    has_named_splits = any(portion.split_from_name for portion in portions)
+    return ParsedData(corpus, stand_offs, has_named_splits)
 
 
 def read_portions(
@@ -124,47 +139,63 @@ def read_portions(
     verbatim: Sequence[str] = (),
     vocabulary: GetVocabulary | None = None,
 ) -> Iterator[Portion | StandOff]:
-    """One after another, so that the data need not fit in memory. `limit` ends a stream, which may be endless."""
-    sources, empty, rows_before = find_sources(data, settings.text_column), [], 0
+    """Parse the data a portion at a time, so that it need not fit in memory. Refuse it if all of it is empty.
+
+    Args:
+        data: Anything that `load_corpus` takes.
+        settings: How to read files.
+        limit: How many rows to take from a stream, which may be endless. Other data is read whole.
+        verbatim: Columns to put in `Portion.verbatim` as they are written, instead of making labels of them.
+        vocabulary: Gives the model's vocabulary, which only data with token ids needs.
+    """
+    sources = find_sources(data, settings.text_column)
+    empty_sources = []
+    rows_before = 0
     for split, source in sources:
         file = DataFile(source, settings) if isinstance(source, Path) else None
-        empty.append(str(source if file else "the data"))
-        n_empty = len(empty) - 1
-        for content in _read(file) if file else tables_from_python(source, f"the {split or 'given'} data", limit):
-            found = (
-                content
-                if isinstance(content, StandOff)
-                else _portion(content, split, file, settings, rows_before, verbatim, vocabulary)
-            )
-            if isinstance(found, StandOff) or len(found.corpus.texts):
-                del empty[n_empty:]
-                yield found
-            if isinstance(found, Portion) and SOURCE_ROW in found.labels:
-                rows_before += found.labels[SOURCE_ROW].nunique()
-    if len(empty) == len(sources):
-        raise ActstoreError(f"There is no text in {', '.join(empty) or 'the data'}.")
-    if empty:
-        notify(f"There is no text in {', '.join(empty)}.")
+        contents = _parse_file(file) if file else tables_from_python(source, f"the {split or 'given'} data", limit)
+        is_empty = True
+        for content in contents:
+            if isinstance(content, StandOff):
+                is_empty = False
+                yield content
+                continue
+            portion = _make_portion(content, split, file, settings, rows_before, verbatim, vocabulary)
+            if len(portion.corpus.texts):
+                is_empty = False
+                yield portion
+            if SOURCE_ROW in portion.labels:
+                rows_before += portion.labels[SOURCE_ROW].nunique()
+        if is_empty:
+            empty_sources.append(str(source) if file else "the data")
+    if len(empty_sources) == len(sources):
+        raise ActstoreError(f"There is no text in {', '.join(empty_sources) or 'the data'}.")
+    if empty_sources:
+        notify(f"There is no text in {', '.join(empty_sources)}.")
 
 
 def first_of_each_split(splits: pd.Series, limit: int) -> np.ndarray:
-    """Which texts to keep, in proportion to the splits' sizes."""
+    """Given each text's split, return a mask of `limit` texts: the first of each split, in proportion to its size."""
     if limit < 1:
         raise ActstoreError(f"--limit must be at least 1, not {limit}.")
     by_split = splits.groupby(splits, observed=True)
-    depth_in_split = (by_split.cumcount() / by_split.transform("size")).to_numpy()
+    relative_position = (by_split.cumcount() / by_split.transform("size")).to_numpy()
     keep = np.zeros(len(splits), bool)
-    keep[np.argsort(depth_in_split, kind="stable")[:limit]] = True
+    keep[np.argsort(relative_position, kind="stable")[:limit]] = True
     return keep
 
 
-def _read(file: DataFile) -> Iterable[Corpus | UserTable | StandOff]:
-    named = file.settings.format
-    content = READERS[require_choice("format", named, READERS) if named else detect_format(file)](file)
+def _parse_file(file: DataFile) -> Iterable[Corpus | UserTable | StandOff]:
+    """Parse a file in the format that its settings name, or else in the one that is detected."""
+    if file.settings.format:
+        format_name = require_choice("format", file.settings.format, READERS)
+    else:
+        format_name = detect_format(file)
+    content = READERS[format_name](file)
     return [content] if isinstance(content, Corpus | UserTable | StandOff) else content
 
 
-def _portion(
+def _make_portion(
     content: Corpus | UserTable,
     split: str,
     file: DataFile | None,
@@ -173,11 +204,24 @@ def _portion(
     verbatim: Sequence[str],
     vocabulary: GetVocabulary | None,
 ) -> Portion:
+    """Wrap what a format's reader gave as a portion. A user's table is first turned into a corpus."""
     path = file.path if file else None
     if isinstance(content, Corpus):
         return Portion(content, split, path, rows_before=rows_before)
-    kept = content.table.filter(verbatim)
-    content = replace(content, table=content.table.drop(columns=list(kept)))
-    read = partial(corpus_of_ids, get_vocabulary=vocabulary) if holds_token_ids(content.table) else corpus_of
-    corpus = read(content, file.plain_name if file else "corpus", settings.text_column)
-    return Portion(corpus, split, path, True, content.sheet, content.decimal_comma, rows_before, kept)
+    verbatim_columns = content.table.filter(verbatim)
+    rows = replace(content, table=content.table.drop(columns=list(verbatim_columns)))
+    name = file.plain_name if file else "corpus"
+    if holds_token_ids(rows.table):
+        corpus = corpus_from_token_ids(rows, name, settings.text_column, vocabulary)
+    else:
+        corpus = corpus_from_table(rows, name, settings.text_column)
+    return Portion(
+        corpus,
+        split,
+        path,
+        is_table=True,
+        sheet=rows.sheet,
+        decimal_comma=rows.decimal_comma,
+        rows_before=rows_before,
+        verbatim=verbatim_columns,
+    )

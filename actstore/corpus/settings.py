@@ -1,4 +1,4 @@
-"""How data files are read."""
+"""Declares the settings that say how data files are read. Each is a flag, a keyword and a key of a study."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,26 @@ from actstore.settings import Settings, setting
 
 @dataclass(frozen=True, kw_only=True)
 class FileSettings(Settings):
-    format: str | None = setting(None, "The data files' format. Default: from their names and first lines.", "FORMAT")
+    """How to parse each data file."""
+
+    format: str | None = setting(
+        None, "The data files' format. Default: detected from their names and first lines.", "FORMAT"
+    )
     encoding: str = setting("utf-8", "The data files' text encoding.", "NAME")
     text_column: str | None = setting(
         None,
-        "The column of a table that holds the text. `a,b` makes a text of each, and `a+b` one pair of sentences. "
-        "Default: `messages`, `text`, `sentence`, `statement` or `prompt`.",
+        "The column of a table that holds the text. `a,b` makes a text of each column, and `a+b` makes one pair "
+        "of sentences. Default: `messages`, `text`, `sentence`, `statement` or `prompt`.",
         "NAME",
     )
     separator: str | None = setting(
-        None, "What stands between cells: a character, or `tab`. Default: as in the header.", "CHARACTER"
+        None, "The character between a table's cells, or `tab`. Default: detected from the header.", "CHARACTER"
     )
     header_line: int | None = setting(
-        None, "The line of a table's header, or 0 for none: columns are then `column_1`, `column_2` and so on.", "N"
+        None,
+        "The line number of a table's header. With 0 it has none, and its columns are `column_1`, `column_2` and "
+        "so on.",
+        "N",
     )
 
     def __post_init__(self) -> None:
@@ -37,5 +44,7 @@ class FileSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(FileSettings):
-    context: str = setting("text", "`document` makes each text a whole document.", "text|document")
+    """How to parse each data file, and which texts to make of them all."""
+
+    context: str = setting("text", "`document` joins the sentences of each document into one text.", "text|document")
     limit: int | None = setting(None, "Use only this many texts: the first of each split.", "TEXTS")

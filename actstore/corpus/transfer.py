@@ -1,4 +1,8 @@
-"""Carries annotations from one corpus over to the same sentences in another."""
+"""Copies annotations from one corpus to the same sentences in another, as `actstore annotate` does.
+
+Throughout, `base` is the corpus that gains annotations, usually a store's, and `given` is the one that has them.
+Sentences are matched by their words or their text, and replies by their `reply_id`.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -30,8 +34,9 @@ from actstore.corpus.targets import TARGET_TABLES, with_targets_on_words
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify
 
-_KEYS = (["document", "forms"], ["split", "forms"], ["forms"], ["string"])  # a repeated sentence finds its own first
-_NOT_CARRIED = {
+# The keys that sentences are matched by, strictest first, so that a repeated sentence finds its own copy.
+_MATCH_KEYS = (["document", "forms"], ["split", "forms"], ["forms"], ["string"])
+_NOT_COPIED = {
     *WORD_COLUMNS,
     "sent_id",
     "document",
@@ -44,194 +49,275 @@ _NOT_CARRIED = {
 
 
 def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_splits: bool = True) -> Corpus:
-    """`base` with what `given` says of the sentences that both have: the same words, or the same text."""
-    pairs = _match_sentences(base, given)
-    if not len(pairs):
+    """Return `base` with the word labels, text labels and spans that `given` has for the sentences that they share.
+
+    Where both have a value and they differ, the given one is taken only with `overwrite`. Without `with_splits`, the
+    given splits are ignored.
+    """
+    matches = _match_sentences(base, given)
+    if not len(matches):
         raise ActstoreError(f"None of the {len(given.texts):,} texts of {given.name} is in the store's corpus.")
-    if unmatched := len(given.texts) - pairs["text_given"].nunique():
-        notify(f"{unmatched:,} of {len(given.texts):,} texts are not in the store word for word, and are left out.")
+    n_unmatched = len(given.texts) - matches["text_given"].nunique()
+    if n_unmatched:
+        notify(f"{n_unmatched:,} of {len(given.texts):,} texts are not in the store word for word, and are left out.")
     if not with_splits:
         given = _without_splits(base, given)
-    same_words = pairs[pairs["forms"] == pairs["forms_given"]]
-    first, stop, first_given = (same_words[name].to_numpy() for name in ("first", "stop", "first_given"))
-    stored = Groups.of_ranges(first, stop)
-    word_of = np.full(len(given.words), -1)
-    word_of[stored.members + (first_given - first)[stored.owners]] = stored.members
-    carried = np.flatnonzero(word_of >= 0)
-    result = replace(base, words=_filled(base.words, given.words.iloc[carried], word_of[carried], overwrite))
+
+    base_word_of = _match_words(matches, len(given.words))
+    matched_words = np.flatnonzero(base_word_of >= 0)
+    words = _merge_columns(base.words, given.words.iloc[matched_words], base_word_of[matched_words], overwrite)
+    result = replace(base, words=words)
+
     if "sentence" not in base.words:
-        result = replace(
-            result, texts=_filled(base.texts, given.texts.iloc[pairs["text_given"]], pairs["text"], overwrite)
-        )
-    elif labels := sorted(set(given.texts) - _NOT_CARRIED - {"split"}):
-        notify(
-            f"The store's texts are whole documents, so labels of single sentences are left out: {', '.join(labels)}."
-        )
+        texts = _merge_columns(base.texts, given.texts.iloc[matches["text_given"]], matches["text"], overwrite)
+        result = replace(result, texts=texts)
+    else:
+        left_out = ", ".join(sorted(set(given.texts) - _NOT_COPIED - {"split"}))
+        if left_out:
+            notify(f"The store's texts are whole documents, so labels of single sentences are left out: {left_out}.")
+
     for name, table in given.spans.items():
-        if name not in MODEL_INPUT_TABLES and len(moved := _moved_spans(base, given, table, pairs, word_of)):
-            result = (
-                _with_targets(result, name, moved, overwrite)
-                if name in TARGET_TABLES
-                else result.with_spans(name, moved)
-            )
+        if name in MODEL_INPUT_TABLES:
+            continue
+        spans = _locate_spans(base, given, table, matches, base_word_of)
+        if not len(spans):
+            continue
+        if name in TARGET_TABLES:
+            result = _merge_targets(result, name, spans, overwrite)
+        else:
+            result = result.with_spans(name, spans)
     return with_targets_on_words(result)
 
 
 class SentenceFinder:
-    """Tells which texts of a store `transfer_annotations` could match with a corpus, so that no others need be held."""
+    """Finds the texts of a store that `transfer_annotations` could match with `given`, so that no others are held."""
 
     def __init__(self, given: Corpus) -> None:
-        sentences = _sentences(given)
-        self._known = {key: set(sentences[key].tolist()) for key in ("forms", "string")}
+        sentences = _sentences_with_keys(given)
+        self._given_keys = {key: set(sentences[key].tolist()) for key in ("forms", "string")}
 
     def texts_in(self, base: Corpus) -> np.ndarray:
-        sentences = _sentences(base)
+        """Return a mask of the texts of `base` in which some sentence has the words or the text of a given one."""
+        sentences = _sentences_with_keys(base)
         found = np.zeros(len(base.texts), bool)
-        for key, known in self._known.items():
-            is_known = np.array([sentence in known for sentence in sentences[key].tolist()], bool)
-            found[sentences["text"].to_numpy()[is_known]] = True
+        for key, given_values in self._given_keys.items():
+            is_given = np.array([value in given_values for value in sentences[key].tolist()], bool)
+            found[sentences["text"].to_numpy()[is_given]] = True
         return found
 
 
 def _without_splits(base: Corpus, given: Corpus) -> Corpus:
+    """Return `given` with every split blanked. If `base` has no splits either, tell the user how to give some."""
     if not any(base.texts["split"].unique()):
         notify("The names of files give the store no splits. For that, write SPLIT=FILE or add a split column.")
 
     def blanked(table: pd.DataFrame) -> pd.DataFrame:
         return table.assign(split=repeated("", len(table))) if "split" in table else table
 
-    return replace(
-        given, texts=blanked(given.texts), spans={name: blanked(table) for name, table in given.spans.items()}
-    )
+    spans = {name: blanked(table) for name, table in given.spans.items()}
+    return replace(given, texts=blanked(given.texts), spans=spans)
 
 
-def _with_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: bool) -> Corpus:
-    """A target that the store has gains columns, and any other is added. None is lost."""
-    places = [column for column in RANGE_COLUMNS if column in given]
-    stored = corpus.spans.get(name, given[places].iloc[:0])
-    if places != [column for column in RANGE_COLUMNS if column in stored]:
+def _merge_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: bool) -> Corpus:
+    """Merge target words or spans into the corpus's table `name`, so that none of either is lost.
+
+    A target that the corpus already has gains the given columns, and any other is added as a new row.
+    """
+    range_columns = [column for column in RANGE_COLUMNS if column in given]
+    stored = corpus.spans.get(name, given[range_columns].iloc[:0])
+    if range_columns != [column for column in RANGE_COLUMNS if column in stored]:
         raise ActstoreError("The store's targets and these cannot be joined: only one table has start2 and end2.")
-    ours, theirs = (table[places].assign(repeat=table.groupby(places).cumcount()) for table in (stored, given))
-    rows = theirs.merge(ours.reset_index(), how="left")["index"].to_numpy()
-    is_new, labels = np.isnan(rows), given.drop(columns=places)
+
+    # Where several targets have the same range, the first is matched with the first, and so on.
+    stored_keys = stored[range_columns].assign(repeat=stored.groupby(range_columns).cumcount())
+    given_keys = given[range_columns].assign(repeat=given.groupby(range_columns).cumcount())
+    stored_rows = given_keys.merge(stored_keys.reset_index(), how="left")["index"].to_numpy()
+    is_new = np.isnan(stored_rows)
+
+    # A new target without a split takes that of its text.
     added = given[is_new]
-    of_texts = np.asarray(corpus.texts["split"], object)[added["text"]]
-    added = added.assign(split=pd.Categorical(np.where(added["split"] == "", of_texts, added["split"])))
-    table = stack_tables([_filled(stored, labels[~is_new], rows[~is_new].astype(int), overwrite), added])
-    return replace(corpus, spans={**corpus.spans, name: table.sort_values("text", kind="stable", ignore_index=True)})
+    text_splits = np.asarray(corpus.texts["split"], object)[added["text"]]
+    added = added.assign(split=pd.Categorical(np.where(added["split"] == "", text_splits, added["split"])))
+
+    labels = given.drop(columns=range_columns)
+    updated = _merge_columns(stored, labels[~is_new], stored_rows[~is_new].astype(int), overwrite)
+    table = stack_tables([updated, added]).sort_values("text", kind="stable", ignore_index=True)
+    return replace(corpus, spans={**corpus.spans, name: table})
 
 
 def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
-    ours, theirs = _sentences(base), _sentences(given).add_suffix("_given")
-    matched = []
-    for keys in _KEYS:
+    """Pair the sentences of two corpora one to one, by each of `_MATCH_KEYS` in turn.
+
+    Return a row for each pair. It has the columns of `_sentences_with_keys` for the sentence of `base`, and the same
+    columns with `_given` at the end for the other.
+    """
+    base_left = _sentences_with_keys(base)
+    given_left = _sentences_with_keys(given).add_suffix("_given")
+    matches_by_key = []
+    for keys in _MATCH_KEYS:
         given_keys = [f"{key}_given" for key in keys]
-        ours["repeat"], theirs["repeat"] = ours.groupby(keys).cumcount(), theirs.groupby(given_keys).cumcount()
-        matched.append(ours.merge(theirs, left_on=[*keys, "repeat"], right_on=[*given_keys, "repeat"]))
-        ours, theirs = (
-            ours[~ours["first"].isin(matched[-1]["first"])],
-            theirs[~theirs["first_given"].isin(matched[-1]["first_given"])],
-        )
-    pairs = pd.concat(matched, ignore_index=True)
-    if copies := ours["forms"].isin(pairs["forms"]).sum():
+        # Among copies of a sentence, the first is matched with the first, and so on.
+        base_left["repeat"] = base_left.groupby(keys).cumcount()
+        given_left["repeat"] = given_left.groupby(given_keys).cumcount()
+        found = base_left.merge(given_left, left_on=[*keys, "repeat"], right_on=[*given_keys, "repeat"])
+        matches_by_key.append(found)
+        base_left = base_left[~base_left["first"].isin(found["first"])]
+        given_left = given_left[~given_left["first_given"].isin(found["first_given"])]
+    matches = pd.concat(matches_by_key, ignore_index=True)
+    copies = base_left["forms"].isin(matches["forms"]).sum()
+    if copies:
         notify(f"{copies:,} stored sentences repeat one that is annotated, and get nothing. Give a row for each copy.")
-    return pairs
+    return matches
 
 
-def _sentences(corpus: Corpus) -> pd.DataFrame:
+def _match_words(matches: pd.DataFrame, n_given_words: int) -> np.ndarray:
+    """Return the number in `base` of each given word, or -1 unless its sentence was matched word for word."""
+    same_words = matches[matches["forms"] == matches["forms_given"]]
+    first, stop, first_given = (same_words[name].to_numpy() for name in ("first", "stop", "first_given"))
+    base_words = Groups.of_ranges(first, stop)
+    given_words = base_words.members + (first_given - first)[base_words.owners]
+    base_word_of = np.full(n_given_words, -1)
+    base_word_of[given_words] = base_words.members
+    return base_word_of
+
+
+def _sentences_with_keys(corpus: Corpus) -> pd.DataFrame:
+    """Return `corpus.sentences()` with two keys to match by: `forms`, its words joined, and `string`, its text.
+
+    Where texts are whole documents, a sentence has no text of its own, and `string` is the same as `forms`.
+    """
     table = corpus.sentences()
     forms = np.asarray(corpus.words["form"], object).tolist()  # many times quicker than the column's own `tolist`
     table["forms"] = ["\0".join(forms[first:stop]) for first, stop in zip(table["first"], table["stop"], strict=True)]
-    whole = corpus.texts["text"].to_numpy(object)[table["text"]]
-    return table.assign(string=table["forms"] if "sentence" in corpus.words else whole)
+    if "sentence" in corpus.words:
+        return table.assign(string=table["forms"])
+    return table.assign(string=corpus.texts["text"].to_numpy(object)[table["text"]])
 
 
-def _filled(table: pd.DataFrame, given: pd.DataFrame, rows: Any, overwrite: bool) -> pd.DataFrame:
-    """The table with the values of `given` at `rows`."""
-    rows, columns, kept = np.asarray(rows), {}, {}
-    for name in (name for name in given if name not in _NOT_CARRIED):
-        covers_all = len(rows) == len(table) and name not in table
-        values = pd.DataFrame({name: _spelt_like(table[name], given[name]) if name in table else given[name]})
-        pieces = [values] if covers_all else [table.filter([name]), values]
-        both = stack_tables(pieces)[name].array
-        new = np.arange(len(given)) + len(both) - len(given)
-        spelt = np.asarray(as_strings(both), object)
-        differs = np.zeros(len(rows), bool) if covers_all else (spelt[rows] != "") & (spelt[rows] != spelt[new])
-        taken = covers_all | ((spelt[new] != "") & (overwrite | ~differs))
-        kept[name] = 0 if overwrite else np.count_nonzero(differs & (spelt[new] != ""))
-        sources = np.arange(len(table))
-        sources[rows[taken]] = new[taken]
-        columns[name] = both[sources]
-    if any(kept.values()):
-        listed = ", ".join(f"{name} ({count:,})" for name, count in kept.items() if count)
+def _merge_columns(table: pd.DataFrame, given: pd.DataFrame, rows: Any, overwrite: bool) -> pd.DataFrame:
+    """Return `table` with the values of `given`, whose row `i` goes to row `rows[i]`.
+
+    A missing value replaces nothing. A value that differs from a stored one replaces it only with `overwrite`.
+    """
+    rows = np.asarray(rows)
+    columns = {}
+    n_refused = {}
+    for name in given:
+        if name in _NOT_COPIED:
+            continue
+        values = _match_number_format(table[name], given[name]) if name in table else given[name]
+        given_column = pd.DataFrame({name: values})
+        # The stored values and the given ones are stacked, which gives them one type. `picks` then indexes the stack.
+        picks = np.arange(len(table))
+        if name not in table and len(rows) == len(table):
+            # A new column that fills every row needs no missing values, which would turn integers into floats.
+            stacked = stack_tables([given_column])[name].array
+            picks[rows] = np.arange(len(given))
+        else:
+            stacked = stack_tables([table.filter([name]), given_column])[name].array
+            given_rows = len(table) + np.arange(len(given))
+            strings = np.asarray(as_strings(stacked), object)
+            old = strings[rows]
+            new = strings[given_rows]
+            is_taken = new != ""
+            if not overwrite:
+                is_refused = is_taken & (old != "") & (old != new)
+                n_refused[name] = np.count_nonzero(is_refused)
+                is_taken &= ~is_refused
+            picks[rows[is_taken]] = given_rows[is_taken]
+        columns[name] = stacked[picks]
+    if any(n_refused.values()):
+        listed = ", ".join(f"{name} ({count:,})" for name, count in n_refused.items() if count)
         notify(f"Kept the stored values where the new ones differ: {listed}. --replace takes the new ones.")
     return with_columns(table, columns)
 
 
-def _spelt_like(stored: pd.Series, given: pd.Series) -> Any:
-    """Spell the numbers of a column as the store does, where one stray word makes either of them a column of text.
+def _match_number_format(stored: pd.Series, given: pd.Series) -> Any:
+    """Write the numbers of the given column as the stored one does, if either of them is a column of strings.
 
-    Otherwise 2.50 would become another value than 2.5.
+    One stray word makes a column of numbers one of strings, in which 2.50 would be another value than 2.5.
     """
     if stored.dtype != "category":
-        is_mixed = given.dtype == "category" and stored.dtype != bool
-        return map_categories(given.array, _plain_number) if is_mixed else given
-    known = stored.array.categories.tolist()
-    spellings = {_plain_number(value): value for value in known if NUMBER.fullmatch(value)}
+        only_given_is_text = given.dtype == "category" and stored.dtype != bool
+        return map_categories(given.array, _plain_number) if only_given_is_text else given
+    stored_values = stored.array.categories.tolist()
+    stored_format = {_plain_number(value): value for value in stored_values if NUMBER.fullmatch(value)}
+    if not stored_format:
+        return given
     strings = as_strings(given.array)
-    distinct = strings.categories.tolist()
-    if not spellings or any(len(set(map(_plain_number, values))) < len(values) for values in (known, distinct)):
-        return given  # as where 1.1 and 1.10 are the numbers of two sections
-    return map_categories(strings, lambda value: spellings.get(_plain_number(value), value))
+    for values in (stored_values, strings.categories.tolist()):
+        if len(set(map(_plain_number, values))) < len(values):
+            return given  # the format has a meaning, as where 1.1 and 1.10 are the numbers of two sections
+    return map_categories(strings, lambda value: stored_format.get(_plain_number(value), value))
 
 
 def with_plain_numbers(table: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
-    """Spell the numbers in these columns of text as a column of numbers is spelt when it is read as text."""
-    of_text = [name for name in table.select_dtypes("category") if name in names]
-    return with_columns(table, {name: map_categories(table[name].array, _plain_number) for name in of_text})
+    """Rewrite the numbers in these columns of strings as `as_strings` would write them, so 2.50 becomes 2.5."""
+    string_columns = [name for name in table.select_dtypes("category") if name in names]
+    return with_columns(table, {name: map_categories(table[name].array, _plain_number) for name in string_columns})
 
 
 def _plain_number(value: str) -> str:
+    """Rewrite a number in its shortest form. Any other string is returned as it is."""
     return spell_number(float(value)) if NUMBER.fullmatch(value) else value
 
 
-def _moved_spans(
-    base: Corpus, given: Corpus, table: pd.DataFrame, pairs: pd.DataFrame, word_of: np.ndarray
+def _locate_spans(
+    base: Corpus, given: Corpus, spans: pd.DataFrame, matches: pd.DataFrame, base_word_of: np.ndarray
 ) -> pd.DataFrame:
-    """By characters where the texts are equal, and by words where only those are."""
-    matches = pairs.drop_duplicates("text_given").set_index("text_given")
-    table = table[table["text"].isin(matches.index)].reset_index(drop=True)
-    match = matches.loc[table["text"]]
-    by_words = (match["string"] != match["string_given"]).to_numpy() | ("sentence" in base.words)
-    moved = table.assign(text=match["text"].to_numpy(np.int32))
-    for start, end in (pair for pair in (("start", "end"), ("start2", "end2")) if pair[0] in table):
-        first, stop = given.words_in(table["text"], table[start], table[end])
-        words = base.span_of_words(word_of[first.clip(max=len(word_of) - 1)], word_of[stop - 1])
-        moved[start], moved[end] = (
-            np.where(by_words, words[side], table[name]) for side, name in (("start", start), ("end", end))
-        )
-    return moved
+    """Return those spans of `given` that lie in matched sentences, with their texts and offsets in `base`.
+
+    A span keeps its offsets if the two texts are equal. Otherwise it gets those of the same words in `base`.
+    """
+    match_of_text = matches.drop_duplicates("text_given").set_index("text_given")
+    spans = spans[spans["text"].isin(match_of_text.index)].reset_index(drop=True)
+    match_of_span = match_of_text.loc[spans["text"]]
+    texts_differ = (match_of_span["string"] != match_of_span["string_given"]).to_numpy()
+    goes_by_words = texts_differ | ("sentence" in base.words)
+    located = spans.assign(text=match_of_span["text"].to_numpy(np.int32))
+    for start, end in (("start", "end"), ("start2", "end2")):
+        if start not in spans:
+            continue
+        first, stop = given.words_in(spans["text"], spans[start], spans[end])
+        first = first.clip(max=len(base_word_of) - 1)
+        in_base = base.span_of_words(base_word_of[first], base_word_of[stop - 1])
+        located[start] = np.where(goes_by_words, in_base["start"], spans[start])
+        located[end] = np.where(goes_by_words, in_base["end"], spans[end])
+    return located
 
 
 def has_reply_id_of(given: Corpus, base: Corpus) -> np.ndarray:
-    """Tell which texts of `base` have one of the ids that `transfer_by_id` is given."""
+    """Return a mask of the texts of `base` that `transfer_by_id` would find labels for in `given`."""
     return base.texts[REPLY_ID].isin(_reply_ids(given)).to_numpy()
 
 
 def _reply_ids(given: Corpus) -> pd.Series:
+    """Return the ids in a corpus that was read with `reply_id` as its text column."""
     return given.texts["text"].str.strip().str.lower()
 
 
 def transfer_by_id(base: Corpus, given: Corpus, overwrite: bool, *, with_splits: bool) -> Corpus:
-    """`given` was read with the column `reply_id` as its texts."""
-    ids = _reply_ids(given)
-    labels = given.texts.drop(columns=["text", "prompt", "reply", *([] if with_splits else ["split"])], errors="ignore")
-    distinct = with_columns(labels, {REPLY_ID: ids}).drop_duplicates()
-    if len(repeats := distinct[REPLY_ID][distinct[REPLY_ID].duplicated()]):
+    """Return `base` with the labels that `given` has for its replies, which are matched by their ids.
+
+    `given` was read with `reply_id` as its text column. The other arguments are as for `transfer_annotations`.
+    """
+    ignored = ["text", "prompt", "reply"]
+    if not with_splits:
+        ignored.append("split")
+    labels = given.texts.drop(columns=ignored, errors="ignore")
+    labels = with_columns(labels, {REPLY_ID: _reply_ids(given)}).drop_duplicates()
+    ids = labels[REPLY_ID]
+    repeats = ids[ids.duplicated()]
+    if len(repeats):
         raise ActstoreError(f"The reply {repeats.iloc[0]} is in several rows, with different labels. Keep one.")
-    rows = pd.Index(distinct[REPLY_ID]).get_indexer(np.asarray(base.texts[REPLY_ID], object))
-    if not len(texts := np.flatnonzero(rows >= 0)):
+
+    row_of_text = pd.Index(ids).get_indexer(np.asarray(base.texts[REPLY_ID], object))
+    matched_texts = np.flatnonzero(row_of_text >= 0)
+    if not len(matched_texts):
         raise ActstoreError(f"No {REPLY_ID} of {given.name} is in the store.")
-    if unknown := len(distinct) - len(np.unique(rows[texts])):
-        notify(f"{unknown:,} of {len(distinct):,} replies are not in the store, and are left out.")
-    return replace(base, texts=_filled(base.texts, distinct.drop(columns=REPLY_ID).iloc[rows[texts]], texts, overwrite))
+    rows = row_of_text[matched_texts]
+    n_unknown = len(labels) - len(np.unique(rows))
+    if n_unknown:
+        notify(f"{n_unknown:,} of {len(labels):,} replies are not in the store, and are left out.")
+    texts = _merge_columns(base.texts, labels.drop(columns=REPLY_ID).iloc[rows], matched_texts, overwrite)
+    return replace(base, texts=texts)

@@ -1,4 +1,4 @@
-"""Downloads a Universal Dependencies treebank, once, for `--data ud:en_ewt@r2.16`."""
+"""Downloads a Universal Dependencies treebank into a cache, for arguments such as `--data ud:en_ewt@r2.16`."""
 
 import http.client
 import os
@@ -28,11 +28,14 @@ _CODES = """
     tr:Turkish uk:Ukrainian ur:Urdu vi:Vietnamese zh:Chinese
 """
 _LANGUAGES = dict(pair.split(":") for pair in _CODES.split())
+# A treebank is named by a language code and its own name, as in en_ewt, or by its repository, as in Wolof-WTB.
+_NAME = re.compile(r"(?:([a-z]{2,3})_([a-z0-9]+)|(?:UD_)?([A-Za-z_]+-[A-Za-z0-9]+))@r?([0-9]+\.[0-9]+)", re.IGNORECASE)
+_KEPT_FILE = re.compile(r"[\w-]+\.conllu|LICENSE\.txt|README\.\w+")
 
 
 def treebank_files(name: str) -> list[Path]:
-    """Its CoNLL-U files: train, dev, then test."""
-    repository, release = _parse(name)
+    """Return a treebank's CoNLL-U files in the order train, dev, test. Download them if they are not in the cache."""
+    repository, release = _parse_name(name)
     cache = Path(os.environ.get("ACTSTORE_CACHE") or user_cache_path("actstore")) / "ud"
     folder = cache / f"{repository.lower()}@{release}"
     if not folder.is_dir():
@@ -42,36 +45,36 @@ def treebank_files(name: str) -> list[Path]:
     return sorted(folder.glob("*.conllu"), key=lambda path: (order.get(split_in(path.name) or "", 2), path.name))
 
 
-def _parse(name: str) -> tuple[str, str]:
-    match = re.fullmatch(
-        r"(?:([a-z]{2,3})_([a-z0-9]+)|(?:UD_)?([A-Za-z_]+-[A-Za-z0-9]+))@r?([0-9]+\.[0-9]+)", name[len(PREFIX) :], re.I
-    )
+def _parse_name(name: str) -> tuple[str, str]:
+    """Return the repository and the tag that a name refers to: `UD_English-EWT` and `r2.16` for `ud:en_ewt@r2.16`."""
+    match = _NAME.fullmatch(name[len(PREFIX) :])
     if not match:
         raise ActstoreError(f"Cannot read {name!r}. Name a treebank and its release, as in ud:en_ewt@r2.16.")
     code, treebank, repository, release = match.groups()
-    if code and code.lower() not in _LANGUAGES:
-        raise unknown_choice(
-            "language", code, _LANGUAGES, "A repository's name works for any, as in ud:Wolof-WTB@r2.16."
-        )
-    # GitHub finds a repository in any letter case.
-    return f"UD_{repository or f'{_LANGUAGES[code.lower()]}-{treebank.upper()}'}", f"r{release}"
+    if code:
+        if code.lower() not in _LANGUAGES:
+            advice = "A repository's name works for any, as in ud:Wolof-WTB@r2.16."
+            raise unknown_choice("language", code, _LANGUAGES, advice)
+        repository = f"{_LANGUAGES[code.lower()]}-{treebank.upper()}"  # GitHub finds it in any letter case
+    return f"UD_{repository}", f"r{release}"
 
 
 def _download(name: str, url: str, folder: Path) -> None:
+    """Download and unpack a treebank in a scratch folder, then rename it, so that `folder` is whole if it exists."""
     notify(f"Downloading {url} to {folder}. Its licence is saved there too.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        archive = Path(scratch, "archive")
         unpacked = Path(scratch, "treebank")
         unpacked.mkdir()
         try:
-            _unpack(url, Path(scratch, "archive"), unpacked)
+            _fetch(url, archive)
+            _unpack(archive, unpacked)
         except (OSError, EOFError, zlib.error, tarfile.TarError, http.client.HTTPException) as error:
-            unknown = isinstance(error, urllib.error.HTTPError) and error.code == 404
-            advice = (
-                "Check the treebank's name and release"
-                if unknown
-                else "Check the connection, or give its files with --data"
-            )
+            if isinstance(error, urllib.error.HTTPError) and error.code == 404:
+                advice = "Check the treebank's name and release"
+            else:
+                advice = "Check the connection, or give its files with --data"
             raise ActstoreError(f"Cannot download {name} from {url}: {error}. {advice}.") from error
         if not any(unpacked.glob("*.conllu")):
             raise ActstoreError(f"{url} holds no CoNLL-U files.")
@@ -79,21 +82,25 @@ def _download(name: str, url: str, folder: Path) -> None:
             unpacked.rename(folder)
 
 
-def _unpack(url: str, archive: Path, folder: Path) -> None:
-    with urllib.request.urlopen(url, timeout=60) as reply, open(archive, "wb") as stream:
-        while piece := reply.read(1 << 20):
-            if stream.write(piece) and stream.tell() > MAX_BYTES:
+def _fetch(url: str, path: Path) -> None:
+    """Save what a URL holds to a file, and stop with an error if it is over `MAX_BYTES`."""
+    with urllib.request.urlopen(url, timeout=60) as response, open(path, "wb") as stream:
+        for piece in iter(lambda: response.read(1 << 20), b""):
+            stream.write(piece)
+            if stream.tell() > MAX_BYTES:
                 raise OSError(f"it is over the limit of {MAX_BYTES >> 30} GB")
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Copy the CoNLL-U files, the licence and the README from the top folder of a repository's archive."""
     size = 0
     with tarfile.open(archive, "r:gz") as members:
         for member in members:
             parts = member.name.split("/")
-            if (
-                member.isfile()
-                and len(parts) == 2
-                and re.fullmatch(r"[\w-]+\.conllu|LICENSE\.txt|README\.\w+", parts[1])
-            ):
-                if (size := size + member.size) > MAX_BYTES:
-                    raise OSError(f"it unpacks to over the limit of {MAX_BYTES >> 30} GB")
-                with open(folder / parts[1], "wb") as stream:
-                    shutil.copyfileobj(members.extractfile(member), stream)  # type: ignore[arg-type]
+            if not (member.isfile() and len(parts) == 2 and _KEPT_FILE.fullmatch(parts[1])):
+                continue
+            size += member.size
+            if size > MAX_BYTES:
+                raise OSError(f"it unpacks to over the limit of {MAX_BYTES >> 30} GB")
+            with open(folder / parts[1], "wb") as stream:
+                shutil.copyfileobj(members.extractfile(member), stream)  # type: ignore[arg-type]

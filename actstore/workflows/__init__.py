@@ -1,4 +1,4 @@
-"""What needs both a model and probes."""
+"""The workflows that join several packages: the demo, scoring, generation, monitors, analogies and studies."""
 
 from actstore.workflows.analogies import rank_analogies
 from actstore.workflows.demo import run_demo

@@ -1,4 +1,4 @@
-"""The whole path on the bundled sample."""
+"""Runs `actstore demo`, which goes from extraction to results on the bundled sample."""
 
 from pathlib import Path
 

@@ -1,4 +1,8 @@
-"""Has a model write replies, and then extracts them like any corpus that gives its token ids."""
+"""Has a model generate replies to prompts, and then extracts them like any corpus that gives its token ids.
+
+Replies that the store already has from the same model are not generated again. Each finished batch of replies is saved
+in the store's folder at once, so that an interrupted command loses little.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actstore.compute.progress import progress_bar
-from actstore.corpus.load import Data, read_corpus_as, shaped
+from actstore.corpus.load import Data, apply_context_and_limit, read_corpus
 from actstore.corpus.replies import stable_id
 from actstore.corpus.tables import TOKEN_IDS
 from actstore.extract.estimate import Estimate
@@ -28,18 +32,20 @@ if TYPE_CHECKING:
     from actstore.extract.planning import ExtractionPlan
     from actstore.models.running.generating import GenerationRequest, Reply
 
-_REHEARSED = 64
-_WRITTEN_AGAIN = 4
+_PLANNED_PROMPTS = 64  # how many of the longest prompts an extraction is planned for before generating
+_COMPARED_REPLIES = 4  # how many stored replies are generated again to recognise a removed model
 
 
 def generate(
     model: Any, prompts: Data, store: Location = DEFAULT_STORE, *, tokenizer: Any = None, **settings: Any
 ) -> Store:
-    """Continue texts or answer chats, and store prompts and replies with their activations. A repeat adds nothing.
+    """Continue texts or answer chats, and store the prompts and replies with their activations.
+
+    Repeating a call adds nothing to the store.
 
     Args:
-        model: As for `extract_activations`: a causal language model with its head.
-        prompts: Texts or chats, as `load_corpus` takes them. Their columns go to their replies.
+        model: As for `extract_activations`. It must be a causal language model with its output head.
+        prompts: Texts or chats, as `load_corpus` takes them. Each reply gets the columns of its prompt.
         store: A path or fsspec URL.
         tokenizer: A tokenizer to use in place of the model's own.
         **settings: `max_new_tokens`, `temperature`, `top_p`, `samples` and `seed` as in `actstore generate`, and any
@@ -52,80 +58,94 @@ def generate(
 
 
 def estimate_generation(model: Any, prompts: Data, store: Location, **settings: Any) -> Estimate:
-    """If every reply has its full length."""
+    """Estimate what `generate` would add to the store, assuming that every reply has `max_new_tokens` tokens."""
     options = GenerateSettings(**with_stored_settings(model, Files(store), settings))
     with without_repeated_notices():
         generation = _Generation(Models(model, options, None, dry_run=True), prompts, Files(store), options)
         if not generation.missing:
             return Estimate([generation.label], 0, 0, 0, 0, 0)
-        return generation.rehearse(generation.missing)[1]
+        _, estimate = generation.plan_with_placeholders(generation.missing)
+        return estimate
 
 
 class _Generation:
+    """One call of `generate`. Creating it checks the model and the prompts, and finds which replies are missing.
+
+    There is a request for each reply that was asked for, and dicts of replies and ids are keyed by `request.key`.
+    """
+
     def __init__(self, models: Models, data: Data, files: Files, settings: GenerateSettings) -> None:
         require_store_or_nothing(files)
-        prompts = shaped(read_corpus_as(data, settings, settings.limit), "text", settings.limit)
-        from actstore.workflows.samples import Samples
+        prompts = apply_context_and_limit(read_corpus(data, settings, settings.limit), "text", settings.limit)
+        from actstore.workflows.replies import ReplyRequests
 
-        self._models, self._files, self._settings = models, files, replace(settings, limit=None)
+        self._models = models
+        self._files = files
+        self._settings = replace(settings, limit=None)  # the limit was for the prompts, and not for their replies
         self._source, *others = models.sources
         if others:
             raise ActstoreError(f"This model has {1 + len(others)} checkpoints. Name one with --revisions.")
         if not self._source.architecture.causal:
             raise ActstoreError(f"{self._source.label} cannot generate: it does not predict the next token.")
         self._source.require_head()
-        self.label, self._samples = self._source.label, Samples(prompts, self._source, settings)
+        self.label = self._source.label
+        self._asked = ReplyRequests(prompts, self._source, settings)
         self._fingerprint: str | None = None  # known once the model has been loaded
-        self._look_in_store()
+        self._find_missing()
         if not self._stored.was_removed:
             self._require_append()
 
     def run(self) -> None:
+        """Generate the missing replies, add them to the store, and extract all activations that it lacks."""
         if self._stored.was_removed:
             self._recognise_removed_model()
         if not self.missing:
-            self._extract_again()
+            self._finish_extraction()
             return
         if self._found:
             notify(f"{len(self._found):,} of these replies are already in {self._files.location}.")
-        self._read_stored_texts()
-        replies, kept_in = self._generated()
+        self._extract_earlier_texts()
+        replies, batch_files = self._generate_missing()
         with replies_lock(self._files):
             # Another command may have stored some of the same replies in the meantime.
-            self._look_in_store()
+            self._find_missing()
             if self.missing:
                 self._require_append()
-                self._read_stored_texts()
+                self._extract_earlier_texts()
                 self._store({request.key: replies[request.key] for request in self.missing})
             else:
-                self._extract_again()
-            for path in kept_in:
+                self._finish_extraction()
+            for path in batch_files:
                 self._files.delete(path)
             if not self._files.sizes_under(REPLIES):
                 self._files.delete(REPLIES)
 
-    def rehearse(self, requests: list[GenerationRequest]) -> tuple[ExtractionPlan, Estimate]:
-        """Plans with stand-in replies, so that whatever extraction would refuse is refused before any is written."""
+    def plan_with_placeholders(self, requests: list[GenerationRequest]) -> tuple[ExtractionPlan, Estimate]:
+        """Plan an extraction in which each request has a placeholder reply of full length, and estimate its cost.
+
+        Whatever extraction would refuse is thus refused before any reply is generated.
+        """
         from actstore.models.running.generating import Reply
 
-        word = self._source.tokenizer(" a", add_special_tokens=False)["input_ids"][-1]
-        stand_in = Reply([word] * self._settings.max_new_tokens, "length")
-        corpus = self._samples.corpus(dict.fromkeys((request.key for request in requests), stand_in), self._ids)
+        token_id = self._source.tokenizer(" a", add_special_tokens=False)["input_ids"][-1]
+        placeholder = Reply([token_id] * self._settings.max_new_tokens, "length")
+        corpus = self._asked.corpus({request.key: placeholder for request in requests}, self._reply_ids)
         with staging_for(self._files) as staging:
             (plan,) = plan_extraction(self._models, corpus, staging, self._settings)
             return plan, plan.estimate(exact=True)
 
-    def _look_in_store(self) -> None:
-        """Find which of the requests this very model has already answered."""
-        from actstore.workflows.stored_replies import StoredReplies
+    def _find_missing(self) -> None:
+        """Read the store, and sort the requests into those that this very model has answered and those it has not."""
+        from actstore.workflows.replies import StoredReplies
 
         self._stored = StoredReplies(self._files, self.label)
-        self._ids = self._stored.ids_for(self._samples, self._fingerprint)
+        self._reply_ids = self._stored.ids_for(self._asked, self._fingerprint)
         stored = self._stored.replies
-        self._found = {key: stored[reply_id] for key, reply_id in self._ids.items() if reply_id in stored}
-        self.missing = [request for request in self._samples.requests if request.key not in self._found]
+        self._found = {key: stored[reply_id] for key, reply_id in self._reply_ids.items() if reply_id in stored}
+        self.missing = [request for request in self._asked.requests if request.key not in self._found]
 
     def _require_append(self) -> None:
+        """Refuse to add replies to a store that already has texts, unless `--append` was given."""
         if self._stored.manifest and self.missing and not self._settings.append:
             raise ActstoreError(
                 f"{self._files.location} holds other texts, or replies with other settings or from another model. "
@@ -133,107 +153,126 @@ class _Generation:
             )
 
     def _recognise_removed_model(self) -> None:
-        """Load the model to learn whether it wrote the replies that the store has under its label."""
+        """Load the model to learn whether it wrote the replies that a removed model left under the same label."""
         with staging_for(self._files) as staging:
             (plan,) = plan_extraction(self._models, None, staging, replace(self._settings, append=False))
-            writer = self._writer(plan)
-        self._look_in_store()
+            generator = self._load_generator(plan)
+        self._find_missing()
         self._require_append()
-        # A fingerprint is of weights and edits. Another config shows only in what the model writes.
-        answered = [request for request in self._samples.requests if request.key in self._found][:_WRITTEN_AGAIN]
-        again: dict[str, Reply] = {}
+        # A fingerprint covers only weights and edits. Another config shows only in what the model writes.
+        answered = [request for request in self._asked.requests if request.key in self._found]
+        regenerated: dict[str, Reply] = {}
         if answered:
-            writer.write(answered, again.update)
-        if 2 * sum(list(reply.ids) != list(self._found[key].ids) for key, reply in again.items()) > len(again):
+            generator.generate(answered[:_COMPARED_REPLIES], regenerated.update)
+        differing = [key for key, reply in regenerated.items() if list(reply.ids) != list(self._found[key].ids)]
+        if 2 * len(differing) > len(regenerated):
             raise ActstoreError(
                 f"{self._files.location} has replies from a removed model called {self.label}. This one has its "
                 "weights but writes other replies, so its config or its device differs. Choose another --name."
             )
 
-    def _extract_again(self) -> None:
-        """Finish the activations. The replies of one whole addition are given again, so changed labels are taken."""
-        is_whole = self._stored.is_one_addition(list(self._ids.values()))
-        corpus = self._samples.corpus(self._found, self._ids) if is_whole else None
+    def _finish_extraction(self) -> None:
+        """Extract any activations that are missing, when all the replies are stored already.
+
+        If the replies are one whole addition, they are passed as the data again, so that changed labels are taken.
+        """
+        is_whole = self._stored.is_one_addition(list(self._reply_ids.values()))
+        corpus = self._asked.corpus(self._found, self._reply_ids) if is_whole else None
         run_extraction(self._models, corpus, self._files, replace(self._settings, append=False))
 
-    def _read_stored_texts(self) -> None:
+    def _extract_earlier_texts(self) -> None:
+        """If this model is new to the store, extract it on the texts that are there, so that it can then append."""
         if self._stored.manifest and self.label not in stored_labels(self._files):
             notify(f"Every model of a store reads all its texts, so {self.label} first reads those that are there.")
             run_extraction(self._models, None, self._files, replace(self._settings, append=False))
 
     def _store(self, replies: dict[str, Reply]) -> None:
-        corpus = self._samples.corpus(replies, self._ids)
+        """Add these replies to the store with their activations, and say how many are empty or cut off."""
+        corpus = self._asked.corpus(replies, self._reply_ids)
         ranges = corpus.spans[TOKEN_IDS]
-        if empty := (ranges["start"] == ranges["end"]).sum():
-            notify(f"{empty:,} of {len(ranges):,} replies are empty, and are kept.")
-        if cut := (corpus.texts["stop_reason"] == "length").sum():
-            notify(f"{cut:,} of {len(ranges):,} replies were cut off at {self._settings.max_new_tokens:,} tokens.")
+        n_empty = (ranges["start"] == ranges["end"]).sum()
+        if n_empty:
+            notify(f"{n_empty:,} of {len(ranges):,} replies are empty, and are kept.")
+        n_cut = (corpus.texts["stop_reason"] == "length").sum()
+        if n_cut:
+            notify(f"{n_cut:,} of {len(ranges):,} replies were cut off at {self._settings.max_new_tokens:,} tokens.")
         run_extraction(self._models, corpus, self._files, self._settings)
 
-    def _writer(self, plan: ExtractionPlan) -> _Writer:
-        """Load the model, and learn its fingerprint."""
+    def _load_generator(self, plan: ExtractionPlan) -> _Generator:
+        """Load and check the model as `plan` would, note its fingerprint, and return it ready to generate."""
         from actstore.extract.execution import run_plan_trial
         from actstore.models.running.generating import Sampling, batch_requests, generate_batches
 
-        source, files, settings = self._source, self._files, self._settings
+        source = self._source
+        settings = self._settings
         source.compute_dtype = plan.memory.compute_dtype
-        model = self._models.open(source, plan.workload, plan.memory, files)
+        model = self._models.open(source, plan.workload, plan.memory, self._files)
         trial = run_plan_trial(plan, model)
         self._fingerprint = trial.identity.fingerprints[0]
-        behaviour = trial.identity.fingerprints[0], source.origin()["stamp"] or trial.identity.sketches
-        changes = trial.allowed_batching.changes
-        drawing = settings.max_new_tokens, settings.temperature, settings.top_p
-        sampling = Sampling(*drawing, source.tokenizer.eos_token_id, changes)
+        # Saved batches are used again only by a model that would generate the same replies.
+        identity = (self._fingerprint, source.origin()["stamp"] or trial.identity.sketches)
+        folder = f"{REPLIES}/{stable_id('m', identity, source.compute_dtype)}"
+        sampling = Sampling(
+            settings.max_new_tokens,
+            settings.temperature,
+            settings.top_p,
+            source.tokenizer.eos_token_id,
+            trial.allowed_batching.changes,
+        )
         batching = model.batching(trial, plan.buffer_bytes_per_token)
 
-        def write(requests: list[GenerationRequest], receive: Callable[[dict[str, Reply]], None]) -> None:
+        def generate_replies(requests: list[GenerationRequest], on_batch: Callable[[dict[str, Reply]], None]) -> None:
             batches = batch_requests(requests, settings.max_new_tokens, batching, model.cluster.n_workers)
-            model.engine.work_through(partial(generate_batches, sampling, batching), batches, receive)
+            model.engine.work_through(partial(generate_batches, sampling, batching), batches, on_batch)
 
-        return _Writer(write, f"{REPLIES}/{stable_id('m', behaviour, source.compute_dtype)}")
+        return _Generator(generate_replies, folder)
 
-    def _generated(self) -> tuple[dict[str, Reply], list[str]]:
-        """Write the missing replies. Also returns the files that keep each batch as it finishes."""
-        plan, _ = self.rehearse(sorted(self.missing, key=lambda request: -len(request.ids))[:_REHEARSED])
-        writer = self._writer(plan)
-        replies, paths = self._kept_replies(writer.folder)
-        left = [request for request in self.missing if request.key not in replies]
+    def _generate_missing(self) -> tuple[dict[str, Reply], list[str]]:
+        """Generate the missing replies, saving each batch to a file as it finishes. Return them and the files."""
+        longest_first = sorted(self.missing, key=lambda request: -len(request.ids))
+        plan, _ = self.plan_with_placeholders(longest_first[:_PLANNED_PROMPTS])
+        generator = self._load_generator(plan)
+        replies, paths = self._read_saved_batches(generator.folder)
+        remaining = [request for request in self.missing if request.key not in replies]
         if replies:
             notify(f"{len(replies):,} replies were written before the last run was cut short, and are kept.")
-        with progress_bar(f"Generating with {self.label}", len(left), "replies") as bar:
+        with progress_bar(f"Generating with {self.label}", len(remaining), "replies") as bar:
 
-            def keep(finished: dict[str, Reply]) -> None:
-                paths.append(f"{writer.folder}/{stable_id('b', sorted(finished))}.json")
-                self._files.write_document(paths[-1], finished)
+            def save_batch(finished: dict[str, Reply]) -> None:
+                path = f"{generator.folder}/{stable_id('b', sorted(finished))}.json"
+                self._files.write_document(path, finished)
+                paths.append(path)
                 replies.update(finished)
                 bar.update(len(finished))
 
-            writer.write(left, keep)
+            generator.generate(remaining, save_batch)
         return replies, paths
 
-    def _kept_replies(self, folder: str) -> tuple[dict[str, Reply], list[str]]:
-        """Read the missing replies that an interrupted command kept, and name the files that hold no others."""
+    def _read_saved_batches(self, folder: str) -> tuple[dict[str, Reply], list[str]]:
+        """Read the missing replies that an interrupted command saved.
+
+        Also return the files that hold no other replies, which can be deleted once these are stored.
+        """
         from actstore.models.running.generating import Reply
 
-        wanted = {request.key for request in self.missing}
+        missing_keys = {request.key for request in self.missing}
         replies: dict[str, Reply] = {}
         paths = []
         for name in self._files.names_in(folder):
             path = f"{folder}/{name}"
             try:
-                kept = self._files.read_document(path)
+                saved = self._files.read_document(path)
             except DamagedStoreError:  # or another command has just stored and deleted it
                 continue
-            replies |= {key: Reply(*reply) for key, reply in kept.items() if key in wanted}
-            if wanted.issuperset(kept):
+            replies |= {key: Reply(*reply) for key, reply in saved.items() if key in missing_keys}
+            if missing_keys.issuperset(saved):
                 paths.append(path)
         return replies, paths
 
 
-class _Writer(NamedTuple):
-    """A loaded model that is ready to write replies."""
+class _Generator(NamedTuple):
+    """A loaded model that is ready to generate replies."""
 
-    write: Callable[
-        [list[GenerationRequest], Callable[[dict[str, Reply]], None]], None
-    ]  # hands each batch to a receiver
-    folder: str  # where the batches of this very model are kept
+    # Takes requests, and a function to call with each finished batch of replies.
+    generate: Callable[[list[GenerationRequest], Callable[[dict[str, Reply]], None]], None]
+    folder: str  # where in the store the batches of this very model are saved

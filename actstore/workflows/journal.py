@@ -1,6 +1,7 @@
-"""Which results each step of a study gave. Whether those are still done is for their ledgers to say.
+"""Records in `study.json` which results each step of a study gave, so that a later run can skip the step.
 
-A study cannot simply ask each analysis again, since the activations that it read may have been dropped.
+A study cannot simply ask each analysis again, since the activations that it read may have been dropped. So the journal
+keeps receipts, which name results. The results' ledgers then say whether those are still current.
 """
 
 import hashlib
@@ -19,67 +20,70 @@ from actstore.store.io.durable import write_durably
 
 
 @dataclass(frozen=True)
-class Milestone:
-    """One step of a study, for one model."""
+class ModelStep:
+    """One step of a study for one model, as the journal identifies it."""
 
-    slot: str  # which step of which model
-    key: str  # of everything in the study that the step depends on
-    analyses: Sequence[str] = ()  # its own, and then any whose results it uses
-    rows: dict[str, list[str]] = field(default_factory=dict)  # its corpus and model, as its table has them
+    slot: str  # says which step of which model this is
+    key: str  # a digest of everything in the study that the step depends on
+    analyses: Sequence[str] = ()  # its own analysis, and then any whose results it uses
+    rows: dict[str, list[str]] = field(default_factory=dict)  # a filter for its rows of results, by corpus and model
 
     @property
     def revisions(self) -> list[int]:
+        """Return each analysis's revision, which is raised when a change of code outdates its results."""
         return [analysis_named(name).revision for name in self.analyses]
 
 
 class Journal:
+    """The steps that have been run into a results folder."""
+
     def __init__(self, folder: ResultsFolder) -> None:
         self._folder = folder
         self._path = folder.path / "study.json"
         self._entries = self._read()
         self._checker = ReceiptChecker(folder)
 
-    def has(self, milestone: Milestone) -> bool:
-        """Tell whether this step was run as it would be now, and all its results still hold."""
-        entry = self._entries.get(milestone.slot) or self._entries.get(milestone.key)
-        if entry is None or entry["key"] != milestone.key:
+    def is_done(self, step: ModelStep) -> bool:
+        """Tell whether this step was run as it would be now, and all its results are still current."""
+        entry = self._entries.get(step.slot) or self._entries.get(step.key)  # the first release had no slots
+        if entry is None or entry["key"] != step.key:
             return False
         if "receipts" not in entry:
-            return self._has_rows_of_earlier_release(milestone)
+            return self._is_done_by_earlier_release(step)
         receipts = [Receipt(**receipt) for receipt in entry["receipts"]]
-        return entry["revisions"] == milestone.revisions and self._checker.all_current(receipts)
+        return entry["revisions"] == step.revisions and self._checker.all_current(receipts)
 
-    def add(self, milestones: Sequence[Milestone], receipts: Sequence[Receipt] = ()) -> None:
-        """Record that these steps gave the results of these receipts."""
+    def add(self, steps: Sequence[ModelStep], receipts: Sequence[Receipt] = ()) -> None:
+        """Record that these steps, which were run together, gave the results that these receipts name."""
         with self._folder.lock:
             self._entries = self._read()
-            for milestone in milestones:
-                own = [asdict(receipt) for receipt in _of_models(receipts, milestone, milestones)]
-                self._entries[milestone.slot] = {
-                    "key": milestone.key,
-                    "revisions": milestone.revisions,
-                    "receipts": own,
-                }
+            for step in steps:
+                own_receipts = [asdict(receipt) for receipt in _own_receipts(receipts, step, steps)]
+                self._entries[step.slot] = {"key": step.key, "revisions": step.revisions, "receipts": own_receipts}
             write_durably(self._path, [json.dumps(self._entries, indent=1, sort_keys=True).encode()])
-        self.look_again()
+        self.refresh()
 
     @property
     def state(self) -> str:
-        """A digest of all the steps that have been run, which the report is of."""
+        """Return a digest of all the steps that have been run. The report is outdated when this changes."""
         return key_of({slot: entry for slot, entry in self._entries.items() if slot != "report"})
 
-    def look_again(self) -> None:
-        """Forget what was read from the folder, after an analysis has written to it."""
+    def refresh(self) -> None:
+        """Forget the ledgers that were read from the folder, after an analysis has written to it."""
         self._checker = ReceiptChecker(self._folder)
 
-    def _has_rows_of_earlier_release(self, milestone: Milestone) -> bool:
-        """The first two releases kept no receipts, and every analysis of theirs had the revision 1."""
-        if not milestone.analyses:
+    def _is_done_by_earlier_release(self, step: ModelStep) -> bool:
+        """Judge a step of the first two releases, which kept no receipts, by whether it still has any results.
+
+        Every analysis had the revision 1 in those releases, so one that has been revised since is not done.
+        """
+        if not step.analyses:
             return True
-        rows = self._folder.read(analysis_named(milestone.analyses[0]).table, milestone.rows)
-        return set(milestone.revisions) == {1} and len(without_superseded(rows)) > 0
+        rows = self._folder.read(analysis_named(step.analyses[0]).table, step.rows)
+        return set(step.revisions) == {1} and len(without_superseded(rows)) > 0
 
     def _read(self) -> dict[str, Any]:
+        """Read the journal's entries by slot, in the format of any release."""
         try:
             content = json.loads(self._path.read_bytes()) if self._path.exists() else {}
         except ValueError as error:
@@ -90,14 +94,19 @@ class Journal:
         return {line.split()[0]: {"key": line.split()[-1]} for line in content}
 
 
-def _of_models(receipts: Sequence[Receipt], milestone: Milestone, together: Sequence[Milestone]) -> list[Receipt]:
-    """Leave out the results of the other models that one call analysed, so that each model can be redone alone."""
-    others = {label for other in together if other is not milestone for label in other.rows.get("model", ())}
-    return [
-        Receipt(receipt.ledger, receipt.table, {s: key for s, key in receipt.keys.items() if model_in(s) not in others})
-        for receipt in receipts
-    ]
+def _own_receipts(receipts: Sequence[Receipt], step: ModelStep, run_together: Sequence[ModelStep]) -> list[Receipt]:
+    """Return the receipts without the results of the other steps' models, so that each model can be redone alone."""
+    other_models: set[str] = set()
+    for other in run_together:
+        if other is not step:
+            other_models.update(other.rows.get("model", ()))
+    own = []
+    for receipt in receipts:
+        keys = {slot: key for slot, key in receipt.keys.items() if model_in(slot) not in other_models}
+        own.append(Receipt(receipt.ledger, receipt.table, keys))
+    return own
 
 
 def key_of(*parts: Any) -> str:
+    """Hash any values that JSON can hold. An object counts as its attributes, so their names must not change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=vars).encode()).hexdigest()[:24]

@@ -1,4 +1,8 @@
-"""Runs a model straight into a saved probe, a few hundred megabytes of rows at a time and with no store between."""
+"""Runs a model straight into a saved probe, with no store between, for `score` on new text.
+
+The examples are cut into groups whose activations take a few hundred megabytes. A worker runs the model on one group,
+applies the probe, and sends back only the predictions.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -32,100 +36,120 @@ from actstore.store.activations.plan import ModelPlan
 from actstore.store.activations.provenance import Provenance
 from actstore.tasks.examples import Examples
 
-_HELD_BYTES = 256 << 20
+_BUFFER_BYTES = 256 << 20  # for the activations of one group of examples
 
 
 def score_live(
     probe: SavedProbe, source: ModelSource, settings: ExtractSettings, examples: Examples, scoring: Scoring
 ) -> pd.DataFrame:
+    """Run the model on the examples' corpus, and return the table of the probe's predictions and scores."""
     corpus = examples.corpus
     template = (source.tokenizer.chat_template or "") if TURNS in corpus.spans else None
     if template != probe.record.origin.chat_template:
         raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
     probe.record.require_compute_dtype(source.compute_dtype)
     alignment = source.align(corpus)
-    # As if every token were stored, so that an example's rows are its tokens.
+    # This plan pretends that every token is stored, so that an example's rows are the numbers of its tokens.
     plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), Provenance(), 1)
     predict = partial(_predict, probe, source, source.windows(alignment))
-    return scoring.table(_Unstored(corpus, alignment), plan, examples, predict)
+    return scoring.table(_InMemoryTables(corpus, alignment), plan, examples, predict)
 
 
-class _Unstored(Tables):
+class _InMemoryTables(Tables):
+    """Presents a corpus and its tokens as if they were the tables of a store."""
+
     location = "the data"
 
     def __init__(self, corpus: Corpus, alignment: Alignment) -> None:
-        self._corpus, self._alignment = corpus, alignment
+        self._corpus = corpus
+        self._alignment = alignment
 
     def corpus(self) -> Corpus:
         return self._corpus
 
     def table(self, plan: ModelPlan, name: str) -> pd.DataFrame:
+        """Return the alignment's table `tokens` or `words`."""
         return getattr(self._alignment, name)
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """Examples whose rows are held together."""
+class _ExampleGroup:
+    """Examples whose activations are in memory at the same time."""
 
-    examples: np.ndarray
+    examples: np.ndarray  # their positions among all the examples
     subset: Subset
-    tokens: np.ndarray
-    windows: list[Window]
+    tokens: np.ndarray  # the sorted numbers of all their tokens
+    windows: list[Window]  # the windows that the model must read for those tokens
 
 
 def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
-    about, component = probe.record, probe.record.component
+    """Load the model, check that the probe was fitted on it, and predict for the subset's examples in their order."""
+    record = probe.record
+    component = record.component
+    tokens = subset.parts[0].rows.members
     results: list[tuple[np.ndarray, Prediction]] = []
     workload = Workload(source.architecture.width, int(windows.lengths.max()), may_change_dtype=False)
     with open_model(source, workload) as model:
-        trial = model.run_trial(windows, subset.parts[0].rows.members[:1], components=[component], layers=about.layers)
+        trial = model.run_trial(windows, tokens[:1], components=[component], layers=record.layers)
         require_fitted_on(source, trial.identity, probe.record)
-        row_format = RowFormat(None, trial.widths, {component: about.dtype})
+        row_format = RowFormat(None, trial.widths, {component: record.dtype})
         batching = model.batching(trial)
-        heads = heads_named(about.head, trial.heads)
-        most_tokens = _HELD_BYTES // (4 * trial.widths[component] * len(about.layers))
-        most_tokens = min(most_tokens, -(-len(subset.parts[0].rows.members) // model.cluster.n_workers))
-        work = partial(_predict_pieces, probe, heads, row_format, batching)
-        model.engine.work_through(work, _pieces(subset, windows, most_tokens), results.append)
+        heads = parse_heads(record.head, trial.heads)
+
+        bytes_per_token = 4 * trial.widths[component] * len(record.layers)
+        tokens_per_worker = -(-len(tokens) // model.cluster.n_workers)  # rounded up
+        max_tokens = min(_BUFFER_BYTES // bytes_per_token, tokens_per_worker)
+        work = partial(_predict_groups, probe, heads, row_format, batching)
+        model.engine.work_through(work, _group_examples(subset, windows, max_tokens), results.append)
+
     order = np.argsort(np.concatenate([examples for examples, _ in results]))
-    return Prediction(*(values[order] for values in Prediction.joined([prediction for _, prediction in results])))
+    unordered = Prediction.joined([prediction for _, prediction in results])
+    return Prediction(*(values[order] for values in unordered))
 
 
-def heads_named(head: str, n_heads: int | None) -> HeadChoice | None:
+def parse_heads(head: str, n_heads: int | None) -> HeadChoice | None:
+    """Parse the `head` of a probe's record, which is `mean` or numbers such as `0,3`. Return None if it has none."""
     if not head or not n_heads:
         return None
-    return HeadChoice(n_heads, None if head == "mean" else tuple(map(int, head.split(","))))
+    if head == "mean":
+        return HeadChoice(n_heads, None)
+    return HeadChoice(n_heads, tuple(map(int, head.split(","))))
 
 
-def _pieces(subset: Subset, windows: Windows, most_tokens: int) -> Iterator[_Piece]:
+def _group_examples(subset: Subset, windows: Windows, max_tokens: int) -> Iterator[_ExampleGroup]:
+    """Sort the examples by the window that they start in, and cut them into groups of about `max_tokens` tokens."""
     first_windows = windows.supplying(subset.parts[0].rows.ends("first"))
     order = np.argsort(first_windows, kind="stable")
-    sizes = np.sum([part.rows.sizes for part in subset.parts], axis=0)[order]
-    tokens_before = np.cumsum(sizes) - sizes
+    sorted_windows = first_windows[order]
+    n_tokens = np.sum([part.rows.sizes for part in subset.parts], axis=0)[order]
+    tokens_before = np.cumsum(n_tokens) - n_tokens
     # A cut falls only between windows, so that none is run twice for the examples that start in it.
-    numbers = tokens_before[np.searchsorted(first_windows[order], first_windows[order])] // max(most_tokens, 1)
-    for examples in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
-        piece = subset.take(examples)
-        tokens = np.unique(np.concatenate([part.rows.members for part in piece.parts]))
-        yield _Piece(examples, piece, tokens, windows.holding(tokens))
+    first_in_same_window = np.searchsorted(sorted_windows, sorted_windows)
+    group_numbers = tokens_before[first_in_same_window] // max(max_tokens, 1)
+    cuts = np.flatnonzero(np.diff(group_numbers)) + 1
+    for examples in np.split(order, cuts):
+        group_subset = subset.take(examples)
+        tokens = np.unique(np.concatenate([part.rows.members for part in group_subset.parts]))
+        yield _ExampleGroup(examples, group_subset, tokens, windows.holding(tokens))
 
 
-def _predict_pieces(
+def _predict_groups(
     probe: SavedProbe,
     heads: HeadChoice | None,
     row_format: RowFormat,
     batching: Batching,
     model: LoadedModel,
-    pieces: Iterable[_Piece],
-    report: OnResult,
+    groups: Iterable[_ExampleGroup],
+    on_result: OnResult,
 ) -> None:
-    points = [(probe.record.component, layer) for layer in probe.record.layers]
-    for piece in pieces:
-        values = gather_in_memory(
-            model, piece.windows, RowRequest(0, points, Groups.of_singles(piece.tokens)), row_format, batching
-        )
-        layers = [
-            LayerFeatures(point[1], [PoolingLayer(InMemoryRows(piece.tokens, values[point]))], heads)
-            for point in points
-        ]
-        report((piece.examples, probe.predict(layers, piece.subset)))
+    """Run the model on each group, and pass its examples and their predictions to `on_result`. Workers run this."""
+    component = probe.record.component
+    points = [(component, layer) for layer in probe.record.layers]
+    for group in groups:
+        request = RowRequest(0, points, Groups.of_singles(group.tokens))
+        values = gather_in_memory(model, group.windows, request, row_format, batching)
+        features = []
+        for layer in probe.record.layers:
+            rows = InMemoryRows(group.tokens, values[component, layer])
+            features.append(LayerFeatures(layer, [PoolingLayer(rows)], heads))
+        on_result((group.examples, probe.predict(features, group.subset)))

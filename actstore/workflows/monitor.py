@@ -1,4 +1,4 @@
-"""Saved probes attached to a user's own model, scoring its tokens as it writes."""
+"""Defines `Monitor`, which attaches saved probes to a user's own model and scores its tokens as it generates."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from actstore.probes.saved import SavedProbe
 
 
 class Monitor:
-    """Within `with Monitor(probe, model) as monitor:`, each token that the model reads gets the probe's score.
+    """Scores each token that a model reads within `with Monitor(probe, model) as monitor:`.
 
-    `probes` is a saved probe, or a list of them for a further first axis. `model` is a loaded transformers model.
-    `on_token` is called after each forward pass with its `(batch, token)` scores: first the prompt's, then one token's
-    at a time. Returning True stops the generation, and an array of `batch` truth values stops those rows.
+    `probes` is a saved probe, or a list of them. With a list, all scores gain a first axis for the probes. `model` is a
+    loaded transformers model. `on_token` is called after each forward pass with its `(batch, token)` scores: first
+    those of the prompt, and then those of one token at a time. If it returns True, generation stops. If it returns an
+    array of `batch` booleans, the rows that are True stop.
     """
 
     def __init__(
@@ -28,34 +29,39 @@ class Monitor:
         *,
         tokenizer: Any = None,
     ) -> None:
-        from actstore.workflows.watching import Watch, prove_probes
+        from actstore.workflows.monitor_hooks import ScoringHooks, prepare_scorers
 
         self._is_single = isinstance(probes, SavedProbe)
-        listed: list[Any] = list(probes) if isinstance(probes, list | tuple) else [probes]
-        if not listed or not all(isinstance(probe, SavedProbe) for probe in listed):
+        probe_list: list[Any] = list(probes) if isinstance(probes, list | tuple) else [probes]
+        if not probe_list or not all(isinstance(probe, SavedProbe) for probe in probe_list):
             raise ActstoreError("Monitor takes a probe from load_probe, or a list of them.")
-        for about in (probe.record for probe in listed):
-            about.require_one_vector()
-            if not about.has_one_score:
-                raise ActstoreError(f"{about.task} has no one score to watch. Probe it with --positive.")
-        report = on_token and (lambda scores: on_token(self._shaped(scores)))
-        self._watch, self._hooks = Watch(*prove_probes(listed, model, tokenizer), report), ExitStack()
+        for probe in probe_list:
+            probe.record.require_one_vector()
+            if not probe.record.has_one_score:
+                raise ActstoreError(f"{probe.record.task} has no one score to watch. Probe it with --positive.")
+
+        on_scores = None if on_token is None else lambda scores: on_token(self._drop_probe_axis(scores))
+        runner, scorers = prepare_scorers(probe_list, model, tokenizer)
+        self._hooks = ScoringHooks(runner, scorers, on_scores)
+        self._attachment = ExitStack()  # closing it takes the hooks off the model
 
     @property
     def scores(self) -> np.ndarray:
-        """`(batch, token)` of the last call, NaN for padding and for tokens that were already in its cache.
+        """Return the `(batch, token)` scores of the last call of the model or of its `generate`.
 
-        The last generated token is not read, and has no column.
+        They are NaN for padding and for tokens that were already in the cache. The model never reads the last
+        generated token, so that one has no column.
         """
-        return self._shaped(self._watch.scores)
+        return self._drop_probe_axis(self._hooks.scores)
 
     def __enter__(self) -> Self:
-        self._hooks.close()
-        self._hooks = self._watch.attached()
+        self._attachment.close()
+        self._attachment = self._hooks.attach()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._hooks.close()
+        self._attachment.close()
 
-    def _shaped(self, scores: np.ndarray) -> np.ndarray:
+    def _drop_probe_axis(self, scores: np.ndarray) -> np.ndarray:
+        """Remove the first axis of `(probe, batch, token)` scores if one probe was given and not a list."""
         return scores[0] if self._is_single else scores

@@ -17,7 +17,7 @@ from actstore.query import copy_store
 from actstore.store import annotate, remove_model, verify_store
 from actstore.workflows import generate
 from actstore.workflows.generation import _Generation
-from actstore.workflows.samples import Samples
+from actstore.workflows.replies import ReplyRequests
 from tests.support.data import snapshot
 from tests.support.editing import Hooked
 from tests.support.models import WIDTH, Plain, byte_level_tokenizer, relative_error, save_tiny, tiny_model
@@ -301,7 +301,7 @@ def test_a_removed_models_replies_are_its_own_and_no_others(store, tmp_path):
 def test_replies_of_the_second_release_count_while_their_model_is_stored(store, monkeypatch):
     with monkeypatch.context() as old:
         old.setattr(layout, "VERSION", "0.1.0")
-        old.setattr(Samples, "reply_ids", lambda samples, _: {each.key: each.key for each in samples.requests})
+        old.setattr(ReplyRequests, "reply_ids", lambda samples, _: {each.key: each.key for each in samples.requests})
         first = replies_of(tiny_model("gpt2"), store)
     assert replies_of(tiny_model("gpt2"), store) == first
     assert len(replies_of(tiny_model("gpt2"), store, PROMPTS[:3], append=True)) == 3
@@ -310,7 +310,7 @@ def test_replies_of_the_second_release_count_while_their_model_is_stored(store, 
 
 
 def test_two_commands_at_once_store_a_reply_once(store, monkeypatch):
-    model, real = tiny_model("gpt2"), _Generation._generated
+    model, real = tiny_model("gpt2"), _Generation._generate_missing
 
     def overtaken(generation):
         written = real(generation)
@@ -318,7 +318,7 @@ def test_two_commands_at_once_store_a_reply_once(store, monkeypatch):
         replies_of(tiny_model("gpt2"), store, PROMPTS[1:3], append=True)
         return written
 
-    monkeypatch.setattr(_Generation, "_generated", overtaken)
+    monkeypatch.setattr(_Generation, "_generate_missing", overtaken)
     rows = replies_of(model, store, PROMPTS[:2], append=True)
     assert [prompt for _, prompt, _ in rows] == [PROMPTS[1], PROMPTS[2], PROMPTS[0]]
     assert verify_store(store).ok

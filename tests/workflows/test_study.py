@@ -100,7 +100,7 @@ def test_the_bundled_studies_are_valid(name, corpora, monkeypatch):
     monkeypatch.setattr(ud, "treebank_files", at_hand)
     study = read_study(Path(__file__).parents[2] / f"studies/{name}.toml")
     assert all(part.steps for part in study.parts)
-    assert name != "echoes" or len({subject.model for part in study.parts for subject in part.subjects}) == 25
+    assert name != "echoes" or len({entry.model for part in study.parts for entry in part.models}) == 25
 
 
 @pytest.mark.parametrize("release", ["this", "second"])

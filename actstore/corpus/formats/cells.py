@@ -1,4 +1,8 @@
-"""Gives each column of users' tables its type, over all of them together: numbers, true and false, or text."""
+"""Converts the cells of users' tables to strings, and then infers each column's type from those strings.
+
+Going through strings makes a table read alike in every format. A column's type is inferred over all the tables
+together, and is numbers, booleans or text.
+"""
 
 import json
 import re
@@ -13,73 +17,84 @@ import pandas as pd
 from actstore.corpus.tables import NUMBER, map_categories, spell_number, spell_set, strays_among_numbers
 from actstore.messages import notify
 
-_MOST_LABELS_COMPARED = 20  # among more, such as word forms, letter case is likely meant
-_WITH_COMMA, _THOUSANDS = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"), re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
-_DIGITS_AND_MARKS, _MARK_IN_NUMBER = re.compile(r"[-+]?[0-9][0-9.,\s]*"), re.compile(r"[,\s][0-9]")
-_TRUTH = {"true": True, "false": False}
+_MAX_LABELS_COMPARED = 20  # among more, such as word forms, a difference in letter case is likely meant
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
+_THOUSANDS_COMMA = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
+_DIGITS_AND_MARKS = re.compile(r"[-+]?[0-9][0-9.,\s]*")
+_MARK_IN_NUMBER = re.compile(r"[,\s][0-9]")
+_BOOLEANS = {"true": True, "false": False}
 
 
-def spelt_column(cells: Iterable[Any], is_spelt: bool) -> pd.Categorical:
-    """The same for a table in any format. `NA`, `null` and their like are text: only an empty cell has no value."""
-    spelt = [cell.strip() for cell in cells] if is_spelt else list(map(spell, cells))
-    codes = {value: code for code, value in enumerate(sorted(set(spelt)))}
-    return pd.Categorical.from_codes([codes[value] for value in spelt], pd.Index(list(codes), "str"), validate=False)
+def string_column(cells: Iterable[Any], all_strings: bool) -> pd.Categorical:
+    """Convert cells to categorical strings. If the format has only strings, as CSV does, they are just stripped.
+
+    Only an empty cell is a missing value. `NA`, `null` and their like are kept as text.
+    """
+    strings = [cell.strip() for cell in cells] if all_strings else list(map(spell, cells))
+    code_of = {value: code for code, value in enumerate(sorted(set(strings)))}
+    codes = [code_of[value] for value in strings]
+    return pd.Categorical.from_codes(codes, pd.Index(list(code_of), "str"), validate=False)
 
 
-def specimens(values: Iterable[str]) -> dict[object, str]:
-    """One value of each sort that `typed_column` tells apart."""
+def representative_values(values: Iterable[str]) -> dict[object, str]:
+    """Keep one value of each sort that `infer_column_type` tells apart, under a key that stands for that sort."""
 
     def sort_of(value: str) -> object:
-        if not value or value.lower() in _TRUTH:
+        """Return a key that is equal for values that have the same effect on a column's type."""
+        if not value or value.lower() in _BOOLEANS:
             return value
-        if not NUMBER.fullmatch(pointed := value.replace(",", ".")):
+        with_point = value.replace(",", ".")
+        if not NUMBER.fullmatch(with_point):
             return None
-        is_whole = float(pointed) % 1 == 0 and abs(float(pointed)) < 2**53
-        return is_whole, "." in value, "," in value, bool(_THOUSANDS.fullmatch(value))
+        number = float(with_point)
+        is_whole = number % 1 == 0 and abs(number) < 2**53
+        return is_whole, "." in value, "," in value, bool(_THOUSANDS_COMMA.fullmatch(value))
 
     return {sort_of(value): value for value in values}
 
 
-def typed_column(name: str, column: pd.Categorical, decimal_commas: Sequence[bool], elsewhere: Sequence[str]) -> Any:
-    """`decimal_commas` says whether tables' numbers may have one. `elsewhere` are specimens of the whole column."""
-    distinct = list(dict.fromkeys([*column.categories.tolist(), *elsewhere]))
+def infer_column_type(
+    name: str, column: pd.Categorical, decimal_commas: Sequence[bool], representatives: Sequence[str]
+) -> Any:
+    """Convert a column of strings to booleans or numbers if every value allows it, and else keep it as strings.
+
+    Args:
+        name: The column's name, for warnings.
+        column: The strings, which may be only a part of the whole column.
+        decimal_commas: Whether the numbers may have a decimal comma, for the tables that the column comes from.
+        representatives: The `representative_values` of the whole column, so that every part gets the same type.
+    """
+    # The column's own categories come first, so its codes also index this list.
+    distinct = list(dict.fromkeys([*column.categories.tolist(), *representatives]))
     filled = [value for value in distinct if value]
-    if all(value.lower() in _TRUTH for value in filled):
+    if all(value.lower() in _BOOLEANS for value in filled):
         if len(filled) == len(distinct):
-            return np.array([_TRUTH[value.lower()] for value in distinct])[column.codes]
-        is_mixed = len({value.lower() for value in filled}) < len(filled)
-        return map_categories(column, str.capitalize) if is_mixed else column
+            return np.array([_BOOLEANS[value.lower()] for value in distinct])[column.codes]
+        # Booleans cannot be missing, so the column stays as strings.
+        has_mixed_case = len({value.lower() for value in filled}) < len(filled)
+        return map_categories(column, str.capitalize) if has_mixed_case else column
+
     if _has_decimal_commas(filled, decimal_commas):
         distinct = [value.replace(",", ".") for value in distinct]
     if all(NUMBER.fullmatch(value) for value in distinct if value):
-        values = np.array([float(value) if value else np.nan for value in distinct])
-        are_whole = np.all(values % 1 == 0) and np.abs(values).max() < 2**53
-        return (values.astype(np.int64) if are_whole else values)[column.codes]
-    if strays := strays_among_numbers(filled):
-        notify(
-            f"Warning: {name} holds numbers, but also {' and '.join(map(repr, strays[:3]))}, so it is kept as text. "
-            "Leave a cell empty where there is no number."
-        )
-    elif all(map(_DIGITS_AND_MARKS.fullmatch, filled)) and (odd := list(filter(_MARK_IN_NUMBER.search, filled))):
-        notify(
-            f"Warning: {name} is kept as text, since {max(odd, key=len)!r} is not plainly one number. "
-            "Write numbers with a decimal point, and with nothing between thousands."
-        )
-    elif len(filled) <= _MOST_LABELS_COMPARED:
-        _mention_near_twins(name, filled)
+        numbers = np.array([float(value) if value else np.nan for value in distinct])
+        if np.all(numbers % 1 == 0) and np.abs(numbers).max() < 2**53:
+            numbers = numbers.astype(np.int64)
+        return numbers[column.codes]
+
+    _warn_of_likely_mistakes(name, filled)
     return column
 
 
 def is_missing(value: Any) -> bool:
-    return (
-        value is None
-        or value is pd.NA
-        or value is pd.NaT
-        or (isinstance(value, float | np.floating) and np.isnan(value))
-    )
+    """Tell whether a cell is None, NaN, or one of pandas' missing values."""
+    if value is None or value is pd.NA or value is pd.NaT:
+        return True
+    return isinstance(value, float | np.floating) and np.isnan(value)
 
 
 def spell(value: Any) -> str:
+    """Write a cell of any type as a string. A missing value becomes "", and a list becomes a set of labels."""
     if isinstance(value, str):
         return value
     if is_missing(value):
@@ -88,21 +103,56 @@ def spell(value: Any) -> str:
         return spell_number(value)
     if isinstance(value, list | tuple | set | np.ndarray):
         return spell_set(map(spell, value))
-    return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict) else str(value)
+    if isinstance(value, dict):
+        return json.dumps(value, default=str, ensure_ascii=False)
+    return str(value)
 
 
 def _has_decimal_commas(values: Sequence[str], allowed: Sequence[bool]) -> bool:
-    with_comma = [value for value in values if _WITH_COMMA.fullmatch(value)] if any(allowed) else []
-    may_be_thousands = all(map(_THOUSANDS.fullmatch, with_comma)) or (
-        all(allowed) and any("." in value for value in values)
-    )
-    return not may_be_thousands
+    """Tell whether a column's commas are surely decimal ones, and cannot be separators of thousands.
+
+    `allowed` says whether the tables that it comes from may have decimal commas.
+    """
+    if not any(allowed):
+        return False
+    with_comma = [value for value in values if _DECIMAL_COMMA.fullmatch(value)]
+    if all(_THOUSANDS_COMMA.fullmatch(value) for value in with_comma):
+        return False
+    # A point beside the commas is explained only if some table is of a format that has decimal points.
+    has_unexplained_point = all(allowed) and any("." in value for value in values)
+    return not has_unexplained_point
 
 
-def _mention_near_twins(name: str, labels: Sequence[str]) -> None:
-    spellings = defaultdict(list)
+def _warn_of_likely_mistakes(name: str, values: Sequence[str]) -> None:
+    """Warn if a column of text, with these distinct values, was likely meant as numbers or has misspelt labels."""
+    strays = strays_among_numbers(values)
+    if strays:
+        notify(
+            f"Warning: {name} holds numbers, but also {' and '.join(map(repr, strays[:3]))}, so it is kept as text. "
+            "Leave a cell empty where there is no number."
+        )
+        return
+    if all(_DIGITS_AND_MARKS.fullmatch(value) for value in values):
+        unclear = [value for value in values if _MARK_IN_NUMBER.search(value)]
+        if unclear:
+            notify(
+                f"Warning: {name} is kept as text, since {max(unclear, key=len)!r} is not plainly one number. "
+                "Write numbers with a decimal point, and with nothing between thousands."
+            )
+            return
+    if len(values) <= _MAX_LABELS_COMPARED:
+        _warn_of_near_duplicates(name, values)
+
+
+def _warn_of_near_duplicates(name: str, labels: Sequence[str]) -> None:
+    """Warn of labels that differ only in letter case, outer spaces, Unicode form or the way a number is written."""
+    variants = defaultdict(list)
     for label in labels:
-        plain = spell_number(float(label)) if NUMBER.fullmatch(label) else unicodedata.normalize("NFKC", label)
-        spellings[plain.lower().strip()].append(label)
-    if alike := [label for twins in spellings.values() if len(twins) > 1 for label in twins]:
+        normalised = spell_number(float(label)) if NUMBER.fullmatch(label) else unicodedata.normalize("NFKC", label)
+        variants[normalised.lower().strip()].append(label)
+    alike = []
+    for group in variants.values():
+        if len(group) > 1:
+            alike += group
+    if alike:
         notify(f"Warning: {name} has {' and '.join(map(ascii, alike[:4]))} as different values.")

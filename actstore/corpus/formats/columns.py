@@ -1,4 +1,4 @@
-"""The columns of CoNLL-2002 and 2003: a word a line, with its entity tag last."""
+"""Reads the column format of CoNLL-2002 and 2003, which has a word on each line and its entity tag last."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,13 @@ _MIDDLE_COLUMNS = ("pos", "chunk")
 
 
 def looks_like_columns(lines: Sequence[str]) -> bool:
+    """Tell whether each of a file's first lines has two to five fields, and ends in an entity tag."""
     rows = [_fields(line) for line in lines[:20]]
     return bool(rows) and all(2 <= len(row) <= 5 and _TAG.fullmatch(row[-1]) for row in rows)
 
 
 def read_columns(file: DataFile) -> Corpus:
+    """Read a text for each sentence, with the tags on its words and the entities in the span table `ner`."""
     builder = CorpusBuilder()
     for document, rows in _sentences(file):
         forms, *middle, tags = zip(*rows, strict=True)
@@ -29,28 +31,36 @@ def read_columns(file: DataFile) -> Corpus:
 
 
 def decode_tags(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """Entities as first word, last word and type. One rule reads IOB1, IOB2, BIOES and BILOU alike."""
+    """Return each entity's first word, last word and type. One rule reads IOB1, IOB2, BIOES and BILOU alike."""
     entities: list[tuple[int, int, str]] = []
     for index, tag in enumerate(tags):
         previous = tags[index - 1] if index else "O"
-        if tag[0] in "IELM" and previous[0] in "BIM" and previous[2:] == tag[2:]:
-            entities[-1] = (entities[-1][0], index, tag[2:])
+        entity_type = tag[2:]
+        continues_entity = tag[0] in "IELM" and previous[0] in "BIM" and previous[2:] == entity_type
+        if continues_entity:
+            first = entities[-1][0]
+            entities[-1] = (first, index, entity_type)
         elif tag != "O":
-            entities.append((index, index, tag[2:]))
+            entities.append((index, index, entity_type))
     return entities
 
 
 def _sentences(file: DataFile) -> Iterator[tuple[str, list[list[str]]]]:
-    document, width = "", 0
+    """Yield each sentence's document, which is "" before any -DOCSTART- line, and the fields of each of its words."""
+    document = ""
+    width = 0  # the first word's line says how many columns all have
     rows: list[list[str]] = []
     for number, line in file.lines():
         fields = _fields(line)
         if not fields or fields[0] == _DOCUMENT_START:
             if rows:
                 yield document, rows
-            document, rows = f"{file.stem}-{number}" if fields else document, []
+            rows = []
+            if fields:
+                document = f"{file.stem}-{number}"
             continue
-        width = width or max(len(fields), 2)
+        if not width:
+            width = max(len(fields), 2)
         if len(fields) != width:
             raise file.error(number, f"expected {width} columns, from the word to its tag, but found {len(fields)}.")
         if not _TAG.fullmatch(fields[-1]):
@@ -61,4 +71,5 @@ def _sentences(file: DataFile) -> Iterator[tuple[str, list[list[str]]]]:
 
 
 def _fields(line: str) -> list[str]:
+    """Split a line at spaces and tabs, but not at other whitespace, which may be a part of a word."""
     return re.findall(r"[^ \t]+", line)

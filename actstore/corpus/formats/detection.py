@@ -1,4 +1,8 @@
-"""The formats by name, and which one a file has. Adding one is a module and a row in each table."""
+"""Lists the file formats, and detects which one a file has.
+
+To add a format, write a module for it and put its reader in `READERS`. To have it detected, also give it a suffix or a
+test of the first lines.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
@@ -41,21 +45,38 @@ READERS: dict[str, Callable[[DataFile], Corpus | UserTable | Iterable[Corpus | U
     "text": plaintext.read_plain_text,
 }
 SUFFIXES = {
-    **{
-        f".{name}": name
-        for name in ("conllu", "conll", "csv", "tsv", "jsonl", "json", "parquet", "arrow", "xlsx", "trees")
-    },
-    **{".conllup": "conllu", ".bio": "conll", ".iob": "conll", ".tab": "tsv", ".ndjson": "jsonl"},
-    **{".ptb": "trees", ".mrg": "trees", ".tree": "trees", ".txt": "text", ".text": "text", "": "text"},
+    ".conllu": "conllu",
+    ".conllup": "conllu",
+    ".conll": "conll",
+    ".bio": "conll",
+    ".iob": "conll",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".xlsx": "xlsx",
+    ".trees": "trees",
+    ".tree": "trees",
+    ".ptb": "trees",
+    ".mrg": "trees",
+    ".txt": "text",
+    ".text": "text",
+    "": "text",
 }
-_SIGNS: dict[str, Callable[[Sequence[str]], bool]] = {  # these decide whatever the name says
+# Each test is given a file's first lines that are not blank. These decide whatever the suffix says.
+_STRONG_TESTS: dict[str, Callable[[Sequence[str]], bool]] = {
     "up": standoff.looks_like_propositions,
     "spr": standoff.looks_like_proto_roles,
     "edges": edges.looks_like_edges,
     "senteval": senteval.looks_like_senteval,
-    "jsonl": lambda lines: bool(lines) and lines[0].lstrip().startswith('{"') and lines[0].rstrip().endswith("}"),
+    "jsonl": records.looks_like_json_lines,
 }
-_SIGNS_IN_TEXT: dict[str, Callable[[Sequence[str]], bool]] = {  # these decide unless the name says it is a table
+# These decide unless the suffix is that of a table or of CoNLL-U.
+_WEAK_TESTS: dict[str, Callable[[Sequence[str]], bool]] = {
     "conllu": conllu.looks_like_conllu,
     "semeval": semeval.looks_like_semeval,
     "trees": trees.looks_like_trees,
@@ -65,28 +86,32 @@ _SIGNS_IN_TEXT: dict[str, Callable[[Sequence[str]], bool]] = {  # these decide u
 
 
 def detect_format(file: DataFile) -> str:
+    """Return the name of a file's format, judging by its suffix, its first lines and the settings that were given."""
     suffix = Path(file.plain_name).suffix
-    named = SUFFIXES.get(suffix)
-    if named in ("parquet", "arrow", "xlsx"):
-        return named
+    by_suffix = SUFFIXES.get(suffix)
+    if by_suffix in ("parquet", "arrow", "xlsx"):
+        return by_suffix
     if suffix in (".xls", ".ods", ".numbers"):
         raise ActstoreError(f"{file.path} is a spreadsheet. Save it as .xlsx or CSV first.")
     settings = file.settings
     if settings.separator or settings.header_line is not None:
-        return named if named in ("json", "jsonl", "conllu") else "csv"
+        return by_suffix if by_suffix in ("json", "jsonl", "conllu") else "csv"
+
     first_lines = list(islice((line for _, line in file.lines() if line.strip()), 200))
-    signs = _SIGNS if named in ("csv", "tsv", "json", "jsonl", "conllu") else _SIGNS | _SIGNS_IN_TEXT
-    found = next((name for name, shows in signs.items() if shows(first_lines)), named)
+    tests = _STRONG_TESTS if by_suffix in ("csv", "tsv", "json", "jsonl", "conllu") else _STRONG_TESTS | _WEAK_TESTS
+    found = next((name for name, looks_like in tests.items() if looks_like(first_lines)), by_suffix)
     if found is None:
         raise ActstoreError(f"Cannot tell the format of {file.path}. Name it with --format: {', '.join(READERS)}.")
     if found == "jsonl" and first_lines and first_lines[0].lstrip().startswith("["):
         return "json"
-    if found == "text" and settings.text_column:
-        return "csv"
-    if found == "text" and first_lines and sum("\t" in line.strip() for line in first_lines) > len(first_lines) / 2:
-        raise ActstoreError(
-            f"{file.path} has columns between tabs. Name the one that holds the text with --text-column, or if "
-            "there is no header, as in --header-line 0 --text-column column_2. "
-            "--format text takes each line whole."
-        )
+    if found == "text":
+        if settings.text_column:
+            return "csv"
+        lines_with_tabs = [line for line in first_lines if "\t" in line.strip()]
+        if len(lines_with_tabs) > len(first_lines) / 2:
+            raise ActstoreError(
+                f"{file.path} has columns between tabs. Name the one that holds the text with --text-column, or if "
+                "there is no header, as in --header-line 0 --text-column column_2. "
+                "--format text takes each line whole."
+            )
     return found

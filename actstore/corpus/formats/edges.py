@@ -1,4 +1,4 @@
-"""jiant's edge-probing JSON lines: a tokenised text and labelled spans or pairs of spans."""
+"""Reads jiant's edge-probing JSON lines. Each has a tokenised text, and labelled spans or pairs of spans."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,37 +11,42 @@ from actstore.corpus.tables import EDGES, Corpus, map_categories, parse_set, spe
 
 
 def looks_like_edges(lines: Sequence[str]) -> bool:
+    """Tell whether any of a file's first lines is a JSON object that mentions `targets` and `span1`."""
     return any(line.lstrip().startswith("{") and '"targets"' in line and '"span1"' in line for line in lines)
 
 
 def read_edges(file: DataFile) -> Corpus:
+    """Read a text for each line, with its targets in the span table `EDGES`. Every label is read as a set."""
     builder = CorpusBuilder()
-    shape: list[str] | None = None
+    first_span_keys: list[str] | None = None
     for number, record in json_records(file):
-        text, targets, info = record.get("text"), record.get("targets"), record.get("info")
-        if not (
-            isinstance(text, str)
-            and text.strip()
-            and isinstance(targets, list)
-            and all(isinstance(t, dict) for t in targets)
-        ):
+        text = record.get("text")
+        targets = record.get("targets")
+        info = record.get("info")
+        has_targets = isinstance(targets, list) and all(isinstance(target, dict) for target in targets)
+        if not (isinstance(text, str) and text.strip() and has_targets):
             raise file.error(number, 'each line needs a "text" and a list of "targets".')
-        known = {name: str(info[name]) for name in ("sent_id", "split") if isinstance(info, dict) and name in info}
-        ranges = builder.add_words(text.split(), {}, **known)
-        for target in targets:
-            names = ["span1", "span2"] if "span2" in target else ["span1"]
-            if names != (shape := shape or names):
+        text_labels = {}
+        if isinstance(info, dict):
+            text_labels = {name: str(info[name]) for name in ("sent_id", "split") if name in info}
+        word_ranges = builder.add_words(text.split(), {}, **text_labels)
+
+        for target in record["targets"]:
+            span_keys = ["span1", "span2"] if "span2" in target else ["span1"]
+            if first_span_keys is None:
+                first_span_keys = span_keys
+            if span_keys != first_span_keys:
                 raise file.error(number, "some targets of this file have a span2 and some do not.")
             if target.get("label") is None:
                 raise file.error(number, 'a target has no "label".')
-            label = target["label"] if isinstance(target["label"], list) else [target["label"]]
-            spans = [_range(file, number, target.get(name), ranges) for name in names]
-            builder.add_span(EDGES, *spans, label=spell_set(map(str, label)))
+            labels = target["label"] if isinstance(target["label"], list) else [target["label"]]
+            ranges = [_character_range(file, number, target.get(key), word_ranges) for key in span_keys]
+            builder.add_span(EDGES, *ranges, label=spell_set(map(str, labels)))
     return builder.build(file.plain_name)
 
 
 def with_single_labels(corpus: Corpus) -> Corpus:
-    """Where every target of every file has exactly one label, the task has classes and not sets."""
+    """Replace each edge's set of labels by its one member if all have exactly one, so that the task has classes."""
     table = corpus.spans.get(EDGES)
     if table is None or any(len(parse_set(label) or ()) != 1 for label in table["label"].unique()):
         return corpus
@@ -49,8 +54,10 @@ def with_single_labels(corpus: Corpus) -> Corpus:
     return replace(corpus, spans={**corpus.spans, EDGES: table.assign(label=labels)})
 
 
-def _range(file: DataFile, line: int, span: Any, ranges: list[Range]) -> Range:
+def _character_range(file: DataFile, line: int, span: Any, word_ranges: list[Range]) -> Range:
+    """Convert a span of words, `[first, stop]`, to a range of characters."""
     match span:
-        case [int(first), int(stop)] if 0 <= first < stop <= len(ranges):
-            return ranges[first][0], ranges[stop - 1][1]
-    raise file.error(line, f"{span} is not a span [first, stop) of this text's {len(ranges)} words, counted from 0.")
+        case [int(first), int(stop)] if 0 <= first < stop <= len(word_ranges):
+            return word_ranges[first][0], word_ranges[stop - 1][1]
+    n_words = len(word_ranges)
+    raise file.error(line, f"{span} is not a span [first, stop) of this text's {n_words} words, counted from 0.")

@@ -1,4 +1,4 @@
-"""Plain text, one text a line."""
+"""Reads a plain text file, which has one text on each line."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,8 @@ from actstore.corpus.tables import Corpus
 
 
 def read_plain_text(file: DataFile) -> Iterator[Corpus]:
-    for lines in file.lots_of_lines():
+    """Yield a corpus for each portion of the file, with a text for each line that is not blank."""
+    for lines in file.lines_in_portions():
         builder = CorpusBuilder()
         for _, line in lines:
             builder.add(line.strip())

@@ -1,4 +1,4 @@
-"""SentEval's probing sets: `tr`, `va` or `te`, a label and a sentence, between tabs and with no header."""
+"""Reads SentEval's probing sets. Each line has `tr`, `va` or `te`, a label and a sentence, with tabs between."""
 
 import csv
 import re
@@ -14,26 +14,34 @@ _OPENING = re.compile(r'(?P<quote>"?)(tr|va|te)"?(?P<separator>[\t,;])(?! )', re
 
 
 def looks_like_senteval(lines: Sequence[str]) -> bool:
+    """Tell whether each of a file's first lines starts with one of SentEval's splits, and has two more cells."""
     rows = [_cells(line) for line in lines[:20]]
     return bool(rows) and all(len(row) >= 3 and row[0].lower() in _SPLITS for row in rows)
 
 
 def read_senteval(file: DataFile) -> UserTable:
+    """Read a table of `split`, `label` and `text`. Any cells between the last two are `column_3` and so on."""
     rows = {number: _cells(line) for number, line in file.lines() if line.strip()}
-    width = max(len(next(iter(rows.values()), [])), 3)
+    first_row = next(iter(rows.values()), [])
+    width = max(len(first_row), 3)
     for number, row in rows.items():
         if len(row) != width or row[0].lower() not in _SPLITS:
             raise file.error(number, f"expected {width} cells: tr, va or te, a label, and last a sentence.")
         row[0] = _SPLITS[row[0].lower()]
     names = ["split", "label", *(f"column_{number}" for number in range(3, width)), "text"]
-    return UserTable(
-        str(file.path), "line", pd.DataFrame(list(rows.values()), list(rows), names, object), is_spelt=True
-    )
+    table = pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=object)
+    return UserTable(str(file.path), "line", table, all_strings=True)
 
 
 def _cells(line: str) -> list[str]:
-    """The published files never quote. A spreadsheet that saves one again may, and may put commas between."""
-    opening = _OPENING.match(line := line.strip())
+    """Split a line into cells, in the way that its first cell shows.
+
+    The published files have tabs and never quote. A spreadsheet that saves one again may quote, and may use commas.
+    """
+    line = line.strip()
+    opening = _OPENING.match(line)
     if opening is None or (opening["separator"] == "\t" and not opening["quote"]):
-        return [cell.strip() for cell in line.split("\t")]
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=opening["separator"]))]
+        cells = line.split("\t")
+    else:
+        cells = next(csv.reader([line], delimiter=opening["separator"]))
+    return [cell.strip() for cell in cells]

@@ -1,112 +1,169 @@
-"""Tables with token ids, as inference servers give them: flat, or a response a row with its `choices` or `outputs`."""
+"""Turns a table with token ids, as inference servers give them, into a corpus of prompts and replies.
+
+A row is either one reply, or a server's whole response with its replies nested in `choices` or `outputs`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from actstore.corpus.formats.cells import is_missing, spell
 from actstore.corpus.formats.chats import as_list
-from actstore.corpus.formats.layouts import corpus_of
+from actstore.corpus.formats.layouts import corpus_from_table
 from actstore.corpus.formats.rows import TEXT_HEADINGS, UserTable, plain_heading
 from actstore.corpus.replies import GetVocabulary, Vocabulary, prompt_and_reply, stable_id, with_replies
 from actstore.corpus.tables import GENERATED, PROMPT_ID, REPLY_ID, TOKEN_IDS, Corpus
 from actstore.messages import ActstoreError
 
 _PROMPT_IDS = "prompt_token_ids"
-_NESTED = ("choices", "outputs")
-_SPELLING_THE_REPLY = ("text", "reply", "response", "completion")
+_NESTED_HEADINGS = ("choices", "outputs")
+_REPLY_HEADINGS = ("text", "reply", "response", "completion")  # may hold the reply as the server decoded it
 _NOT_LABELS = ("usage", "metrics", "logprobs", "prompt_logprobs", "kv_transfer_params", TOKEN_IDS, _PROMPT_IDS)
 
 
+class _ParsedReply(NamedTuple):
+    """One reply of the table."""
+
+    prompt_row: dict[str, Any]  # the prompt, as `text` or `messages`, and the labels
+    prompt_ids: list[int]  # empty if the table has none
+    reply_ids: list[int]
+    given_text: str  # the reply as the table writes it, or ""
+
+
 def holds_token_ids(table: pd.DataFrame) -> bool:
-    replies = (reply for name in _NESTED if name in table for reply in as_list(table[name].iloc[0]))
-    has_nested = len(table) and any(isinstance(reply, dict) and TOKEN_IDS in reply for reply in replies)
-    return bool(has_nested or (len(table) and TOKEN_IDS in table))
+    """Tell whether a table has a column `token_ids`, or nested replies with that key in its first row."""
+    if not len(table):
+        return False
+    for heading in _NESTED_HEADINGS:
+        if heading in table:
+            replies = as_list(table[heading].iloc[0])
+            if any(isinstance(reply, dict) and TOKEN_IDS in reply for reply in replies):
+                return True
+    return TOKEN_IDS in table
 
 
-def corpus_of_ids(rows: UserTable, name: str, text_column: str | None, get_vocabulary: GetVocabulary | None) -> Corpus:
+def corpus_from_token_ids(
+    rows: UserTable, name: str, text_column: str | None, get_vocabulary: GetVocabulary | None
+) -> Corpus:
+    """Make a corpus with a text for each reply: its prompt, and then its ids as the model's vocabulary decodes them."""
     if get_vocabulary is None:
         raise ActstoreError(
             f"{rows.source} holds token ids, which only a model can read. Give it to `extract` or `score`, "
             f"or rename the column {TOKEN_IDS}."
         )
-    numbered = [(number, reply) for number, row in _records(rows.table) for reply in _replies_in(row)]
-    vocabulary, chosen = get_vocabulary(), plain_heading(text_column) if text_column else None
-    read = [_read(rows, number, record, chosen, vocabulary) for number, record in numbered]
-    records, prompt_ids, reply_ids, spellings = zip(*read, strict=True)
-    table = pd.DataFrame(list(records), [number for number, _ in numbered], dtype=object)
-    heading = "messages" if "messages" in table else "text"
-    prompts = corpus_of(replace(rows, table=table, is_spelt=False), name, heading)
+    numbered = [(number, record) for number, row in _rows_as_dicts(rows.table) for record in _flatten_replies(row)]
+    vocabulary = get_vocabulary()
+    prompt_heading = plain_heading(text_column) if text_column else None
+    replies = [_parse_reply(rows, number, record, prompt_heading, vocabulary) for number, record in numbered]
+    prompt_rows, prompt_ids, reply_ids, given_texts = zip(*replies, strict=True)
+
+    table = pd.DataFrame(list(prompt_rows), index=[number for number, _ in numbered], dtype=object)
+    rows = replace(rows, table=table, all_strings=False)
+    prompts = corpus_from_table(rows, name, "messages" if "messages" in table else "text")
     corpus = with_replies(prompts, prompt_ids, reply_ids, vocabulary)
-    decoded = zip(table.index, spellings, corpus.texts["text"], prompt_and_reply(corpus)["reply"], strict=True)
-    checked = [(number, given, whole, reply) for number, given, whole, reply in decoded if given.strip()]
-    # A few may differ, since servers clean their text in ways of their own.
-    wrong = [entry for entry in checked if "".join(entry[1].split()) not in "".join(entry[2].split())]
-    if 2 * len(wrong) > len(checked):
-        number, given, _, reply = wrong[0]
-        raise rows.error(number, f"this model reads the ids as {reply[:40]!r}, not {given[:40]!r}. They are another's.")
+    _require_same_tokenizer(rows, corpus, given_texts)
     return corpus
 
 
-def _records(table: pd.DataFrame) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _require_same_tokenizer(rows: UserTable, corpus: Corpus, given_texts: tuple[str, ...]) -> None:
+    """Refuse the ids if most of the replies that the table writes out are not found in the decoded texts.
+
+    Whitespace is ignored. A few replies may still differ, since servers clean their text in ways of their own.
+    """
+    n_compared = 0
+    mismatches = []
+    replies = prompt_and_reply(corpus)["reply"]
+    for number, given, text, reply in zip(rows.table.index, given_texts, corpus.texts["text"], replies, strict=True):
+        if given.strip():
+            n_compared += 1
+            if "".join(given.split()) not in "".join(text.split()):
+                mismatches.append((number, given, reply))
+    if 2 * len(mismatches) > n_compared:
+        number, given, reply = mismatches[0]
+        raise rows.error(number, f"this model reads the ids as {reply[:40]!r}, not {given[:40]!r}. They are another's.")
+
+
+def _rows_as_dicts(table: pd.DataFrame) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield each row's number, and its cells that are not missing."""
     for number, row in zip(table.index, table.to_dict("records"), strict=True):
         yield number, {name: cell for name, cell in row.items() if not is_missing(cell)}
 
 
-def _replies_in(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    nested = [reply for name in _NESTED for reply in as_list(row.get(name)) if isinstance(reply, dict)]
+def _flatten_replies(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a flat record for each reply that is nested in a row, with the row's other cells, or else the row."""
+    nested = []
+    for heading in _NESTED_HEADINGS:
+        nested += [reply for reply in as_list(row.get(heading)) if isinstance(reply, dict)]
     if TOKEN_IDS in row or not nested:
         yield row
         return
+    shared = {name: cell for name, cell in row.items() if name not in _NESTED_HEADINGS}
     for reply in nested:
         content = reply["message"].get("content") if isinstance(reply.get("message"), dict) else reply.get("text")
         own = {name: reply.get(name) for name in (TOKEN_IDS, _PROMPT_IDS, "finish_reason")}
         own |= {"reply": content, "sample": reply.get("index")}
-        shared = {name: cell for name, cell in row.items() if name not in _NESTED}
         yield shared | {name: cell for name, cell in own.items() if cell is not None}
 
 
-def _read(
-    rows: UserTable, number: int, record: dict[str, Any], chosen: str | None, vocabulary: Vocabulary
-) -> tuple[dict[str, Any], list[int], list[int], str]:
-    """The prompt with its labels, the ids of both, and the reply as the table spells it."""
+def _parse_reply(
+    rows: UserTable, number: int, record: dict[str, Any], prompt_heading: str | None, vocabulary: Vocabulary
+) -> _ParsedReply:
+    """Parse the flat record of one reply. `prompt_heading` is the column that `--text-column` names, if any."""
     if TOKEN_IDS not in record:
         raise rows.error(number, f"there are no {TOKEN_IDS}. vLLM's server gives them with return_token_ids.")
-    prompt_ids, reply_ids = (_ids(rows, number, record, name, vocabulary) for name in (_PROMPT_IDS, TOKEN_IDS))
-    headings = [chosen] if chosen else [name for name in TEXT_HEADINGS if name != "text"]
-    heading = next((name for name in headings if name in record), None)
-    if chosen and not heading:
-        raise rows.error(number, f"there is no {chosen}.")
-    prompt = record.pop(heading) if heading else None
-    spelling = next((spell(record[name]) for name in _SPELLING_THE_REPLY if name in record), "")
-    if prompt is None and not prompt_ids:  # the ids are a whole text's
-        prompt_ids, reply_ids = reply_ids, []
-    messages = as_list(prompt) if heading != "prompt" or not isinstance(prompt, str) else []
+    prompt_ids = _checked_ids(rows, number, record, _PROMPT_IDS, vocabulary)
+    reply_ids = _checked_ids(rows, number, record, TOKEN_IDS, vocabulary)
+
+    if not prompt_heading:
+        # Servers use `text` for the reply.
+        prompt_heading = next((name for name in TEXT_HEADINGS if name != "text" and name in record), None)
+    elif prompt_heading not in record:
+        raise rows.error(number, f"there is no {prompt_heading}.")
+    prompt = record.pop(prompt_heading) if prompt_heading else None
+    given_text = next((spell(record[name]) for name in _REPLY_HEADINGS if name in record), "")
+    if prompt is None and not prompt_ids:  # the ids are a whole text's, with no reply
+        prompt_ids = reply_ids
+        reply_ids = []
+
+    is_plain_prompt = prompt_heading == "prompt" and isinstance(prompt, str)
+    messages = [] if is_plain_prompt else as_list(prompt)
     if messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
+        # The chat already ends with the reply, which is not a part of the prompt.
         content = messages.pop().get("content")
-        spelling = spelling or (content if isinstance(content, str) else "")
-    text = {"messages": messages} if messages else {"text": prompt or vocabulary.prompt_text(prompt_ids)}
-    labels = {
-        f"col_{name}" if name in (REPLY_ID, PROMPT_ID, GENERATED) else name: cell
-        for name, cell in record.items()
-        if name not in (*_NOT_LABELS, *_SPELLING_THE_REPLY, "messages")
-    }
+        if not given_text and isinstance(content, str):
+            given_text = content
+    prompt_cell = {"messages": messages} if messages else {"text": prompt or vocabulary.prompt_text(prompt_ids)}
+
+    ids = {PROMPT_ID: stable_id("p", prompt_cell), REPLY_ID: stable_id("r", prompt_cell, prompt_ids, reply_ids)}
+    return _ParsedReply(_labels_in(record) | prompt_cell | ids, prompt_ids, reply_ids, given_text)
+
+
+def _labels_in(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the cells of a reply's record that become labels, under the names that the corpus gives them."""
+    labels = {}
+    for name, cell in record.items():
+        if name in (REPLY_ID, PROMPT_ID, GENERATED):  # actstore makes columns of these names itself
+            labels[f"col_{name}"] = cell
+        elif name not in (*_NOT_LABELS, *_REPLY_HEADINGS, "messages"):
+            labels[name] = cell
     if "finish_reason" in labels:
         labels["stop_reason"] = labels.pop("finish_reason")
-    ids = {PROMPT_ID: stable_id("p", text), REPLY_ID: stable_id("r", text, prompt_ids, reply_ids)}
-    return labels | text | ids, prompt_ids, reply_ids, spelling
+    return labels
 
 
-def _ids(rows: UserTable, number: int, record: dict[str, Any], name: str, vocabulary: Vocabulary) -> list[int]:
+def _checked_ids(rows: UserTable, number: int, record: dict[str, Any], name: str, vocabulary: Vocabulary) -> list[int]:
+    """Return the token ids in a record's cell, if it has that one. Refuse anything but ids of this vocabulary."""
     cell = record.get(name, [])
     try:
         ids = as_list(cell)
     except RecursionError:
         ids = []
-    if not all(type(id) is int for id in ids) or (not ids and spell(cell).strip() not in ("", "[]")):
+    is_not_a_list = not ids and spell(cell).strip() not in ("", "[]")
+    if is_not_a_list or not all(type(token_id) is int for token_id in ids):
         raise rows.error(number, f"{name} must be a list of whole numbers, such as [464, 3797].")
-    if outside := [id for id in ids if not 0 <= id < vocabulary.size]:
+    outside = [token_id for token_id in ids if not 0 <= token_id < vocabulary.size]
+    if outside:
         raise rows.error(number, f"the id {outside[0]} is outside this model's vocabulary of {vocabulary.size:,}.")
     return ids

@@ -1,4 +1,4 @@
-"""Bracketed constituency trees, as in the Penn Treebank."""
+"""Reads bracketed constituency trees, as in the Penn Treebank."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,8 @@ _ROOTS = ("", "ROOT", "TOP")
 
 @dataclass
 class _Node:
+    """A bracket that has been opened and not yet closed."""
+
     line: int
     first_word: int
     atoms: list[str] = field(default_factory=list)  # its label and, for a leaf, its word
@@ -24,16 +26,20 @@ class _Node:
 
 @dataclass
 class _Tree:
+    """The words and phrases of one sentence."""
+
     forms: list[str] = field(default_factory=list)
     tags: list[str] = field(default_factory=list)
-    phrases: list[tuple[int, int, str]] = field(default_factory=list)
+    phrases: list[tuple[int, int, str]] = field(default_factory=list)  # the first word, last word and label of each
 
 
 def looks_like_trees(lines: Sequence[str]) -> bool:
+    """Tell whether a file starts with nested brackets and a label in capitals, as in `(S (NP`."""
     return bool(re.match(r"\s*\(\s*([A-Z][A-Z0-9=-]*\s*)?\(\s*[A-Z]", " ".join(lines[:3])))
 
 
 def read_trees(file: DataFile) -> Corpus:
+    """Read a text for each tree, with its tags as `xpos` and its phrases in the span table `constituent`."""
     builder = CorpusBuilder()
     for tree in _trees(file):
         ranges = builder.add_words(tree.forms, {"xpos": tree.tags}, document=file.stem)
@@ -43,6 +49,7 @@ def read_trees(file: DataFile) -> Corpus:
 
 
 def _trees(file: DataFile) -> Iterator[_Tree]:
+    """Parse the brackets with a stack, and yield each tree that has any words. A tree may span several lines."""
     tree = _Tree()
     open_nodes: list[_Node] = []
     for number, line in file.lines():
@@ -58,20 +65,24 @@ def _trees(file: DataFile) -> Iterator[_Tree]:
             elif piece != ")":
                 open_nodes[-1].atoms.append(piece)
             else:
-                _close(file, open_nodes.pop(), tree)
+                _close_node(file, open_nodes.pop(), tree)
                 if not open_nodes:
-                    yield from [tree] if tree.forms else []
+                    if tree.forms:
+                        yield tree
                     tree = _Tree()
     if open_nodes:
         raise file.error(open_nodes[0].line, "the tree that starts here lacks a closing bracket.")
 
 
-def _close(file: DataFile, node: _Node, tree: _Tree) -> None:
-    if len(node.atoms) not in ((0, 1) if node.has_children else (0, 2)):
+def _close_node(file: DataFile, node: _Node, tree: _Tree) -> None:
+    """Add a closed bracket to the tree as a word or a phrase. Traces, roots and phrases without words are left out."""
+    allowed_atoms = (0, 1) if node.has_children else (0, 2)
+    if len(node.atoms) not in allowed_atoms:
         raise file.error(node.line, f"a bracket holds a label and then one word or more brackets, not {node.atoms}.")
     label = node.atoms[0] if node.atoms else ""
     if len(node.atoms) == 2 and label != "-NONE-":
         tree.forms.append(_ESCAPE.sub(lambda escape: _ESCAPES[escape[0]], node.atoms[1]))
         tree.tags.append(label)
     elif node.has_children and label not in _ROOTS and len(tree.forms) > node.first_word:
-        tree.phrases.append((node.first_word, len(tree.forms) - 1, re.split(r"(?<=\w)[-=]", label)[0]))
+        category = re.split(r"(?<=\w)[-=]", label)[0]  # NP-SBJ-1 becomes NP
+        tree.phrases.append((node.first_word, len(tree.forms) - 1, category))
