@@ -1,4 +1,4 @@
-"""Edits bound to one model, as changes that its hooks make to a batch."""
+"""Binds the edits of `edits.py` to one model, as changes that its hooks make to a batch during the forward pass."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,29 +17,33 @@ from actstore.points import Point
 
 @dataclass(frozen=True)
 class BoundEdit:
+    """An edit, with the tokens and the dimensions that it acts on in one model. It is a batch's `Change`."""
+
     edit: Edit
-    bit: int | None  # of `Batch.edited`. None is for every token
-    dims: np.ndarray | None  # those of its heads
+    bit: int | None  # the bit of `Batch.edited` that marks the tokens that its filter selects; None for every token
+    dims: np.ndarray | None  # the dimensions of its heads; None for all
 
     @property
     def points(self) -> list[Point]:
         return self.edit.points
 
     def applied(self, point: Point, values: Any, batch: Batch) -> Any:
-        rows = values.float()
-        arrays = {name: rows.new_tensor(array) for name, array in self.edit.arrays.items()}
+        """Return an edited copy of a batch's `(rows, length, width)` values. The edit is computed in float32."""
+        original = values.float()
+        arrays = {name: original.new_tensor(array) for name, array in self.edit.arrays.items()}
         if self.dims is None:
-            changed = self.edit.changed(rows, arrays)
+            changed = self.edit.changed(original, arrays)
         else:
-            changed = rows.clone()
-            changed[..., self.dims] = self.edit.changed(rows[..., self.dims], arrays)
+            changed = original.clone()
+            changed[..., self.dims] = self.edit.changed(original[..., self.dims], arrays)
         if self.bit is not None:
-            changed = changed.where(rows.new_tensor(batch.edited >> self.bit & 1).bool()[..., None], rows)
+            is_selected = original.new_tensor((batch.edited >> self.bit) & 1).bool()
+            changed = changed.where(is_selected[..., None], original)
         return changed.to(values.dtype)
 
 
 def require_edits_fit(edits: Sequence[Edit], architecture: Architecture, backend: str) -> None:
-    """As far as that is known without weights."""
+    """Refuse edits whose backend, layers or width do not suit a model, as far as its config shows."""
     if edits and backend != "hf":
         raise ActstoreError("Edits need the hf backend: give a model's name, or a transformers model.")
     for edit in edits:
@@ -51,15 +55,20 @@ def require_edits_fit(edits: Sequence[Edit], architecture: Architecture, backend
 
 
 def bind(edits: Sequence[Edit], widths: Mapping[str, int], n_heads: int | None) -> list[BoundEdit]:
-    filters, bound = filters_of(edits), []
+    """Bind edits to a model whose components have these widths, or refuse one whose heads or width do not fit."""
+    filters = filters_of(edits)
+    bound = []
     for edit in edits:
-        width, dims = widths[edit.component], None
+        width = widths[edit.component]
+        dims = None
         if edit.heads is not None:
             if not n_heads or not 0 <= min(edit.heads) <= max(edit.heads) < n_heads:
                 raise ActstoreError(f"Cannot {edit}: this model has the heads {format_numbers(range(n_heads or 0))}.")
-            dims = np.arange(width).reshape(n_heads, -1)[edit.heads].ravel()
+            dims_by_head = np.arange(width).reshape(n_heads, -1)
+            dims = dims_by_head[edit.heads].ravel()
         _require_width(edit, width if dims is None else len(dims))
-        bound.append(BoundEdit(edit, filters.index(edit.where) if edit.where else None, dims))
+        bit = filters.index(edit.where) if edit.where else None
+        bound.append(BoundEdit(edit, bit, dims))
     return bound
 
 

@@ -1,4 +1,7 @@
-"""Changes to a running model's activations. Plain data, so that they travel to workers and need no PyTorch to make."""
+"""Defines the edits that a user can make to a running model's activations: `Add`, `Remove`, `Erase` and `Ablate`.
+
+They are plain data, so that they can be sent to workers and made without PyTorch. `editing.py` binds them to a model.
+"""
 
 from __future__ import annotations
 
@@ -58,12 +61,12 @@ class FittedOn:
 
     @property
     def is_from_array(self) -> bool:
-        """Whether its activations were given as an array, so that nothing is known of their model."""
+        """Tell whether its activations were given as an array, so that nothing is known of their model."""
         return bool(self.extraction["backend"] == "array")
 
     @property
     def in_words(self) -> str:
-        """What it is, such as `ridge probe of upos, seed 0`."""
+        """Describe the probe or eraser, such as `ridge probe of upos, seed 0`."""
         kind = f"{self.probe} probe" if self.probe else "eraser"
         heads = f", head {self.head}" if self.head else ""
         return f"{kind} of {self.task}{heads}, seed {self.seed}"
@@ -83,7 +86,7 @@ class FittedOn:
 
 
 class Edit(ABC):
-    """Acts on one component at one or more layers, for the tokens that `where` selects."""
+    """A change to one component at one or more layers, for the tokens that the filter `where` selects."""
 
     kind: str
     strength = 1.0
@@ -91,6 +94,7 @@ class Edit(ABC):
     def __init__(
         self, source: Any, layer: Numbers | None, component: str | None, where: str | None, name: str | None
     ) -> None:
+        """If `source` is a saved probe or an eraser, take the default layer, component and heads from it."""
         description = getattr(source, "description", None)
         self.source = FittedOn.of(description) if description else None  # a saved probe or an eraser
         self.heads: list[int] | None = None
@@ -118,29 +122,36 @@ class Edit(ABC):
 
     @property
     def width(self) -> int | None:
+        """Return the width of its vectors, or None if it has none and so fits any width."""
         return next((array.shape[-1] for array in self.arrays.values()), None)
 
     def to_record(self) -> dict[str, Any]:
+        """Return a JSON description that identifies the edit, with a digest in place of its arrays."""
         digest = hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in self.arrays.values()))
         place = {"component": self.component, "layers": self.layers, "heads": self.heads, "where": self.where}
         return {"kind": self.kind, **place, "strength": self.strength, "arrays": digest.hexdigest()[:20]}
 
     @abstractmethod
     def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
-        """From `(..., dim)` float32 values and its arrays, as tensors on their device."""
+        """Return the edited form of `(..., dim)` float32 values. `arrays` are its own, as tensors on their device."""
 
     @abstractmethod
     def control(self, random: np.random.Generator, width: int) -> Edit | None:
-        """The same edit along random directions. None where that is the edit itself."""
+        """Return the same edit along random directions, or None if it has no direction to replace."""
 
-    def _with(self, **arrays: np.ndarray) -> Self:
+    def _with_arrays(self, **arrays: np.ndarray) -> Self:
+        """Return a copy of the edit in which these arrays replace those of the same names."""
         other = copy.copy(self)
         other.arrays = self.arrays | {name: array.astype(np.float32) for name, array in arrays.items()}
         return other
 
 
 class Add(Edit):
-    """Adds `strength * vector`. A saved probe stands for its direction, as long as its class means are apart on it."""
+    """Adds `strength * vector` to the activations.
+
+    A saved probe can be given as the vector. It stands for its direction, scaled to the distance between its two class
+    means along that direction.
+    """
 
     kind = "add"
 
@@ -155,7 +166,8 @@ class Add(Edit):
         name: str | None = None,
     ) -> None:
         super().__init__(vector, layer, component, where, name)
-        self.arrays, self.strength = {"vector": _vector(getattr(vector, "class_step", vector))}, float(strength)
+        self.arrays = {"vector": _as_vector(getattr(vector, "class_step", vector))}
+        self.strength = float(strength)
         if not np.isfinite(self.strength):
             raise ActstoreError(f"A strength must be a number, not {strength}.")
 
@@ -163,7 +175,9 @@ class Add(Edit):
         return rows + self.strength * arrays["vector"]
 
     def control(self, random: np.random.Generator, width: int) -> Edit:
-        return self._with(vector=np.linalg.norm(self.arrays["vector"]) * _random_basis(random, 1, width)[0])
+        """Return an edit that adds a random vector of the same length."""
+        length = np.linalg.norm(self.arrays["vector"])
+        return self._with_arrays(vector=length * _random_basis(random, 1, width)[0])
 
 
 class Remove(Edit):
@@ -181,18 +195,21 @@ class Remove(Edit):
         name: str | None = None,
     ) -> None:
         super().__init__(directions, layer, component, where, name)
-        rows = _rows(getattr(directions, "direction", directions)).astype(np.float64)
+        rows = _as_matrix(getattr(directions, "direction", directions)).astype(np.float64)
         lengths = np.linalg.norm(rows, axis=1, keepdims=True)
         if not lengths.all():
             raise ActstoreError("A direction to remove is all zeros.")
-        _, sizes, basis = np.linalg.svd(rows / lengths, full_matrices=False)
-        self.arrays = {"basis": basis[sizes > 1e-5].astype(np.float32)}
+        # The SVD gives an orthonormal basis of their span, even if some directions repeat others.
+        _, singular_values, basis = np.linalg.svd(rows / lengths, full_matrices=False)
+        self.arrays = {"basis": basis[singular_values > 1e-5].astype(np.float32)}
 
     def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        """Subtract the rows' projection onto the orthonormal `(rank, dim)` basis."""
         return rows - rows @ arrays["basis"].T @ arrays["basis"]
 
     def control(self, random: np.random.Generator, width: int) -> Edit:
-        return self._with(basis=_random_basis(random, len(self.arrays["basis"]), width))
+        """Return an edit that projects out a random subspace of the same rank."""
+        return self._with_arrays(basis=_random_basis(random, len(self.arrays["basis"]), width))
 
 
 class Erase(Edit):
@@ -215,11 +232,13 @@ class Erase(Edit):
         self.arrays = {name: eraser.arrays[name].astype(np.float32) for name in ("mean", "read", "write")}
 
     def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        """Apply the eraser's affine map. `read` and `write` are the `(rank, dim)` factors of what it removes."""
         return rows - (rows - arrays["mean"]) @ arrays["read"].T @ arrays["write"]
 
     def control(self, random: np.random.Generator, width: int) -> Edit:
+        """Return an edit that projects out a random subspace of the same rank, around the same mean."""
         basis = _random_basis(random, len(self.arrays["read"]), width)
-        return self._with(read=basis, write=basis)
+        return self._with_arrays(read=basis, write=basis)
 
 
 class Ablate(Edit):
@@ -242,9 +261,10 @@ class Ablate(Edit):
             raise ActstoreError(f"{component} has no heads. Ablate them in the component attn.")
         self.heads = None if heads is None else parse_numbers("heads", heads)
         self.name = name or (f"ablate head {format_numbers(self.heads)}" if self.heads else self.kind)
-        self.arrays = {} if mean is None else {"mean": _vector(mean)}
+        self.arrays = {} if mean is None else {"mean": _as_vector(mean)}
 
     def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        """Return the mean, or else zeros, in the shape of the rows."""
         return rows.new_zeros(rows.shape) + arrays.get("mean", 0)
 
     def control(self, random: np.random.Generator, width: int) -> None:
@@ -252,7 +272,7 @@ class Ablate(Edit):
 
 
 def filters_of(edits: Sequence[Edit]) -> list[str]:
-    """In the order of their bits."""
+    """Return the edits' different `where` filters. Each one's index is its bit in the token column `edited`."""
     filters = sorted({edit.where for edit in edits if edit.where})
     if len(filters) > MAX_FILTERS:
         raise ActstoreError(f"The edits are over the limit of {MAX_FILTERS} different filters.")
@@ -260,24 +280,28 @@ def filters_of(edits: Sequence[Edit]) -> list[str]:
 
 
 def require_edits(edits: Any) -> list[Edit]:
+    """Return one edit or several as a list, and refuse anything else."""
     listed = list(edits) if isinstance(edits, Iterable) and not isinstance(edits, Mapping) else [edits]
     if not all(isinstance(edit, Edit) for edit in listed):
         raise ActstoreError("`edits` must be a list of Add, Remove, Erase and Ablate from actstore.causal.")
     return listed
 
 
-def _rows(values: Any) -> np.ndarray:
+def _as_matrix(values: Any) -> np.ndarray:
+    """Return an array or tensor of finite numbers as a `(count, dim)` float32 array, or refuse it."""
     array = on_host(values)
     if array.dtype.kind not in "fiu" or not array.ndim or not array.size or not np.isfinite(array).all():
         raise ActstoreError("An edit's vectors must be arrays of finite numbers.")
     return array.reshape(-1, array.shape[-1]).astype(np.float32)
 
 
-def _vector(values: Any) -> np.ndarray:
-    if len(rows := _rows(values)) > 1:
+def _as_vector(values: Any) -> np.ndarray:
+    rows = _as_matrix(values)
+    if len(rows) > 1:
         raise ActstoreError(f"This edit takes one vector, not {len(rows)}.")
     return rows[0]
 
 
 def _random_basis(random: np.random.Generator, rank: int, width: int) -> np.ndarray:
+    """Return `(rank, width)` orthonormal rows that span a random subspace, by QR of a Gaussian matrix."""
     return np.linalg.qr(random.normal(size=(width, rank)))[0].T

@@ -1,4 +1,4 @@
-"""A model that is ready to run texts, and the one loop that runs its batches."""
+"""Holds a model that is ready to run texts, and the one loop that runs its batches and survives a lack of memory."""
 
 import sys
 import threading
@@ -19,7 +19,7 @@ from actstore.points import Point
 
 
 class PendingBatch(NamedTuple):
-    """One batch of some work, ready to be run."""
+    """One batch of some work, as a function that runs it."""
 
     run: Callable[[], object]
     n_tokens: int  # with padding, and with any copies of the batch that run together
@@ -27,34 +27,41 @@ class PendingBatch(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, run: Callable[[], object]) -> "PendingBatch":
+        """Pair a batch with the function that runs it. It can shrink if it holds more than one text."""
         return cls(run, batch.ids.size, can_shrink=len(batch.ids) > 1 or batch.is_packed)
 
 
 class LoadedModel:
+    """A backend's runner with the fingerprints of its weights. One thread at a time may run it."""
+
     def __init__(self, runner: Runner, fingerprints: tuple[str, ...]) -> None:
-        self.runner, self.fingerprints = runner, fingerprints
+        self.runner = runner
+        self.fingerprints = fingerprints
         self.compute_dtype = dtype_name(runner.dtype)
-        self._most_batch_tokens = sys.maxsize
+        self._most_batch_tokens = sys.maxsize  # lowered for good once a batch has run out of memory
         self._one_run_at_a_time = threading.RLock()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around any use of its runner."""
+        """Keep other threads out, and cuDNN's attention off. Every use of the runner must be inside this."""
         with self._one_run_at_a_time, without_cudnn_attention():
             yield
 
-    def run_batches(self, steps_left: Callable[[int], Iterable[PendingBatch]], batch_tokens: int) -> None:
+    def run_batches(self, batches_left: Callable[[int], Iterable[PendingBatch]], batch_tokens: int) -> None:
         """Run all the batches of some work. Every command does so here, so that all survive a lack of memory.
 
-        `steps_left` cuts the work that is not yet done into batches of a given number of tokens. If one runs out of
+        `batches_left` cuts the work that is not yet done into batches of a given number of tokens. If one runs out of
         memory, it is called again with half as many.
         """
         with self.running():
-            while not self._run_until_out_of_memory(steps_left, min(batch_tokens, self._most_batch_tokens)):
+            while not self._run_until_out_of_memory(batches_left, min(batch_tokens, self._most_batch_tokens)):
                 torch.cuda.empty_cache()  # only now, since the error held on to the batch's tensors
 
     def capture(self, batch: Batch, points: Collection[Point]) -> dict[Point, np.ndarray]:
-        """Each point's `(tokens, width)` float32 values for one small batch, without padding."""
+        """Run one small batch, and return each point's `(tokens, width)` float32 values, without padding.
+
+        Refuse a point that the model never computes, that is not one vector for each token, or that is not finite.
+        """
         values: dict[Point, np.ndarray] = {}
 
         def keep(point: Point, tensor: torch.Tensor) -> None:
@@ -67,36 +74,45 @@ class LoadedModel:
 
         with self.running():
             self.runner.run(batch, sorted(points), keep)
-        if unseen := sorted(set(points) - set(values)):
-            raise ActstoreError(f"This model never computes {unseen[0][0]} at layer {unseen[0][1]}.")
+        missing = set(points) - set(values)
+        if missing:
+            component, layer = min(missing)
+            raise ActstoreError(f"This model never computes {component} at layer {layer}.")
         for point in sorted(values, key=lambda point: point[1]):
             require_finite(point, values[point])
         return values
 
-    def _run_until_out_of_memory(self, steps_left: Callable[[int], Iterable[PendingBatch]], batch_tokens: int) -> bool:
-        """Tell whether every step ran. If not, later batches will be smaller."""
-        for step in steps_left(batch_tokens):
+    def _run_until_out_of_memory(
+        self, batches_left: Callable[[int], Iterable[PendingBatch]], batch_tokens: int
+    ) -> bool:
+        """Run the remaining batches, and return True if all of them ran.
+
+        If one runs out of memory, halve the size of later batches and return False, or raise if it cannot shrink.
+        """
+        for pending in batches_left(batch_tokens):
             try:
-                step.run()
+                pending.run()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if not step.can_shrink or batch_tokens == 1:
+                if not pending.can_shrink or batch_tokens == 1:
                     raise OutOfMemoryError(
-                        f"Out of memory with a single text of {step.n_tokens:,} tokens. Offload weights with "
+                        f"Out of memory with a single text of {pending.n_tokens:,} tokens. Offload weights with "
                         "--max-memory, or use shorter texts. An extraction can instead go under another --name, with "
                         "a smaller --max-length or --partition-rows."
                     ) from error
-                self._most_batch_tokens = max(1, min(batch_tokens, 1 << (step.n_tokens - 1).bit_length()) // 2)
+                next_power_of_two = 1 << (pending.n_tokens - 1).bit_length()
+                self._most_batch_tokens = max(1, min(batch_tokens, next_power_of_two) // 2)
                 notify(f"Out of memory: going on with --batch-tokens {self._most_batch_tokens}.")
                 return False
         return True
 
 
-OnProgress = Callable[[int], object]  # is told of each further batch's tokens
+OnProgress = Callable[[int], object]  # is called after each batch, with its number of tokens
 
 
 def require_finite(point: Point, values: np.ndarray) -> None:
+    """Refuse a point's values if they hold NaN or infinity, with advice on the likely cause."""
     component, layer = point
     if np.isnan(values).any():
         raise ActstoreError(

@@ -1,4 +1,4 @@
-"""The one way to open a model. Every command that runs one plans its memory, loads it and tries it through here."""
+"""Opens a model for a command: plans its memory, loads it, and offers its trial. Every command does so through here."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,7 +21,7 @@ from actstore.models.text.windows import Windows
 from actstore.options import Numbers
 from actstore.points import Point
 
-IN_THIS_PROCESS = Cluster(None, None)  # for work too small to be worth a word about where it runs
+IN_THIS_PROCESS = Cluster(None, None)  # no workers, and no notice of where the work runs
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,11 @@ class OpenModel:
         points: Sequence[Point] = (),
         may_be_longer: bool = False,
     ) -> Trial:
-        """Check these components' layers, and any further points, on the texts of a few of `tokens`."""
+        """Run the trial on the windows that hold a few of `tokens`, which are rows of the table of tokens.
+
+        It checks these `layers` of these `components`, and any further `points`. `may_be_longer` says that texts longer
+        than these windows will be run too.
+        """
         return try_model(
             self.source, self.engine, windows, tokens, components, layers, points, may_be_longer=may_be_longer
         )
@@ -85,8 +89,9 @@ def input_embeddings(source: ModelSource) -> np.ndarray:
 
 
 def _read_embeddings(model: LoadedModel) -> np.ndarray:
+    """Return the `(vocabulary, width)` input embeddings in float32, with any adapter's change to them."""
     embeddings = model.runner.base.get_input_embeddings()
-    if not isinstance(embeddings, torch.nn.Embedding):  # an adapter wraps it, and its weights are the base's
+    if not isinstance(embeddings, torch.nn.Embedding):  # an adapter wraps it, and `weight` is only the base's
         ids = torch.arange(len(embeddings.weight), device=model.runner.device)
         with torch.no_grad():
             return embeddings(ids).cpu().float().numpy()

@@ -1,4 +1,4 @@
-"""Which model to load, how it reads text, and how it is run."""
+"""Declares the settings that every command with a model shares: which model, how it reads text, and how it is run."""
 
 import os
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ HOW_TEXT_IS_READ = ("spacing", "bos", "final_norm", "max_length")
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Placement):
+    """Which model to load, how it reads text, and how it is run."""
+
     revisions: Names | None = setting(
         None,
         "Hub revisions or local checkpoint folders, by name or pattern. Each is stored as `label@revision`.",
@@ -55,17 +57,20 @@ class ModelSettings(Placement):
     )
 
     def __post_init__(self) -> None:
+        """Refuse settings that are invalid or that contradict each other."""
         super().__post_init__()
         require_choice("spacing", self.spacing, ("natural", "words"))
         require_choice("compute dtype", self.compute_dtype, ("auto", "float32", "bfloat16", "float16"))
         require_choice("backend", self.backend or "hf", BACKENDS)
-        object.__setattr__(self, "adapter", self.adapter and os.fspath(self.adapter))
+        if self.adapter:
+            object.__setattr__(self, "adapter", os.fspath(self.adapter))
         if self.random_init and (self.revisions or self.max_memory or self.adapter):
             raise ActstoreError("--random-init loads no weights: leave out --revisions, --max-memory and --adapter.")
         for flag, value, least in (("--max-length", self.max_length, 8), ("--batch-tokens", self.batch_tokens, 1)):
             if value is not None and value < least:
                 raise ActstoreError(f"{flag} must be at least {least}, not {value}.")
-        if (memory := self.max_memory_bytes) is not None and memory < 10_000:
+        memory = self.max_memory_bytes
+        if memory is not None and memory < 10_000:
             raise ActstoreError(f"--max-memory {self.max_memory} is {memory} bytes. Give a unit, as in 20GB.")
 
     @property

@@ -1,4 +1,7 @@
-"""Where a model comes from: a checkpoint that is loaded when needed, or an object that the caller has loaded."""
+"""Describes where a model comes from: a checkpoint that is loaded when needed, or an object that the caller loaded.
+
+Commands plan their work from a `ModelSource`, which needs no weights, and then load it through `opening.py`.
+"""
 
 import gc
 import hashlib
@@ -31,7 +34,7 @@ from actstore.models.finding.checkpoints import Checkpoint, find_checkpoints
 from actstore.models.finding.names import check_label, default_label, step_of, stored_label
 from actstore.models.kernels import use_fast_kernels
 from actstore.models.loaded import LoadedModel
-from actstore.models.memory.capacity import MemoryPlan, Workload, plan_memory, refusing_too_long_text
+from actstore.models.memory.capacity import MemoryPlan, Workload, plan_memory, refuse_if_text_too_long
 from actstore.models.memory.footprint import Footprint
 from actstore.models.settings import ModelSettings
 from actstore.models.structure.architecture import Architecture, first_position_in, require_text_model
@@ -52,12 +55,12 @@ from actstore.models.weights.fingerprints import fingerprints
 from actstore.points import COMPONENTS, OUTPUTS
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
-_loaded_weights: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+_loaded_weights: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # those that are not yet freed
 _FIXED_TEXT = "The Cat sat on a mat, and then she slept."
 
 
 class ModelSource(ABC):
-    """All that can be known without weights, and a way to load them."""
+    """Describes a model as far as that is possible without its weights, and provides a way to load them."""
 
     settings: ModelSettings
     label: str
@@ -66,32 +69,37 @@ class ModelSource(ABC):
     compute_dtype: str | None  # None where it is left to the plan
     revision: str | None = None
     step: int | None = None
-    download_bytes = 0
-    with_head = False
-    with_gradients = False
+    download_bytes = 0  # of weights that are not yet in the cache
+    with_head = False  # load the language-model head too
+    with_gradients = False  # keep PyTorch's own kernels, which can be differentiated
 
     @abstractmethod
     def load_tokenizer(self) -> Any: ...
 
     @abstractmethod
     def origin(self) -> dict[str, Any]:
-        """Provenance. Equal `stamp`s, where there is one, mean equal files."""
+        """Return where the model came from, for a store's provenance. Equal `stamp`s, if any, mean equal files."""
 
     @abstractmethod
-    def survey(self, *, assume_gpus: bool = False) -> Hardware: ...
+    def survey(self, *, assume_gpus: bool = False) -> Hardware:
+        """Return the hardware that the model can run on, with its free memory."""
 
     @abstractmethod
-    def plan_memory(self, workload: Workload, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan: ...
+    def plan_memory(self, workload: Workload, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
+        """Plan where the model goes and in which type. A `compute_dtype` of None leaves the choice open."""
 
     @abstractmethod
-    def loaded(self, memory: MemoryPlan) -> AbstractContextManager[LoadedModel]: ...
+    def loaded(self, memory: MemoryPlan) -> AbstractContextManager[LoadedModel]:
+        """Return a context in which the model is loaded as `memory` plans, and ready to run."""
 
     @cached_property
     def tokenizer(self) -> Any:
+        """Return the tokenizer, which is loaded on first use."""
         limit_tokenizer_threads()
         return self.load_tokenizer()
 
     def forget_tokenizer(self) -> None:
+        """Drop the cached tokenizer to free its memory. It is loaded again when it is next used."""
         vars(self).pop("tokenizer", None)
 
     @property
@@ -104,6 +112,7 @@ class ModelSource(ABC):
 
     @property
     def max_length(self) -> int:
+        """Return the most tokens in a window: `--max-length`, or else the model's own limit."""
         limit = self.architecture.max_length
         if (self.settings.max_length or limit) > limit:
             raise ActstoreError(f"--max-length is above this model's limit of {limit} tokens.")
@@ -111,7 +120,7 @@ class ModelSource(ABC):
 
     @cached_property
     def tokenizer_digest(self) -> str:
-        """Equal for models that read every text as the same tokens."""
+        """Return a hash of the whole tokenizer. Models with equal ones read every text as the same tokens."""
         tokenizer = self.tokenizer
         definition = tokenizer.backend_tokenizer.to_str() if getattr(tokenizer, "is_fast", False) else ""
         parts = self._leading_token, definition, tokenizer.chat_template, tokenizer.special_tokens_map
@@ -119,30 +128,39 @@ class ModelSource(ABC):
 
     @cached_property
     def token_sketch(self) -> str:
-        """Unlike `tokenizer_digest`, it stays the same over library versions and when a padding token is added."""
+        """Return a hash of a sample of the vocabulary, and of the ids of a fixed text.
+
+        Unlike `tokenizer_digest`, it stays the same over library versions and when a padding token is added.
+        """
         vocabulary = self.tokenizer.backend_tokenizer
         size = vocabulary.get_vocab_size(with_added_tokens=False)
-        some = [vocabulary.id_to_token(token_id) for token_id in range(0, size, max(1, size // 1000))]
+        sample = [vocabulary.id_to_token(token_id) for token_id in range(0, size, max(1, size // 1000))]
         ids = self.tokenizer(_FIXED_TEXT, add_special_tokens=False)["input_ids"]
-        return hashlib.sha256(repr((some, ids)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((sample, ids)).encode()).hexdigest()[:32]
 
     def align(self, corpus: Corpus) -> Alignment:
-        as_text = partial(
+        """Tokenise a corpus and align its tokens with its words. Text that comes with token ids keeps them."""
+        tokenise_text = partial(
             tokenise, tokenizer=self.tokenizer, spacing=self.settings.spacing, leading=self._leading_token
         )
         if TOKEN_IDS not in corpus.spans:
-            return as_text(corpus)
+            return tokenise_text(corpus)
         if self.settings.spacing != "natural":
             raise ActstoreError("Token ids are read as they are. Leave out --spacing words.")
-        return align_replies(corpus, self.vocabulary, as_text, self._leading_token)
+        return align_replies(corpus, self.vocabulary, tokenise_text, self._leading_token)
 
     @property
     def vocabulary(self) -> TokenVocabulary:
+        """Return the tokenizer with the number of ids and its sketch, for reading text that comes as ids."""
         return TokenVocabulary(
             self.tokenizer, max(self.architecture.vocabulary, len(self.tokenizer)), self.token_sketch
         )
 
     def windows(self, alignment: Alignment) -> Windows:
+        """Cut tokenised texts into windows that the model can take, and refuse ids that it does not have.
+
+        An adapter may bring further tokens, so with one the ids are not checked.
+        """
         vocabulary = getattr(self.config.get_text_config(), "vocab_size", None)
         if vocabulary and not self.origin()["adapter"] and alignment.tokens["token_id"].max() >= vocabulary:
             raise ActstoreError(
@@ -151,8 +169,10 @@ class ModelSource(ABC):
         return Windows(alignment.tokens, self.max_length, self.architecture.causal)
 
     def library_versions(self) -> dict[str, str]:
-        """Of those that decide what it computes."""
-        names = ["torch", "transformers", "tokenizers", *([self.backend] if self.backend != "hf" else [])]
+        """Return the versions of the libraries that decide what the model computes."""
+        names = ["torch", "transformers", "tokenizers"]
+        if self.backend != "hf":
+            names.append(self.backend)
         return {name: version(name) for name in names}
 
     @abstractmethod
@@ -171,27 +191,34 @@ class ModelSource(ABC):
 
     @cached_property
     def _native_widths(self) -> dict[str, int]:
+        """Return the cache of `width_of` for a backend's own hook names and module paths."""
         return {}
 
     def require_head(self) -> None:
-        """Before its memory is planned."""
+        """Have the model loaded with its language-model head. Call this before its memory is planned."""
         if self.config.is_encoder_decoder or self.backend != "hf":
             raise ActstoreError("This needs the output of a causal or masked language model, through the hf backend.")
         self.with_head = True
-        vars(self).pop("_outline", None)
+        vars(self).pop("_outline", None)  # a cached footprint would lack the head
 
     def clean_up(self) -> None:  # noqa: B027
-        """Called once its activations are stored."""
+        """Delete any files that were needed only for this run. It is called once the work has succeeded."""
 
     @property
     def _leading_token(self) -> int | None:
+        """Return the id of the token to put before every text, or None if none is added."""
         return leading_token(self.tokenizer, self.config, self.settings.bos)
 
 
 class SavedModel(ModelSource):
+    """A checkpoint on disk or on the Hub, which actstore loads itself."""
+
     def __init__(self, name: str, checkpoint: Checkpoint, settings: ModelSettings, tokenizer: Any) -> None:
-        self._checkpoint, self._given_tokenizer, self.settings = checkpoint, tokenizer, settings
-        self._downloads = bool(checkpoint.commit) and not checkpoint.has_weights and not settings.random_init
+        """Load the checkpoint's config and check it. `name` is as the user typed it, and `tokenizer` may be None."""
+        self._checkpoint = checkpoint
+        self._given_tokenizer = tokenizer
+        self.settings = settings
+        self._needs_download = bool(checkpoint.commit) and not checkpoint.has_weights and not settings.random_init
         self.revision = checkpoint.revision
         trained = checkpoint.adapter or checkpoint
         self.step = None if settings.random_init else step_of(checkpoint.revision or trained.folder.name)
@@ -208,7 +235,7 @@ class SavedModel(ModelSource):
         self.compute_dtype = None if settings.compute_dtype == "auto" else settings.compute_dtype
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a worker, to which a client cannot be sent."""
+        """Return the state to pickle for a worker, without the cached tokenizer or a Dask client."""
         state = {name: value for name, value in vars(self).items() if name != "tokenizer"}
         return state | {"settings": replace(self.settings, scheduler=None)}
 
@@ -218,7 +245,7 @@ class SavedModel(ModelSource):
 
     @property
     def download_bytes(self) -> int:  # type: ignore[override]
-        return self._footprint.download_bytes if self._downloads else 0
+        return self._footprint.download_bytes if self._needs_download else 0
 
     def load_tokenizer(self) -> Any:
         if self._given_tokenizer is not None:
@@ -226,7 +253,8 @@ class SavedModel(ModelSource):
         return loading.load_tokenizer(self._checkpoint, self.config, self.settings.trust_remote_code)
 
     def origin(self) -> dict[str, Any]:
-        checkpoint, random_init = self._checkpoint, self.settings.random_init
+        checkpoint = self._checkpoint
+        random_init = self.settings.random_init
         return {
             "model": checkpoint.location,
             "adapter": checkpoint.adapter.location if checkpoint.adapter and not random_init else None,
@@ -243,6 +271,7 @@ class SavedModel(ModelSource):
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
+        """Load the weights and any adapter, fingerprint them, and wrap the model for its backend."""
         if _loaded_weights:  # the previous checkpoint lingers in reference cycles, and two need not fit
             gc.collect()
         torch.cuda.empty_cache()
@@ -266,7 +295,8 @@ class SavedModel(ModelSource):
         return empty_model(model_class(self.config, with_head=True), self.config, self.settings.trust_remote_code)
 
     def clean_up(self) -> None:
-        if self._downloads and self.settings.delete_downloads:
+        """Delete the weights that this command downloaded, if `--delete-downloads` asks for that."""
+        if self._needs_download and self.settings.delete_downloads:
             self._checkpoint.delete_download()
 
     @property
@@ -275,25 +305,31 @@ class SavedModel(ModelSource):
 
     @cached_property
     def _outline(self) -> tuple[Architecture, Footprint]:
+        """Return the architecture and the footprint, which are found together from one empty model."""
         with_head = self.with_head or self.backend != "hf"
         return loading.outline(self._checkpoint, self.config, self.settings, with_head)
 
 
 class CallersModel(ModelSource):
-    """Used where and as it is: its device and dtype stay, and so do any hooks or edits."""
+    """A model that the caller has loaded. It keeps its device and dtype, and any hooks or edits."""
 
     def __init__(self, model: Any, settings: ModelSettings, tokenizer: Any) -> None:
+        """Work out the model's backend, and refuse any setting that would need it to be loaded differently."""
         model = without_wrapper(model)
-        self._model, self.settings = model, settings
+        self._model = model  # as its backend runs it; `_module` is the transformers model within
+        self.settings = settings
         libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
         if "transformer_lens" in libraries and hasattr(model, "original_model"):
-            self.backend, self._module = "transformer-lens", model.original_model
+            self.backend = "transformer-lens"
+            self._module = model.original_model
         elif "nnsight" in libraries:
             if not getattr(model, "dispatched", True):
                 model.dispatch()
-            self.backend, self._module = "nnsight", model._module
+            self.backend = "nnsight"
+            self._module = model._module
         elif isinstance(model, torch.nn.Module) and hasattr(model, "base_model") and hasattr(model, "config"):
-            self.backend, self._module = "hf", model
+            self.backend = "hf"
+            self._module = model
         else:
             raise ActstoreError(
                 f"Cannot extract from a {type(model).__name__}. Give a name, a folder, or a model loaded with "
@@ -304,7 +340,7 @@ class CallersModel(ModelSource):
         self.label = check_label(settings.name or default_label(self.config.name_or_path) or self.config.model_type)
         self.compute_dtype = dtype_name(self._module.dtype)
         self._given_tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
-        for name, conflicts in {
+        conflicts = {
             "revisions": settings.revisions,
             "adapter": settings.adapter,
             "random_init": settings.random_init,
@@ -314,8 +350,9 @@ class CallersModel(ModelSource):
             "scheduler": settings.scheduler is not None,
             "backend": settings.backend not in (None, self.backend),
             "compute_dtype": settings.compute_dtype not in ("auto", self.compute_dtype),
-        }.items():
-            if conflicts:
+        }
+        for name, is_conflict in conflicts.items():
+            if is_conflict:
                 raise ActstoreError(f"{name} cannot change a model that is already loaded. Pass the model's name.")
 
     @cached_property
@@ -323,6 +360,7 @@ class CallersModel(ModelSource):
         return Architecture.of(self.config, first_position_in(self._module))
 
     def load_tokenizer(self) -> Any:
+        """Return the tokenizer that came with the model, or else load the one that its name leads to."""
         if self._given_tokenizer is not None and self.backend != "transformer-lens":
             return self._given_tokenizer
         # A bridge's tokenizer has been changed to add a BOS, which here is for `bos` to decide.
@@ -345,6 +383,7 @@ class CallersModel(ModelSource):
         return {"model": self.config.name_or_path, "adapter": None, "commit": None, "random_init": False, "stamp": None}
 
     def survey(self, *, assume_gpus: bool = False) -> Hardware:
+        """Return the devices that the weights are on. Of several GPUs, the fullest one's free memory counts."""
         gpus = {weight.device.index for weight in self._module.parameters() if weight.is_cuda}
         if not gpus:
             return Hardware(free_memory())
@@ -353,15 +392,17 @@ class CallersModel(ModelSource):
         return Hardware(free_memory(), min(gpus), gpu_bytes, capability=oldest_capability(sorted(gpus)))
 
     def plan_memory(self, workload: Workload, hardware: Hardware, compute_dtype: str | None) -> MemoryPlan:
+        """Return a plan that leaves the model as it is, and refuses only a text that is too long to fit."""
         weight_bytes = sum(weight.numel() * weight.element_size() for weight in self._module.parameters())
         room = hardware.host_bytes if hardware.gpu is None else hardware.gpu_bytes
         dtype = dtype_name(self._module.dtype)
         pair_bytes = describe_attention(self._module, self.architecture).bytes_per_token_pair(dtype, hardware)
         plan = MemoryPlan(dtype, hardware.gpu, weight_bytes, room, hardware.host_bytes, pair_bytes)
-        return refusing_too_long_text(plan, workload)
+        return refuse_if_text_too_long(plan, workload)
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
+        """Yield the model in evaluation mode, and restore each module's own mode afterwards."""
         modes = {module: module.training for module in self._module.modules()}
         self._module.eval()  # dropout would make every value random
         try:
@@ -373,6 +414,7 @@ class CallersModel(ModelSource):
 
 
 def find_models(model: Any, settings: ModelSettings, tokenizer: Any) -> list[ModelSource]:
+    """Return a source for each checkpoint that a name or path stands for, or one for a loaded model."""
     if not isinstance(model, str | os.PathLike):
         return [CallersModel(model, settings, tokenizer)]
     name = os.fspath(model)
@@ -381,6 +423,7 @@ def find_models(model: Any, settings: ModelSettings, tokenizer: Any) -> list[Mod
 
 
 def one_model(model: Any, settings: ModelSettings, tokenizer: Any) -> ModelSource:
+    """Return the source of a model as `find_models` does, but refuse a name that has several checkpoints."""
     source, *others = find_models(model, settings, tokenizer)
     if others:
         raise ActstoreError(f"{model} has {1 + len(others)} checkpoints. Name one with --revisions.")

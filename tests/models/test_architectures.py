@@ -113,7 +113,7 @@ def test_layers_with_other_heads_go_under_another_name(store, notices):
         ("xlnet", "resid", "Cannot find the residual stream"),
     ],
 )
-def test_what_cannot_be_proved_is_refused_by_name(model_type, component, cause, store):
+def test_what_cannot_be_checked_is_refused_by_name(model_type, component, cause, store):
     with pytest.raises(ActstoreError, match=cause) as refusal:
         extracted(build(model_type), store, components=component)
     assert model_type in str(refusal.value)
@@ -155,7 +155,7 @@ def test_windows_fit_where_positions_start_at_two(model_type, sample, store):
     assert relative_error(values_of(opened, "resid")[:, :100], first_window[:, :100]) < 1e-3
 
 
-def test_a_second_component_of_a_stored_model_is_proved_too(store):
+def test_a_second_component_of_a_stored_model_is_checked_too(store):
     model = tiny_model("llama")
     extracted(model, store)
     assert (

@@ -20,7 +20,7 @@ from benchmarks.synthetic import LLAMA_8B
 from tests.support.models import byte_level_tokenizer, relative_error, save_tiny, tiny_config, tiny_model
 
 GB = 10**9
-DEMAND = Workload(4096, 200, lambda dtype: 10**8)
+WORKLOAD = Workload(4096, 200, lambda dtype: 10**8)
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +54,11 @@ def machine(monkeypatch):
     ],
 )
 def test_the_first_plan_that_fits_is_chosen(machine_, dtype, placed_on, weights):
-    plan = plan_memory(weights, DEMAND, machine_, ModelSettings(), None)
+    plan = plan_memory(weights, WORKLOAD, machine_, ModelSettings(), None)
     assert (plan.compute_dtype, list(plan.weight_limits), plan.refusal) == (dtype, placed_on, None)
     assert bool(plan.gpu_groups) == (len(placed_on) == 3)
     assert bool(plan.choice) == (bool(placed_on) or machine_.host_bytes == 24 * GB)
-    assert plan.device_room >= plan.batch_bytes(DEMAND, 256) + DEMAND.min_buffer_bytes(dtype)
+    assert plan.device_room >= plan.batch_bytes(WORKLOAD, 256) + WORKLOAD.min_buffer_bytes(dtype)
 
 
 def test_weights_are_counted_as_published_and_as_quantised(llama_8b, weights):

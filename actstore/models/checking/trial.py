@@ -1,4 +1,8 @@
-"""A trial run at load: which points does the model have, are they what they claim, and how may it be batched?"""
+"""Runs the trial: a few small forward passes, made once a model is loaded.
+
+They find which points the model has, whether each is what it claims (`components.py`), how texts may be batched
+(`neighbours.py`), and the model's identity.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,7 +13,7 @@ import numpy as np
 
 from actstore.messages import ActstoreError, notify
 from actstore.models.backends.runner import Runner
-from actstore.models.checking.components import Values, needed_to_prove, prove
+from actstore.models.checking.components import Values, check_components, points_for_checks
 from actstore.models.checking.neighbours import NeighbourTrial, pack_widths, points_to_compare
 from actstore.models.editing import BoundEdit, bind
 from actstore.models.edits import Edit, FittedOn
@@ -23,23 +27,24 @@ from actstore.models.text.windows import Window, Windows
 from actstore.options import Numbers, format_numbers
 from actstore.points import Point
 
-_TEXTS, _TOKENS_PER_TEXT = 7, 16
+_TEXTS = 7
+_TOKENS_PER_TEXT = 16
 _TEXTS_IN_FLOAT32 = 2  # the rest only show how large 16-bit values get
 _FIXED_IDS = np.array([311, 1290, 57, 8443, 902, 20011, 17, 4680])  # stored sketches are of these
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What only a loaded model can tell."""
+    """The findings of a trial, which are what only a loaded model can tell."""
 
     identity: Identity
     device: str
     points: list[Point]  # those that were asked for, and that the model has
     axes: dict[str, range]  # each component's layers
     absent: dict[str, list[int]]  # those of them that it has no values for
-    widths: dict[str, int]
+    widths: dict[str, int]  # by component
     heads: int | None  # of `attn`
-    peaks: dict[str, float]  # the largest magnitude seen
+    peaks: dict[str, float]  # the largest magnitude seen in each component
     in_float16: set[str]  # the components that the model itself computes in float16
     allowed_batching: Batching  # with no size yet
     notices: list[str]
@@ -56,17 +61,19 @@ def try_model(
     *,
     may_be_longer: bool = False,
 ) -> Trial:
-    """On the texts of a few of `tokens`. Refuses weights that the settings do not allow.
+    """Run the trial on the windows that hold a few of `tokens`, and show the user its notices.
 
-    `may_be_longer` says that texts beyond these windows will be run too.
+    It checks these `layers` of these `components`, and the `further` points. `may_be_longer` says that texts longer
+    than these windows will be run too. Weights that lack the fingerprint in the settings are refused.
     """
-    sample = windows.holding(tokens[np.linspace(0, len(tokens) - 1, _TEXTS + 1).astype(int)])
+    evenly_spaced = np.linspace(0, len(tokens) - 1, _TEXTS + 1).astype(int)
+    sample = windows.holding(tokens[evenly_spaced])
     longest = windows.window(int(windows.lengths.argmax()))
     if may_be_longer:
         longest = Window(np.resize(longest.ids, source.max_length), np.arange(source.max_length))
     trial = engine.call(partial(_run_trial, components, layers, further, sample, longest))
     if source.settings.fingerprint not in (None, *trial.identity.fingerprints):
-        raise different_weights(source, trial.identity, str(source.settings.fingerprint))
+        raise _different_weights_error(source, trial.identity, str(source.settings.fingerprint))
     for notice in trial.notices:
         notify(notice)
     return replace(trial, identity=replace(trial.identity, token_sketch=source.token_sketch))
@@ -76,23 +83,30 @@ def require_fitted_on(source: ModelSource, identity: Identity, fitted_on: Fitted
     """Refuse a model that is not the one that a saved probe or an eraser was fitted on."""
     if not identity.has_weights_of(fitted_on.identity):
         fitted_on.require_compute_dtype(source.compute_dtype)
-        raise different_weights(source, identity, fitted_on.identity.fingerprints[0], fitted_on.adapter)
+        raise _different_weights_error(source, identity, fitted_on.identity.fingerprints[0], fitted_on.adapter)
     difference = identity.difference_from(fitted_on.identity, fitted_on.extraction["compute_dtype"])
     if difference:
         raise ActstoreError(f"{source.label} is a different model from the one that was probed: it has {difference}.")
 
 
 def bound_edits(source: ModelSource, trial: Trial, edits: Sequence[Edit]) -> list[BoundEdit]:
-    """Their points must have been in the trial."""
+    """Bind edits to a model, refusing any that comes from a probe or an eraser of another model.
+
+    The trial must have included the edits' points.
+    """
     for edit in edits:
         if edit.source and not edit.source.is_from_array:
             require_fitted_on(source, trial.identity, edit.source)
     return bind(edits, trial.widths, trial.heads)
 
 
-def different_weights(
+def _different_weights_error(
     source: ModelSource, identity: Identity, expected: str, adapter: str | None = None
 ) -> ActstoreError:
+    """Return the error for a model that lacks the `expected` fingerprint.
+
+    `adapter` is the one that the expected model had, if any.
+    """
     origin = source.origin()
     name = " with the adapter ".join(filter(None, [origin["model"] or source.label, origin["adapter"]]))
     advice = f" The probe's own had the adapter {adapter}: name it with --adapter." if adapter else ""
@@ -110,18 +124,19 @@ def _run_trial(
     longest: Window,
     model: LoadedModel,
 ) -> Trial:
+    """Do the work of `try_model` in the process that has the model, on the openings of the `sample` windows."""
     runner = model.runner
     axes = {name: runner.layers_of(name) for name in components}
-    asked = wanted_points(axes, layers)
-    absent, notices = _absent_layers(runner, asked, further)
-    wanted = without_absent(asked, absent)
-    points = sorted({*wanted, *further})
+    requested = wanted_points(axes, layers)
+    absent, notices = _absent_layers(runner, requested, further)
+    available = without_absent(requested, absent)
+    points = sorted({*available, *further})
 
     n_texts = _TEXTS if runner.dtype.itemsize < 4 else _TEXTS_IN_FLOAT32
     *others, text = _trial_windows(sample, n_texts, min(pack_widths(model), default=PACK_WIDTH))
     compared = points_to_compare(model, points)
-    alone = model.capture(Batch.of([[text]]), {*compared, *needed_to_prove(runner, points)})
-    prove(model, points, alone)
+    alone = model.capture(Batch.of([[text]]), {*compared, *points_for_checks(runner, points)})
+    check_components(model, points, alone)
 
     neighbours = NeighbourTrial(model, text, others, {point: alone[point] for point in compared})
     pads = neighbours.pads()
@@ -129,27 +144,29 @@ def _run_trial(
     if neighbours.changed_values:
         layout = "sorted by length" if pads else "of equal length"
         notices.append(f"Batching changed this model's values in a trial, so batches will hold texts {layout}: slower.")
+    allowed_widths = pack_widths(model) if packs else ()
+
     sketched = {*points, ("resid", 1)} & compared
-    widths, switches = pack_widths(model) if packs else (), runner.architecture.length_switches
     return Trial(
-        identity=_identity(model, sketched),
+        identity=_measure_identity(model, sketched),
         device=runner.device.type,
-        points=wanted,
+        points=available,
         axes=axes,
         absent=absent,
         widths={component: alone[component, layer].shape[1] for component, layer in points},
         heads=next((_head_shape(runner, layer)[0] for component, layer in points if component == "attn"), None),
         peaks=_peaks({point: neighbours.together[point] for point in points}),
         in_float16=_computed_in_float16(model, neighbours.together),
-        allowed_batching=Batching(0, widths, pads, length_switches=switches),
+        allowed_batching=Batching(0, allowed_widths, pads, length_switches=runner.architecture.length_switches),
         notices=notices,
     )
 
 
 def _peaks(values: Values) -> dict[str, float]:
+    """Return each component's largest absolute value, over all its layers."""
     peaks: dict[str, float] = {}
-    for (component, _), of_point in values.items():
-        peaks[component] = max(peaks.get(component, 0.0), float(np.abs(of_point).max()))
+    for (component, _), point_values in values.items():
+        peaks[component] = max(peaks.get(component, 0.0), float(np.abs(point_values).max()))
     return peaks
 
 
@@ -158,56 +175,80 @@ def _computed_in_float16(model: LoadedModel, values: Values) -> set[str]:
     if model.compute_dtype != "float16":
         return set()
     with np.errstate(over="ignore"):
-        wider = {name for (name, _), of_point in values.items() if (of_point.astype(np.float16) != of_point).any()}
+        wider = {
+            name
+            for (name, _), point_values in values.items()
+            if (point_values.astype(np.float16) != point_values).any()
+        }
     return {name for name, _ in values} - wider
 
 
 def _absent_layers(
-    runner: Runner, asked: Sequence[Point], stored: Sequence[Point]
+    runner: Runner, requested: Sequence[Point], stored: Sequence[Point]
 ) -> tuple[dict[str, list[int]], list[str]]:
-    """Each component's layers that are left out, and what to tell the user of a model whose layers differ."""
-    absent = {component: runner.layers_without(component) for component, _ in asked}
+    """Find the layers to leave out of a model whose blocks are not all alike.
+
+    Return those layers for each requested component that has any, and notices for the user. A layer is left out if it
+    lacks the component, or if its attention heads have an unusual shape. `stored` are points that the store has.
+    """
+    absent = {component: runner.layers_without(component) for component, _ in requested}
     notices = []
     for component in absent:
-        if lacking := [layer for name, layer in asked if name == component and layer in absent[name]]:
+        lacking = [layer for name, layer in requested if name == component and layer in absent[name]]
+        if lacking:
             notices.append(f"This model has no {component} at layers {format_numbers(lacking)}, so they are left out.")
-    if mixed := [layer for layer in runner.layers_with_other_mixers() if ("attn_out", layer) in asked]:
+    mixed = [layer for layer in runner.layers_with_other_mixers() if ("attn_out", layer) in requested]
+    if mixed:
         notices.append(
             f"At layers {format_numbers(mixed)}, attn_out holds what a convolution or state-space layer adds, "
             "in place of attention or beside it."
         )
-    shapes = {
-        layer: _head_shape(runner, layer) for name, layer in asked if name == "attn" and layer not in absent[name]
-    }
-    if shapes:
-        in_store = Counter(_head_shape(runner, layer) for name, layer in stored if name == "attn")
-        usual = (in_store or Counter(shapes.values())).most_common(1)[0][0]
-        if unlike := [layer for layer, shape in shapes.items() if shape != usual]:
-            absent["attn"] = sorted([*absent["attn"], *unlike])
-            notices.append(
-                f"attn has heads of another number or width at layers {format_numbers(unlike)}, so they are left out. "
-                "Extract those --layers under another --name."
-            )
+    attn_layers = [layer for name, layer in requested if name == "attn" and layer not in absent[name]]
+    unusual = _layers_with_unusual_heads(runner, attn_layers, stored)
+    if unusual:
+        absent["attn"] = sorted([*absent["attn"], *unusual])
+        notices.append(
+            f"attn has heads of another number or width at layers {format_numbers(unusual)}, so they are left out. "
+            "Extract those --layers under another --name."
+        )
     return {component: layers for component, layers in absent.items() if layers}, notices
 
 
+def _layers_with_unusual_heads(runner: Runner, layers: Sequence[int], stored: Sequence[Point]) -> list[int]:
+    """Return the layers whose heads lack the commonest shape: that of any stored `attn`, or else of these layers."""
+    if not layers:
+        return []
+    shapes = {layer: _head_shape(runner, layer) for layer in layers}
+    stored_shapes = [_head_shape(runner, layer) for name, layer in stored if name == "attn"]
+    usual, _ = Counter(stored_shapes or shapes.values()).most_common(1)[0]
+    return [layer for layer, shape in shapes.items() if shape != usual]
+
+
 def _head_shape(runner: Runner, layer: int) -> tuple[int | None, int]:
-    """How many heads, and their width together."""
-    architecture, projection = runner.architecture, runner.projection(layer)
+    """Return a layer's number of attention heads, or None if that is unknown, and their width together."""
+    architecture = runner.architecture
+    projection = runner.projection(layer)
     if projection is None:
         return architecture.heads, architecture.attn_width
+    if projection.heads:
+        return projection.heads, projection.width
     fits_config = architecture.heads and projection.width % architecture.heads == 0
-    return projection.heads or (architecture.heads if fits_config else None), projection.width
+    return architecture.heads if fits_config else None, projection.width
 
 
-def _identity(model: LoadedModel, points: Collection[Point]) -> Identity:
+def _measure_identity(model: LoadedModel, points: Collection[Point]) -> Identity:
+    """Run a fixed input, and return the model's fingerprints with a sketch of its values at each point."""
     ids = _FIXED_IDS % model.runner.architecture.vocabulary
     values = model.capture(Batch.of([[Window(ids, np.arange(len(ids)))]]), points)
     return Identity(model.fingerprints, {sketch_name(point): sketch(values[point]) for point in sorted(points)})
 
 
 def _trial_windows(windows: Sequence[Window], count: int, pack_width: int) -> list[Window]:
-    """The openings of a few texts, and last a shorter one, so that it has both neighbours and padding."""
+    """Return short windows for the trial: the openings of the `count` longest windows, and then a test text.
+
+    The test text is the first opening less its last token, so that it is padded in a batch with the others. Any two of
+    them fit in a packed row of `pack_width` tokens.
+    """
     length = min(_TOKENS_PER_TEXT, max(pack_width // 2, 2))
     openings = [window.ids[:length] for window in sorted(windows, key=len, reverse=True)[:count]]
     openings[0] = np.resize(openings[0], max(len(openings[0]), min(4, length)))

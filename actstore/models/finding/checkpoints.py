@@ -25,6 +25,8 @@ _FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # as sa
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Where one set of saved weights is: a local folder, or one commit of a Hub repository."""
+
     location: str  # a Hub id or a folder
     revision: str | None  # as the user knows it
     commit: str | None  # None for a folder
@@ -38,39 +40,51 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        is_checkpoint = not self.commit and step_of(self.folder.name) is not None
-        return _holds(Path(self.tokenizer_location) if is_checkpoint else self.folder, _TOKENIZER_PATTERNS)
+        """Tell whether it has tokenizer files. A trainer's checkpoint folder may use those of the folder above."""
+        is_trainer_checkpoint = not self.commit and step_of(self.folder.name) is not None
+        folder = Path(self.tokenizer_location) if is_trainer_checkpoint else self.folder
+        return _has_file(folder, _TOKENIZER_PATTERNS)
 
     @property
     def config_location(self) -> str:
+        """Return what to give `from_pretrained` for the config: the cache's folder when offline."""
         return str(self.folder) if self.offline else self.location
 
     @property
     def weights_location(self) -> str:
+        """Return what to give `from_pretrained` for the weights, which may need downloading."""
         return self.config_location if self.has_weights else self.location
 
     @property
     def tokenizer_location(self) -> str:
-        """Trainers often save the tokenizer once, beside the checkpoint folders."""
+        """Return what to give `from_pretrained` for the tokenizer.
+
+        This may be the folder above, since trainers often save the tokenizer once, beside the checkpoint folders.
+        """
         if self.offline:
             return str(self.folder)
-        if self.commit or _holds(self.folder, _TOKENIZER_PATTERNS):
+        if self.commit or _has_file(self.folder, _TOKENIZER_PATTERNS):
             return self.location
-        return str(self.folder.parent) if _holds(self.folder.parent, ["tokenizer*"]) else self.location
+        return str(self.folder.parent) if _has_file(self.folder.parent, ["tokenizer*"]) else self.location
 
     @property
     def has_weights(self) -> bool:
-        return _holds(self.folder, _WEIGHT_PATTERNS)
+        return _has_file(self.folder, _WEIGHT_PATTERNS)
 
     @property
     def stamp(self) -> str:
-        """Changes whenever the weights, the config or the tokenizer may have, and costs no loading."""
+        """Return a string that changes whenever the weights, the config or the tokenizer may have, without loading.
+
+        It is the commit, or for a local folder a hash of its files' names, sizes and times of change.
+        """
         if self.adapter:
             return f"{replace(self, adapter=None).stamp}+{self.adapter.stamp}"
         if self.commit:
             return self.commit
-        folders = dict.fromkeys([self.folder, Path(self.tokenizer_location)])
-        paths = [path for folder in folders for path in folder.glob("*.*" if folder == self.folder else "tokenizer*")]
+        paths = list(self.folder.glob("*.*"))
+        tokenizer_folder = Path(self.tokenizer_location)
+        if tokenizer_folder != self.folder:
+            paths += tokenizer_folder.glob("tokenizer*")
         files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
         return hashlib.sha256(repr((str(self.folder), files)).encode()).hexdigest()[:40]
 
@@ -87,15 +101,17 @@ class Checkpoint:
 
 
 def find_checkpoints(name: str, revisions: Names | None, adapter: str | None = None) -> list[Checkpoint]:
-    """The checkpoints in order of step. An adapter's folder stands for its base model with that adapter."""
+    """Return the checkpoints that `--model`, `--revisions` and `--adapter` name, in order of training step.
+
+    If `name` is itself an adapter, it stands for its base model with that adapter. `revisions` choose among the
+    checkpoint folders of `adapter` if it has any, and otherwise among those of the model.
+    """
     patterns = parse_names(revisions or [])
     if adapter is None:
-        return [_with_base(found) if found.holds_adapter else found for found in _find(name, patterns)]
-    are_of_adapter = any(Path(adapter).expanduser().glob(f"*/{hub.ADAPTER_CONFIG}"))
-    bases, adapters = (
-        _find(name, [] if are_of_adapter else patterns),
-        _find(adapter, patterns if are_of_adapter else []),
-    )
+        return [_with_base_model(found) if found.holds_adapter else found for found in _find(name, patterns)]
+    adapter_has_checkpoints = any(Path(adapter).expanduser().glob(f"*/{hub.ADAPTER_CONFIG}"))
+    bases = _find(name, [] if adapter_has_checkpoints else patterns)
+    adapters = _find(adapter, patterns if adapter_has_checkpoints else [])
     if not all(found.holds_adapter for found in adapters):
         raise ActstoreError(f"--adapter {adapter} has no {hub.ADAPTER_CONFIG}. Give a folder that peft has saved.")
     if any(base.holds_adapter and base.folder != adapters[0].folder for base in bases):
@@ -107,8 +123,11 @@ def find_checkpoints(name: str, revisions: Names | None, adapter: str | None = N
     ]
 
 
-def _with_base(adapter: Checkpoint) -> Checkpoint:
-    """The weights beside it, or else the model that it names."""
+def _with_base_model(adapter: Checkpoint) -> Checkpoint:
+    """Return an adapter's base model, with the adapter attached.
+
+    The base is the weights that are saved in the adapter's folder, or else the model that its config names.
+    """
     beside = (path for pattern in _WEIGHT_PATTERNS for path in adapter.folder.glob(pattern))
     if not adapter.commit and any(not path.name.startswith(_NOT_BASE_WEIGHTS) for path in beside):
         return replace(adapter, adapter=adapter)
@@ -127,25 +146,36 @@ def _with_base(adapter: Checkpoint) -> Checkpoint:
 
 
 def _find(name: str, patterns: list[str]) -> list[Checkpoint]:
+    """Return the checkpoints of a model's folder, of a folder of checkpoint folders, or else of a Hub repository.
+
+    `patterns` are shell patterns for the names of the checkpoint folders or revisions.
+    """
     folder = Path(name).expanduser().absolute()
-    is_path = not name or os.path.isabs(name) or name.startswith((".", "~")) or name.count("/") > 1
-    is_model = bool(name) and _holds(folder, hub.CONFIGS)
-    if is_model and not patterns:
+    is_model_folder = bool(name) and _has_file(folder, hub.CONFIGS)
+    if is_model_folder and not patterns:
         return [Checkpoint(str(folder), None, None, folder)]
-    if (folder / "modules.json").is_file() and len(inner := list(folder.glob("0_*/config.json"))) == 1:
-        return _find(str(inner[0].parent), patterns)  # as sentence-transformers used to save
-    saved = [config.parent.name for kind in hub.CONFIGS for config in folder.glob(f"*/{kind}")]
-    if saved and (patterns or any(fnmatchcase(child, "checkpoint-*") for child in saved)):
-        chosen = _matching(patterns or ["checkpoint-*"], saved)
+
+    if (folder / "modules.json").is_file():  # sentence-transformers used to save the model in a subfolder
+        inner_configs = list(folder.glob("0_*/config.json"))
+        if len(inner_configs) == 1:
+            return _find(str(inner_configs[0].parent), patterns)
+
+    subfolders = [config.parent.name for file in hub.CONFIGS for config in folder.glob(f"*/{file}")]
+    if subfolders and (patterns or any(fnmatchcase(child, "checkpoint-*") for child in subfolders)):
+        chosen = _matching_revisions(patterns or ["checkpoint-*"], subfolders)
         return [Checkpoint(str(folder / child), child, None, folder / child) for child in chosen]
-    if is_path or is_model or (folder.exists() and hub_id(name) == name):
-        wanted = "checkpoint folders" if patterns else "config.json"
-        cause = f"{name} has no {wanted}" if name and folder.exists() else f"There is no folder {name}"
+
+    looks_like_path = not name or os.path.isabs(name) or name.startswith((".", "~")) or name.count("/") > 1
+    is_short_name = hub_id(name) != name
+    if looks_like_path or is_model_folder or (folder.exists() and not is_short_name):
+        missing = "checkpoint folders" if patterns else "config.json"
+        cause = f"{name} has no {missing}" if name and folder.exists() else f"There is no folder {name}"
         raise ActstoreError(f"{cause}. Give a folder written by save_pretrained, a Hub id or a short name.")
     return _hub_checkpoints(name, patterns)
 
 
 def _count_weights_by_type(folder: Path) -> Counter[str]:
+    """Count a folder's base weights by safetensors type, such as `BF16`, from the files' headers."""
     counts: Counter[str] = Counter()
     for path in folder.glob("*.safetensors"):
         if path.name.startswith(_NOT_BASE_WEIGHTS):
@@ -156,35 +186,45 @@ def _count_weights_by_type(folder: Path) -> Counter[str]:
     return counts
 
 
-def _holds(folder: Path, patterns: Iterable[str]) -> bool:
+def _has_file(folder: Path, patterns: Iterable[str]) -> bool:
+    """Tell whether any file in the folder matches one of these glob patterns."""
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def _hub_checkpoints(name: str, patterns: list[str]) -> list[Checkpoint]:
+    """Return a checkpoint for each matching revision of a Hub repository, or for its default one, with its config.
+
+    If the Hub cannot be reached and the cache has the repository, the cached revisions are used.
+    """
     cached = hub.cached_revisions(name)
-    exact = sorted(patterns, key=_by_step)
-    known = next((revision for revision in (*exact, *cached) if hub.cached_snapshot(name, revision)), None)
-    offline = known is not None and not hub.answers(name, known)
-    revisions: list[str | None] = [*exact] or [None]
-    if any(set(pattern) & set("*?[") for pattern in patterns):
-        revisions = [*_matching(patterns, cached if offline else hub.list_revisions(name))]
+    named = sorted(patterns, key=_training_order)
+    one_cached = next((revision for revision in (*named, *cached) if hub.cached_snapshot(name, revision)), None)
+    offline = one_cached is not None and not hub.is_reachable(name, one_cached)
+    revisions: list[str | None] = [*named] or [None]
+    has_wildcards = any(set(pattern) & set("*?[") for pattern in patterns)
+    if has_wildcards:
+        available = cached if offline else hub.list_revisions(name)
+        revisions = [*_matching_revisions(patterns, available)]
     checkpoints = []
     for revision in revisions:
         snapshot = hub.cached_snapshot(name, revision) if offline else None
         folder = snapshot or hub.download_config(name, revision)
         # Pinned from here on, so that config, tokenizer and weights belong together even if the branch moves.
-        checkpoints.append(Checkpoint(hub_id(name), revision, folder.name, folder, offline=snapshot is not None))
+        commit = folder.name
+        checkpoints.append(Checkpoint(hub_id(name), revision, commit, folder, offline=snapshot is not None))
     return checkpoints
 
 
-def _matching(patterns: list[str], available: list[str]) -> list[str]:
-    ordered = sorted(set(available), key=_by_step)
+def _matching_revisions(patterns: list[str], available: list[str]) -> list[str]:
+    """Return the revisions that match a pattern, in order of step. Refuse a pattern that matches none."""
+    ordered = sorted(set(available), key=_training_order)
     for pattern in patterns:
         if not any(fnmatchcase(revision, pattern) for revision in ordered):
             raise unknown_choice("revision", pattern, ordered)
     return [revision for revision in ordered if any(fnmatchcase(revision, pattern) for pattern in patterns)]
 
 
-def _by_step(revision: str) -> tuple[bool, int, str]:
+def _training_order(revision: str) -> tuple[bool, int, str]:
+    """Return a key that sorts revisions by training step, with those that name no step last."""
     step = step_of(revision)
     return step is None, step or 0, revision

@@ -1,4 +1,7 @@
-"""The Hugging Face Hub, which is only ever read, and its cache, which serves when the Hub does not."""
+"""Reads from the Hugging Face Hub and from its local cache, which serves when the Hub cannot be reached.
+
+Nothing is ever written to the Hub. `name` is a Hub id or one of the short names in `names.py`.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -18,48 +21,56 @@ CONFIGS = ("config.json", ADAPTER_CONFIG)
 
 
 def cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """Return the cache's folder for a revision, or None if its config has not been downloaded."""
     with explaining_hub_errors(name, revision):
         configs = [hub.try_to_load_from_cache(hub_id(name), file, revision=revision) for file in CONFIGS]
     return next((Path(config).parent for config in configs if isinstance(config, str)), None)
 
 
 def cached_revisions(name: str) -> list[str]:
+    """Return the branches and tags of a repository whose configs are in the cache."""
     refs = Path(hub_constants.HF_HUB_CACHE, "models--" + hub_id(name).replace("/", "--"), "refs")
     revisions = [ref.relative_to(refs).as_posix() for ref in refs.rglob("*") if ref.is_file()]
     return [revision for revision in revisions if cached_snapshot(name, revision)]
 
 
-def answers(name: str, revision: str | None) -> bool:
-    """One short try. The Hub's own client would wait, and try again, for minutes."""
-    outcome = [f"no answer in {PATIENCE_SECONDS} seconds"]
+def is_reachable(name: str, revision: str | None) -> bool:
+    """Tell whether the Hub serves this revision now. If it does not, tell the user that the cache will be used.
+
+    This makes one short request, since the Hub's own client would wait, and try again, for minutes.
+    """
+    failure: str | None = f"no answer in {PATIENCE_SECONDS} seconds"
 
     def ask() -> None:
+        nonlocal failure
         try:
             url = hub.hf_hub_url(hub_id(name), "config.json", revision=revision)
             hub.get_hf_file_metadata(url, timeout=PATIENCE_SECONDS)
-            outcome.append("")
-        except hub_errors.EntryNotFoundError:  # an adapter has none
-            outcome.append("")
+            failure = None
+        except hub_errors.EntryNotFoundError:  # an adapter has no config.json, but the Hub did answer
+            failure = None
         except Exception as error:  # each HTTP client has its own errors for an unreachable host
-            outcome.append(first_line(error).split(".")[0][:100])
+            failure = first_line(error).split(".")[0][:100]
 
     # A time-out holds for each of a host's addresses in turn, and not at all for looking them up.
-    asking = threading.Thread(target=ask, daemon=True)
-    asking.start()
-    asking.join(PATIENCE_SECONDS)
-    if cause := outcome[-1]:
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(PATIENCE_SECONDS)
+    cause = failure  # read once, since the thread may still be running
+    if cause:
         notify(f"The Hub is not serving {hub_id(name)} ({cause}), so the cached copy is used.")
     return not cause
 
 
 def list_revisions(name: str) -> list[str]:
+    """Ask the Hub for the names of a repository's branches and tags."""
     with explaining_hub_errors(name):
         refs = hub.list_repo_refs(hub_id(name))
     return [ref.name for ref in (*refs.branches, *refs.tags)]
 
 
 def download_config(name: str, revision: str | None) -> Path:
-    """The snapshot's folder, with the config of its model or of its adapter, or both."""
+    """Download the config of a revision's model or adapter, and return its snapshot folder in the cache."""
     with explaining_hub_errors(name, revision):
         adapter = _download_if_there(name, ADAPTER_CONFIG, revision)
         if adapter is None:
@@ -82,26 +93,28 @@ def count_weights_by_type(name: str, commit: str) -> dict[str, int]:
 
 
 def delete_download(commit: str) -> None:
+    """Delete a commit's files from the local cache."""
     hub.scan_cache_dir().delete_revisions(commit).execute()
 
 
 @contextmanager
 def explaining_hub_errors(name: str, revision: str | None = None) -> Iterator[None]:
-    """Turn a failed download into what to do about it."""
+    """Turn a failed download into an error that says what to do about it."""
     try:
         yield
     except Exception as error:
         if not (isinstance(error, OSError | hub_errors.HFValidationError) or _is_failed_request(error)):
             raise
-        raise _explained(error, name, revision) from error
+        raise _explain_error(error, name, revision) from error
 
 
 def _is_failed_request(error: BaseException | None) -> bool:
-    """By name, since the Hub's client has changed its HTTP library."""
+    """Tell whether this is a network error. It goes by class name, since the Hub's HTTP library varies."""
     return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
 
 
-def _explained(error: Exception, name: str, revision: str | None) -> ActstoreError:
+def _explain_error(error: Exception, name: str, revision: str | None) -> ActstoreError:
+    """Return the error to show the user for a failed request to the Hub."""
     repository = hub_id(name)
     causes = [error, error.__cause__, getattr(error.__cause__, "__cause__", None)]
 
@@ -119,7 +132,8 @@ def _explained(error: Exception, name: str, revision: str | None) -> ActstoreErr
             "lists those it has."
         )
     if caused_by(hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        advice, may_be_misspelt = "The Hub has no such model; for a private one, log in with `hf auth login`.", True
+        advice = "The Hub has no such model; for a private one, log in with `hf auth login`."
+        may_be_misspelt = True
     elif caused_by(hub_errors.LocalEntryNotFoundError, ConnectionError) or any(map(_is_failed_request, causes)):
         advice = "It is not in the cache, and the Hub cannot be reached or refused it: check the connection."
         may_be_misspelt = "/" not in name

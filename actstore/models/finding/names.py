@@ -40,25 +40,35 @@ _OTHER_SPELLINGS = {"gpt2-small": "gpt2", "gpt-2-small": "gpt2", "gpt-2-large": 
 
 
 def hub_id(name: str) -> str:
+    """Return the Hub id that a short name stands for, or else the name unchanged."""
     return SHORT_NAMES.get(_OTHER_SPELLINGS.get(name.lower(), name.lower()), name)
 
 
 def default_label(name: str) -> str:
-    """The last part of a name, in lower case."""
+    """Return the last part of a Hub id or path, in lower case and with only the characters of a label."""
     return _label_part(name.rstrip("/").rpartition("/")[2].lower())
 
 
 def stored_label(
     model: str, name: str | None, revision: str | None, random_init: bool, adapter: str | None = None
 ) -> str:
-    parts = [model, adapter] if adapter else [model]
-    typed = "+".join(default_label(part) or default_label(str(Path(part).resolve())) for part in parts)
-    label = name or (typed + _UNTRAINED if random_init else typed)
+    """Return a model's label in a store, such as `gpt2`, `gpt2+adapter`, `gpt2@random` or `pythia-70m@step1000`.
+
+    `name` is the label that the user chose, if any. A revision is added to it too.
+    """
+    if name:
+        label = name
+    else:
+        parts = [model, adapter] if adapter else [model]
+        # A path such as `.` shows its folder's name only once it is resolved.
+        label = "+".join(default_label(part) or default_label(str(Path(part).resolve())) for part in parts)
+        if random_init:
+            label += _UNTRAINED
     return f"{label}@{_label_part(revision)}" if revision else label
 
 
 def untrained_label(label: str) -> str:
-    """What `--random-init` calls the model of this label or of this checkpoint."""
+    """Return the label that `--random-init` gives this model, such as `gpt2@random` for `gpt2@step10`."""
     return f"{label.partition('@')[0]}{_UNTRAINED}"
 
 
@@ -67,7 +77,7 @@ def is_untrained(label: str) -> bool:
 
 
 def check_label(label: str) -> str:
-    """Labels become folder names and spreadsheet cells."""
+    """Return the label, or refuse it if it is not safe as a folder's name and as a spreadsheet cell."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", label) or label == "zarr.json":
         raise ActstoreError(
             f"{label!r} cannot label a model. Give --name with up to 128 letters, digits and _.@+-, "
@@ -77,10 +87,14 @@ def check_label(label: str) -> str:
 
 
 def _label_part(text: str) -> str:
+    """Replace the characters that a label cannot hold with hyphens, and drop any leading punctuation."""
     return re.sub(r"[^A-Za-z0-9_.@+-]+", "-", text).lstrip("_.@+-")
 
 
 def step_of(revision: str) -> int | None:
-    """The training step in names like `step1000`, `checkpoint-500` and `stage1-step150-tokens1B`."""
+    """Return the training step in a name like `step1000`, `checkpoint-500` or `stage1-step150k-tokens1B`, if any."""
     match = re.search(r"(?:step|checkpoint)[-_]?([0-9]+)(k\b)?", revision.lower())
-    return int(match[1]) * (1000 if match[2] else 1) if match else None
+    if match is None:
+        return None
+    digits, in_thousands = match.groups()
+    return int(digits) * 1000 if in_thousands else int(digits)

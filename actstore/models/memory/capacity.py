@@ -17,27 +17,33 @@ from actstore.models.text.batching import PACK_WIDTH
 _USUAL_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _FEWEST_BATCH_TOKENS = 256
 _BATCH_BYTES_PER_VALUE = 64  # a block's temporaries, per token and unit of width
-_HOST_SHARE, _GPU_SHARE = 0.95, 0.92  # of what is free; the rest is for libraries, CUDA's context and fragments
+# The shares of free memory that a plan may use. The rest is for libraries, CUDA's context and fragmentation.
+_HOST_SHARE = 0.95
+_GPU_SHARE = 0.92
 _OFFLOADED_SHARE = 0.5  # of a device's memory for weights; the rest is for activations and the layer being swapped in
 _BATCH_SHARE = 0.4  # of the memory that weights leave; the rest is for rows on their way out
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a run needs beside the weights."""
+    """Describes the work that a model will be given, as far as it needs memory beside the weights."""
 
-    width: int
-    longest_window: int
-    min_buffer_bytes: Callable[[str], int] = lambda _: 0  # of gathered rows, for a compute type
+    width: int  # the model's hidden size
+    longest_window: int  # in tokens
+    min_buffer_bytes: Callable[[str], int] = lambda _: 0  # the least memory for gathered rows, given a compute type
     # What a refusal may advise. Only a new extraction can cut texts into other windows, and choose its partitions.
     is_new_extraction: bool = False
     may_change_dtype: bool = True
 
     def advice_for_length(self, length: int) -> str:
+        """Return the words that advise the user to keep texts within this many tokens."""
         return f"--max-length {length}" if self.is_new_extraction else f"texts of at most {length} tokens"
 
     def batch_bytes(self, batch_tokens: int, bytes_per_token_pair: int) -> int:
-        """Return the memory for one forward pass. A text that is longer than a batch is run alone."""
+        """Return the memory for one forward pass. A text that is longer than a batch is run alone.
+
+        Each token needs room for a block's temporaries, and for its attention to the rest of its row.
+        """
         row_length = self.longest_window
         if row_length > PACK_WIDTH:
             row_length = max(row_length, self.width // 2)  # the widest row that texts are packed into
@@ -48,27 +54,30 @@ class Workload:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Where a model goes, in which type, and how much memory that leaves."""
+    """Where a model goes, in which type, and how much memory that leaves. All sizes are in bytes."""
 
     compute_dtype: str
-    gpu: int | None
+    gpu: int | None  # None for the CPU
     weight_bytes: int  # on the device, or on all the GPUs that share them
-    device_room: int  # what the weights leave
-    host_room: int
-    bytes_per_token_pair: int = 0  # that attention takes
+    device_room: int  # what the weights leave free on the device
+    host_room: int  # what is left free in main memory
+    bytes_per_token_pair: int = 0  # what attention takes for each pair of tokens in a row
     weight_limits: dict[int | str, int] = field(default_factory=dict)  # for accelerate, by GPU and `cpu`
     # For a model that needs several GPUs, those of each copy. A lone copy runs in this process.
     gpu_groups: tuple[tuple[int, ...], ...] = ()
     dequantises: bool = False
     choice: str = ""  # what was chosen and why, where that is not the usual
-    refusal: str | None = None
+    refusal: str | None = None  # why the model does not fit, if it does not
 
     @property
     def device(self) -> str:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
     def announce(self, label: str, *, dry_run: bool = False) -> None:
-        """Say what was chosen, or refuse. A dry run may be for another machine, so it only says that too."""
+        """Tell the user what was chosen for the model of this label, or raise an error if it does not fit.
+
+        A dry run may be planning for another machine, so there a refusal is only a notice.
+        """
         if self.refusal and not dry_run:
             raise OutOfMemoryError(f"{label} does not fit. {self.refusal}")
         if self.refusal:
@@ -77,6 +86,7 @@ class MemoryPlan:
             notify(f"{label}: {self.choice}")
 
     def batch_bytes(self, workload: Workload, batch_tokens: int) -> int:
+        """Return the memory for one forward pass of this many tokens."""
         return workload.batch_bytes(batch_tokens, self.bytes_per_token_pair)
 
     def device_room_for_rows(self, workload: Workload) -> int:
@@ -86,14 +96,15 @@ class MemoryPlan:
         return int(self.device_room - for_batch) * n_devices
 
     def host_room_for_rows(self, workload: Workload) -> int:
+        """Return the bytes of gathered rows that fit in main memory."""
         return self.device_room_for_rows(workload) if self.gpu is None else self.host_room
 
     def batch_tokens(self, workload: Workload, buffer_bytes_per_token: float) -> int:
-        """Return the usual batch size for the device, halved until it fits."""
+        """Return the usual batch size for the device, halved until a batch and its gathered rows fit."""
         tokens = _USUAL_BATCH_TOKENS["cpu" if self.gpu is None else "cuda"]
         while tokens > _FEWEST_BATCH_TOKENS:
-            of_batch = replace(workload, longest_window=min(workload.longest_window, tokens))
-            if self.batch_bytes(of_batch, tokens) + tokens * buffer_bytes_per_token <= _BATCH_SHARE * self.device_room:
+            capped = replace(workload, longest_window=min(workload.longest_window, tokens))
+            if self.batch_bytes(capped, tokens) + tokens * buffer_bytes_per_token <= _BATCH_SHARE * self.device_room:
                 break
             tokens //= 2
         return tokens
@@ -110,26 +121,29 @@ def plan_memory(
     plan = planner.first_that_fits()
     if plan.refusal:
         flags = [flag for flag, other in planner.alternatives() if not other.first_that_fits().refusal]
-        advice = f"It would fit with {'; or '.join(_shortest_list(flags))}." if flags else "Ask for more memory."
+        advice = f"It would fit with {'; or '.join(_first_of_each_flag(flags))}." if flags else "Ask for more memory."
         return replace(plan, refusal=f"{plan.refusal} {advice}")
     remarks = [*planner.remarks_on(plan), plan.choice]
-    if plan.weight_bytes < planner.weight_bytes(plan.compute_dtype) and not settings.max_memory:
+    is_offloaded = plan.weight_bytes < planner.weight_bytes(plan.compute_dtype)
+    if is_offloaded and not settings.max_memory:
         flags = [flag for flag, other in planner.alternatives() if other.keeps_weights_on(plan.device)]
-        remarks += [f"It would need no offloading with {'; or '.join(_shortest_list(flags))}."] if flags else []
+        if flags:
+            remarks.append(f"It would need no offloading with {'; or '.join(_first_of_each_flag(flags))}.")
     return replace(plan, choice=" ".join(filter(None, remarks)))
 
 
-def refusing_too_long_text(plan: MemoryPlan, workload: Workload) -> MemoryPlan:
-    """Refuse the plan for a model that is already loaded if attention over the longest text cannot fit beside it."""
+def refuse_if_text_too_long(plan: MemoryPlan, workload: Workload) -> MemoryPlan:
+    """Return the plan of an already loaded model, with a refusal if attention over the longest text cannot fit."""
     attention_bytes = workload.longest_window**2 * plan.bytes_per_token_pair
     if attention_bytes <= plan.device_room:
         return plan
-    fitting = (
-        n for n in _shorter_lengths(workload) if plan.batch_bytes(Workload(workload.width, n), n) <= plan.device_room
-    )
-    length = next(fitting, None)
-    advice = f"It would fit with {workload.advice_for_length(length)}." if length else "Ask for more memory."
-    needed, free = format_bytes(attention_bytes), format_bytes(plan.device_room)
+    advice = "Ask for more memory."
+    for length in _shorter_lengths(workload):
+        if plan.batch_bytes(Workload(workload.width, length), length) <= plan.device_room:
+            advice = f"It would fit with {workload.advice_for_length(length)}."
+            break
+    needed = format_bytes(attention_bytes)
+    free = format_bytes(plan.device_room)
     cause = f"Attention over a text of {workload.longest_window:,} tokens needs {needed}, and there is {free}."
     return replace(plan, refusal=f"{cause} {advice}")
 
@@ -142,8 +156,8 @@ def _shorter_lengths(workload: Workload) -> Iterator[int]:
         length //= 2
 
 
-def _shortest_list(flags: list[str]) -> list[str]:
-    """Keep only the first value that works of each flag."""
+def _first_of_each_flag(flags: list[str]) -> list[str]:
+    """Keep only the first of any pieces of advice that differ just in their numbers."""
     first_of_each: dict[str, str] = {}
     for flag in flags:
         first_of_each.setdefault(re.sub("[0-9]+", "", flag), flag)
@@ -152,28 +166,36 @@ def _shortest_list(flags: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class _Planner:
+    """Plans memory for one command. Changed copies of it find out which other flags would make a model fit."""
+
     footprint: Footprint
     workload: Workload
     hardware: Hardware
     settings: ModelSettings
-    compute_dtype: str | None
+    compute_dtype: str | None  # None leaves the choice to the planner
 
     def first_that_fits(self) -> MemoryPlan:
+        """Try one device in each allowed type, then several GPUs, then offloading. `--max-memory` always offloads."""
         dtypes = [self.compute_dtype] if self.compute_dtype else self._automatic_dtypes()
         if self.settings.max_memory_bytes:
-            return self._checked(self._offloaded(dtypes[0], self.settings.max_memory_bytes))
+            return self._refuse_if_rows_do_not_fit(self._offloaded(dtypes[0], self.settings.max_memory_bytes))
         for dtype in dtypes:
-            if self._needed(dtype) <= self._device_bytes:
-                return self._checked(self._whole(dtype, dtypes[0]))
-        return self._checked(self._over_several_gpus(dtypes[-1]) or self._offloaded(dtypes[-1], None))
+            if self._needed_bytes(dtype) <= self._device_bytes:
+                return self._refuse_if_rows_do_not_fit(self._without_offloading(dtype, dtypes[0]))
+        plan = self._over_several_gpus(dtypes[-1])
+        if plan is None:
+            plan = self._offloaded(dtypes[-1], None)
+        return self._refuse_if_rows_do_not_fit(plan)
 
     def keeps_weights_on(self, device: str) -> bool:
+        """Tell whether this planner's plan fits on the device with no weight offloaded."""
         plan = self.first_that_fits()
         return not plan.refusal and plan.device == device and plan.weight_bytes == self.weight_bytes(plan.compute_dtype)
 
     def alternatives(self) -> Iterator[tuple[str, "_Planner"]]:
         """Yield each flag that might help, with the planner for the same command with that flag."""
-        workload, hardware = self.workload, self.hardware
+        workload = self.workload
+        hardware = self.hardware
         if workload.may_change_dtype and self.first_that_fits().compute_dtype == "float32":
             yield "--compute-dtype bfloat16", replace(self, compute_dtype="bfloat16")
         for length in _shorter_lengths(workload):
@@ -195,7 +217,8 @@ class _Planner:
 
     def remarks_on(self, plan: MemoryPlan) -> Iterator[str]:
         """Yield a sentence for each way in which the plan's type is not what a user would expect."""
-        dtype, quantisation = plan.compute_dtype, self.footprint.quantisation
+        dtype = plan.compute_dtype
+        quantisation = self.footprint.quantisation
         if plan.dequantises and quantisation:
             size = format_bytes(self.weight_bytes(dtype))
             cause = quantisation.why_dequantised(self.hardware)
@@ -211,6 +234,7 @@ class _Planner:
             yield f"It computes in float32. --compute-dtype {faster} is several times faster, and less exact."
 
     def weight_bytes(self, dtype: str) -> int:
+        """Return the size of all the weights once they are loaded to compute in this type."""
         return self.footprint.bytes_in(dtype) if self._stays_quantised else self.footprint.loaded * VALUE_BYTES[dtype]
 
     def _automatic_dtypes(self) -> list[str]:
@@ -225,38 +249,44 @@ class _Planner:
             return ["float32", "bfloat16"] if self.footprint.overflows_float16 else ["float16"]
         return [saved]
 
-    def _whole(self, dtype: str, preferred: str) -> MemoryPlan:
+    def _without_offloading(self, dtype: str, preferred: str) -> MemoryPlan:
+        """Plan to keep all weights on one device, with a remark if `dtype` is not the preferred type."""
         plan = self._on_one_device(dtype, self.weight_bytes(dtype), self._device_bytes)
         if dtype == preferred:
             return plan
-        return replace(plan, choice=f"{self._shortfall(preferred)}, so it computes in the checkpoint's own {dtype}.")
+        return replace(
+            plan, choice=f"{self._describe_shortfall(preferred)}, so it computes in the checkpoint's own {dtype}."
+        )
 
     def _over_several_gpus(self, dtype: str) -> MemoryPlan | None:
-        """Split the layers over the fewest GPUs that hold them. A GPU waits for the others, so more are no faster."""
+        """Plan to split the layers over the fewest GPUs that hold them, since more would only wait for each other.
+
+        If all the GPUs together are too small, the rest is offloaded. Return None if several GPUs cannot be used.
+        """
         usable = {gpu: int(free * _GPU_SHARE) for gpu, free in self.hardware.poolable_gpus.items()}
-        for_weights = {gpu: size - self._batch_bytes(dtype) for gpu, size in usable.items()}
-        for_weights = {gpu: size for gpu, size in for_weights.items() if size > self._module_bytes(dtype)}
-        if len(for_weights) < 2 or self.settings.random_init:
+        weight_room = {gpu: size - self._batch_bytes(dtype) for gpu, size in usable.items()}
+        weight_room = {gpu: size for gpu, size in weight_room.items() if size > self._largest_module_bytes(dtype)}
+        if len(weight_room) < 2 or self.settings.random_init:
             return None
-        groups = self._groups_that_hold_model(dtype, for_weights)
+        groups = self._groups_that_hold_model(dtype, weight_room)
         if groups:
             copies = groups if self.hardware.n_workers else groups[:1]
-            return self._on_groups(dtype, copies, usable, for_weights, offloads=False)
+            return self._on_groups(dtype, copies, usable, weight_room, offloads=False)
         if not self._can_offload:
             return None
         # Each GPU leaves room for the layers that are swapped in.
-        kept = {gpu: min(size, int(usable[gpu] * (1 + _OFFLOADED_SHARE) / 2)) for gpu, size in for_weights.items()}
+        kept = {gpu: min(size, int(usable[gpu] * (1 + _OFFLOADED_SHARE) / 2)) for gpu, size in weight_room.items()}
         return self._on_groups(dtype, [list(kept)], usable, kept, offloads=True)
 
-    def _groups_that_hold_model(self, dtype: str, for_weights: dict[int, int]) -> list[list[int]]:
+    def _groups_that_hold_model(self, dtype: str, weight_room: dict[int, int]) -> list[list[int]]:
         """Cut the GPUs, from the roomiest, into the smallest groups that each have room for all the weights."""
 
         def holds_model(group: list[int]) -> bool:
             # Whole modules are placed, which can leave nearly one's worth free on each.
-            needed = self.weight_bytes(dtype) + len(group) * self._module_bytes(dtype)
-            return needed <= sum(for_weights[gpu] for gpu in group)
+            needed = self.weight_bytes(dtype) + len(group) * self._largest_module_bytes(dtype)
+            return needed <= sum(weight_room[gpu] for gpu in group)
 
-        gpus = sorted(for_weights, key=lambda gpu: -for_weights[gpu])
+        gpus = sorted(weight_room, key=lambda gpu: -weight_room[gpu])
         for size in range(2, len(gpus) + 1):
             groups = [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)]
             if holds_model(groups[0]):
@@ -264,16 +294,19 @@ class _Planner:
         return []
 
     def _on_groups(
-        self, dtype: str, groups: list[list[int]], usable: dict[int, int], for_weights: dict[int, int], offloads: bool
+        self, dtype: str, groups: list[list[int]], usable: dict[int, int], weight_room: dict[int, int], offloads: bool
     ) -> MemoryPlan:
-        """Plan a copy of the model on each group. All follow the plan of the last group, which has the least room."""
+        """Plan a copy of the model on each group of GPUs. All follow the last group, which has least room.
+
+        `usable` gives each GPU's bytes in all, and `weight_room` how many of them the weights may take.
+        """
         gpus = sorted(groups[-1])
         if len(groups) > 1:
             # A worker numbers its own GPUs from 0.
-            limits = dict(enumerate(for_weights[gpu] for gpu in groups[-1]))
+            limits = dict(enumerate(weight_room[gpu] for gpu in groups[-1]))
             choice = f"{len(groups)} copies run, each with its layers shared over {len(gpus)} GPUs"
         else:
-            limits = {gpu: for_weights[gpu] for gpu in gpus}
+            limits = {gpu: weight_room[gpu] for gpu in gpus}
             choice = f"its layers are shared over GPUs {', '.join(map(str, gpus))}"
         if offloads:
             choice += ", and any that do not fit there are offloaded"
@@ -287,36 +320,41 @@ class _Planner:
             host_room=host_bytes - on_host if offloads else host_bytes,
             weight_limits=dict([*limits.items(), ("cpu", on_host)]),
             gpu_groups=tuple(map(tuple, groups)),
-            choice=f"{self._shortfall(dtype)}, so {choice}.",
+            choice=f"{self._describe_shortfall(dtype)}, so {choice}.",
         )
 
     def _offloaded(self, dtype: str, max_memory: int | None) -> MemoryPlan:
+        """Plan to keep some weights on one device, within `max_memory` bytes, and have accelerate offload the rest.
+
+        The plan is a refusal if these weights cannot be offloaded, or if the device is too small even without them.
+        """
         budget = min(max_memory or self._device_bytes, self._device_bytes)
-        least = self._least_beside_weights(dtype) + 2 * self._module_bytes(dtype)
-        kept = min(int(budget * _OFFLOADED_SHARE), self._device_bytes - least)
-        if not self._can_offload and (kept < self.weight_bytes(dtype) or self.settings.random_init):
+        min_bytes = self._min_working_bytes(dtype) + 2 * self._largest_module_bytes(dtype)
+        kept_bytes = min(int(budget * _OFFLOADED_SHARE), self._device_bytes - min_bytes)
+        if not self._can_offload and (kept_bytes < self.weight_bytes(dtype) or self.settings.random_init):
             kind = "Untrained" if self.settings.random_init else "Quantised"
-            cause = "Its weights do not fit within --max-memory" if max_memory else self._shortfall(dtype)
+            cause = "Its weights do not fit within --max-memory" if max_memory else self._describe_shortfall(dtype)
             return self._refused(dtype, f"{cause}. {kind} weights cannot be offloaded.")
-        if kept < 0:
-            cause = f"With its weights offloaded it would still need {format_bytes(least)}."
-            return self._refused(dtype, f"{self._shortfall(dtype)}. {cause}")
-        plan = self._on_one_device(dtype, min(kept, self.weight_bytes(dtype)), budget)
+        if kept_bytes < 0:
+            cause = f"With its weights offloaded it would still need {format_bytes(min_bytes)}."
+            return self._refused(dtype, f"{self._describe_shortfall(dtype)}. {cause}")
+        plan = self._on_one_device(dtype, min(kept_bytes, self.weight_bytes(dtype)), budget)
         if self.hardware.gpu is None:
-            plan = replace(plan, weight_limits={"cpu": kept})
+            plan = replace(plan, weight_limits={"cpu": kept_bytes})
         else:
             on_host = int(self._host_bytes * _OFFLOADED_SHARE)
-            limits: dict[int | str, int] = {self.hardware.gpu: kept, "cpu": on_host}
+            limits: dict[int | str, int] = {self.hardware.gpu: kept_bytes, "cpu": on_host}
             plan = replace(plan, weight_limits=limits, host_room=self._host_bytes - on_host)
-        if max_memory and least > max_memory:
-            return replace(plan, choice=f"Warning: it needs {format_bytes(least)}, which is over --max-memory.")
+        if max_memory and min_bytes > max_memory:
+            return replace(plan, choice=f"Warning: it needs {format_bytes(min_bytes)}, which is over --max-memory.")
         if max_memory:
             return plan
-        choice = f"{self._shortfall(dtype)}, so all but {format_bytes(kept)} of its weights are offloaded: slower."
+        shortfall = self._describe_shortfall(dtype)
+        choice = f"{shortfall}, so all but {format_bytes(kept_bytes)} of its weights are offloaded: slower."
         return replace(plan, choice=choice)
 
-    def _checked(self, plan: MemoryPlan) -> MemoryPlan:
-        """Refuse a plan for a GPU if the rows fit neither there nor on the host."""
+    def _refuse_if_rows_do_not_fit(self, plan: MemoryPlan) -> MemoryPlan:
+        """Return the plan, with a refusal if its gathered rows fit neither on its GPU nor on the host."""
         rows_bytes = self.workload.min_buffer_bytes(plan.compute_dtype)
         room = max(plan.host_room, plan.device_room_for_rows(self.workload))
         if self._on_cpu or plan.refusal or rows_bytes <= room:
@@ -325,9 +363,11 @@ class _Planner:
         return replace(plan, refusal=cause)
 
     def _refused(self, dtype: str, cause: str) -> MemoryPlan:
+        """Return a plan that is a refusal, with this cause."""
         return replace(self._on_one_device(dtype, self.weight_bytes(dtype), self._device_bytes), refusal=cause)
 
     def _on_one_device(self, dtype: str, weight_bytes: int, budget: int) -> MemoryPlan:
+        """Return the plan that puts `weight_bytes` on the device, out of a `budget` of bytes there."""
         room = max(budget - weight_bytes, 0)
         is_quantised = self.footprint.quantisation is not None and not self.settings.random_init
         return MemoryPlan(
@@ -340,30 +380,34 @@ class _Planner:
             dequantises=is_quantised and not self._stays_quantised,
         )
 
-    def _shortfall(self, dtype: str) -> str:
+    def _describe_shortfall(self, dtype: str) -> str:
+        """Return a clause that says how much memory the model needs, and how much there is."""
         place = "memory" if self._on_cpu else "GPU memory"
-        text = f"In {dtype} it needs {format_bytes(self._needed(dtype))} of {place}"
-        if self._batch_bytes(dtype) > self._needed(dtype) / 4:
+        text = f"In {dtype} it needs {format_bytes(self._needed_bytes(dtype))} of {place}"
+        if self._batch_bytes(dtype) > self._needed_bytes(dtype) / 4:
             for_text = format_bytes(self._batch_bytes(dtype))
             text += f", {for_text} of it for a text of {self.workload.longest_window:,} tokens"
         each = " for each worker" if self.hardware.n_workers else ""
         return f"{text}, and there is {format_bytes(self._device_bytes)}{each}"
 
-    def _needed(self, dtype: str) -> int:
-        return self.weight_bytes(dtype) + self._least_beside_weights(dtype)
+    def _needed_bytes(self, dtype: str) -> int:
+        """Return the least memory on one device that runs the model without offloading."""
+        return self.weight_bytes(dtype) + self._min_working_bytes(dtype)
 
-    def _least_beside_weights(self, dtype: str) -> int:
+    def _min_working_bytes(self, dtype: str) -> int:
+        """Return the least memory that the device needs beside the weights."""
         # Rows that a GPU has no room for are gathered on the host.
         rows_bytes = self.workload.min_buffer_bytes(dtype) if self._on_cpu else 0
         return self._batch_bytes(dtype) + rows_bytes
 
     def _batch_bytes(self, dtype: str) -> int:
+        """Return the memory for the smallest batch that a plan may use."""
         return self.workload.batch_bytes(_FEWEST_BATCH_TOKENS, self._bytes_per_token_pair(dtype))
 
     def _bytes_per_token_pair(self, dtype: str) -> int:
         return self.footprint.attention.bytes_per_token_pair(dtype, self.hardware)
 
-    def _module_bytes(self, dtype: str) -> int:
+    def _largest_module_bytes(self, dtype: str) -> int:
         return self.footprint.largest_module * VALUE_BYTES[dtype]
 
     @property
@@ -380,10 +424,12 @@ class _Planner:
 
     @property
     def _device_bytes(self) -> int:
+        """Return the memory that a plan may use on the device, which is a GPU or else the host."""
         return self._host_bytes if self._on_cpu else int(self.hardware.gpu_bytes * _GPU_SHARE)
 
     @property
     def _stays_quantised(self) -> bool:
+        """Tell whether the weights are quantised, and will still be once they are loaded."""
         quantisation = self.footprint.quantisation
         if quantisation is None or self.settings.random_init:
             return False

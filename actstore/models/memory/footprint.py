@@ -22,7 +22,7 @@ class Quantisation:
 
     method: str
     bits: float
-    n_weights: int  # the others are saved as they are
+    n_weights: int  # how many are quantised; the others are saved as they are
     missing_package: str | None = None  # without which transformers dequantises them
 
     def why_dequantised(self, hardware: Hardware) -> str | None:
@@ -45,7 +45,7 @@ class Attention:
 
     heads: int = 0
     is_eager: bool = False
-    has_sinks: bool = False
+    has_sinks: bool = False  # learned attention sinks, as in GPT-OSS
     has_sliding_window: bool = False
     needs_flash: bool = False  # without flash attention, PyTorch's only kernel for its grouped queries is the plain one
 
@@ -66,9 +66,9 @@ class Attention:
 class Footprint:
     """A checkpoint's numbers of weights, their type, and its kind of attention."""
 
-    loaded: int
-    saved: int  # the checkpoint may have a head that is not loaded
-    largest_module: int  # offloading brings in one at a time
+    loaded: int  # the number of weights that are loaded
+    saved: int  # the number in the checkpoint, which may have a head that is not loaded
+    largest_module: int  # the number in the largest block or embedding table; offloading brings in one at a time
     saved_dtype: str
     quantisation: Quantisation | None = None
     attention: Attention = Attention()
@@ -84,6 +84,7 @@ class Footprint:
 
     @property
     def download_bytes(self) -> int:
+        """Return the size of the checkpoint's files, including any head that is not loaded."""
         return self.bytes_in(self.saved_dtype) + (self.saved - self.loaded) * VALUE_BYTES[self.saved_dtype]
 
 

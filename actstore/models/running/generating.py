@@ -16,7 +16,7 @@ from actstore.models.loaded import LoadedModel, PendingBatch
 from actstore.models.running.engines import OnResult
 from actstore.models.text.batching import Batch, Batching, Change
 
-_MOST_ROWS = 256
+_MAX_PROMPTS_PER_BATCH = 256
 _CACHED_PER_BATCH_TOKEN = 4  # a token in the cache takes far less memory than one that is being run
 _RULES_THAT_COUNT_PADDING = (
     "min_length",
@@ -27,44 +27,60 @@ _RULES_THAT_COUNT_PADDING = (
 
 
 class GenerationRequest(NamedTuple):
-    key: str
-    ids: list[int]
+    """Asks for one reply to one prompt."""
+
+    key: str  # under which the reply is reported
+    ids: list[int]  # of the prompt's tokens
     seed: int
-    edited: np.ndarray  # the edits' bits, for the prompt and the longest reply
+    edited: np.ndarray  # for each token of the prompt and of the longest reply, a bit for each filter of the edits
 
 
 class Reply(NamedTuple):
+    """The tokens that a model generated, including any end-of-sequence token."""
+
     ids: list[int]
-    stop_reason: str
+    stop_reason: str  # `stop` at an end-of-sequence token, or `length` at the limit
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How replies are drawn. A temperature of 0 is greedy."""
+
     max_new_tokens: int
     temperature: float
     top_p: float
     tokenizer_end: int | None  # for a model that names no end-of-sequence token
-    changes: Sequence[Change]
+    changes: Sequence[Change]  # the edits to apply in every forward pass
 
 
 def batch_requests(
     requests: Sequence[GenerationRequest], new_tokens: int, batching: Batching, n_workers: int
 ) -> Iterator[list[GenerationRequest]]:
-    """Prompts are padded only for a model that has shown, by packing, that it honours masks and positions."""
-    rows: list[GenerationRequest] = []
-    most_rows = min(_MOST_ROWS, -(-len(requests) // n_workers))
+    """Group requests into batches that fit in memory, longest prompt first, and small enough to occupy every worker.
+
+    Prompts of different lengths share a batch only if the model has shown, by packing, that it honours masks and
+    positions.
+    """
+    max_prompts = min(_MAX_PROMPTS_PER_BATCH, math.ceil(len(requests) / n_workers))
+
+    def has_room(batch: list[GenerationRequest], request: GenerationRequest) -> bool:
+        longest = len(batch[0].ids)
+        n_prompts = len(batch) + 1
+        if n_prompts > max_prompts or _equivalent_batch_tokens(n_prompts, longest, new_tokens) > batching.batch_tokens:
+            return False
+        if len(request.ids) == longest:
+            return True
+        passes_switch = any(longest + new_tokens > switch for switch in batching.length_switches)
+        return bool(batching.pack_widths) and not passes_switch
+
+    batch: list[GenerationRequest] = []
     for request in sorted(requests, key=lambda request: -len(request.ids)):
-        longest, count = len((rows or [request])[0].ids), len(rows) + 1
-        may_pad = batching.pack_widths and all(longest + new_tokens <= switch for switch in batching.length_switches)
-        tokens = _batch_tokens_of(count, longest, new_tokens)
-        if rows and (
-            count > most_rows or tokens > batching.batch_tokens or (len(request.ids) < longest and not may_pad)
-        ):
-            yield rows
-            rows = []
-        rows.append(request)
-    if rows:
-        yield rows
+        if batch and not has_room(batch, request):
+            yield batch
+            batch = []
+        batch.append(request)
+    if batch:
+        yield batch
 
 
 def generate_batches(
@@ -72,9 +88,9 @@ def generate_batches(
     batching: Batching,
     model: LoadedModel,
     batches: Iterable[Sequence[GenerationRequest]],
-    report: OnResult,
+    on_result: OnResult,
 ) -> None:
-    """Report the replies of each batch, by their requests' keys."""
+    """Generate replies for each batch, and pass them to `on_result` in a dictionary by their requests' keys."""
     runner: Any = model.runner
     if not runner.model.can_generate():
         raise ActstoreError(f"A {type(runner.model).__name__} cannot generate. Give a causal language model.")
@@ -82,31 +98,33 @@ def generate_batches(
         batching = replace(batching, pack_widths=())
     for requests in batches:
         left = {request.key: request for request in requests}
-        model.run_batches(partial(_steps_left, sampling, batching, runner, left, report), batching.batch_tokens)
+        model.run_batches(partial(_batches_left, sampling, batching, runner, left, on_result), batching.batch_tokens)
 
 
-def _steps_left(
+def _batches_left(
     sampling: Sampling,
     batching: Batching,
     runner: Any,
     left: dict[str, GenerationRequest],
-    report: OnResult,
+    on_result: OnResult,
     batch_tokens: int,
 ) -> Iterator[PendingBatch]:
+    """Yield batches of `batch_tokens` for the requests in `left`. Running one removes its requests from `left`."""
+
     def answer(requests: list[GenerationRequest]) -> None:
         with torch.inference_mode():
             replies = _generate(sampling, runner, requests)
-        report({request.key: reply for request, reply in zip(requests, replies, strict=True)})
+        on_result({request.key: reply for request, reply in zip(requests, replies, strict=True)})
         for request in requests:
             del left[request.key]
 
     smaller = replace(batching, batch_tokens=batch_tokens)
     for requests in batch_requests(list(left.values()), sampling.max_new_tokens, smaller, n_workers=1):
-        n_tokens = _batch_tokens_of(len(requests), len(requests[0].ids), sampling.max_new_tokens)
+        n_tokens = _equivalent_batch_tokens(len(requests), len(requests[0].ids), sampling.max_new_tokens)
         yield PendingBatch(partial(answer, requests), n_tokens, can_shrink=len(requests) > 1)
 
 
-def _batch_tokens_of(n_rows: int, longest_prompt: int, new_tokens: int) -> int:
+def _equivalent_batch_tokens(n_rows: int, longest_prompt: int, new_tokens: int) -> int:
     """Return the size of a forward pass that takes as much memory as generating for these prompts."""
     return n_rows * max(longest_prompt, math.ceil((longest_prompt + new_tokens) / _CACHED_PER_BATCH_TOKEN))
 
@@ -117,28 +135,33 @@ def _counts_padding(config: Any) -> bool:
 
 
 def end_ids(config: Any, fallback: int | None = None) -> list[int]:
+    """Return a config's end-of-sequence ids as a list, or the `fallback` id if it names none."""
     given = fallback if config.eos_token_id is None else config.eos_token_id
     return [] if given is None else np.ravel(given).tolist()
 
 
 def _generate(sampling: Sampling, runner: Any, requests: Sequence[GenerationRequest]) -> list[Reply]:
+    """Generate a reply to each request in one batch, padded on the left, applying the edits in every forward pass."""
     lengths = np.array([len(request.ids) for request in requests])
-    padding, ends = lengths.max() - lengths, end_ids(runner.model.generation_config, sampling.tokenizer_end)
+    padding = lengths.max() - lengths
+    eos_ids = end_ids(runner.model.generation_config, sampling.tokenizer_end)
     # Padded with a token that the prompt has anyway, since a repetition penalty counts padding too.
     ids = np.stack([np.pad(request.ids, (n, 0), "edge") for request, n in zip(requests, padding, strict=True)])
     edited = np.stack([np.pad(request.edited, (n, 0)) for request, n in zip(requests, padding, strict=True)])
-    reached = iter(range(ids.shape[1], edited.shape[1]))
+    prompt_length = ids.shape[1]
+    length_at_each_pass = iter(range(prompt_length, edited.shape[1]))
 
-    def attach(shape: tuple[int, int], _: Any) -> ExitStack:
-        stop = next(reached)
-        return runner.attached(
-            replace(Batch.blank(shape), edited=edited[:, stop - shape[1] : stop], changes=sampling.changes), (), None
-        )
+    def attach_edits(shape: tuple[int, int], _: Any) -> ExitStack:
+        """Hook the edits in for one forward pass, whose `(rows, length)` input is the end of the sequences so far."""
+        stop = next(length_at_each_pass)
+        batch = replace(Batch.blank(shape), edited=edited[:, stop - shape[1] : stop], changes=sampling.changes)
+        return runner.attached(batch, (), None)
 
-    with runner.in_each_pass(attach):
+    is_prompt = np.arange(prompt_length) >= padding[:, None]
+    with runner.in_each_pass(attach_edits):
         sequences = runner.model.generate(
             input_ids=torch.as_tensor(ids, device=runner.device),
-            attention_mask=torch.as_tensor(np.arange(ids.shape[1]) >= padding[:, None], device=runner.device).long(),
+            attention_mask=torch.as_tensor(is_prompt, device=runner.device).long(),
             logits_processor=LogitsProcessorList([_Sampler(sampling, [request.seed for request in requests])]),
             max_new_tokens=sampling.max_new_tokens,
             max_length=None,
@@ -146,24 +169,33 @@ def _generate(sampling: Sampling, runner: Any, requests: Sequence[GenerationRequ
             num_beams=1,
             num_return_sequences=1,
             return_dict_in_generate=False,
-            eos_token_id=ends or None,
-            pad_token_id=ends[0] if ends else 0,
+            eos_token_id=eos_ids or None,
+            pad_token_id=eos_ids[0] if eos_ids else 0,
         )
-    replies = []
-    for row in sequences[:, ids.shape[1] :].tolist():
-        end = next((place for place, id in enumerate(row) if id in ends), None)
-        replies.append(Reply(row, "length") if end is None else Reply(row[: end + 1], "stop"))
-    return replies
+    return [_reply_from(new_ids, eos_ids) for new_ids in sequences[:, prompt_length:].tolist()]
+
+
+def _reply_from(new_ids: list[int], eos_ids: list[int]) -> Reply:
+    """Cut generated tokens after the first end-of-sequence token, since the rest is padding."""
+    for index, token_id in enumerate(new_ids):
+        if token_id in eos_ids:
+            return Reply(new_ids[: index + 1], "stop")
+    return Reply(new_ids, "length")
 
 
 class _Sampler:
-    """Adds Gumbel noise from each row's own seed, so that the greedy choice is a sample."""
+    """A logits processor that samples by the Gumbel-max trick: it adds noise, so that the greedy choice is a sample.
+
+    Each row's noise comes from its own seed, so a reply does not depend on the rest of its batch.
+    """
 
     def __init__(self, sampling: Sampling, seeds: Sequence[int]) -> None:
-        self._sampling, self._seeds = sampling, seeds
+        self._sampling = sampling
+        self._seeds = seeds
         self._generators: list[torch.Generator] = []
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Apply the temperature, top-p and noise to `(rows, vocabulary)` logits. A temperature of 0 leaves them."""
         if scores.sum(1).isnan().any():
             raise ActstoreError("The model's output holds NaN. Try a weaker edit, or --compute-dtype float32.")
         if not self._sampling.temperature:
@@ -171,8 +203,9 @@ class _Sampler:
         scores = scores / self._sampling.temperature
         if self._sampling.top_p < 1:
             scores = TopPLogitsWarper(self._sampling.top_p)(ids, scores)
-        self._generators = self._generators or [torch.Generator(scores.device).manual_seed(n) for n in self._seeds]
-        noise = torch.stack(
-            [torch.rand(scores.shape[1], generator=own, device=scores.device) for own in self._generators]
+        if not self._generators:
+            self._generators = [torch.Generator(scores.device).manual_seed(seed) for seed in self._seeds]
+        uniform = torch.stack(
+            [torch.rand(scores.shape[1], generator=generator, device=scores.device) for generator in self._generators]
         )
-        return scores - noise.clamp_(min=1e-20).log_().neg_().log_()
+        return scores - uniform.clamp_(min=1e-20).log_().neg_().log_()  # Gumbel noise is -log(-log(uniform))

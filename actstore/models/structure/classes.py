@@ -1,4 +1,7 @@
-"""Which of transformers' classes a checkpoint is loaded as, and what an empty one of it shows."""
+"""Chooses the transformers class that a checkpoint is loaded as, and measures the checkpoint through that class.
+
+The measuring uses an empty model, whose parameters are on PyTorch's meta device: they have shapes, but take no memory.
+"""
 
 import copy
 import re
@@ -18,34 +21,42 @@ _NEURONS = re.compile(r"(mlp\.hook_(pre|pre_linear|post)|(^|\.)(act|act_fn|inter
 
 
 def model_class(config: Any, with_head: bool) -> Any:
-    """The base model of the class that saved it, unless the head is needed. Of an encoder-decoder, the encoder."""
+    """Return the class to load a checkpoint with: that of its base model, or of a language model if `with_head`.
+
+    For an encoder-decoder, it is the class of the encoder.
+    """
     if config.is_encoder_decoder and config.model_type in modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES:
         return transformers.AutoModelForTextEncoding
-    own_classes, saved = getattr(config, "auto_map", None) or {}, saved_class(config)
+    remote_classes = getattr(config, "auto_map", None) or {}
+    saved = saved_class(config)
     has_usual_base = type(config) in modeling_auto.MODEL_MAPPING
-    if saved and not own_classes:
+    if saved and not remote_classes:
         base = type(empty_model(saved, config).base_model)
         if not has_usual_base or base is not modeling_auto.MODEL_MAPPING[type(config)]:
             return saved  # such as an encoder or a decoder without the rest of its model
-    if with_head or not (has_usual_base or "AutoModel" in own_classes):
+    loads_without_head = has_usual_base or "AutoModel" in remote_classes
+    if with_head or not loads_without_head:
         return transformers.AutoModelForCausalLM if is_causal(config) else transformers.AutoModelForMaskedLM
     return transformers.AutoModel
 
 
 def saved_class(config: Any) -> Any:
-    """None where the config names none that transformers has for it."""
-    named = getattr(transformers, (config.architectures or [""])[0] or "_", None)
+    """Return the class that saved a checkpoint, or None if its config names none that transformers has for it."""
+    if not config.architectures or not config.architectures[0]:
+        return None
+    named = getattr(transformers, config.architectures[0], None)
     return named if getattr(named, "config_class", None) is type(config) else None
 
 
 def untrained_model(loader: Any, config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
+    """Build a model with random weights. `loader` is a model class or an `AutoModel` class."""
     if hasattr(loader, "from_config"):
         return loader.from_config(config, trust_remote_code=trust_remote_code, **options)
     return loader._from_config(config, **options)
 
 
 def empty_model(loader: Any, config: Any, trust_remote_code: bool = False) -> Any:
-    """Without allocating any weight."""
+    """Build a model on the meta device, so that no weight is allocated."""
     with torch.device("meta"):
         return untrained_model(loader, copy.deepcopy(config), trust_remote_code)
 
@@ -86,10 +97,10 @@ def describe_attention(model: Any, architecture: Architecture, *, forced_eager: 
 
 
 def native_width(model: Any, component: str) -> int | None:
-    """Return the width at a module path or a TransformerLens hook, where a linear layer shows it."""
+    """Return the width at a module path or a TransformerLens hook, or None if no linear layer shows it."""
     path = re.sub(r"\[([0-9]+)\]", r".\1", component).removesuffix(".output").removesuffix(".input")
     widths = {f".{name}": _linear_widths(module) for name, module in model.named_modules()}
-    linear = {name: of_module for name, of_module in widths.items() if of_module}
+    linear = {name: pair for name, pair in widths.items() if pair}
     for name, (inputs, outputs) in linear.items():
         if name.endswith(f".{path}"):
             return inputs if component.endswith(".input") else outputs
@@ -99,6 +110,7 @@ def native_width(model: Any, component: str) -> int | None:
 
 
 def _linear_widths(module: Any) -> tuple[int, int] | None:
+    """Return the input and output widths of a linear layer, or None for any other module."""
     if hasattr(module, "nf"):  # GPT-2's transposed layer
         return module.nx, module.nf
     return (module.in_features, module.out_features) if hasattr(module, "in_features") else None
@@ -109,23 +121,29 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def quantisation_of(config: Any) -> dict[str, Any]:
-    """Empty where it is not quantised."""
+    """Return a config's quantisation settings, which are empty if it is not quantised."""
     given = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
     return dict(given.to_dict() if hasattr(given, "to_dict") else given or {})
 
 
 def quantisation_name(config: Any) -> str | None:
-    """Such as `gptq, 4 bits`."""
-    if not (quantisation := quantisation_of(config)):
+    """Describe a config's quantisation, such as `gptq, 4 bits`, or return None if it has none."""
+    quantisation = quantisation_of(config)
+    if not quantisation:
         return None
     return f"{_quantisation_method(quantisation)}, {_quantised_bits(quantisation):g} bits"
 
 
 def _describe_quantisation(model: Any, config: Any, n_in_embeddings: int) -> Quantisation | None:
+    """Return how many of a model's weights are quantised and how, or None if none are.
+
+    `n_in_embeddings` counts the weights of its embedding tables, which quantisers leave as they are.
+    """
     settings = quantisation_of(config)
     if not settings:
         return None
-    method, bits = _quantisation_method(settings), _quantised_bits(settings)
+    method = _quantisation_method(settings)
+    bits = _quantised_bits(settings)
     if method != "mxfp4":
         return Quantisation(method, bits, model.num_parameters() - n_in_embeddings)
     # MXFP4 is applied only to the experts, whose weights are stacks of matrices.
@@ -134,17 +152,20 @@ def _describe_quantisation(model: Any, config: Any, n_in_embeddings: int) -> Qua
 
 
 def _missing_for_mxfp4() -> str | None:
+    """Return the name of a package that MXFP4's kernels need and that is not installed, if any."""
     if not transformers.utils.is_kernels_available():
         return "kernels"
     return None if transformers.utils.is_triton_available("3.5.0") else "triton"
 
 
 def _quantisation_method(quantisation: dict[str, Any]) -> str:
+    """Return the method's name. Older bitsandbytes configs give none, and some give an enum."""
     method = quantisation.get("quant_method", "bitsandbytes")
     return str(getattr(method, "value", method))
 
 
 def _quantised_bits(quantisation: dict[str, Any]) -> float:
+    """Return the bits of a quantised weight, which each method records in its own way."""
     is_four_bits = quantisation.get("load_in_4bit") or "4" in str(quantisation.get("quant_method"))
     groups = (quantisation.get("config_groups") or {}).values()
     by_group = [(group.get("weights") or {}).get("num_bits", 8) for group in groups]

@@ -1,4 +1,7 @@
-"""Which layers each component has, and which of them are wanted."""
+"""Works out which layers each component has, and which points `--layers` selects from them.
+
+Blocks are numbered from 1. Only `resid` has a layer 0, which is the input of the first block.
+"""
 
 import re
 from collections.abc import Collection, Mapping
@@ -10,15 +13,20 @@ from actstore.points import COMPONENTS, OUTPUTS, Point
 
 
 def standard_layers(component: str, n_layers: int) -> range:
+    """Return the layers of one of `COMPONENTS`, in a model with `n_layers` blocks."""
     return range(0 if component == "resid" else 1, n_layers + 1)
 
 
 def output_layers(architecture: Architecture) -> range:
+    """Return the single layer, the last, under which values of the model's output are stored."""
     return range(architecture.n_layers, architecture.n_layers + 1)
 
 
 def expected_layers(component: str, architecture: Architecture, backend: str) -> range:
-    """Exact for the standard components; for a backend's own, a guess until the model is loaded."""
+    """Return a component's layers without loading the model, or refuse one that it cannot have.
+
+    This is exact for the standard components. For a backend's own hook names and module paths, it is a guess.
+    """
     if component in OUTPUTS:
         if backend != "hf" or not architecture.causal:
             raise ActstoreError(f"{component} needs a model that predicts the next token, and the hf backend.")
@@ -29,27 +37,39 @@ def expected_layers(component: str, architecture: Architecture, backend: str) ->
 
 
 def wanted_points(axes: dict[str, range], layers: Numbers | None) -> list[Point]:
-    """`axes` are each component's layers. Layer 0 is skipped where there is none, and a lone layer is always taken."""
-    wanted = None if layers is None else sorted(parse_numbers("layers", layers))
+    """Return the points that `layers` selects, or all points if it is None. `axes` are each component's layers.
+
+    A layer that a component lacks is refused. The exception is layer 0, which is skipped unless nothing else was asked
+    for. An output or a module path that has a single layer is always taken.
+    """
+    requested = None if layers is None else sorted(parse_numbers("layers", layers))
     points = []
     for component, axis in axes.items():
-        is_lone = len(axis) == 1 and ("." in component or component in OUTPUTS)
-        if wanted is None or is_lone:
+        is_always_taken = len(axis) == 1 and ("." in component or component in OUTPUTS)
+        if requested is None or is_always_taken:
             points += [(component, layer) for layer in axis]
             continue
-        is_all_that_is_asked = len(axes) == 1 == len(wanted)
-        if absent := [layer for layer in wanted if layer not in axis and (layer or is_all_that_is_asked)]:
+        absent = [layer for layer in requested if layer not in axis]
+        is_single_point = len(axes) == 1 and len(requested) == 1
+        if not is_single_point:
+            absent = [layer for layer in absent if layer != 0]
+        if absent:
             raise ActstoreError(
                 f"This model has no {component} layer {format_numbers(absent)}. Valid choices: {format_numbers(axis)}."
             )
-        points += [(component, layer) for layer in wanted if layer in axis]
+        points += [(component, layer) for layer in requested if layer in axis]
     return points
 
 
 def without_absent(points: list[Point], absent: Mapping[str, Collection[int]]) -> list[Point]:
-    """`absent` are each component's layers that a model has no values for. No component may be left with none."""
+    """Drop the points that a model has no values for, and refuse if that leaves a component with none.
+
+    `absent` gives those layers for each component.
+    """
     kept = [(component, layer) for component, layer in points if layer not in absent.get(component, ())]
-    for component in {name for name, _ in points} - {name for name, _ in kept}:
+    emptied = {name for name, _ in points} - {name for name, _ in kept}
+    if emptied:
+        component = next(iter(emptied))
         raise ActstoreError(
             f"This model has no {component} to store at layers {format_numbers(absent[component])}: there it lacks "
             "that part, or has heads of another shape than under this label. Choose other --layers, or another --name."
@@ -58,5 +78,6 @@ def without_absent(points: list[Point], absent: Mapping[str, Collection[int]]) -
 
 
 def unknown_component(component: str) -> ActstoreError:
+    """Return the error for a component that the backend does not have."""
     advice = "Hook names need --backend transformer-lens, and module paths --backend nnsight."
     return unknown_choice("component", component, (*COMPONENTS, *OUTPUTS), advice)

@@ -1,4 +1,4 @@
-"""Adapters, such as LoRA, through peft. They are kept unmerged, so that values are those of a loaded `PeftModel`."""
+"""Adds peft adapters, such as LoRA, to a model. They stay unmerged, so that values equal a `PeftModel`'s."""
 
 import re
 from importlib.util import find_spec
@@ -15,34 +15,44 @@ _COPY_OF_SAVED_MODULE = re.compile(r"\.(modules_to_save|original_module)\.weight
 
 
 def require_peft(adapter: Checkpoint) -> None:
+    """Refuse an adapter if the peft package is not installed."""
     if find_spec("peft") is None:
         raise ActstoreError(f"{adapter.location} holds an adapter, which needs peft: install actstore's peft extra.")
 
 
 def without_wrapper(model: Any) -> Any:
-    """The transformers model within a `PeftModel`. Its layers hold the adapter."""
+    """Return the transformers model within a `PeftModel`, whose layers still hold the adapter.
+
+    Any other model is returned as it is.
+    """
     if not (hasattr(model, "peft_config") and hasattr(model, "get_base_model")):
         return model
     for config in model.peft_config.values():
-        _require_in_layers(config, "This model")
+        _require_supported_kind(config, "This model")
     return model.get_base_model()
 
 
 def add_adapter(model: Any, adapter: Checkpoint) -> None:
-    """Whatever head it was trained with. Every one of its weights outside that head must find its place."""
+    """Load an adapter into a model's layers, in place.
+
+    The adapter may have been trained with any head, and the weights of a head that this model lacks are ignored. All
+    its other weights must match the model's, or it is refused.
+    """
     import peft
 
     with explaining_failures(adapter):
         pinned = {"revision": adapter.commit} if adapter.commit else {}
         config = peft.PeftConfig.from_pretrained(str(adapter.folder))
-        _require_in_layers(config, adapter.location)
-        config.task_type, config.base_model_name_or_path, config.inference_mode = None, None, True
+        _require_supported_kind(config, adapter.location)
+        config.task_type = None
+        config.base_model_name_or_path = None
+        config.inference_mode = True
         weights = peft.load_peft_weights(adapter.weights_location, "cpu", **pinned)
-        named_as_saved, prefix = _as_trained(model, weights)
+        target, prefix = _match_saved_names(model, weights)
         weights = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
         config.modules_to_save = [name for name in config.modules_to_save or () if any(name in key for key in weights)]
-        _fit_embeddings(model, named_as_saved, weights)
-        wrapped = peft.get_peft_model(named_as_saved, config)
+        _resize_embeddings(model, target, weights)
+        wrapped = peft.get_peft_model(target, config)
         if any(weight.is_meta for weight in model.parameters()):
             raise ActstoreError(
                 f"The adapter {adapter.location} cannot be added to offloaded weights. Use more memory, a 16-bit "
@@ -51,17 +61,18 @@ def add_adapter(model: Any, adapter: Checkpoint) -> None:
         expected = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
         # For a table of embeddings that has grown, peft saves the module once more under each of its inner names.
         weights = {name: weight for name, weight in weights.items() if not _COPY_OF_SAVED_MODULE.search(name)}
-        unplaced = peft.set_peft_model_state_dict(wrapped, weights).unexpected_keys
-    lacking = [name for name in expected if name.startswith(prefix) and name not in weights and "pooler" not in name]
-    if misfits := [*unplaced, *lacking]:
+        unexpected = peft.set_peft_model_state_dict(wrapped, weights).unexpected_keys
+    missing = [name for name in expected if name.startswith(prefix) and name not in weights and "pooler" not in name]
+    unmatched = [*unexpected, *missing]
+    if unmatched:
         raise ActstoreError(
-            f"The adapter {adapter.location} does not fit this model: {len(misfits)} weights are in only one of them, "
-            f"such as {misfits[0]}. Give the base model that it was trained on."
+            f"The adapter {adapter.location} does not fit this model: {len(unmatched)} weights are in only one of "
+            f"them, such as {unmatched[0]}. Give the base model that it was trained on."
         )
     model.eval()
 
 
-class _Headless(torch.nn.Module):
+class _PrefixedBase(torch.nn.Module):
     """Gives a base model's modules the names that they have under a head."""
 
     def __init__(self, base: Any) -> None:
@@ -70,29 +81,37 @@ class _Headless(torch.nn.Module):
         self.config = base.config
 
 
-def _as_trained(model: Any, weights: dict[str, torch.Tensor]) -> tuple[Any, str | tuple[str, ...]]:
-    """A module whose names are those of the adapter's weights, and how the names of the parts that it has start."""
+def _match_saved_names(model: Any, weights: dict[str, torch.Tensor]) -> tuple[Any, str | tuple[str, ...]]:
+    """Return the module to add an adapter to, and the prefixes of the adapter's weights that it has.
+
+    The module is the model, its base model or a wrapper: whichever names its parameters as the adapter's `weights` do.
+    An empty prefix means all the weights.
+    """
     base = model.base_model
     under_head = f"{_SAVED_PREFIX}{base.base_model_prefix}."
     if any(name.startswith(under_head) for name in weights):
         if base is model:
-            return _Headless(base), under_head
+            return _PrefixedBase(base), under_head
         return model, tuple(f"{_SAVED_PREFIX}{name}." for name, _ in model.named_children())
     encoder = f"{_SAVED_PREFIX}encoder."
     is_encoder_alone = hasattr(base, "shared") and any(name.startswith(encoder) for name in weights)
     return base, encoder if is_encoder_alone else ""
 
 
-def _fit_embeddings(model: Any, named_as_saved: Any, weights: dict[str, torch.Tensor]) -> None:
-    """An adapter that was trained with further tokens brings a larger table of embeddings."""
+def _resize_embeddings(model: Any, target: Any, weights: dict[str, torch.Tensor]) -> None:
+    """Resize the model's embedding table if the adapter, trained with further tokens, brings its own.
+
+    `target` is the module whose parameter names match those of the adapter's `weights`.
+    """
     embeddings = model.get_input_embeddings()
-    path = next(path for path, module in named_as_saved.named_modules() if module is embeddings)
+    path = next(path for path, module in target.named_modules() if module is embeddings)
     for name in (f"{_SAVED_PREFIX}{path}.weight", f"{_SAVED_PREFIX}{path}.base_layer.weight"):
         if name in weights and len(weights[name]) != len(embeddings.weight):
             model.resize_token_embeddings(len(weights[name]), mean_resizing=False)
 
 
-def _require_in_layers(config: Any, owner: str) -> None:
+def _require_supported_kind(config: Any, owner: str) -> None:
+    """Refuse an adapter that does more than change existing layers. `owner` names it in the error."""
     kind = getattr(config.peft_type, "value", config.peft_type)
     if getattr(config, "layer_replication", None):
         raise ActstoreError(f"{owner} has an adapter that repeats layers. Merge it, and save it as a deeper model.")

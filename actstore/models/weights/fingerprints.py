@@ -1,4 +1,4 @@
-"""Hashes of a model's weights."""
+"""Hashes a model's weights into the fingerprints by which `identity.py` recognises it."""
 
 import hashlib
 import json
@@ -12,34 +12,38 @@ from actstore.models.backends.runner import running_part
 
 
 def fingerprints(model: torch.nn.Module, absent: Collection[str] = ()) -> tuple[str, ...]:
-    """First that of the part that is run, whatever wraps it. Then those that stores of the first release have.
+    """Return up to three different hashes of a model's weights.
 
-    `absent` are weights that the checkpoint lacks, and that are therefore random.
+    The first is of the part that is run, so it is the same whichever head the model was loaded with. The others are of
+    the base model and of the whole, which stores of the first release recorded. `absent` names the weights to leave
+    out because the checkpoint lacks them, so that they are random.
     """
     checksums = {name: value for name, value in _checksums(model).items() if name not in absent}
     paths = {module: path for path, module in model.named_modules()}
 
     def within(module: torch.nn.Module, leave_out: tuple[str, ...] = ()) -> dict[str, int]:
+        """Return the checksums of a module's weights, by their names within it, except those with these prefixes."""
         prefix = f"{paths[module]}." if paths[module] else ""
         inside = {name.removeprefix(prefix): value for name, value in checksums.items() if name.startswith(prefix)}
         return {name: value for name, value in inside.items() if not name.startswith(leave_out)}
 
-    ways = [
+    parts = [
         within(running_part(model), leave_out=("pooler.", "pooler_activation.")),
         within(model.base_model, leave_out=("decoder.", "lm_head.") if model.config.is_encoder_decoder else ()),
         checksums,
     ]
-    hashes = (hashlib.sha256(json.dumps(way, sort_keys=True).encode()).hexdigest()[:32] for way in ways)
+    hashes = (hashlib.sha256(json.dumps(part, sort_keys=True).encode()).hexdigest()[:32] for part in parts)
     return tuple(dict.fromkeys(hashes))
 
 
 def _checksums(model: torch.nn.Module) -> dict[str, int]:
-    """Of every weight as loaded, wherever it is kept."""
+    """Return a checksum of each parameter's bytes as loaded, by name. Offloaded ones are read back for it."""
     checksums = {}
     for path, module in model.named_modules():
         if next(module.parameters(recurse=False), None) is None:
             continue
         with align_module_device(module):
             for name, weight in module.named_parameters(prefix=path, recurse=False):
-                checksums[name] = checksum(weight.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+                flat = weight.detach().cpu().contiguous().reshape(-1)
+                checksums[name] = checksum(flat.view(torch.uint8).numpy())
     return checksums

@@ -1,4 +1,4 @@
-"""Loads configs, tokenizers and weights with transformers."""
+"""Loads a checkpoint's config, tokenizer and weights with transformers, and explains what goes wrong."""
 
 import copy
 import os
@@ -37,12 +37,12 @@ _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 @contextmanager
 def explaining_failures(checkpoint: Checkpoint) -> Iterator[None]:
-    """Without transformers' own reports, and with errors that a user can act on."""
+    """Silence transformers' own reports, and turn its failures into errors that a user can act on."""
     logging = transformers.logging
     verbosity = logging.get_verbosity()
     previous_hook = logging.set_tqdm_hook(lambda factory, args, options: factory(*args, **{**options, "disable": None}))
     logging.set_verbosity_error()
-    conversion = os.environ.get(_NO_CONVERSION)
+    previous_conversion = os.environ.get(_NO_CONVERSION)
     os.environ[_NO_CONVERSION] = "1"
     try:
         with (
@@ -57,15 +57,16 @@ def explaining_failures(checkpoint: Checkpoint) -> Iterator[None]:
             raise ActstoreError(
                 f"{checkpoint.location} has its own Python code. Read it, then add --trust-remote-code to run it."
             ) from error
-        cause = next(iter(str(error).strip().split("\n\n")), "").replace("\n", " ")[:400] or type(error).__name__
+        first_paragraph = str(error).strip().split("\n\n")[0]
+        cause = first_paragraph.replace("\n", " ")[:400] or type(error).__name__
         raise ActstoreError(f"Cannot load {checkpoint.location}: {cause}") from error
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(previous_hook)
-        if conversion is None:
+        if previous_conversion is None:
             os.environ.pop(_NO_CONVERSION, None)
         else:
-            os.environ[_NO_CONVERSION] = conversion
+            os.environ[_NO_CONVERSION] = previous_conversion
 
 
 def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -76,16 +77,19 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 
 
 def load_tokenizer(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -> Any:
+    """Load the tokenizer of the checkpoint's adapter if that has one, and otherwise the checkpoint's own."""
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    checkpoint = checkpoint.adapter if checkpoint.adapter and checkpoint.adapter.has_tokenizer else checkpoint
-    location, options = checkpoint.tokenizer_location, {"revision": checkpoint.commit}
+    if checkpoint.adapter and checkpoint.adapter.has_tokenizer:
+        checkpoint = checkpoint.adapter
+    location = checkpoint.tokenizer_location
+    options = {"revision": checkpoint.commit}
     if location == str(checkpoint.folder.parent) and step_of(checkpoint.folder.name) is None:
         notify(f"Warning: {checkpoint.location} has no tokenizer, so that of the folder above it is used.")
     with explaining_failures(checkpoint):
         declared = get_tokenizer_config(location, **options).get("tokenizer_class") or ""
         if config.model_type == "gpt2" and declared.startswith("Albert"):
-            # Goldfish. The declared class fails on its files, or loads them with the wrong unknown token.
+            # The Goldfish models declare a class that fails on their files, or takes the wrong unknown token.
             return transformers.PreTrainedTokenizerFast.from_pretrained(location, **options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=trust_remote_code, **options)
     # Without tokenizer files, transformers makes a tokenizer that knows only its special tokens.
@@ -97,7 +101,7 @@ def load_tokenizer(checkpoint: Checkpoint, config: Any, trust_remote_code: bool)
 def outline(
     checkpoint: Checkpoint, config: Any, settings: ModelSettings, with_head: bool
 ) -> tuple[Architecture, Footprint]:
-    """Describe a checkpoint through a model without weights."""
+    """Return a checkpoint's shape and its memory footprint, by building its model without weights."""
     with explaining_failures(checkpoint):
         _require_known_quantisation(checkpoint, config)
         empty = empty_model(model_class(config, with_head), config, settings.trust_remote_code)
@@ -115,8 +119,12 @@ def load_weights(
     offload_folder: str,
     needs_head: bool,
 ) -> tuple[Any, set[str]]:
-    """The model in evaluation mode, and the names of the parameters that the checkpoint does not have."""
-    config, backend = copy.deepcopy(config), settings.backend or "hf"
+    """Load a model in the type and on the devices that `memory` plans, or build a seeded untrained one.
+
+    Return the model in evaluation mode, and the names of the parameters that the checkpoint does not have.
+    """
+    config = copy.deepcopy(config)
+    backend = settings.backend or "hf"
     if backend == "hf":
         fuse_activation(config)
     options = {"dtype": getattr(torch, memory.compute_dtype), "trust_remote_code": settings.trust_remote_code}
@@ -146,13 +154,16 @@ def load_weights(
 
 
 def _needs_eager_attention(config: Any, settings: ModelSettings) -> bool:
-    """Only eager attention applies Gemma-2's soft cap, and TransformerLens hooks into no other."""
+    """Tell whether attention must be eager: no other applies Gemma-2's soft cap, or suits TransformerLens."""
     has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return settings.backend == "transformer-lens" or bool(has_soft_cap)
 
 
 def _ask_to_dequantise(config: Any) -> None:
-    """Hold transformers to the plan. It judges by the machine's first GPU, whatever device the model is for."""
+    """Change the config so that transformers dequantises FP8 or MXFP4 weights, as the memory plan expects.
+
+    Left to itself, it judges by the machine's first GPU, whatever device the model is for.
+    """
     quantisation = quantisation_of(config)
     if quantisation.get("quant_method") in ("fp8", "mxfp4"):
         config.quantization_config = quantisation | {"dequantize": True}
@@ -160,7 +171,10 @@ def _ask_to_dequantise(config: Any) -> None:
 
 @contextmanager
 def _without_adapter(checkpoint: Checkpoint) -> Iterator[str]:
-    """Where to load the weights from. transformers would add an adapter beside them, but only if peft is installed."""
+    """Yield a location that has the checkpoint's weights and no adapter, linking to the files if need be.
+
+    transformers would add an adapter that is saved beside the weights, but only if peft is installed.
+    """
     if not checkpoint.holds_adapter:
         yield checkpoint.weights_location
         return
@@ -172,7 +186,7 @@ def _without_adapter(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _require_known_quantisation(checkpoint: Checkpoint, config: Any) -> None:
-    """transformers would skip one that it does not know, and read its packed numbers as weights."""
+    """Refuse a quantisation that transformers does not know. It would read the packed numbers as weights."""
     from transformers.quantizers.auto import AutoHfQuantizer
 
     quantisation = quantisation_of(config)
@@ -184,13 +198,17 @@ def _require_known_quantisation(checkpoint: Checkpoint, config: Any) -> None:
 
 
 def _placement(memory: MemoryPlan, offload_folder: str) -> dict[str, Any]:
+    """Return the arguments of `from_pretrained` that put the weights where the memory plan says."""
     if memory.weight_limits:
         return {"device_map": "auto", "max_memory": dict(memory.weight_limits), "offload_folder": offload_folder}
     return {} if memory.gpu is None else {"device_map": torch.device(memory.device)}
 
 
 def _refuse_untrained_layers(checkpoint: Checkpoint, model: Any, missing: set[str]) -> None:
-    """transformers fills whatever a checkpoint lacks with random values."""
+    """Refuse a checkpoint that lacks weights of its base model, which transformers would make random.
+
+    `missing` names the weights that it lacks. A missing output head gets only a notice.
+    """
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     untrained = sorted(name for name in missing if name.startswith(prefix) and "pooler" not in name)
     if untrained:
