@@ -1,3 +1,3 @@
-"""What analyses draw their figures and tables of text with. Matplotlib is loaded only once a figure is made."""
+"""Holds what analyses share for drawing figures and tables of text. Matplotlib is imported only when needed."""
 
 __all__: list[str] = []

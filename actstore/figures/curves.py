@@ -1,4 +1,8 @@
-"""Sorts rows of results into the kinds that are shown in different ways."""
+"""Selects, averages and names rows of results for figures and listings.
+
+A curve is one probe's scores over layers. Single attention heads and earlier checkpoints have too many curves for the
+main figures, so they get figures of their own.
+"""
 
 from collections.abc import Sequence
 
@@ -11,7 +15,10 @@ _FEWEST_HEADS_FOR_A_MAP = 2
 
 
 def over_seeds(scores: pd.DataFrame) -> pd.DataFrame:
-    """The mean of each number over seeds, with `score`, `low`, `high` and `control` for accuracy or R2."""
+    """Average each numeric column of the scores over seeds.
+
+    The result also has `score`, its interval's `low` and `high`, and `control`, which are of accuracy or else of R2.
+    """
     table = scores.assign(
         score=main_score(scores),
         low=scores["accuracy_low"].fillna(scores["r2_low"]),
@@ -23,46 +30,57 @@ def over_seeds(scores: pd.DataFrame) -> pd.DataFrame:
 
 
 def is_per_head(table: pd.DataFrame) -> pd.Series:
-    single = table["head"].where(table["head"].str.isdecimal())
-    return single.notna() & (
-        single.groupby([table["model"], table["task"]]).transform("nunique") >= _FEWEST_HEADS_FOR_A_MAP
-    )
+    """Return a mask of the rows that are of a single attention head, where their model and task have several such."""
+    single_head = table["head"].where(table["head"].str.isdecimal())
+    n_heads = single_head.groupby([table["model"], table["task"]]).transform("nunique")
+    return single_head.notna() & (n_heads >= _FEWEST_HEADS_FOR_A_MAP)
 
 
 def with_best_heads(summary: pd.DataFrame) -> pd.DataFrame:
-    """Of single heads, only the one that does best on validation."""
+    """Drop all of a summary's rows for single heads but the one that does best on validation examples."""
     heads = summary[is_per_head(summary)]
-    merit = heads["validation_score"].fillna(main_score(heads)).fillna(float("-inf"))
-    best = merit.groupby([heads[name] for name in KEY if name not in ("head", "step")]).idxmax()
+    validation_score = heads["validation_score"].fillna(main_score(heads)).fillna(float("-inf"))
+    best = validation_score.groupby([heads[name] for name in KEY if name not in ("head", "step")]).idxmax()
     return summary.drop(index=heads.index.difference(best))
 
 
 def base_model(table: pd.DataFrame) -> pd.Series:
+    """Return each row's model label without its `@revision` or `@random`."""
     return table["model"].str.replace("@.*", "", regex=True)
 
 
 def is_earlier_checkpoint(table: pd.DataFrame) -> pd.Series:
-    return (table["step"] < table["step"].groupby(base_model(table)).transform("max")).fillna(False).astype(bool)
+    """Return a mask of the rows whose model has a later training step in the table."""
+    last_step = table["step"].groupby(base_model(table)).transform("max")
+    return (table["step"] < last_step).fillna(False).astype(bool)
 
 
 def main_curves(table: pd.DataFrame) -> pd.DataFrame:
-    """Without single heads and earlier checkpoints, which have figures of their own."""
+    """Drop the rows of single heads and of earlier checkpoints, which have figures of their own."""
     return table[~is_per_head(table) & ~is_earlier_checkpoint(table)]
 
 
 def quantity(table: pd.DataFrame) -> str:
-    return (
-        "R²" if table["accuracy"].isna().all() else "accuracy" if table["accuracy"].notna().all() else "accuracy or R²"
-    )
+    """Return the name of the rows' main score, for the label of an axis."""
+    if table["accuracy"].isna().all():
+        return "R²"
+    if table["accuracy"].notna().all():
+        return "accuracy"
+    return "accuracy or R²"
 
 
 def series_names(
     table: pd.DataFrame, columns: Sequence[str] = ("model", "component", "head", "probe", "test")
 ) -> pd.Series:
-    """A name for each row's curve: its first column, and whatever else tells the table's curves apart."""
+    """Return a name for each row's curve, such as `gpt2, attn, head 3`.
+
+    It is the row's value in the first of `columns`, and then in each other one that varies within the table. A head is
+    always named.
+    """
     names = table[columns[0]].astype(str)
     for column in columns[1:]:
         if column in table and (table[column].nunique() > 1 or column == "head"):
             prefix = {"head": "head ", "test": "on ", "seed": "seed "}.get(column, "")
-            names = names + (f", {prefix}" + table[column].astype(str)).where(table[column].astype(str) != "", "")
+            values = table[column].astype(str)
+            names = names + (f", {prefix}" + values).where(values != "", "")
     return names

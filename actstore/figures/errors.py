@@ -1,7 +1,13 @@
-"""Figures and examples of the error analysis."""
+"""Draws the error analysis of the report: which examples a probe gets wrong, and at which layers.
+
+An example's fate says how its prediction changes from the first layer to the last, such as `learned` or `lost`.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, product
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,48 +20,75 @@ from actstore.figures.styles import colours, marker
 from actstore.results import Results
 from actstore.results.errors import FATES, ONE_OF_EACH, Errors
 
-_MOST_MODELS, _MOST_CLASSES, _MOST_CONFUSIONS, _EXAMPLES_PER_FATE = 4, 20, 8, 3
-_MOST_ANALYSES, _MOST_SHARED, _MOST_TAGS = 24, 30, 6
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_ANALYSES = 24
+_MOST_MODELS = 4
+_MOST_CLASSES = 20
+_MOST_CONFUSIONS = 8
+_MOST_MODEL_PAIRS = 30
+_MOST_TAGS = 6
+_EXAMPLES_PER_FATE = 3
+_CHANGING_FATES = FATES[1:4]  # all but "always right" and "never right"
 
 
 def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listing]:
-    """For each task with classes, at each site, for each probe and test set, with its first seed."""
-    has_classes = scores["accuracy"].notna() & scores["micro_f1"].isna() & ~is_earlier_checkpoint(scores)
+    """Yield the figures and listings of one run's errors, for each single-label task, site, probe and test set.
+
+    Only the first seed is used. A run with `--heads each` has none.
+    """
+    is_analysed = scores["accuracy"].notna() & scores["micro_f1"].isna() & ~is_earlier_checkpoint(scores)
     if results.runs[scores["run"].iloc[0]]["settings"].get("heads") == "each":
         return
-    analyses = scores[has_classes].groupby(["task", "component", "head", "probe", "test"], sort=False)
+    analyses = scores[is_analysed].groupby(["task", "component", "head", "probe", "test"], sort=False)
     if len(analyses) > _MOST_ANALYSES:
         caption = f"Of {len(analyses):,}, the first {_MOST_ANALYSES} are drawn. results.errors gives any other."
         yield Listing("Error analyses", caption, pd.DataFrame())
     for (task, component, head, probe, test), rows in islice(analyses, _MOST_ANALYSES):
-        errors = results.errors(**{name: rows[name].iloc[0] for name in ONE_OF_EACH})
-        fates = errors.fates()
-        every_model = [model for model in fates["model"].unique() if model in set(rows["model"])]
-        models, site = every_model[:_MOST_MODELS], component + (f" head {head}" if head else "")
-        title = f"{task} with {probe} on {site}" + ("" if test == "test" else f", tested on {test}")
-        name = f"errors {task} {probe} {site}" + ("" if test == "test" else f" on {test}")
-        if len(every_model) > len(models) or rows["seed"].nunique() > 1:
-            caption = f"Drawn for seed {rows['seed'].iloc[0]}, and for {len(models)} of {len(every_model)} models."
-            yield Listing(f"{title}: errors", caption, pd.DataFrame())
-        yield _by_class(errors, models, name, title)
-        yield _by_group(errors, models, name, title)
-        yield _mistakes(errors, fates, models, name, title)
-        changing = fates[(fates["model"] == models[0]) & fates["fate"].isin(FATES[1:4])]
-        shown = changing.sample(frac=1, random_state=0).groupby("fate").head(_EXAMPLES_PER_FATE)
-        shown = shown.sort_values("fate", kind="stable")
-        shown["path"] = shown["path"].str.replace("-", "−")  # as wide as a plus
-        yield Listing(
-            f"{title}: examples in {models[0]}",
-            f"Up to {_EXAMPLES_PER_FATE} of each fate, drawn at random, with a + for each layer that is right.",
-            shown[["fate", "path", "label", "context"]],
-        )
-        shared = errors.shared().round(1).rename(columns=lambda column: column.replace("_", " "))
-        if len(shared):
-            caption = f"Each model at its best layer: {min(len(shared), _MOST_SHARED)} of {len(shared):,} pairs."
-            yield Listing(f"{title}: errors that models share", caption, shared.head(_MOST_SHARED))
+        site = f"{component} head {head}" if head else component
+        title = f"{task} with {probe} on {site}"
+        name = f"errors {task} {probe} {site}"
+        if test != "test":
+            title += f", tested on {test}"
+            name += f" on {test}"
+        yield from _one_analysis(results, rows, name, title)
 
 
-def _by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
+def _one_analysis(results: Results, rows: pd.DataFrame, name: str, title: str) -> Iterator[Plot | Listing]:
+    """Yield the error figures and listings for these rows of scores. `name` and `title` start those of each item."""
+    errors = results.errors(**{column: rows[column].iloc[0] for column in ONE_OF_EACH})
+    fates = errors.fates()
+    every_model = [model for model in fates["model"].unique() if model in set(rows["model"])]
+    models = every_model[:_MOST_MODELS]
+    if len(every_model) > len(models) or rows["seed"].nunique() > 1:
+        caption = f"Drawn for seed {rows['seed'].iloc[0]}, and for {len(models)} of {len(every_model)} models."
+        yield Listing(f"{title}: errors", caption, pd.DataFrame())
+    yield _f1_by_class(errors, models, name, title)
+    yield _scores_by_group(errors, models, name, title)
+    yield _mistakes(errors, fates, models, name, title)
+    yield _examples(fates, models[0], title)
+    shared = errors.shared().round(1).rename(columns=lambda column: column.replace("_", " "))
+    if len(shared):
+        caption = f"Each model at its best layer: {min(len(shared), _MOST_MODEL_PAIRS)} of {len(shared):,} pairs."
+        yield Listing(f"{title}: errors that models share", caption, shared.head(_MOST_MODEL_PAIRS))
+
+
+def _examples(fates: pd.DataFrame, model: str, title: str) -> Listing:
+    """List a few random examples of each fate in which a model's prediction changes between layers."""
+    changing = fates[(fates["model"] == model) & fates["fate"].isin(_CHANGING_FATES)]
+    shown = changing.sample(frac=1, random_state=0).groupby("fate").head(_EXAMPLES_PER_FATE)
+    shown = shown.sort_values("fate", kind="stable")
+    shown["path"] = shown["path"].str.replace("-", "−")  # as wide as a plus
+    return Listing(
+        f"{title}: examples in {model}",
+        f"Up to {_EXAMPLES_PER_FATE} of each fate, drawn at random, with a + for each layer that is right.",
+        shown[["fate", "path", "label", "context"]],
+    )
+
+
+def _f1_by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
+    """Draw a heatmap for each model, of the F1 of the most frequent classes at each layer."""
     f1 = errors.f1()
     frequent = f1.groupby("label")["examples"].max().nlargest(_MOST_CLASSES).index
     figure, axes_list = panels(len(models), columns=2, width=5.4, height=1.1 + 0.2 * len(frequent))
@@ -75,7 +108,13 @@ def _by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
     )
 
 
-def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
+def _scores_by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
+    """Draw each model's score by layer for groups of examples, in up to two panels.
+
+    One groups them by the frequency of their form. The other is of the hard words of the two classes of tags, where the
+    task has those, or else by part of speech.
+    """
+
     def accuracy_by(grouping: str) -> pd.DataFrame:
         return errors.accuracy_by(grouping).rename(columns={grouping: "group", "accuracy": "score"})
 
@@ -93,9 +132,7 @@ def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
         if len(sizes) > _MOST_TAGS:
             caption += f" The {_MOST_TAGS} most frequent of {len(sizes)} parts of speech are drawn."
     figure, axes_list = panels(len(models) * len(tables), columns=2, width=5.0, height=2.4)
-    for axes, (model, heading) in zip(
-        axes_list, ((model, heading) for model in models for heading in tables), strict=True
-    ):
+    for axes, (model, heading) in zip(axes_list, product(models, tables), strict=True):
         label_layer_axes(axes, f"{model}: {heading}", "F1" if "F1" in heading else "accuracy")
         curves = tables[heading][tables[heading]["model"] == model].groupby("group", observed=True)
         for index, (colour, (group, curve)) in enumerate(zip(colours(len(curves)), curves, strict=True)):
@@ -113,38 +150,14 @@ def _by_group(errors: Errors, models: list[str], name: str, title: str) -> Plot:
 
 
 def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str, title: str) -> Plot:
+    """Draw two bar charts for each model: its commonest confusions, and how many examples have each fate."""
     confusions = errors.confusions()
     figure, axes_list = panels(2 * len(models), columns=2, width=5.0, height=2.5)
     for left, right, model in zip(axes_list[::2], axes_list[1::2], models, strict=True):
-        frequent = confusions[confusions["model"] == model].head(_MOST_CONFUSIONS)
-        for shift, side, colour in zip((-0.2, 0.2), ("before", "after"), colours(2), strict=True):
-            left.barh(
-                np.arange(len(frequent)) + shift,
-                frequent[side],
-                0.4,
-                color=colour,
-                hatch="///" * (side == "after"),
-                label="earlier layers" if side == "before" else "later layers",
-            )
-        left.set_yticks(
-            range(len(frequent)),
-            tick_labels(
-                (
-                    f"{shortened(a, 36)} as {shortened(b, 36)}"
-                    for a, b in zip(frequent["label"], frequent["predicted"], strict=True)
-                ),
-                80,
-            ),
-        )
-        left.set(
-            title=f"{model}: confusions"
-            + (f" before and after layer {frequent['layer'].iloc[0]:g}" if len(frequent) else ""),
-            xlabel="mistakes, summed over layers",
-        )
+        _draw_confusions(left, confusions[confusions["model"] == model].head(_MOST_CONFUSIONS), model)
         counts = fates.loc[fates["model"] == model, "fate"].value_counts().reindex(FATES, fill_value=0)
         right.bar_label(right.barh(FATES, counts, color="#98a2ad"), padding=2, size=8)
         right.set(title=f"{model}: from first to last layer", xlabel="examples", xlim=(0, counts.max() * 1.15))
-        left.invert_yaxis()
         right.invert_yaxis()
     legend_below(figure)
     return Plot(
@@ -155,3 +168,19 @@ def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str,
         figure,
         confusions,
     )
+
+
+def _draw_confusions(axes: Axes, confusions: pd.DataFrame, model: str) -> None:
+    """Draw two bars for each pair of true and predicted labels: its mistakes in the earlier and in the later layers."""
+    places = np.arange(len(confusions))
+    earlier_colour, later_colour = colours(2)
+    axes.barh(places - 0.2, confusions["before"], 0.4, color=earlier_colour, hatch="", label="earlier layers")
+    axes.barh(places + 0.2, confusions["after"], 0.4, color=later_colour, hatch="///", label="later layers")
+    pairs = zip(confusions["label"], confusions["predicted"], strict=True)
+    labels = [f"{shortened(label, 36)} as {shortened(predicted, 36)}" for label, predicted in pairs]
+    axes.set_yticks(range(len(confusions)), tick_labels(labels, 80))
+    title = f"{model}: confusions"
+    if len(confusions):
+        title += f" before and after layer {confusions['layer'].iloc[0]:g}"
+    axes.set(title=title, xlabel="mistakes, summed over layers")
+    axes.invert_yaxis()

@@ -11,39 +11,56 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
-_LETTER, _LINE = 0.075, 0.17  # in inches
-_LONGEST_LABEL, _LONGEST_TITLE = 48, 200
+_LETTER_INCHES = 0.075  # the width of a lower-case letter
+_LINE_INCHES = 0.17  # the height of a line
+_LONGEST_LABEL = 48  # in characters
+_LONGEST_TITLE = 200
+_LAST_LATIN = 0x17F  # the default font has every character up to here
 
 
 def inches(text: str) -> float:
-    """About its width."""
-    widths = (1.7 if unicodedata.east_asian_width(c) in "WF" else 1.25 if c.isupper() else 1 for c in text)
-    return _LETTER * sum(widths)
+    """Estimate the printed width of a text, in inches."""
+    return _LETTER_INCHES * sum(map(_relative_width, text))
+
+
+def _relative_width(character: str) -> float:
+    """Estimate a character's width, as a multiple of a lower-case letter's."""
+    if unicodedata.east_asian_width(character) in "WF":
+        return 1.7
+    return 1.25 if character.isupper() else 1
 
 
 def wrapped(text: str, width: float) -> str:
+    """Break a text into lines of about `width` inches, after shortening it if it is very long."""
     text = shortened(text, _LONGEST_TITLE)
-    return textwrap.fill(text, max(8, int(len(text) * width / inches(text)))) if inches(text) > width else text
+    if inches(text) <= width:
+        return text
+    characters_per_line = max(8, int(len(text) * width / inches(text)))
+    return textwrap.fill(text, characters_per_line)
 
 
 def shortened(text: str, most: int = _LONGEST_LABEL) -> str:
-    """In its middle, since names tend to differ at either end."""
+    """Cut a text to `most` characters by removing its middle, since names tend to differ at either end."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def tick_labels(labels: Iterable[Any], most: int = _LONGEST_LABEL) -> list[str]:
-    """Shortened, and numbered where that makes two alike."""
-    spelt, seen = [shortened(" ".join(str(label).split()), most) for label in labels], Counter[str]()
-    for index, label in enumerate(spelt):
-        seen[label] += 1
-        spelt[index] = label if seen[label] == 1 else f"{label} ({seen[label]})"
-    return spelt
+    """Shorten labels to one line of `most` characters, and number any that then repeat an earlier one."""
+    seen = Counter[str]()
+    texts = []
+    for label in labels:
+        text = shortened(" ".join(str(label).split()), most)
+        seen[text] += 1
+        texts.append(text if seen[text] == 1 else f"{text} ({seen[text]})")
+    return texts
 
 
 def fix_layout(figure: Figure) -> set[str]:
-    """Lay a finished figure out once, since each save would do it again. Gives the characters that no font has."""
-    if not (engine := figure.get_layout_engine()):
+    """Lay a finished figure out once, since each save would do it again. Return the characters that no font has."""
+    engine = figure.get_layout_engine()
+    if not engine:
         return set()
     _make_room(figure)
     missing = _use_fallback_fonts(figure)
@@ -53,49 +70,68 @@ def fix_layout(figure: Figure) -> set[str]:
 
 
 def _make_room(figure: Figure) -> None:
-    """Long titles are wrapped, and the figure grows by what they and long tick labels take from its panels."""
-    panels = [(axes, spec) for axes in figure.axes if (spec := axes.get_subplotspec())]
-    rows, columns, *_ = panels[0][1].get_geometry()
+    """Wrap long titles, and enlarge the figure by the room that they and long tick labels take from its panels."""
+    panels = [axes for axes in figure.axes if axes.get_subplotspec()]  # which leaves out colour bars
+    grid: Any = panels[0].get_subplotspec()
+    rows, columns, *_ = grid.get_geometry()
     width, height = figure.get_size_inches()
-    wider = taller = 0.0
-    for axes, _ in panels:
-        room = width / columns - (1.4 if axes.images else 0.9)
-        across, down = max(room, 1.5), max((height - 0.3) / rows - 0.9, 1.2)
-        texts = wrapped(axes.get_title(), across), wrapped(axes.get_xlabel(), across), wrapped(axes.get_ylabel(), down)
-        axes.set(title=texts[0], xlabel=texts[1], ylabel=texts[2])
-        upright = [label for label in axes.get_xticklabels() if label.get_rotation()] if axes.images else []
-        below, beside = (
-            max((inches(line) for label in labels for line in label.get_text().splitlines()), default=0)
-            for labels in (upright, axes.get_yticklabels())
-        )
-        wider = max(wider, max(beside - 0.7, 0) + _LINE * texts[2].count("\n"))
-        taller = max(taller, max(below - 0.5, 0) + _LINE * (texts[0] + texts[1]).count("\n"))
-    figure.set_size_inches(width + columns * wider, height + rows * taller)
+    extra_width = 0.0  # for each panel, in inches
+    extra_height = 0.0
+    for axes in panels:
+        margin = 1.4 if axes.images else 0.9
+        room_across = max(width / columns - margin, 1.5)
+        room_down = max((height - 0.3) / rows - 0.9, 1.2)
+        title = wrapped(axes.get_title(), room_across)
+        xlabel = wrapped(axes.get_xlabel(), room_across)
+        ylabel = wrapped(axes.get_ylabel(), room_down)
+        axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
+        rotated = [label for label in axes.get_xticklabels() if label.get_rotation()] if axes.images else []
+        below = _longest_line(rotated)
+        beside = _longest_line(axes.get_yticklabels())
+        extra_width = max(extra_width, max(beside - 0.7, 0) + _LINE_INCHES * ylabel.count("\n"))
+        extra_height = max(extra_height, max(below - 0.5, 0) + _LINE_INCHES * (title + xlabel).count("\n"))
+    figure.set_size_inches(width + columns * extra_width, height + rows * extra_height)
+
+
+def _longest_line(labels: Iterable[Text]) -> float:
+    """Estimate the length of the longest line in these labels, in inches."""
+    return max((inches(line) for label in labels for line in label.get_text().splitlines()), default=0)
 
 
 def _use_fallback_fonts(figure: Figure) -> set[str]:
+    """Give each of a figure's texts the fonts that its characters need, and return the characters that no font has."""
     from matplotlib.text import Text
 
+    if not _has_other_scripts(figure):
+        return set()
     missing = set()
-    for text in figure.findobj(Text) if _has_other_scripts(figure) else ():
-        fonts = {character: _font_with(character) for character in text.get_text() if ord(character) > 0x17F}
+    for text in figure.findobj(Text):
+        fonts = {character: _font_with(character) for character in text.get_text() if ord(character) > _LAST_LATIN}
         missing |= {character for character, font in fonts.items() if font is None}
         text.set_fontfamily(list(dict.fromkeys(["DejaVu Sans", *filter(None, fonts.values()), "sans-serif"])))
     return missing
 
 
 def _has_other_scripts(figure: Figure) -> bool:
-    """Quickly: finding every text of a figure makes all its ticks."""
+    """Tell whether a figure has a character that the default font lacks.
+
+    It looks only where users' names can be, since finding every text of a figure makes all its ticks, which is slow.
+    """
     texts = [text for legend in figure.legends for text in legend.get_texts()]
     for axes in figure.axes:
         texts += [axes.title, axes.xaxis.label, axes.yaxis.label, *axes.get_yticklabels()]
-        texts += axes.get_xticklabels() if axes.images else []
-        texts += legend.get_texts() if (legend := axes.get_legend()) else []
-    return any(ord(c) > 0x17F and _font_with(c) != "DejaVu Sans" for text in texts for c in text.get_text())
+        if axes.images:
+            texts += axes.get_xticklabels()
+        legend = axes.get_legend()
+        if legend:
+            texts += legend.get_texts()
+    characters = "".join(text.get_text() for text in texts)
+    return any(ord(character) > _LAST_LATIN and _font_with(character) != "DejaVu Sans" for character in characters)
 
 
 @cache
 def _font_with(character: str) -> str | None:
+    """Return the name of an installed font that has a character, preferring sans-serif ones, or else None."""
     from matplotlib.font_manager import fontManager, get_font
 
     upright = [font for font in fontManager.ttflist if font.style == "normal" and font.weight in (400, "normal")]

@@ -1,5 +1,10 @@
-"""How series are told apart: a model by its colour throughout a report, and every series also without colour."""
+"""Chooses the colours, markers and dashes of lines.
 
+A series is one line of a figure. A model keeps its colour throughout a report, and series can also be told apart
+without colour.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-_SAFE = [
+_COLOUR_BLIND_SAFE = [
     "#0072b2",
     "#d55e00",
     "#009e73",
@@ -16,20 +21,20 @@ _SAFE = [
     "#56b4e9",
     "#555555",
     "#8c6d31",
-]  # for colour-blind eyes
-_FURTHER = [
+]
+_FURTHER_COLOURS = [
     *("#332288", "#88ccaa", "#aa3377", "#999933", "#ee6677", "#117733", "#b39ddb", "#661100", "#00a5b5", "#f4a582"),
     *("#7b3294", "#a6c63c", "#000000", "#c51b7d", "#6699cc", "#b2182b", "#9e9e9e"),
 ]
 _MARKERS = "os^DvP*X<>h"
 _DASHES: list[Any] = ["-", "-.", (0, (1, 1)), (0, (6, 1, 1, 1, 1, 1)), (0, (9, 2))]
-_MOST_MARKS = 16
+_MOST_MARKERS_PER_LINE = 16
 _models: ContextVar[tuple[str, ...]] = ContextVar("the models of a report, in order", default=())
 
 
 @contextmanager
 def with_models(labels: Iterable[str]) -> Iterator[None]:
-    """Figures that are made meanwhile colour these models by their place."""
+    """Make the figures that are drawn in this context colour these models by their order in `labels`."""
     token = _models.set(tuple(labels))
     try:
         yield
@@ -38,7 +43,8 @@ def with_models(labels: Iterable[str]) -> Iterator[None]:
 
 
 def colours(count: int) -> list[str]:
-    palette = _SAFE + _FURTHER
+    """Return this many colours from the palette, which repeats once it runs out."""
+    palette = _COLOUR_BLIND_SAFE + _FURTHER_COLOURS
     return [palette[index % len(palette)] for index in range(count)]
 
 
@@ -47,20 +53,30 @@ def marker(index: int) -> str:
 
 
 def line_styles(table: pd.DataFrame) -> dict[Any, dict[str, Any]]:
-    """By `series`. Those of one `model` share its colour, and differ in their dashes and markers."""
+    """Return Matplotlib's line options for each value of the table's `series` column.
+
+    The series of one `model` share its colour, and differ in their dashes and markers.
+    """
     series = table.drop_duplicates("series")
-    order = list(dict.fromkeys([*_models.get(), *series["model"]]))
-    variants, palette = series.groupby("model").cumcount(), colours(len(order))
-    spacing = -(-table["layer"].nunique() // _MOST_MARKS) if "layer" in table else 1
+    models = list(dict.fromkeys([*_models.get(), *series["model"]]))
+    palette = colours(len(models))
+    variants = series.groupby("model").cumcount()  # each series' index among those of its model
+    marker_spacing = math.ceil(table["layer"].nunique() / _MOST_MARKERS_PER_LINE) if "layer" in table else 1
     styles = {}
     for index, (name, model, variant) in enumerate(zip(series["series"], series["model"], variants, strict=True)):
-        place = order.index(model)
-        shape = index if variants.any() else place
-        dashes = _DASHES[(variant + shape // len(_MARKERS)) % len(_DASHES)]
-        styles[name] = {"color": palette[place], "marker": marker(shape), "linestyle": dashes, "markevery": spacing}
+        model_index = models.index(model)
+        marker_index = index if variants.any() else model_index
+        # Once the markers repeat, the dashes change.
+        dashes = _DASHES[(variant + marker_index // len(_MARKERS)) % len(_DASHES)]
+        styles[name] = {
+            "color": palette[model_index],
+            "marker": marker(marker_index),
+            "linestyle": dashes,
+            "markevery": marker_spacing,
+        }
     return styles
 
 
 def faint(style: dict[str, Any]) -> dict[str, Any]:
-    """For the line that goes with a series, such as its control."""
+    """Return a thin, dashed form of a line's style, for a line that goes with it, such as its control."""
     return style | {"linestyle": "--", "linewidth": 0.9, "markerfacecolor": "white", "markeredgewidth": 0.7}

@@ -1,4 +1,4 @@
-"""Results as figures, terminal tables and one HTML page."""
+"""Shows results to the user: as one HTML report, as figures in a notebook, and as tables in the terminal."""
 
 from typing import TYPE_CHECKING
 

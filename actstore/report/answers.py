@@ -1,4 +1,4 @@
-"""The first screen of the report: for each task, the best layer and what stands against it."""
+"""Prepares the table that opens the report: for each task, the best layer, its score and its baselines."""
 
 from typing import Any
 
@@ -14,40 +14,50 @@ _MOST_ROWS_OF_A_TASK = 8
 
 
 def answers_of(results: Results, run: str) -> list[dict[str, Any]]:
-    """By task, as plain data. Each curve is given for its first seed."""
-    summary, baselines = results.table("summary", run=run), results.table("baselines", run=run)
-    lines = list(audit_lines(results.audit))
-    shown = with_best_heads(summary[~is_earlier_checkpoint(summary)])
-    shown = shown.assign(series=series_names(shown, ("probe", "model", "component", "head", "test")))
+    """Return an entry of the opening table for each of a run's tasks, as data that can be saved in JSON.
+
+    An entry has a row for each of the first few curves, at its first seed, the number of curves that are left out, and
+    the task's lines of the audit.
+    """
+    summary = results.table("summary", run=run)
+    baselines = results.table("baselines", run=run)
+    audit = list(audit_lines(results.audit))
+    curves = with_best_heads(summary[~is_earlier_checkpoint(summary)])
+    curves = curves.assign(series=series_names(curves, ("probe", "model", "component", "head", "test")))
     answers = []
-    for task, rows in shown.groupby("task", sort=False):
+    for task, rows in curves.groupby("task", sort=False):
         rows = rows[rows["seed"] == rows.groupby("series")["seed"].transform("min")]
-        some = rows.assign(**chosen_cells(rows)).head(_MOST_ROWS_OF_A_TASK)
+        shown = rows.assign(**chosen_cells(rows)).head(_MOST_ROWS_OF_A_TASK)
         answers.append(
             {
                 "task": task,
-                "rows": [_row(row, baselines) for _, row in some.iterrows()],
-                "left_out": int((summary["task"] == task).sum() - len(some)),
-                "audit": [(line, is_finding) for of_task, line, is_finding in lines if of_task == task],
+                "rows": [_format_row(row, baselines) for _, row in shown.iterrows()],
+                "left_out": int((summary["task"] == task).sum() - len(shown)),
+                "audit": [(line, is_finding) for line_task, line, is_finding in audit if line_task == task],
             }
         )
     return answers
 
 
-def _row(row: pd.Series, baselines: pd.DataFrame) -> dict[str, str]:
-    name = row["chosen_by"]
-    own = baselines[(baselines[["task", "seed", "test"]] == row[["task", "seed", "test"]]).all(axis=1)]
-    against = (
-        {"majority": row["majority_accuracy"]} if name == "accuracy" else {"chance": 0.5} if name == "auroc" else {}
-    )
-    against |= dict(zip(own["baseline"], own.get(name, ()), strict=True))
+def _format_row(row: pd.Series, baselines: pd.DataFrame) -> dict[str, str]:
+    """Return the cells for one curve of the summary, with the baselines of its task, seed and test set."""
+    measure = row["chosen_by"]
+    key = ["task", "seed", "test"]
+    matching = baselines[(baselines[key] == row[key]).all(axis=1)]
+    baseline_scores = {}
+    if measure == "accuracy":
+        baseline_scores["majority"] = row["majority_accuracy"]
+    elif measure == "auroc":
+        baseline_scores["chance"] = 0.5
+    baseline_scores |= dict(zip(matching["baseline"], matching.get(measure, ()), strict=True))
+    chosen_on_test_mark = "*" if row["best_by"] == "test" else ""
     return {
         "probe": row["series"],
-        "layer": f"{row['best_layer']}{'*' * (row['best_by'] == 'test')}",
+        "layer": f"{row['best_layer']}{chosen_on_test_mark}",
         "tied": row["tied_layers"],
         "score": f"{row['measure']} {row['score']}",
         "interval": row["95% interval"],
         "selectivity": number(row["selectivity"]),
-        "against": ", ".join(f"{rival} {number(score)}" for rival, score in against.items()),
+        "against": ", ".join(f"{baseline} {number(score)}" for baseline, score in baseline_scores.items()),
         "examples": f"{row['n_test']:,}",
     }

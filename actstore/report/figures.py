@@ -1,4 +1,4 @@
-"""The report's figures, for a notebook."""
+"""Draws the report's figures for a notebook, which is what `Results.plot` returns."""
 
 import base64
 import io
@@ -16,27 +16,33 @@ from actstore.results import Results
 
 
 class _Figures(list[Figure]):
-    """A list that a notebook draws."""
+    """A list of figures that a notebook shows as images."""
 
     def _repr_html_(self) -> str:
         images = []
         for figure in self:
-            figure.savefig(stream := io.BytesIO(), format="png", dpi=100)
+            stream = io.BytesIO()
+            figure.savefig(stream, format="png", dpi=100)
             source = base64.b64encode(stream.getvalue()).decode()
             images.append(f'<p><img alt="{escape(str(figure.get_label()))}" src="data:image/png;base64,{source}"></p>')
         return "".join(images)
 
 
 def models_in_order(results: Results) -> list[str]:
-    """As the whole folder first saw them, so that each keeps its colour. Earlier checkpoints come last."""
-    labels = list(
-        dict.fromkeys(label for entry in Results(results._folder).runs.values() for label in entry.get("models", ()))
-    )
-    last = {label.partition("@")[0]: label for label in labels if "@" in label and not is_untrained(label)}
-    return sorted(labels, key=lambda label: "@" in label and not is_untrained(label) and label not in last.values())
+    """Return the labels of all models in the results' folder, in the order that gives each its colour.
+
+    That is the order in which the folder first saw them, so that each keeps its colour, with earlier checkpoints last.
+    """
+    every_run = Results(results._folder).runs.values()
+    labels = list(dict.fromkeys(label for entry in every_run for label in entry.get("models", ())))
+    checkpoints = [label for label in labels if "@" in label and not is_untrained(label)]
+    last_of_each_model = {label.partition("@")[0]: label for label in checkpoints}
+    earlier = set(checkpoints) - set(last_of_each_model.values())
+    return sorted(labels, key=lambda label: label in earlier)
 
 
 def figures_of(results: Results) -> list[Figure]:
+    """Draw the figures of every run in the results, except those that only a full report has."""
     figures = _Figures()
     with matplotlib.rc_context(STYLE), with_models(models_in_order(results)):
         for run, entry in results.runs.items():

@@ -1,4 +1,4 @@
-"""The templates of pages. Whatever is put into one is escaped."""
+"""Loads the Jinja templates of the HTML pages, from `templates/`. Whatever is put into one is escaped."""
 
 from functools import cache
 

@@ -1,5 +1,6 @@
-"""The report: one self-contained HTML page for a results folder."""
+"""Writes the report: one self-contained HTML page for a results folder, with a section for each run."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -20,7 +21,7 @@ from actstore.report.answers import answers_of
 from actstore.report.figures import models_in_order
 from actstore.report.html import template
 from actstore.report.naming import distinct_titles, run_subject, run_title, unusual_settings
-from actstore.report.sections import FIGURES, Content, Section, Sections
+from actstore.report.sections import FIGURES, Content, Section, SectionCache
 from actstore.results import Results, open_results
 from actstore.results.folder import REPORT
 from actstore.results.ledger import digest
@@ -48,61 +49,73 @@ def write_report(results: Results | Location, *, full: bool | None = None) -> Pa
         return _write(open_results(path), full)
 
 
-def _write(everything: Results, full: bool | None) -> Path:
-    in_full = (everything.path / FIGURES).is_dir() if full is None else full
-    runs = {run: entry for run, entry in everything.runs.items() if entry["analysis"] in ANALYSES}
+def _write(results: Results, full: bool | None) -> Path:
+    """Write the report of a whole folder's results, drawing only the sections that changed, and return its path."""
+    in_full = (results.path / FIGURES).is_dir() if full is None else full
+    runs = {run: entry for run, entry in results.runs.items() if entry["analysis"] in ANALYSES}
     names = {analysis_named(entry["analysis"]).table for entry in runs.values()}
-    tables = {name: everything.table(name) for name in sorted({*names, "scores", "baselines"})}
-    drawn, models = Sections(everything.path, in_full), models_in_order(everything)
+    tables = {name: results.table(name) for name in sorted({*names, "scores", "baselines"})}
+    cache = SectionCache(results.path, in_full)
+    models = models_in_order(results)
     with matplotlib.rc_context(STYLE), with_models(models):
-        sections = list(_sections(current_results(everything), runs, tables, drawn, models, in_full))
-    superseded = {file_of(name): count for name, table in tables.items() if (count := int(table[SUPERSEDED].sum()))}
+        sections = list(_sections(current_results(results), runs, tables, cache, models, in_full))
+    counts = {file_of(name): int(table[SUPERSEDED].sum()) for name, table in tables.items()}
+    superseded = {file: count for file, count in counts.items() if count}
     page = template("report.html").render(sections=sections, superseded=superseded, in_full=in_full)
-    write_durably(everything.path / REPORT, [page.encode()])
-    drawn.remove_outdated(sections)
-    return everything.path / REPORT
+    write_durably(results.path / REPORT, [page.encode()])
+    cache.remove_outdated(sections)
+    return results.path / REPORT
 
 
 def _sections(
     results: Results,
     runs: dict[str, Any],
     tables: dict[str, pd.DataFrame],
-    drawn: Sections,
+    cache: SectionCache,
     models: list[str],
     in_full: bool,
 ) -> Iterator[Section]:
+    """Yield a section for each run that has current rows, and then one on transfer if any has several test sets.
+
+    `tables` still have their superseded rows. `models` are all the folder's, in the order of their colours.
+    """
     current = {name: without_superseded(table) for name, table in tables.items()}
-    rows_of = {}
+    rows_by_run = {}
     for run, entry in runs.items():
         table = current[analysis_named(entry["analysis"]).table]
         if (table["run"] == run).any():
-            rows_of[run] = table[table["run"] == run]
-    titles = distinct_titles({run: run_title(runs[run], rows) for run, rows in rows_of.items()}, runs)
-    for run, rows in rows_of.items():
+            rows_by_run[run] = table[table["run"] == run]
+    titles = distinct_titles({run: run_title(runs[run], rows) for run, rows in rows_by_run.items()}, runs)
+    for run, rows in rows_by_run.items():
         entry = runs[run]
         baselines = tables["baselines"][tables["baselines"]["run"] == run]
-        beside = current["scores"] if entry["analysis"] == "intervene" else baselines
+        other_rows_shown = current["scores"] if entry["analysis"] == "intervene" else baselines
         colours = [models.index(model) for model in entry["models"]]
-        key = digest([VERSION, in_full, titles[run], entry, colours, _digest_of(rows), _digest_of(beside)])
-        content = partial(_content, results_of_run(results, run), run, entry, rows, in_full)
-        yield drawn.get(run, titles[run], run_subject(entry, rows), key, content)
+        key = digest([VERSION, in_full, titles[run], entry, colours, _digest_of(rows), _digest_of(other_rows_shown)])
+        make_content = partial(_content, results_of_run(results, run), run, entry, rows, in_full)
+        yield cache.get(run, titles[run], run_subject(entry, rows), key, make_content)
+
     scores = current["scores"]
-    if len(tested := scores[scores.groupby("run")["test"].transform("nunique") > 1]):
-        settings = {run: f"({unusual_settings(runs[run])})" for run in tested["run"].unique()}
-        settings = {
-            run: f"{words} {run}" if [*settings.values()].count(words) > 1 else words for run, words in settings.items()
-        }
-        key = digest([VERSION, in_full, _digest_of(tested)])
-        yield drawn.get(
-            "all",
-            "Transfer between corpora",
-            "",
-            key,
-            lambda: Content({}, transfer_figures(results.summary, settings), tested),
-        )
+    transfer_scores = scores[scores.groupby("run")["test"].transform("nunique") > 1]
+    if len(transfer_scores):
+        settings = _distinct_settings({run: runs[run] for run in transfer_scores["run"].unique()})
+        key = digest([VERSION, in_full, _digest_of(transfer_scores)])
+
+        def make_transfer_content() -> Content:
+            return Content({}, transfer_figures(results.summary, settings), transfer_scores)
+
+        yield cache.get("all", "Transfer between corpora", "", key, make_transfer_content)
+
+
+def _distinct_settings(runs: dict[str, Any]) -> dict[str, str]:
+    """Describe each run's unusual settings in brackets, followed by its name if another run has the same."""
+    settings = {run: f"({unusual_settings(entry)})" for run, entry in runs.items()}
+    counts = Counter(settings.values())
+    return {run: f"{words} {run}" if counts[words] > 1 else words for run, words in settings.items()}
 
 
 def _content(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFrame, in_full: bool) -> Content:
+    """Gather what a run's section shows. `entry` is the run's record, and `rows` its part of its main table."""
     analysis = analysis_named(entry["analysis"])
     details = list(islice(analysis.listings(rows), _MOST_LISTINGS + 1))
     if len(details) > _MOST_LISTINGS:
@@ -123,6 +136,6 @@ def _content(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFra
 
 
 def _digest_of(rows: pd.DataFrame) -> str:
-    """The same whatever columns other runs have added."""
+    """Hash a table's values. Empty columns are left out, so that those which other runs add change nothing."""
     filled = rows.dropna(axis=1, how="all")
     return digest_of(pd.util.hash_pandas_object(filled, index=False).to_numpy().view("i8")) if len(rows) else ""

@@ -1,4 +1,4 @@
-"""A section of the report, drawn once and kept until what it shows has changed."""
+"""Draws the sections of the report, and caches each in the results folder until what it shows has changed."""
 
 import io
 import json
@@ -21,20 +21,24 @@ from actstore.results.tables import write_csv
 from actstore.store.io.durable import write_durably
 
 FIGURES = "figures"
-_KEPT = ".report"
+_CACHE_FOLDER = ".report"
 
 
 @dataclass(frozen=True)
 class Content:
-    facts: dict[str, str]
+    """What a section shows, before it is drawn."""
+
+    facts: dict[str, str]  # listed under its title
     items: Iterable[Plot | Listing]
     rows: pd.DataFrame  # the numbers of any figure that has none of its own
-    details: Sequence[Listing] = ()
-    answers: list[dict[str, Any]] = field(default_factory=list)
+    details: Sequence[Listing] = ()  # folded away at its end
+    answers: list[dict[str, Any]] = field(default_factory=list)  # its entries in the table that opens the report
 
 
 @dataclass(frozen=True)
 class Section:
+    """A section that has been drawn, as it is cached in JSON."""
+
     key: str  # a digest of all that it was drawn from
     run: str
     title: str
@@ -43,52 +47,65 @@ class Section:
     files: list[str]  # in `figures/`
 
 
-class Sections:
-    def __init__(self, folder: Path, in_full: bool) -> None:
-        self._folder, self._in_full = folder, in_full
-        self._kept = {path.stem: section for path in (folder / _KEPT).glob("*.json") if (section := _read(path))}
+class SectionCache:
+    """The drawn sections of a results folder's report. With `in_full`, figures are also saved as files."""
 
-    def get(self, run: str, title: str, subject: str, key: str, content: Callable[[], Content]) -> Section:
-        kept = self._kept.get(run)
-        if kept and kept.key == key and all((self._folder / FIGURES / name).exists() for name in kept.files):
-            return kept
-        section = self._draw(run, title, subject, key, content())
-        if kept and not self._in_full:
-            section.files.extend(kept.files)  # which stay until they are drawn again
-        write_durably(self._folder / _KEPT / f"{run}.json", [json.dumps(asdict(section)).encode()])
+    def __init__(self, folder: Path, in_full: bool) -> None:
+        self._folder = folder
+        self._in_full = in_full
+        self._cached: dict[str, Section] = {}  # by run, as they were before this report
+        for path in (folder / _CACHE_FOLDER).glob("*.json"):
+            section = _read(path)
+            if section:
+                self._cached[path.stem] = section
+
+    def get(self, run: str, title: str, subject: str, key: str, make_content: Callable[[], Content]) -> Section:
+        """Return a run's cached section if it has this key and all its files. Otherwise draw it and cache it.
+
+        `subject` goes into the names of its figures' files.
+        """
+        cached = self._cached.get(run)
+        if cached and cached.key == key and all((self._folder / FIGURES / name).exists() for name in cached.files):
+            return cached
+        section = self._draw(run, title, subject, key, make_content())
+        if cached and not self._in_full:
+            section.files.extend(cached.files)  # which stay until they are drawn again
+        write_durably(self._folder / _CACHE_FOLDER / f"{run}.json", [json.dumps(asdict(section)).encode()])
         return section
 
     def remove_outdated(self, current: Sequence[Section]) -> None:
-        """The figures of superseded results, and those whose names have changed with what they show."""
-        names, runs = {name for section in current for name in section.files}, {section.run for section in current}
-        for run, section in self._kept.items():
+        """Delete the files of earlier figures that no current section has, and the cache of runs that are gone."""
+        names = {name for section in current for name in section.files}
+        runs = {section.run for section in current}
+        for run, section in self._cached.items():
             for name in set(section.files) - names:
                 (self._folder / FIGURES / Path(name).name).unlink(missing_ok=True)
             if run not in runs:
-                (self._folder / _KEPT / f"{run}.json").unlink()
+                (self._folder / _CACHE_FOLDER / f"{run}.json").unlink()
 
     def _draw(self, run: str, title: str, subject: str, key: str, content: Content) -> Section:
+        """Render a section as HTML with its figures inline. In a full report, also save each figure's files."""
         items: list[Any] = []
-        files, missing = list[str](), set[str]()
+        files: list[str] = []
+        without_font: set[str] = set()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # said below
             for item in content.items:
-                if isinstance(item, Plot):
-                    missing |= fix_layout(item.figure)
-                    stem = "-".join(filter(None, [slug(f"{item.name} {subject}"), run]))
-                    stem += f"-{len(items)}" if f"{stem}.pdf".lower() in map(str.lower, files) else ""
-                    files += self._save(item, stem, content.rows) if self._in_full else []
-                    drawing = _rendered(item, "svg").decode()
-                    svg = Markup(drawing[drawing.index("<svg") :])  # Matplotlib has escaped the text in it
-                    items.append(
-                        {"title": item.title, "caption": item.caption, "svg": svg, "stem": self._in_full and stem}
-                    )
-                else:
+                if not isinstance(item, Plot):
                     items.append(item)
+                    continue
+                without_font |= fix_layout(item.figure)
+                stem = None
+                if self._in_full:
+                    stem = "-".join(filter(None, [slug(f"{item.name} {subject}"), run]))
+                    if f"{stem}.pdf".lower() in map(str.lower, files):  # some file systems ignore case
+                        stem += f"-{len(items)}"
+                    files += self._save(item, stem, content.rows)
+                items.append({"title": item.title, "caption": item.caption, "svg": _inline_svg(item), "stem": stem})
         facts = dict(content.facts)
-        if missing and self._in_full:
+        if without_font and self._in_full:
             facts["Fonts"] = (
-                f"No installed font has {' '.join(sorted(missing)[:5])}, so the PDF and PNG files show boxes. "
+                f"No installed font has {' '.join(sorted(without_font)[:5])}, so the PDF and PNG files show boxes. "
                 "Install the Noto font of that script (on Debian, fonts-noto-core or fonts-noto-cjk), delete "
                 f"Matplotlib's fontlist cache and {FIGURES}/, and run `actstore report`."
             )
@@ -97,20 +114,31 @@ class Sections:
         return Section(key, run, title, html, content.answers, files)
 
     def _save(self, plot: Plot, stem: str, rows: pd.DataFrame) -> list[str]:
+        """Save a figure as PDF and PNG, and its numbers or else `rows` as CSV. Return the files' names."""
         for suffix in ("pdf", "png"):
             write_durably(self._folder / FIGURES / f"{stem}.{suffix}", [_rendered(plot, suffix)])
         write_csv(self._folder / FIGURES / f"{stem}.csv", rows if plot.numbers is None else _as_table(plot.numbers))
         return [f"{stem}.{suffix}" for suffix in ("pdf", "png", "csv")]
 
 
+def _inline_svg(plot: Plot) -> Markup:
+    """Return a figure as an `<svg>` element for the page, without the XML header."""
+    document = _rendered(plot, "svg").decode()
+    return Markup(document[document.index("<svg") :])  # Matplotlib has escaped the text in it
+
+
 def _as_table(numbers: pd.DataFrame) -> pd.DataFrame:
-    """The layer that confusions are parted at may lie between two."""
+    """Prepare a figure's numbers for `write_csv`: categories become text, and a fractional `layer` is renamed.
+
+    The table of confusions has such a layer, since it is split at a depth that may lie between two.
+    """
     numbers = numbers.astype(dict.fromkeys(numbers.select_dtypes("category"), str))
     is_between = "layer" in numbers and (numbers["layer"].astype(float) % 1).any()
     return numbers.rename(columns={"layer": "parted_at"}) if is_between else numbers
 
 
 def _read(path: Path) -> Section | None:
+    """Read a cached section, or return None if its file is damaged or has other fields."""
     try:
         return Section(**json.loads(path.read_bytes()))
     except (ValueError, TypeError):
@@ -118,6 +146,7 @@ def _read(path: Path) -> Section | None:
 
 
 def _rendered(plot: Plot, kind: str) -> bytes:
+    """Return a figure's bytes as `svg`, `pdf` or `png`, without a date, so that equal figures give equal files."""
     stream = io.BytesIO()
     undated = {"svg": dict.fromkeys(("Date", "Creator", "Format", "Type")), "pdf": {"CreationDate": None}, "png": {}}
     plot.figure.savefig(stream, format=kind, dpi=200, metadata=undated[kind])
