@@ -1,4 +1,4 @@
-"""The format on disk. `docs/format.md` specifies it."""
+"""The format of a store on disk, which `docs/format.md` specifies."""
 
 from actstore.store.annotations import annotate
 from actstore.store.verify import Verification, verify_store

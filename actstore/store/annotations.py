@@ -1,4 +1,7 @@
-"""Adds annotations to a store's corpus, without running a model."""
+"""Adds annotations to a store's corpus without running a model. This is `actstore annotate`.
+
+An extraction that repeats a store's texts with further labels updates them through `with_annotations_of`.
+"""
 
 from functools import partial
 from typing import Any
@@ -12,14 +15,14 @@ from actstore.corpus.tables import MODEL_INPUT_TABLES, REPLY_ID, TOKEN_IDS, WORD
 from actstore.corpus.transfer import SentenceFinder, has_reply_id_of, transfer_by_id
 from actstore.messages import notify
 from actstore.store.corpus.manifest import SPANS, Manifest, Needed
-from actstore.store.corpus.relabelling import Concerned
+from actstore.store.corpus.relabelling import AffectedTexts
 from actstore.store.corpus.root import read_manifest, write_manifest
 from actstore.store.corpus.staging import staging_for
 from actstore.store.io.files import Files, Location
 from actstore.store.io.locks import corpus_lock
 from actstore.store.merging import merge_small_segments
 
-_OF_SENTENCES = ("split", "sent_id", "document", "sentence")  # the columns that sentences are matched by
+_MATCHING_COLUMNS = ("split", "sent_id", "document", "sentence")  # the columns that sentences are matched by
 
 
 def annotate(
@@ -45,25 +48,26 @@ def annotate(
     """
     files = Files(store)
     has_replies = SPANS + TOKEN_IDS in read_manifest(files).kinds
-    text_column = text_column or (REPLY_ID if has_replies else None)
+    if not text_column:
+        text_column = REPLY_ID if has_replies else None
     settings = FileSettings(
         format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
     )
-    reading = read_data(data, settings)
-    by_reply_id = has_replies and plain_heading(text_column) == REPLY_ID and reading.corpus is not None
+    parsed = read_data(data, settings)
+    by_reply_id = has_replies and plain_heading(text_column) == REPLY_ID and parsed.corpus is not None
     with corpus_lock(files) as locked, staging_for(locked) as staging:
         manifest = read_manifest(locked).described(locked.read_table)
-        concerned = _concerned(locked, manifest, reading, by_reply_id)
-        stored = concerned.corpus
-        if by_reply_id and reading.corpus is not None:
-            labelled = transfer_by_id(stored, reading.corpus, replace, with_splits=not reading.has_named_splits)
+        affected = _read_affected_texts(locked, manifest, parsed, by_reply_id)
+        stored = affected.corpus
+        if by_reply_id and parsed.corpus is not None:
+            labelled = transfer_by_id(stored, parsed.corpus, replace, with_splits=not parsed.has_named_splits)
         else:
-            labelled = reading.merge_into(stored, replace)
+            labelled = parsed.merge_into(stored, replace)
         texts, words, spans = _all_changes(stored, labelled, announce=True)
         if texts or words or spans:
             changes = Corpus(stored.name, labelled.texts[list(texts)], labelled.words[list(words)], spans)
             segments = list(manifest.segments)
-            for index, corpus in concerned.segments_with(changes):
+            for index, corpus in affected.segments_with(changes):
                 staged = staging.stage(corpus, opens_addition=segments[index].opens_addition)
                 segments[index] = staging.named_like(staged, segments[index])
             staging.publish(locked, segments)
@@ -71,27 +75,31 @@ def annotate(
     merge_small_segments(files)
 
 
-def _concerned(files: Files, manifest: Manifest, reading: ParsedData, by_reply_id: bool) -> Concerned:
-    """Read the texts that the data may be about, with the columns and spans that it may change."""
-    given = reading.corpus
-    span_names = {stand_off.task for stand_off in reading.stand_offs}
-    columns = set(_OF_SENTENCES)
+def _read_affected_texts(files: Files, manifest: Manifest, parsed: ParsedData, by_reply_id: bool) -> AffectedTexts:
+    """Read the stored texts that the data may be about, with the columns and tables of spans that it may change."""
+    given = parsed.corpus
+    span_names = {stand_off.task for stand_off in parsed.stand_offs}
+    columns = set(_MATCHING_COLUMNS)
     if given is not None:
         span_names |= set(given.spans) - set(MODEL_INPUT_TABLES)
         columns |= {*given.texts, *given.words}
     for name in span_names:
-        columns |= set(manifest.kinds.get(SPANS + name, ()))  # those of targets are copied to their words
+        columns |= set(manifest.kinds.get(SPANS + name, ()))  # a target's columns are copied to its word
     needed = Needed({"text", *columns}, {*WORD_COLUMNS, *columns}, span_names)
-    if given is None or reading.stand_offs:  # which count the sentences of the whole corpus
-        return Concerned(files, manifest, lambda corpus: np.ones(len(corpus.texts), bool), Needed(), needed)
+    if given is None or parsed.stand_offs:  # stand-off annotations count sentences through the whole corpus
+        return AffectedTexts(files, manifest, lambda corpus: np.ones(len(corpus.texts), bool), Needed(), needed)
     if by_reply_id:
-        return Concerned(files, manifest, partial(has_reply_id_of, given), Needed([REPLY_ID]), needed)
+        return AffectedTexts(files, manifest, partial(has_reply_id_of, given), Needed([REPLY_ID]), needed)
     to_find = Needed(["text"], [*WORD_COLUMNS, "sentence"])
-    return Concerned(files, manifest, SentenceFinder(given).texts_in, to_find, needed)
+    return AffectedTexts(files, manifest, SentenceFinder(given).texts_in, to_find, needed)
 
 
 def with_annotations_of(stored: Corpus, given: Corpus, *, announce: bool) -> Corpus:
-    """`stored` itself where the same texts bring no column or table of spans that is new or differs."""
+    """Return `stored` with the annotations of `given`, which has the same texts.
+
+    If no column or table of spans is new or differs, the result is `stored` itself. With `announce`, tell the user what
+    changes.
+    """
     texts, words, spans = _all_changes(stored, given, announce)
     if not (texts or words or spans):
         return stored
@@ -99,28 +107,43 @@ def with_annotations_of(stored: Corpus, given: Corpus, *, announce: bool) -> Cor
     return Corpus(stored.name, with_columns(stored.texts, texts), with_columns(stored.words, words), spans)
 
 
-def _all_changes(stored: Corpus, given: Corpus, announce: bool) -> list[dict[str, Any]]:
-    """Find the columns of texts, the columns of words, and the tables of spans that are new or differ."""
-    return [_changes(getattr(stored, part), getattr(given, part), announce) for part in ("texts", "words", "spans")]
+def _all_changes(stored: Corpus, given: Corpus, announce: bool) -> tuple[dict[str, Any], ...]:
+    """Return the columns of texts, the columns of words, and the tables of spans that are new or differ."""
+    return (
+        _changes(stored.texts, given.texts, announce),
+        _changes(stored.words, given.words, announce),
+        _changes(stored.spans, given.spans, announce),
+    )
 
 
 def _changes(stored: Any, given: Any, announce: bool) -> dict[str, Any]:
-    """One that holds no value replaces nothing."""
-    added = [name for name in given if name not in stored]
-    changed = [
-        name
-        for name in given
-        if name in stored and not _same(stored[name], given[name]) and not given[name].eq("").to_numpy().all()
-    ]
-    is_unchanged = "split" in given and "split" in stored and "split" not in changed
-    if announce and is_unchanged and not _same(stored["split"], given["split"]):
-        notify("This data gives no splits, so the store keeps those that it has. --split-by text draws new ones.")
-    if added and announce:
-        notify(f"Adding annotations to the stored corpus: {', '.join(added)}.")
-    if changed and announce:
-        notify(f"Updating stored annotations: {', '.join(changed)}.")
+    """Return the entries of `given` that are new or differ, by name. One that is blank throughout replaces nothing.
+
+    The arguments are either two tables, whose entries are columns, or two dictionaries of tables of spans.
+    """
+    added = []
+    changed = []
+    for name in given:
+        if name not in stored:
+            added.append(name)
+        elif not _same(stored[name], given[name]) and not _is_blank(given[name]):
+            changed.append(name)
+    if announce:
+        keeps_splits = "split" in given and "split" in stored and "split" not in changed
+        if keeps_splits and not _same(stored["split"], given["split"]):
+            notify("This data gives no splits, so the store keeps those that it has. --split-by text draws new ones.")
+        if added:
+            notify(f"Adding annotations to the stored corpus: {', '.join(added)}.")
+        if changed:
+            notify(f"Updating stored annotations: {', '.join(changed)}.")
     return {name: given[name] for name in added + changed}
 
 
+def _is_blank(values: Any) -> bool:
+    """Tell whether a column or table holds nothing but empty strings."""
+    return bool(values.eq("").to_numpy().all())
+
+
 def _same(stored: Any, given: Any) -> bool:
+    """Tell whether two columns or tables have the same values, whatever their dtypes."""
     return bool(stored.equals(given) or stored.astype(object).equals(given.astype(object)))

@@ -1,4 +1,7 @@
-"""Keeps merged files of a store's small segments, so that many small appends are as quick to read as one large one."""
+"""Keeps merged files of a store's small segments, so that many small appends are as quick to read as one large one.
+
+`corpus/tables.py` reads those files. This module decides which should exist, and writes and deletes them.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,14 +45,20 @@ def damaged_merged_files(files: Files) -> list[str]:
 
 
 def _present_files(files: Files) -> set[str]:
+    """Return the paths of the merged files that the store has."""
     return {f"{MERGED_FOLDER}/{name}" for name in files.names_in(MERGED_FOLDER)}
 
 
 def _wanted_files(files: Files) -> dict[str, tuple[SegmentedTable, range]]:
+    """Return the merged files that the store should have: by path, the table and the segments that each one holds."""
     return {table.merged_path(group): (table, group) for table, group in _groups_of_tables(files) if len(group) > 1}
 
 
 def _groups_of_tables(files: Files) -> Iterator[tuple[SegmentedTable, range]]:
+    """Yield each table of the corpus and of every model, with each group of segments that is read together.
+
+    Yield nothing if no group has several segments. Skip what a damaged manifest or plan describes.
+    """
     try:
         manifest = read_manifest(files)
     except (DamagedStoreError, UnfinishedStoreError):
@@ -57,11 +66,13 @@ def _groups_of_tables(files: Files) -> Iterator[tuple[SegmentedTable, range]]:
     if all(len(group) == 1 for group in manifest.groups()):
         return
     for table in manifest.tables.values():
-        yield from ((table, group) for group in manifest.groups())
+        for group in manifest.groups():
+            yield table, group
     for label in stored_labels(files):
         try:
             plan = read_plan(files, label).within(manifest)
         except DamagedStoreError:
             continue
         for name in MODEL_TABLES:
-            yield from ((plan.table(manifest, name), group) for group in manifest.groups(range(len(plan.segments))))
+            for group in manifest.groups(range(len(plan.segments))):
+                yield plan.table(manifest, name), group

@@ -1,8 +1,14 @@
-"""Where the data of a command belongs in a store: it makes it, repeats a part of it, or is appended to it."""
+"""Works out where a command's data belongs in a store, and writes it there.
 
-from collections.abc import Iterable
+The data either makes a new store, repeats texts that the store has (perhaps with other labels), or is appended.
+Extraction and copying build a `PendingCorpus`, call `merge_labels`, `save` it before they write activations, and
+`commit` it afterwards.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +19,7 @@ from actstore.corpus.transfer import with_plain_numbers
 from actstore.messages import ActstoreError, DamagedStoreError, UnfinishedStoreError, notify
 from actstore.store.activations.plan import read_plan, stored_labels
 from actstore.store.annotations import with_annotations_of
-from actstore.store.corpus.label_digests import DigestsBySource, Offers
+from actstore.store.corpus.label_digests import DigestsBySource, LabelDigests
 from actstore.store.corpus.manifest import Manifest, Needed, Segment
 from actstore.store.corpus.root import (
     create_root,
@@ -32,20 +38,29 @@ from actstore.store.zarr_tree import write_tree
 
 
 class PendingCorpus:
-    """`manifest` is the corpus as the store will have it. `given` is staged, or None to take the store's own."""
+    """A store's corpus as it will be once a command's data is in it.
+
+    `manifest` describes that corpus. `n_kept` is the number of stored segments that an append follows, and is 0 if the
+    data is no append.
+    """
 
     def __init__(self, staging: Staging, given: Manifest | None, *, append: bool = False) -> None:
-        self.staging, self.files, self._label = staging, staging.files, ""
+        """Compare the data with the store, and write nothing. `given` is staged, or None to use the stored corpus."""
+        self.staging = staging
+        self.files = staging.files
+        self.n_kept = 0
+        self._given = given
+        self._first_segment = 0  # the number that the first given segment has in the store
+        self._source = ""
+        self._inherited: DigestsBySource = {}
+        self._is_saved = False
         require_store_or_nothing(self.files)
-        stored = self._stored(must_be_whole=given is None or append)
-        self._given, self._place, self.n_kept = given, 0, 0  # `n_kept` segments come before those of an append
+        stored = self._read_stored_manifest(must_be_whole=given is None or append)
         if stored and given:
-            self._find_place(stored, given, append)
+            self._locate_given(stored, given, append)
         elif given and is_store(self.files):
             self._given = self._as_first_written(given)
         self.manifest: Manifest = stored or given  # type: ignore[assignment]
-        self._is_saved = False
-        self._inherited: DigestsBySource = {}
 
     @property
     def is_append(self) -> bool:
@@ -53,23 +68,26 @@ class PendingCorpus:
 
     @property
     def given_columns(self) -> set[str]:
-        """In lower case."""
-        return {name.lower() for table in (self._given or self.manifest).kinds.values() for name in table}
+        """Return the names of the data's annotation columns, in lower case. Without data, return the store's."""
+        manifest = self._given or self.manifest
+        return {name.lower() for columns in manifest.kinds.values() for name in columns}
 
-    def merge_labels(self, label: str, inherited: DigestsBySource | None = None) -> None:
-        """Bring in the data's annotations, for the command of this model.
+    def merge_labels(self, source: str, inherited: DigestsBySource | None = None) -> None:
+        """Bring the data's segments and annotations into `manifest`, without writing to the store.
 
-        For a copy, `inherited` is what its sources remember of the data that their commands brought.
+        `source` is the label of the model that the command is for, or `copy`. For a copy, `inherited` holds the
+        label digests of the stores that it is made from.
         """
         self._inherited = inherited or {}
-        self._label = label
-        self.manifest = self._reconciled(Offers(self.files, label), announce=False)
+        self._source = source
+        self.manifest = self._merged_manifest(LabelDigests(self.files, source), announce=False)
 
     def read_segment(self, index: int, needed: Needed | None = None) -> Corpus:
+        """Read one segment of `manifest`, whether it is staged or stored."""
         return self.manifest.read_segment(index, self.staging.read_table, needed)
 
     def save(self) -> None:
-        """Create the store, or bring its annotations up to date. Of an append, only the tables are written."""
+        """Create the store, or update its annotations. For an append, write only the tables, until `commit`."""
         if self._given is None or self._is_saved:
             return
         require_store_or_nothing(self.files)
@@ -91,8 +109,9 @@ class PendingCorpus:
             merge_small_segments(self.files)
 
     def _declare_new_rows(self) -> None:
+        """Update the Zarr metadata of each model that has rows of the append, so that plain xarray sees them."""
         for label in stored_labels(self.files):
-            # A model that is damaged, or that another process is writing, is seen to by its next extraction.
+            # A model that is damaged, or that another process is writing, is updated by its next extraction.
             with suppress(ActstoreError):
                 plan = read_plan(self.files, label).within(self.manifest)
                 if len(plan.segments) > self.n_kept:
@@ -100,16 +119,18 @@ class PendingCorpus:
                         write_tree(locked, plan, self.manifest)
 
     def _write(self, files: Files) -> None:
-        offers = Offers(files, self._label)
-        manifest = self._reconciled(offers, announce=True)
+        """Write the root, the tables, the manifest and the label digests. The caller holds the corpus lock."""
+        digests = LabelDigests(files, self._source)
+        manifest = self._merged_manifest(digests, announce=True)
         create_root(files, manifest.identity)
         self.staging.publish(files, manifest.segments)
-        if manifest != self._stored(must_be_whole=False):
+        if manifest != self._read_stored_manifest(must_be_whole=False):
             write_manifest(files, manifest)
-        offers.inherit(self._inherited)
-        offers.save(files)
+        digests.inherit(self._inherited)
+        digests.save(files)
 
-    def _stored(self, must_be_whole: bool) -> Manifest | None:
+    def _read_stored_manifest(self, must_be_whole: bool) -> Manifest | None:
+        """Read the store's manifest. Return None if there is no store, or if it is damaged and need not be whole."""
         if not is_store(self.files):
             return None
         try:
@@ -119,29 +140,36 @@ class PendingCorpus:
                 raise
             return None
 
-    def _find_place(self, stored: Manifest, given: Manifest, append: bool) -> None:
-        """Data that one addition brought is a repeat, and so is data that the first few brought together."""
-        candidates = dict.fromkeys([*stored.additions, *(range(addition.stop) for addition in stored.additions)])
-        for run in candidates:
-            segments = stored.segments[run.start : run.stop]
-            if _size(segments) == _size(given.segments):
-                placed = self._placed(given, stored.segments[: run.start], [segment.texts for segment in segments])
-                if [segment.identity for segment in placed.segments] == [segment.identity for segment in segments]:
-                    self._given, self._place = placed, run.start
-                    return
-        if not append:
-            raise _another_corpus(self.files)
-        require_joinable(stored, given, self.files.location, "the new data")
-        self._given = self._placed(given, stored.segments, [segment.texts for segment in given.segments])
-        self._place = self.n_kept = len(stored.segments)
-        self._mention_repeats(stored, given)
+    def _locate_given(self, stored: Manifest, given: Manifest, append: bool) -> None:
+        """Find the stored segments that the data repeats. If there are none, place it after them or refuse it.
 
-    def _mention_repeats(self, stored: Manifest, given: Manifest) -> None:
+        Data is a repeat if one addition brought the same texts, or if the first few additions did so together.
+        """
+        prefixes = [range(addition.stop) for addition in stored.additions]
+        for candidate in dict.fromkeys([*stored.additions, *prefixes]):
+            segments = stored.segments[candidate.start : candidate.stop]
+            if _count_texts_and_words(segments) != _count_texts_and_words(given.segments):
+                continue
+            recut = self._recut(given, stored.segments[: candidate.start], [segment.texts for segment in segments])
+            if [segment.identity for segment in recut.segments] == [segment.identity for segment in segments]:
+                self._given = recut
+                self._first_segment = candidate.start
+                return
+        if not append:
+            raise _another_corpus_error(self.files)
+        require_joinable(stored, given, self.files.location, "the new data")
+        self._given = self._recut(given, stored.segments, [segment.texts for segment in given.segments])
+        self._first_segment = len(stored.segments)
+        self.n_kept = len(stored.segments)
+        self._warn_of_repeats(stored, given)
+
+    def _warn_of_repeats(self, stored: Manifest, given: Manifest) -> None:
         """Warn of new texts that the store already has, as when each export holds all the earlier ones too."""
         if TOKEN_IDS in given.span_names:  # short replies to one prompt are often alike
             return
         read = self.staging.read_table
-        new = np.concatenate([hashes_of(given.tables["texts"].read(g, None, read)["text"]) for g in given.groups()])
+        new_texts = (given.tables["texts"].read(group, None, read) for group in given.groups())
+        new = np.concatenate([hashes_of(table["text"]) for table in new_texts])
         is_repeat = np.zeros(len(new), bool)
         for group in stored.groups():
             known = stored.tables["texts"].read_merged(group, None, read, self.files.read)
@@ -152,80 +180,103 @@ class PendingCorpus:
                 f"are added again. They will have {SOURCE_ADDITION} == {len(stored.additions)}."
             )
 
-    def _placed(self, given: Manifest, earlier: tuple[Segment, ...], sizes: list[int]) -> Manifest:
-        """Cut into segments of these sizes, to follow the earlier ones."""
-        counts_on = any(s.counted for s in earlier) and any(s.counted for s in given.segments)
-        if sizes == [segment.texts for segment in given.segments] and not counts_on:
+    def _recut(self, given: Manifest, earlier: tuple[Segment, ...], sizes: list[int]) -> Manifest:
+        """Stage the data again as segments with `sizes` texts each, numbered to follow the `earlier` segments.
+
+        Return `given` itself if that would change nothing.
+        """
+        earlier_has_numbers = any(segment.counted for segment in earlier)
+        needs_renumbering = earlier_has_numbers and any(segment.counted for segment in given.segments)
+        if sizes == [segment.texts for segment in given.segments] and not needs_renumbering:
             return given
         corpora = cut_into_segments(self.staging.corpora(given), sizes)
         return self.staging.stage_addition(numbered_after(corpus, earlier) for corpus in corpora)
 
     def _as_first_written(self, given: Manifest) -> Manifest:
-        """For a store whose manifest is lost. The first release made one segment of a corpus of any size."""
+        """Cut the data so that it has the identity in the root of a store whose manifest is lost, or refuse it.
+
+        The first release made one segment of a corpus of any size, so that is tried too.
+        """
         if given.identity != read_identity(self.files):
-            given = self._placed(given, (), [_size(given.segments)[0]])
+            n_texts, _ = _count_texts_and_words(given.segments)
+            given = self._recut(given, (), [n_texts])
         if given.identity != read_identity(self.files):
-            raise _another_corpus(self.files)
+            raise _another_corpus_error(self.files)
         return given
 
-    def _reconciled(self, offers: Offers, announce: bool) -> Manifest:
-        """From what the store holds now, since another process may have written it."""
+    def _merged_manifest(self, digests: LabelDigests, announce: bool) -> Manifest:
+        """Return the store's manifest with the given segments merged in, and note their labels in `digests`.
+
+        The store is read anew, since another process may have written it. With `announce`, tell the user which
+        annotations change.
+        """
         if self._given is None:
             return self.manifest
-        stored, staging = self._stored(must_be_whole=self.is_append), self.staging
-        if is_store(self.files) and not self._place and read_identity(self.files) != self._given.identity:
-            raise _another_corpus(self.files)
+        stored = self._read_stored_manifest(must_be_whole=self.is_append)
+        if is_store(self.files) and self._first_segment == 0 and read_identity(self.files) != self._given.identity:
+            raise _another_corpus_error(self.files)
         segments = list(stored.segments) if stored else []
-        for index, given in enumerate(self._given.segments, start=self._place):
+        for index, given in enumerate(self._given.segments, start=self._first_segment):
             if index < len(segments):
-                segments[index] = self._updated(segments, given, index, offers, announce)
+                segments[index] = self._updated_segment(segments, given, index, digests, announce)
             elif stored is None or self.is_append:
-                offers.take(index, given.read("", staging.read_table, labels_only=True), None)
+                digests.merge(index, given.read("", self.staging.read_table, labels_only=True), None)
                 segments.append(given)
             else:
-                raise _another_corpus(self.files)
+                raise _another_corpus_error(self.files)
         return Manifest((stored or self._given).name, tuple(segments))
 
-    def _not_given(self, segments: list[Segment]) -> list[Segment]:
+    def _other_segments(self, segments: list[Segment]) -> list[Segment]:
         """List the stored segments that this command's data does not repeat."""
-        stop = self._place + len(self._given.segments if self._given else ())
-        return [*segments[: self._place], *segments[stop:]]
+        stop = self._first_segment + len(self._given.segments if self._given else ())
+        return [*segments[: self._first_segment], *segments[stop:]]
 
-    def _updated(self, segments: list[Segment], given: Segment, index: int, offers: Offers, announce: bool) -> Segment:
+    def _updated_segment(
+        self, segments: list[Segment], given: Segment, index: int, digests: LabelDigests, announce: bool
+    ) -> Segment:
+        """Return the stored segment `segments[index]` with the annotations of `given`, which must have the same texts.
+
+        A segment that changes is staged anew. One with a damaged table is replaced by `given`.
+        """
         staging = self.staging
         stored = segments[index]
         if stored.identity != given.identity:
-            raise _another_corpus(self.files)
+            raise _another_corpus_error(self.files)
         given = staging.named_like(given, stored)
-        annotations = _spelt_like(given.read("", staging.read_table, labels_only=True), self._not_given(segments))
+        annotations = given.read("", staging.read_table, labels_only=True)
+        annotations = _spelt_like(annotations, self._other_segments(segments))
         if stored.tables == given.tables:
-            offers.take(index, annotations, annotations)
+            digests.merge(index, annotations, annotations)
             return stored
         if not staging.is_whole(stored):
             notify(f"A table of {self.files.location} is damaged, and is written anew: repeat any `actstore annotate`.")
-            offers.take(index, annotations, None)
+            digests.merge(index, annotations, None)
             return replace(given, opens_addition=stored.opens_addition)
-        ours = stored.read("", staging.read_table)
-        _require_same_chats(self.files, ours, annotations)
-        updated = with_annotations_of(ours, offers.take(index, annotations, ours), announce=announce)
-        return stored if updated is ours else staging.stage(updated, opens_addition=stored.opens_addition)
+        corpus = stored.read("", staging.read_table)
+        _require_same_chats(self.files, corpus, annotations)
+        annotations = digests.merge(index, annotations, corpus)
+        updated = with_annotations_of(corpus, annotations, announce=announce)
+        if updated is corpus:
+            return stored
+        return staging.stage(updated, opens_addition=stored.opens_addition)
 
 
 def _spelt_like(given: Corpus, others: list[Segment]) -> Corpus:
-    """Where other segments hold numbers in a column that is text here, spell its numbers as theirs will be read."""
+    """Spell the numbers in columns of text as the `others` segments' will be read, if they hold numbers there."""
 
-    def of_numbers(table: str) -> set[str]:
+    def numeric_columns(table: str) -> set[str]:
         return {name for segment in others for name, kind in segment.kinds[table].items() if holds_numbers(kind)}
 
-    texts = with_plain_numbers(given.texts, of_numbers("text_labels"))
-    return replace(given, texts=texts, words=with_plain_numbers(given.words, of_numbers("word_labels")))
+    texts = with_plain_numbers(given.texts, numeric_columns("text_labels"))
+    words = with_plain_numbers(given.words, numeric_columns("word_labels"))
+    return replace(given, texts=texts, words=words)
 
 
-def _size(segments: Iterable[Segment]) -> tuple[int, ...]:
-    return tuple(map(sum, zip(*((segment.texts, segment.words) for segment in segments), strict=True)))
+def _count_texts_and_words(segments: Sequence[Segment]) -> tuple[int, int]:
+    return sum(segment.texts for segment in segments), sum(segment.words for segment in segments)
 
 
-def _another_corpus(files: Files) -> ActstoreError:
+def _another_corpus_error(files: Files) -> ActstoreError:
     return ActstoreError(
         f"{files.location} holds another corpus. Give the same files in the same order with the same --limit and "
         "--context, leave out --data to use the stored corpus, add these texts to it with --append, or choose another "
@@ -233,13 +284,23 @@ def _another_corpus(files: Files) -> ActstoreError:
     )
 
 
+def _tools_and_fields(corpus: Corpus) -> dict[Any, list[str]]:
+    """Return the columns `fields` and `tools` of a corpus's messages as lists, unless they are blank throughout."""
+    table = corpus.spans[TURNS].filter(["fields", "tools"])
+    has_values = table.ne("").any()
+    return table.loc[:, has_values].to_dict("list")
+
+
 def _require_same_chats(files: Files, stored: Corpus, given: Corpus) -> None:
-    """A corpus's identity leaves these out, since the first release dropped them. A store of it may gain them."""
+    """Raise if the given chats have other tools, or other fields in their messages, than the stored ones.
+
+    A corpus's identity leaves those out, since the first release dropped them. A store that has none may gain them.
+    """
     if TURNS not in stored.spans:
         return
-    ours, theirs = (corpus.spans[TURNS].filter(["fields", "tools"]) for corpus in (stored, given))
-    ours, theirs = (table.loc[:, table.ne("").any()].to_dict("list") for table in (ours, theirs))
-    if ours and ours != theirs:
+    stored_values = _tools_and_fields(stored)
+    given_values = _tools_and_fields(given)
+    if stored_values and stored_values != given_values:
         raise ActstoreError(
             f"{files.location} holds these chats with other tools, or other fields in their messages, and all its "
             "models must read the same. Choose another --store."

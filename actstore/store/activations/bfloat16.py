@@ -15,16 +15,18 @@ from typing import Any
 
 import numpy as np
 
-FEWEST_VALUES = 128  # in a row. Blosc does not split a smaller block into streams
+FEWEST_VALUES = 128  # the least width of a row, since Blosc does not split a smaller block into streams
 _HEADER_BYTES = 16
-_FORMAT_VERSION, _LZ4_VERSION, _FLOAT32_BYTES = 2, 1, 4
+_FORMAT_VERSION = 2
+_LZ4_VERSION = 1
+_FLOAT32_BYTES = 4
 _FLAGS = 0b0010_0001  # LZ4, byte shuffle, and split blocks
 _SIZE_BYTES = 4
 
 
 @cache
 def empty_block(width: int) -> np.ndarray:
-    """Return the bytes of a row of zeros."""
+    """Return the Blosc block, as a uint8 array, of a row of `width` zeros."""
     from numcodecs import LZ4
 
     zeros = bytes(LZ4().encode(bytes(width)))[_SIZE_BYTES:]  # numcodecs puts the decoded size first
@@ -34,14 +36,14 @@ def empty_block(width: int) -> np.ndarray:
 
 def fill_blocks(value_bytes: Any, blocks: Any) -> None:
     """Copy the `(rows, width, 2)` bytes of bfloat16 values into empty blocks. Both may be tensors on any device."""
-    low, high = _places(value_bytes.shape[1])
+    low, high = _byte_slices(value_bytes.shape[1])
     blocks[:, low] = value_bytes[:, :, 0]
     blocks[:, high] = value_bytes[:, :, 1]
 
 
 def values_in(blocks: np.ndarray, width: int) -> np.ndarray:
-    """Return the float32 rows that these blocks hold."""
-    low, high = _places(width)
+    """Decode `(rows, block bytes)` blocks into their `(rows, width)` float32 values."""
+    low, high = _byte_slices(width)
     value_bytes = np.zeros((len(blocks), width, _FLOAT32_BYTES), np.uint8)
     value_bytes[:, :, 2] = blocks[:, low]
     value_bytes[:, :, 3] = blocks[:, high]
@@ -50,15 +52,16 @@ def values_in(blocks: np.ndarray, width: int) -> np.ndarray:
 
 @cache
 def chunk_header(n_rows: int, width: int) -> bytes:
-    """Return what goes before so many blocks to make them a Blosc chunk: its sizes, and where each block starts."""
+    """Return the header that makes `n_rows` blocks a Blosc chunk: its sizes, and where each block starts."""
     block_bytes = len(empty_block(width))
     starts = _HEADER_BYTES + _SIZE_BYTES * n_rows + block_bytes * np.arange(n_rows + 1)
     row_bytes = _FLOAT32_BYTES * width
     sizes = struct.pack("<iii", n_rows * row_bytes, row_bytes, starts[-1])
-    return bytes([_FORMAT_VERSION, _LZ4_VERSION, _FLAGS, _FLOAT32_BYTES]) + sizes + starts[:-1].astype("<i4").tobytes()
+    versions_and_flags = bytes([_FORMAT_VERSION, _LZ4_VERSION, _FLAGS, _FLOAT32_BYTES])
+    return versions_and_flags + sizes + starts[:-1].astype("<i4").tobytes()
 
 
-def _places(width: int) -> tuple[slice, slice]:
+def _byte_slices(width: int) -> tuple[slice, slice]:
     """Return where a block has the low bytes of its values, and where the high ones."""
     high_start = len(empty_block(width)) - width
     low_start = high_start - _SIZE_BYTES - width

@@ -1,4 +1,7 @@
-"""The bytes of one chunk: whole rows as they are, compressed, packed into int8, or as a sparse matrix."""
+"""Encodes and decodes one chunk of a shard.
+
+A chunk holds whole rows: as they lie in memory, compressed with Blosc, packed into int8, or as a sparse matrix.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,11 +22,15 @@ class EncodedRows(NamedTuple):
 
 
 def takes_bfloat16_blocks(component: Component) -> bool:
+    """Tell whether a component's rows can be handed to a writer as the ready-made Blosc blocks of `bfloat16.py`."""
     return component.compressed and component.width >= bfloat16.FEWEST_VALUES
 
 
 def encode_chunk(rows: Any, component: Component) -> np.ndarray:
-    """From at most `chunk_rows` rows of the stored type. Those of a sparse component may be a SciPy matrix."""
+    """Encode at most `chunk_rows` rows as the bytes of one chunk, padding it with missing values if they are fewer.
+
+    The rows of an int8 component must already be packed. Those of a sparse one may be a SciPy matrix.
+    """
     if component.sparse:
         return encode_sparse(rows, component.chunk_rows)
     if len(rows) < component.chunk_rows:
@@ -38,7 +45,10 @@ def encode_chunk(rows: Any, component: Component) -> np.ndarray:
 
 
 def decode_chunks(data: np.ndarray, component: Component) -> np.ndarray:
-    """One chunk, or several that are plain."""
+    """Decode bytes into rows of the stored type, which for int8 are still packed.
+
+    `data` is one chunk. If the component is neither compressed nor sparse, it may be several chunks end to end.
+    """
     if component.sparse:
         return decode_sparse(data, component.chunk_rows, component.width)
     if component.compressed:
@@ -49,18 +59,21 @@ def decode_chunks(data: np.ndarray, component: Component) -> np.ndarray:
 
 
 def encode_sparse(rows: Any, chunk_rows: int) -> np.ndarray:
-    """Compressed sparse rows: where each row starts, then the columns, as int32, then the values as float32."""
+    """Encode rows in CSR format: where each row starts and the column indices as int32, then the values as float32."""
     from scipy.sparse import csr_array
 
     matrix = csr_array(rows)
     starts = np.pad(matrix.indptr, (0, chunk_rows - matrix.shape[0]), "edge")
-    parts = starts.astype("<i4"), matrix.indices.astype("<i4"), matrix.data.astype("<f4")
+    parts = [starts.astype("<i4"), matrix.indices.astype("<i4"), matrix.data.astype("<f4")]
     return np.concatenate([part.view(np.uint8) for part in parts])
 
 
 def decode_sparse(data: np.ndarray, chunk_rows: int, width: int) -> np.ndarray:
+    """Decode what `encode_sparse` wrote into a dense `(chunk_rows, width)` float32 array."""
     numbers = np.frombuffer(data.tobytes(), "<i4")
-    starts, columns, values = np.split(numbers, [chunk_rows + 1, chunk_rows + 1 + numbers[chunk_rows]])
+    n_values = numbers[chunk_rows]
+    starts, columns, values = np.split(numbers, [chunk_rows + 1, chunk_rows + 1 + n_values])
+    row_of_value = np.repeat(np.arange(chunk_rows), np.diff(starts))
     rows = np.zeros((chunk_rows, width), np.float32)
-    rows[np.repeat(np.arange(chunk_rows), np.diff(starts)), columns] = values.view("<f4")
+    rows[row_of_value, columns] = values.view("<f4")
     return rows

@@ -1,4 +1,7 @@
-"""Tells whether a stored layer holds the same values as an array, where no digest can say so."""
+"""Tells whether a stored layer holds the same values as an array, by reading both.
+
+Storing an array and copying a store use this to recognise a repeated command, since no digest can tell them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,14 +19,20 @@ _BYTES_AT_ONCE = 32 << 20
 
 
 def holds_values(files: Files, plan: ModelPlan, component: str, layer: int, read: Callable[[slice], Any]) -> bool:
-    """Compare the rows that are finished with those that `read` gives, as they would be stored."""
+    """Tell whether every finished row of a layer equals the row that `read` gives, once that is rounded for storage.
+
+    `read` takes a slice of row numbers, and returns a `(rows, dim)` array or SciPy matrix.
+    """
     stored = plan.components[component]
-    shards = Inventory.of(files, plan).shards
-    reader = LayerReader(files, plan, shards, component, layer)
-    for partition, record in shards.items():
-        rows = plan.rows_of(partition)[: record[component, layer].rows if (component, layer) in record else 0]
-        for some in blocks(len(rows), _BYTES_AT_ONCE // (4 * stored.width)):
-            numbers = np.arange(rows.start + some.start, rows.start + some.stop)
+    records = Inventory.of(files, plan).shards
+    reader = LayerReader(files, plan, records, component, layer)
+    rows_at_once = _BYTES_AT_ONCE // (4 * stored.width)
+    for partition, record in records.items():
+        if (component, layer) not in record:
+            continue
+        finished = plan.rows_of(partition)[: record[component, layer].rows]
+        for block in blocks(len(finished), rows_at_once):
+            numbers = np.arange(finished.start + block.start, finished.start + block.stop)
             given = _as_stored(read(slice(numbers[0], numbers[-1] + 1)), stored, layer)
             if not np.array_equal(reader.read(numbers), given, equal_nan=True):
                 return False
@@ -31,6 +40,7 @@ def holds_values(files: Files, plan: ModelPlan, component: str, layer: int, read
 
 
 def _as_stored(values: Any, stored: Component, layer: int) -> np.ndarray:
+    """Return the float32 values that would be read back if `values` were stored in this layer."""
     dense = values if isinstance(values, np.ndarray) else values.toarray()
     if not stored.is_packed:
         with np.errstate(over="ignore"):

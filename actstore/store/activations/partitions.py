@@ -1,4 +1,7 @@
-"""Writes shards from several threads, and each partition's record once all its shards are durable."""
+"""Writes a model's shards from several threads, and commits each partition once all its shards are durable.
+
+To commit a partition is to write its completion record. Extraction, copying and storing arrays all write through here.
+"""
 
 import threading
 from collections.abc import Collection
@@ -17,7 +20,7 @@ from actstore.store.activations.records import (
     record_path,
     write_record,
 )
-from actstore.store.activations.shards import NOTHING, Shard
+from actstore.store.activations.shards import EMPTY_SHARD, Shard, ShardRecord
 from actstore.store.io.files import Files
 
 WRITER_THREADS = 12  # they mostly wait for the disk, which needs many requests at once to reach its rate
@@ -26,21 +29,25 @@ MOST_CACHED_BYTES = 2 << 30  # a smaller model stays in the system's cache, for 
 
 
 class PartitionWriter:
-    """At most a partition's worth of shards waits to be written. Leaving the block waits for all of them."""
+    """A context manager that writes shards in the background. Leaving the block waits for all of them.
+
+    At most a partition's worth of shards waits to be written at any time.
+    """
 
     def __init__(self, files: Files, plan: ModelPlan) -> None:
-        self._files, self._plan = files, plan
+        self._files = files
+        self._plan = plan
         points = planned_points(plan)
-        self._bypass_cache = (
-            plan.n_rows * sum(plan.components[name].row_bytes for name, _ in points) > MOST_CACHED_BYTES
-        )
+        model_bytes = plan.n_rows * sum(plan.components[name].row_bytes for name, _ in points)
+        self._bypass_cache = model_bytes > MOST_CACHED_BYTES
         shard_bytes = plan.partition_rows * max(component.row_bytes for component in plan.components.values())
+        most_waiting = min(len(points), _MOST_WAITING_BYTES // shard_bytes)
         self._threads = ThreadPoolExecutor(WRITER_THREADS, "actstore-writer")
-        self._places = threading.Semaphore(max(2, min(len(points), _MOST_WAITING_BYTES // shard_bytes)))
+        self._free_slots = threading.Semaphore(max(2, most_waiting))
         self._lock = threading.Lock()
-        self._written: dict[int, PartitionRecord] = {}
+        self._written: dict[int, PartitionRecord] = {}  # by partition, the shards that are not yet committed
         self._futures: list[Future[None]] = []
-        self._failure: BaseException | None = None
+        self._failure: BaseException | None = None  # the first error of any thread
 
     def __enter__(self) -> Self:
         return self
@@ -53,13 +60,15 @@ class PartitionWriter:
     def submit(
         self, first_row: int, point: Point, values: AbstractContextManager[Any], of_points: Collection[Point]
     ) -> None:
-        """`values` is entered in a writer's thread, and left once they are written. The last of `of_points` commits.
+        """Queue one shard to be written, waiting if the queue is full. Raise the error of any earlier write.
 
-        They lie within one partition, whose rows before `first_row` are already committed.
+        `values` is a context manager that gives the rows from `first_row` on. It is entered in a writer's thread, and
+        left once they are written. The rows must lie within one partition, whose earlier rows are already committed.
+        The partition is committed once all of `of_points` have been written.
         """
-        self._places.acquire()
+        self._free_slots.acquire()
         if self._failure:
-            self._places.release()
+            self._free_slots.release()
             raise self._failure
         self._futures = [future for future in self._futures if not future.done()]
         self._futures.append(self._threads.submit(self._write, first_row, point, values, len(of_points)))
@@ -71,28 +80,36 @@ class PartitionWriter:
         self._written.clear()
 
     def _write(self, first_row: int, point: Point, values: AbstractContextManager[Any], n_points: int) -> None:
-        files, plan = self._files, self._plan
-        partition, n_kept = divmod(first_row, plan.partition_rows)
+        """Write one shard, and commit its partition if it is the last of `n_points`. Keep any error for the caller."""
+        partition, n_kept = divmod(first_row, self._plan.partition_rows)
         try:
             with values as rows:
-                kept = read_record(files, plan, partition).get(point, NOTHING) if n_kept else NOTHING
-                if kept.rows < n_kept:
-                    raise files.damaged(record_path(plan, partition), "has lost rows that were written")
-                shard = Shard(files, plan, *point, partition).write(
-                    rows, kept._replace(rows=n_kept), bypass_cache=self._bypass_cache
-                )
+                kept = self._kept_record(point, partition, n_kept)
+                shard = Shard(self._files, self._plan, *point, partition)
+                record = shard.write(rows, kept, bypass_cache=self._bypass_cache)
             with self._lock:
                 written = self._written.setdefault(partition, {})
-                written[point] = shard
+                written[point] = record
                 is_last = len(written) == n_points
             if is_last:
                 self._commit(partition, self._written.pop(partition))
         except BaseException as error:
-            self._failure = self._failure or error
+            if self._failure is None:
+                self._failure = error
         finally:
-            self._places.release()
+            self._free_slots.release()
+
+    def _kept_record(self, point: Point, partition: int, n_kept: int) -> ShardRecord:
+        """Return the record of a shard's first `n_kept` rows, which new rows are to follow. Raise if any are lost."""
+        if n_kept == 0:
+            return EMPTY_SHARD
+        record = read_record(self._files, self._plan, partition).get(point, EMPTY_SHARD)
+        if record.rows < n_kept:
+            raise self._files.damaged(record_path(self._plan, partition), "has lost rows that were written")
+        return record._replace(rows=n_kept)
 
     def _commit(self, partition: int, written: PartitionRecord) -> None:
-        files, plan = self._files, self._plan
-        files.settle(plan.shard_path(*point, partition) for point in written)
-        write_record(files, plan, partition, read_record_or_nothing(files, plan, partition) | written)
+        """Make the written shards durable, and then add them to the partition's completion record."""
+        self._files.sync_folders(self._plan.shard_path(*point, partition) for point in written)
+        earlier = read_record_or_nothing(self._files, self._plan, partition)
+        write_record(self._files, self._plan, partition, earlier | written)

@@ -1,4 +1,4 @@
-"""The record of where a stored model came from."""
+"""The record of where a stored model came from, which is part of its plan and of every probe fitted on it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from actstore.models.identity import Identity
 
+# A new record leaves out these keys unless they have a value.
 _ONLY_WHERE_SET = frozenset({"edits", "absent_layers", "earlier_errors", "copied_from"})
 
 
@@ -49,7 +50,7 @@ class Provenance:
         return cls(**known, missing_keys=frozenset(_KEYS) - known.keys(), unknown_keys=unknown)
 
     def as_json(self) -> dict[str, Any]:
-        """Write the record. A key that was missing stays missing until it is given a value."""
+        """Return the record as JSON content. A key that was missing stays missing until it is given a value."""
         defaults = Provenance()
         content = {}
         for name in _KEYS:
@@ -60,7 +61,7 @@ class Provenance:
 
     @property
     def identity(self) -> Identity:
-        """The part of the record that tells this model from others."""
+        """Return the part of the record that tells this model from others."""
         return Identity.from_record(vars(self))
 
     def with_identity(self, identity: Identity) -> Provenance:

@@ -1,4 +1,8 @@
-"""What a store's corpus consists of. Writing a new manifest is the one step that changes it."""
+"""The manifest, which lists the segments of a store's corpus and the Parquet files of their tables.
+
+Tables are never changed in place, so writing a new manifest is the one step that changes a corpus. This module also
+reads any run of segments back as a `Corpus`.
+"""
 
 from __future__ import annotations
 
@@ -27,15 +31,19 @@ from actstore.corpus.tables import (
 from actstore.store.corpus.tables import ReadTable, SegmentedTable
 from actstore.store.io.files import encode_table
 
-SPANS = "spans_"
+SPANS = "spans_"  # the prefix of the names of tables of spans
 # A group of small segments holds at most about half as much as a full segment.
 _CHARACTERS_PER_GROUPED_WORD = 12
 _CHARACTERS_PER_GROUPED_TEXT = 300
+# Reads some columns (None for all) of a run of segments of a table.
 ReadSegments = Callable[[SegmentedTable, range, Collection[str] | None], pd.DataFrame]
 
 
 class Needed(NamedTuple):
-    """Columns of a corpus, by table, and the names of its tables of spans. Among texts, `text` is the string."""
+    """The columns of texts, the columns of words and the tables of spans that a reader needs.
+
+    Among the columns of texts, `text` is the string itself.
+    """
 
     texts: Collection[str] = ()
     words: Collection[str] = ()
@@ -50,118 +58,129 @@ class Segment:
     """A run of whole texts with tables of its own, which count them from 0."""
 
     identity: str
-    tables: dict[str, dict[str, Any]]  # each one's path and checksum
-    texts: int = 0  # this and what follows are not known of a corpus that the first release wrote
+    tables: dict[str, dict[str, Any]]  # by name, each table's path and checksum
+    texts: int = 0  # how many it has. The first release recorded neither this field nor those below
     words: int = 0
-    kinds: dict[str, Kinds] = field(default_factory=dict)  # of each table's columns
-    counted: dict[str, int] = field(default_factory=dict)  # how far columns that count through the corpus have got
-    opens_addition: bool = True  # whether it came with other data than the one before it
+    kinds: dict[str, Kinds] = field(default_factory=dict)  # by table, the type of each column
+    counted: dict[str, int] = field(default_factory=dict)  # the next free number in each of `counting_columns`
+    opens_addition: bool = True  # whether it is the first segment of an extraction or append
 
     @classmethod
     def of(cls, corpus: Corpus, write: Callable[[str, bytes], object], *, opens_addition: bool = True) -> Segment:
-        tables = {
-            "texts": corpus.texts[TEXT_COLUMNS],
-            "words": corpus.words[WORD_COLUMNS],
-            "text_labels": corpus.texts.drop(columns=TEXT_COLUMNS),
-            "word_labels": corpus.words.drop(columns=WORD_COLUMNS),
-            **{SPANS + name: table for name, table in corpus.spans.items()},
-        }
+        """Encode a corpus's tables, pass each one's path and bytes to `write`, and return their segment."""
+        tables = {"texts": corpus.texts[TEXT_COLUMNS], "words": corpus.words[WORD_COLUMNS], **_label_tables(corpus)}
         entries = {}
         for name, table in tables.items():
             if len(table.columns):
-                # Named by content, so the tables of the previous manifest stay whole until the new one replaces it.
                 data = encode_table(table)
+                # Named by content, so the tables of the previous manifest stay whole until the new one replaces it.
                 # Earlier releases take the end of a name for its checksum.
                 path = f"corpus/{name}-{hashlib.sha256(data).hexdigest()[:24]}{checksum(data):08x}.parquet"
                 entries[name] = {"path": path, "checksum": checksum(data)}
                 write(path, data)
-        return cls(corpus.identity, entries, opens_addition=opens_addition).describing(corpus)
+        return cls(corpus.identity, entries, opens_addition=opens_addition).with_summary_of(corpus)
 
-    def describing(self, corpus: Corpus) -> Segment:
-        labels = {
-            "text_labels": corpus.texts.drop(columns=TEXT_COLUMNS),
-            "word_labels": corpus.words.drop(columns=WORD_COLUMNS),
-            **{SPANS + name: table for name, table in corpus.spans.items()},
-        }
+    def with_summary_of(self, corpus: Corpus) -> Segment:
+        """Return a copy that records the sizes, column types and next free numbers of its content, `corpus`."""
         counted = {name: int(column.max()) + 1 for name, column in counting_columns(corpus).items() if len(column)}
-        kinds = {name: kinds_of(table) for name, table in labels.items()}
+        kinds = {name: kinds_of(table) for name, table in _label_tables(corpus).items()}
         return replace(self, texts=len(corpus.texts), words=len(corpus.words), kinds=kinds, counted=counted)
 
     def read(self, name: str, read_table: ReadTable, *, labels_only: bool = False) -> Corpus:
-        """Read it as it was written, without regard to the columns of other segments."""
+        """Read the segment as a corpus called `name`, as it was written and without the columns of other segments.
+
+        With `labels_only`, leave out the strings and ranges of its texts and words.
+        """
 
         def read(table: str) -> pd.DataFrame:
             return read_table(self.tables[table]["path"], self.tables[table]["checksum"])
 
-        def of_unit(unit: str, length: int) -> pd.DataFrame:
+        def read_units(unit: str, length: int) -> pd.DataFrame:
             names = [f"{unit}_labels"] if labels_only else [f"{unit}s", f"{unit}_labels"]
-            return _side_by_side([read(table) for table in names if table in self.tables], length)
+            return _concat_columns([read(table) for table in names if table in self.tables], length)
 
         spans = {table.removeprefix(SPANS): read(table) for table in self.tables if table.startswith(SPANS)}
-        return Corpus(name, of_unit("text", self.texts), of_unit("word", self.words), spans)
+        return Corpus(name, read_units("text", self.texts), read_units("word", self.words), spans)
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The name of a store's corpus, and its segments in order."""
+
     name: str
     segments: tuple[Segment, ...]
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> Manifest:
+        """Parse the content of `manifest.json`. Format 1 lists no segments, and describes its only one at the top."""
         listed = content.get("segments") or [{"identity": content["identity"], "tables": content["tables"]}]
         return cls(content["name"], tuple(Segment(**entry) for entry in listed))
 
     def as_json(self) -> dict[str, Any]:
+        """Return the content of `manifest.json`, which earlier releases can read if there is only one segment."""
         content = {"name": self.name, "identity": self.identity, "segments": list(map(asdict, self.segments))}
-        return content if self.is_segmented else content | {"tables": self.segments[0].tables}  # as in format 1
+        if self.is_segmented:
+            return content
+        return content | {"tables": self.segments[0].tables}
 
     @property
     def is_segmented(self) -> bool:
-        """Whether it has several segments, which format 1 cannot say. Reading does not depend on this."""
+        """Tell whether there are several segments, which format 1 cannot express. Reading does not depend on this."""
         return len(self.segments) > 1
 
     @property
     def identity(self) -> str:
-        """That of its first segment, so it stays as the corpus grows."""
+        """Return the identity of the first segment, which stays the same as the corpus grows."""
         return self.segments[0].identity
 
     @cached_property
     def state(self) -> str:
-        """An identity of all its texts."""
+        """Return an identity of all the texts, which changes with every append."""
         joined = ",".join(segment.identity for segment in self.segments)
         return hashlib.sha256(joined.encode()).hexdigest()[:32] if self.is_segmented else joined
 
     @cached_property
     def first_texts(self) -> np.ndarray:
-        """Of each segment, and last the number of all."""
+        """Return the number of each segment's first text, followed by the total number of texts."""
         return np.cumsum([0, *(segment.texts for segment in self.segments)])
 
     @cached_property
     def first_words(self) -> np.ndarray:
+        """Return the number of each segment's first word, followed by the total number of words."""
         return np.cumsum([0, *(segment.words for segment in self.segments)])
 
     @cached_property
     def additions(self) -> list[range]:
-        """The segments that each extraction, append or joined store brought."""
+        """List the segments that each extraction, append or joined store brought."""
         starts = [index for index, segment in enumerate(self.segments) if segment.opens_addition]
-        return [range(*bounds) for bounds in zip(starts, [*starts[1:], len(self.segments)], strict=True)]
+        stops = [*starts[1:], len(self.segments)]
+        return [range(start, stop) for start, stop in zip(starts, stops, strict=True)]
 
     def additions_of(self, texts: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.first_texts[[run.start for run in self.additions]], texts, side="right") - 1
+        """Return the number of the addition that brought each of these texts."""
+        first_segments = [addition.start for addition in self.additions]
+        return np.searchsorted(self.first_texts[first_segments], texts, side="right") - 1
 
     def groups(self, segments: range | None = None) -> list[range]:
         """Divide segments, by default all, into those that are read together: a large one, or a run of small ones."""
-        segments = range(len(self.segments)) if segments is None else segments
+        if segments is None:
+            segments = range(len(self.segments))
+        if not segments:
+            return []
         starts = [start for start in self._group_starts if segments.start < start < segments.stop]
-        return [range(*bounds) for bounds in pairwise([segments.start, *starts, segments.stop]) if segments]
+        return [range(start, stop) for start, stop in pairwise([segments.start, *starts, segments.stop])]
 
     @cached_property
     def _group_starts(self) -> list[int]:
-        """A later append never moves these, so only the last group's merged files are written again."""
+        """List the first segment of each group. A group takes further additions until it would grow too large.
+
+        A later append never moves these starts, so only the last group's merged files are written again.
+        """
         most_words = cutting.SEGMENT_CHARACTERS // _CHARACTERS_PER_GROUPED_WORD
         most_texts = cutting.SEGMENT_CHARACTERS // _CHARACTERS_PER_GROUPED_TEXT
         starts = [0]
-        words = texts = 0
+        words = 0
+        texts = 0
         for index, segment in enumerate(self.segments):
             words += segment.words
             texts += segment.texts
@@ -173,9 +192,10 @@ class Manifest:
 
     @cached_property
     def kinds(self) -> dict[str, Kinds]:
-        """The kind that each column has throughout the corpus, by table."""
+        """Return the type that each column has throughout the corpus, by table."""
         kinds = {}
-        for table in dict.fromkeys(table for segment in self.segments for table in segment.kinds):
+        table_names = dict.fromkeys(table for segment in self.segments for table in segment.kinds)
+        for table in table_names:
             of_segments = [segment.kinds[table] for segment in self.segments if table in segment.kinds]
             kinds[table] = _kinds_of_spans(of_segments) if table.startswith(SPANS) else common_kinds(of_segments)
         return kinds
@@ -186,40 +206,45 @@ class Manifest:
 
     @property
     def everything(self) -> Needed:
-        """All that was stored."""
+        """Name every stored column and table of spans."""
         texts = [*TEXT_COLUMNS, *self.kinds["text_labels"]]
         return Needed(texts, [*WORD_COLUMNS, *self.kinds["word_labels"]], self.span_names)
 
     @cached_property
     def tables(self) -> dict[str, SegmentedTable]:
-        """Each table that has any column, by name."""
+        """Return a reader for each table that has any column, by the table's name."""
         first_texts = self.first_texts.tolist()
         first_rows = {"text_labels": first_texts, "word_labels": self.first_words.tolist()}
+        label_tables = [name for name, kinds in self.kinds.items() if kinds]
         tables = {}
-        for name in ("texts", "words", *(name for name, kinds in self.kinds.items() if kinds)):
+        for name in ("texts", "words", *label_tables):
             entries = [segment.tables.get(name) for segment in self.segments]
             files = [(entry["path"], entry["checksum"]) if entry else None for entry in entries]
-            numbering = {"text": first_texts} if name == "words" or name.startswith(SPANS) else {}
+            refers_to_texts = name == "words" or name.startswith(SPANS)
+            numbering = {"text": first_texts} if refers_to_texts else {}
             tables[name] = SegmentedTable(name, files, first_rows.get(name), numbering, self.kinds.get(name, {}))
         return tables
 
     def described(self, read_table: ReadTable) -> Manifest:
-        """With what the first release did not record."""
+        """Fill in the sizes and column types that the first release did not record, by reading its one segment."""
         first, *others = self.segments
         if first.texts:
             return self
-        return replace(self, segments=(first.describing(first.read(self.name, read_table)), *others))
+        corpus = first.read(self.name, read_table)
+        return replace(self, segments=(first.with_summary_of(corpus), *others))
 
     def read_segment(self, index: int, read_table: ReadTable, needed: Needed | None = None) -> Corpus:
-        return self.corpus(range(index, index + 1), partial(_from_own_files, read_table), needed)
+        """Read one segment, with the `needed` columns of the whole corpus, or by default all of them."""
+        return self.corpus(range(index, index + 1), partial(_read_unmerged, read_table), needed)
 
     def read(self, read_table: ReadTable, needed: Needed | None = None) -> Corpus:
         """Read all segments as one corpus."""
-        return self.corpus(range(len(self.segments)), partial(_from_own_files, read_table), needed)
+        return self.corpus(range(len(self.segments)), partial(_read_unmerged, read_table), needed)
 
     def corpus(self, segments: range, read: ReadSegments, needed: Needed | None = None) -> Corpus:
-        """Read a run of segments, with the columns of the whole corpus in the kinds that they have there."""
-        needed = self.everything if needed is None else needed
+        """Read a run of segments as one corpus, whose columns have the types that they have in the whole store."""
+        if needed is None:
+            needed = self.everything
         return Corpus(
             self.name,
             self.units("text", segments, read, needed.texts),
@@ -230,7 +255,10 @@ class Manifest:
         )
 
     def units(self, unit: str, segments: range, read: ReadSegments, columns: Collection[str]) -> pd.DataFrame:
-        """Read the table of words or of texts, with those of `columns` that it has."""
+        """Read the table of words or of texts (`unit` is `word` or `text`), with those of `columns` that it has.
+
+        The column that says which addition brought a text is computed, unless the data had its own.
+        """
         pieces = []
         for table, known in self._columns_by_table(unit).items():
             wanted = [name for name in known if name in columns]
@@ -240,38 +268,52 @@ class Manifest:
         if unit == "text" and SOURCE_ADDITION in columns and SOURCE_ADDITION not in self.kinds["text_labels"]:
             additions = self.additions_of(np.arange(firsts[segments.start], firsts[segments.stop]))
             pieces.append(pd.DataFrame({SOURCE_ADDITION: additions}))
-        return _side_by_side(pieces, firsts[segments.stop] - firsts[segments.start])
+        return _concat_columns(pieces, firsts[segments.stop] - firsts[segments.start])
 
     def _columns_by_table(self, unit: str) -> dict[str, Collection[str]]:
+        """Name the two stored tables that describe words or texts, each with its columns."""
         own = TEXT_COLUMNS if unit == "text" else WORD_COLUMNS
         return {f"{unit}s": own, f"{unit}_labels": self.kinds[f"{unit}_labels"]}
 
     def _distinct_values(self, read: ReadSegments, unit: str, name: str) -> pd.Index:
         """Find the values that a column of text has in the whole corpus, in the order of its segments."""
         if (unit, name) not in self._known_values:
-            of_groups = (self.units(unit, group, read, [name])[name].array.categories for group in self.groups())
+            tables = (self.units(unit, group, read, [name]) for group in self.groups())
+            of_groups = (table[name].array.categories for table in tables)
             self._known_values[unit, name] = reduce(lambda known, more: known.append(more).unique(), of_groups)
         return self._known_values[unit, name]
 
     @cached_property
     def _known_values(self) -> dict[tuple[str, str], pd.Index]:
+        """Return the cache of `_distinct_values`, by unit and column."""
         return {}
 
 
-def _from_own_files(
+def _label_tables(corpus: Corpus) -> dict[str, pd.DataFrame]:
+    """Return a corpus's annotations as the tables that they are stored in, by name."""
+    return {
+        "text_labels": corpus.texts.drop(columns=TEXT_COLUMNS),
+        "word_labels": corpus.words.drop(columns=WORD_COLUMNS),
+        **{SPANS + name: table for name, table in corpus.spans.items()},
+    }
+
+
+def _read_unmerged(
     read_table: ReadTable, table: SegmentedTable, segments: range, columns: Collection[str] | None
 ) -> pd.DataFrame:
+    """Read segments from their own files. With `read_table` bound, this is a `ReadSegments`."""
     return table.read(segments, columns, read_table)
 
 
-def _side_by_side(pieces: list[pd.DataFrame], length: int) -> pd.DataFrame:
+def _concat_columns(pieces: list[pd.DataFrame], length: int) -> pd.DataFrame:
+    """Put tables of `length` rows side by side. If there are none, return that many rows without columns."""
     if len(pieces) > 1:
         return pd.concat(pieces, axis=1)
     return pieces[0] if pieces else pd.DataFrame(index=pd.RangeIndex(length))
 
 
 def _kinds_of_spans(of_segments: list[Kinds]) -> Kinds:
-    """A segment that has none of these spans says nothing of their columns."""
+    """Find the column types that a table of spans has throughout. Segments that have no such spans do not count."""
     with_rows = [kinds for kinds in of_segments if kinds["text"] != EMPTY]
     if with_rows:
         return common_kinds(with_rows)
@@ -279,7 +321,7 @@ def _kinds_of_spans(of_segments: list[Kinds]) -> Kinds:
 
 
 def counting_columns(corpus: Corpus) -> dict[str, pd.Series]:
-    """Those whose numbers must go on rising when texts are added."""
+    """Return the columns whose numbers must go on rising when texts are added: sentences, and rows of a data file."""
     columns = {"sentence": corpus.words["sentence"]} if "sentence" in corpus.words else {}
     if SOURCE_COLUMN in corpus.texts and pd.api.types.is_integer_dtype(corpus.texts.get(SOURCE_ROW)):
         columns[SOURCE_ROW] = corpus.texts[SOURCE_ROW]

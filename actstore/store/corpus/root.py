@@ -1,4 +1,7 @@
-"""A store's root and its manifest."""
+"""Reads and writes the files that make a folder a store: the root's `zarr.json`, and the corpus's manifest.
+
+The root holds the format version and the corpus's identity. Call the functions that write only with the corpus lock.
+"""
 
 import json
 from functools import lru_cache
@@ -9,12 +12,10 @@ from actstore.messages import ActstoreError, UnfinishedStoreError
 from actstore.store.corpus.manifest import SPANS, Manifest, Segment
 from actstore.store.io.files import Files, content_of
 
-FORMAT_VERSION = 2  # a store that uses nothing of it stays at 1, which earlier releases read
+FORMAT_VERSION = 2  # a store that needs no feature of format 2 stays at 1, which earlier releases read
 CORPUS_MANIFEST = "corpus/manifest.json"
 _NO_CHILDREN = {"kind": "inline", "must_understand": False, "metadata": {}}
-
-
-REPLIES = ".replies"  # generated, and not yet in the corpus
+REPLIES = ".replies"  # the folder of replies that have been generated, and are not yet in the corpus
 
 
 def is_store(files: Files) -> bool:
@@ -22,12 +23,13 @@ def is_store(files: Files) -> bool:
 
 
 def read_root(files: Files) -> tuple[int, str]:
-    """The format version and the identity of the corpus, once this is known to be a store that can be read."""
+    """Return the format version and the corpus's identity. Raise unless this is a store that can be read."""
     if not is_store(files):
         raise ActstoreError(f"There is no store at {files.location}. Check the path, or run `actstore extract`.")
     try:
         attributes = json.loads(files.read("zarr.json"))["attributes"]["actstore"]
-        version, identity = attributes["format_version"], attributes["corpus"]
+        version = attributes["format_version"]
+        identity = attributes["corpus"]
     except (ValueError, KeyError, TypeError) as error:
         raise ActstoreError(f"{files.location} is not an actstore store, or its zarr.json is damaged.") from error
     require_readable(files.location, version)
@@ -35,10 +37,12 @@ def read_root(files: Files) -> tuple[int, str]:
 
 
 def read_identity(files: Files) -> str:
+    """Return the identity of the store's corpus. Raise unless this is a store that can be read."""
     return read_root(files)[1]
 
 
 def require_readable(location: str, version: object) -> None:
+    """Raise unless this release can read a store of this format version."""
     if version not in range(1, FORMAT_VERSION + 1):
         raise ActstoreError(
             f"{location} has format version {version}, but this actstore reads up to {FORMAT_VERSION}: upgrade it."
@@ -46,6 +50,7 @@ def require_readable(location: str, version: object) -> None:
 
 
 def read_manifest(files: Files) -> Manifest:
+    """Read the store's manifest, and check that it describes the corpus that the root names."""
     identity = read_identity(files)
     if not files.exists(CORPUS_MANIFEST):
         raise UnfinishedStoreError(
@@ -59,19 +64,25 @@ def read_manifest(files: Files) -> Manifest:
 
 @lru_cache(maxsize=2)
 def _parse_manifest(document: bytes) -> tuple[str, tuple[Segment, ...]]:
-    """Every query reads the manifest anew, and after hundreds of appends parsing it is most of a small query's time."""
+    """Return the name and the segments in a manifest's file.
+
+    This is cached because every query reads the manifest anew, and after hundreds of appends parsing it is most of a
+    small query's time.
+    """
     manifest = Manifest.of(content_of(document))
     return manifest.name, manifest.segments
 
 
 def require_store_or_nothing(files: Files) -> None:
-    has_files = bool(set(files.names_in()) - {REPLIES})  # first, since another process may be creating the store
+    """Raise if the location holds files but is not a store, so that nothing is written among a user's own files."""
+    # The files are listed before the root is looked for, since another process may be creating the store.
+    has_files = bool(set(files.names_in()) - {REPLIES})
     if has_files and not is_store(files):
         raise ActstoreError(f"{files.location} exists and is not a store. Choose another place for the store.")
 
 
 def create_root(files: Files, identity: str) -> None:
-    """For whoever holds the corpus lock, as are the functions below."""
+    """Write the Zarr groups of a new store, unless they are there. The caller must hold the corpus lock."""
     if not is_store(files):
         _write_root(files, 1, identity)
     if not files.exists(CORPUS_MANIFEST):
@@ -81,13 +92,14 @@ def create_root(files: Files, identity: str) -> None:
 
 
 def raise_format(files: Files) -> None:
-    """Before anything is written that an earlier release would misread."""
+    """Raise the store's format version to the newest, before anything is written that an earlier release misreads."""
     version, identity = read_root(files)
     if version < FORMAT_VERSION:
         _write_root(files, FORMAT_VERSION, identity)
 
 
 def write_manifest(files: Files, manifest: Manifest) -> None:
+    """Replace the manifest, after raising the format version if the new one needs that."""
     if manifest.is_segmented or SPANS + TOKEN_IDS in manifest.kinds:
         raise_format(files)
     files.write_document(CORPUS_MANIFEST, manifest.as_json())
@@ -98,5 +110,6 @@ def _write_root(files: Files, version: int, identity: str) -> None:
 
 
 def _write_group(files: Files, path: str, attributes: dict[str, Any], **fields: Any) -> None:
+    """Write the metadata file of a Zarr group, with `fields` as further keys at its top level."""
     metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes, **fields}
     files.write(path, json.dumps(metadata, indent=1).encode())

@@ -1,4 +1,7 @@
-"""Segments on their way into a store. Their tables wait in a temporary folder, so that a refusal writes nothing."""
+"""Holds the tables of new segments in a temporary folder until a store accepts them, so that a refusal writes nothing.
+
+This module also checks that new texts can join those of a store, and numbers them to follow on.
+"""
 
 from __future__ import annotations
 
@@ -19,70 +22,96 @@ from actstore.store.io.files import Files, decode_table
 
 
 class Staging:
-    """Reads tables from the temporary folder, or else from the store."""
+    """A temporary folder of tables on their way into the store `files`. It reads staged and stored tables alike."""
 
     def __init__(self, files: Files, folder: Path) -> None:
-        self.files, self._folder = files, folder
+        self.files = files
+        self._folder = folder
 
     def stage(self, corpus: Corpus, *, opens_addition: bool = True) -> Segment:
-        return Segment.of(corpus, lambda path, data: self._place(path).write_bytes(data), opens_addition=opens_addition)
+        """Write a corpus's tables to the temporary folder, and return the segment that they make."""
+
+        def write(path: str, data: bytes) -> None:
+            self._staged_path(path).write_bytes(data)
+
+        return Segment.of(corpus, write, opens_addition=opens_addition)
 
     def stage_addition(self, corpora: Iterable[Corpus]) -> Manifest:
-        named = [(corpus.name, self.stage(corpus, opens_addition=not index)) for index, corpus in enumerate(corpora)]
-        return Manifest(named[0][0], tuple(segment for _, segment in named))
+        """Stage corpora as the segments of one addition, and return their manifest, which is named after the first."""
+        names = []
+        segments = []
+        for index, corpus in enumerate(corpora):
+            names.append(corpus.name)
+            segments.append(self.stage(corpus, opens_addition=index == 0))
+        return Manifest(names[0], tuple(segments))
 
     def named_like(self, staged: Segment, stored: Segment) -> Segment:
-        """Give staged tables the paths of the stored ones that they repeat, which a release named otherwise."""
+        """Give staged tables the paths of stored ones with equal content, which an earlier release named otherwise."""
         tables = dict(staged.tables)
         for name, entry in staged.tables.items():
             known = stored.tables.get(name)
             if known and known != entry and known["checksum"] == entry["checksum"]:
-                shutil.copyfile(self._place(entry["path"]), self._place(known["path"]))
+                shutil.copyfile(self._staged_path(entry["path"]), self._staged_path(known["path"]))
                 tables[name] = known
         return replace(staged, tables=tables)
 
     def read_table(self, path: str, checksum: int, columns: Collection[str] | None = None) -> pd.DataFrame:
-        if self._place(path).exists():
-            return decode_table(self._place(path).read_bytes(), columns)
+        """Read a table from the temporary folder, or else from the store."""
+        if self._staged_path(path).exists():
+            return decode_table(self._staged_path(path).read_bytes(), columns)
         return self.files.read_table(path, checksum, columns)
 
     def corpora(self, manifest: Manifest) -> Iterator[Corpus]:
+        """Read a manifest's segments one at a time."""
         return (segment.read(manifest.name, self.read_table) for segment in manifest.segments)
 
     def publish(self, files: Files, segments: Iterable[Segment]) -> None:
-        """Write the staged tables of these that the store does not have whole."""
-        for entry in (entry for segment in segments for entry in segment.tables.values()):
-            if self._place(entry["path"]).exists() and not _is_whole(files, entry):
-                files.write(entry["path"], self._place(entry["path"]).read_bytes())
+        """Copy the staged tables of these segments into the store, except those that it already has undamaged."""
+        for segment in segments:
+            for entry in segment.tables.values():
+                staged = self._staged_path(entry["path"])
+                if staged.exists() and not _is_whole(files, entry):
+                    files.write(entry["path"], staged.read_bytes())
 
     def is_whole(self, segment: Segment) -> bool:
-        """Or will be, once it is published."""
-        return all(self._place(e["path"]).exists() or _is_whole(self.files, e) for e in segment.tables.values())
+        """Tell whether each of a segment's tables is either staged, or in the store and undamaged."""
+        return all(
+            self._staged_path(entry["path"]).exists() or _is_whole(self.files, entry)
+            for entry in segment.tables.values()
+        )
 
-    def _place(self, path: str) -> Path:
+    def _staged_path(self, path: str) -> Path:
         return self._folder / Path(path).name
 
 
 @contextmanager
 def staging_for(files: Files) -> Iterator[Staging]:
+    """Yield a `Staging` for a store, and delete its temporary folder when the block ends."""
     with tempfile.TemporaryDirectory(prefix="actstore-tables-") as folder:
         yield Staging(files, Path(folder))
 
 
 def numbered_after(corpus: Corpus, earlier: Sequence[Segment]) -> Corpus:
-    """With its sentences and rows numbered after those of these segments."""
-    reached = {name: max((s.counted.get(name, 0) for s in earlier), default=0) for name in counting_columns(corpus)}
-    texts = shifted(corpus.texts, **{SOURCE_ROW: reached.get(SOURCE_ROW, 0)})
-    return replace(corpus, texts=texts, words=shifted(corpus.words, sentence=reached.get("sentence", 0)))
+    """Return the corpus with its sentences and its rows of a data file numbered after those of earlier segments."""
+    next_number = {}
+    for name in counting_columns(corpus):
+        next_number[name] = max((segment.counted.get(name, 0) for segment in earlier), default=0)
+    texts = shifted(corpus.texts, **{SOURCE_ROW: next_number.get(SOURCE_ROW, 0)})
+    words = shifted(corpus.words, sentence=next_number.get("sentence", 0))
+    return replace(corpus, texts=texts, words=words)
 
 
 def require_joinable(stored: Manifest, given: Manifest, ours: str, theirs: str) -> None:
-    """`ours` and `theirs` name them in the message."""
+    """Raise unless two corpora can share a store: they need the same kind of texts, and columns that agree.
+
+    In the error, `ours` is the name of `stored`, and `theirs` that of `given`.
+    """
     if _kind_of_texts(stored) != _kind_of_texts(given):
         raise ActstoreError(
             f"{ours} holds {_kind_of_texts(stored)}, but {theirs} {_kind_of_texts(given)}. They cannot share a store."
         )
-    for table in (table for table in given.kinds if table in stored.kinds):
+    shared_tables = [table for table in given.kinds if table in stored.kinds]
+    for table in shared_tables:
         if set(stored.kinds[table]) & set(RANGE_COLUMNS) != set(given.kinds[table]) & set(RANGE_COLUMNS):
             raise ActstoreError(f"{table.removeprefix(SPANS)} has pairs of spans in only one of {ours} and {theirs}.")
         for name, here, there in conflicting_kinds(stored.kinds[table], given.kinds[table]):
@@ -90,15 +119,17 @@ def require_joinable(stored: Manifest, given: Manifest, ours: str, theirs: str) 
                 f"The column {name} holds {here} in {ours}, but {there} in {theirs}. Spell them alike, or rename one."
             )
     for unit, other in (("text", "word"), ("word", "text")):  # of two columns with one name, a task takes only one
-        for name in sorted(_only_of(stored, unit, other) & _only_of(given, other, unit)):
+        for name in sorted(_columns_only_of(stored, unit, other) & _columns_only_of(given, other, unit)):
             raise ActstoreError(f"The column {name} labels {unit}s in {ours}, but {other}s in {theirs}. Rename one.")
 
 
-def _only_of(manifest: Manifest, unit: str, other: str) -> set[str]:
+def _columns_only_of(manifest: Manifest, unit: str, other: str) -> set[str]:
+    """Return the columns that label `unit` (`text` or `word`), and do not also label the `other` one."""
     return manifest.kinds[f"{unit}_labels"].keys() - manifest.kinds[f"{other}_labels"].keys()
 
 
 def _kind_of_texts(manifest: Manifest) -> str:
+    """Say what kind of texts a corpus holds, in words for an error message."""
     if SPANS + TOKEN_IDS in manifest.kinds:
         return f"{'chats' if SPANS + TURNS in manifest.kinds else 'texts'} with token ids"
     if SPANS + TURNS in manifest.kinds:
@@ -109,6 +140,7 @@ def _kind_of_texts(manifest: Manifest) -> str:
 
 
 def _is_whole(files: Files, entry: dict) -> bool:
+    """Tell whether the store has the table of a manifest's entry, with the right checksum."""
     with suppress(DamagedStoreError):
         return bool(files.read_checked(entry["path"], entry["checksum"]))
     return False

@@ -1,7 +1,8 @@
-"""One table of a store, of which each segment holds a part, and the merged files that make small parts cheap to read.
+"""Reads a table of which each segment of a store holds a part, such as the corpus's words or a model's tokens.
 
-A merged file is only a faster way to the same rows. It is named by a hash of the parts that it was made from, so it
-cannot be out of date, and where it is missing or damaged the parts themselves are read.
+Many small parts are slow to read, so a store also keeps merged files, each with the parts of several segments. A merged
+file is only a faster way to the same rows. It is named by a hash of the parts that it was made from, so it cannot be
+out of date, and where it is missing or damaged the parts themselves are read.
 """
 
 import hashlib
@@ -25,6 +26,8 @@ Upgrade = Callable[[pd.DataFrame, Collection[str] | None], pd.DataFrame]
 
 
 class ReadTable(Protocol):
+    """A function that reads a table from a file, such as `Files.read_table`."""
+
     def __call__(self, path: str, checksum: int, columns: Collection[str] | None = None, /) -> pd.DataFrame:
         """Read one file's table, with those of `columns` that it has."""
 
@@ -49,30 +52,40 @@ class SegmentedTable:
     def read_merged(
         self, segments: range, columns: Collection[str] | None, read_table: ReadTable, read: Callable[[str], bytes]
     ) -> pd.DataFrame:
-        """Read these segments through a merged file if there is one, which may be from before the latest append."""
+        """Read these segments through a merged file if there is one, and otherwise from their own files.
+
+        A merged file from before the latest append, which lacks the last segment, is used too. `read` returns the bytes
+        of a file.
+        """
         for stop in (segments.stop, segments.stop - 1):
             merged = range(segments.start, stop)
             data = self.merged_data(merged, read) if len(merged) > 1 else None
             if data is not None:
-                parts = {segments.start: self._conformed(decode_table(data, columns), columns)}
-                parts |= {index: self._read_part(index, columns, read_table) for index in range(stop, segments.stop)}
+                parts = {segments.start: self._conform(decode_table(data, columns), columns)}
+                for index in range(stop, segments.stop):
+                    parts[index] = self._read_part(index, columns, read_table)
                 return self.stacked(parts)
         return self.read(segments, columns, read_table)
 
     def stacked(self, parts: Mapping[int, pd.DataFrame]) -> pd.DataFrame:
-        """Put tables one below the other. Each is given under the number of its first segment."""
+        """Put tables one below the other, and number their texts, words and tokens from the start of the first.
+
+        `parts` has each table under the number of its first segment.
+        """
         start = min(parts)
         if len(parts) == 1:
             return parts[start]
         renumbered = [self._renumbered(table, index, start) for index, table in parts.items()]
-        return stack_tables([table for table in renumbered if len(table)] or renumbered[:1])
+        with_rows = [table for table in renumbered if len(table)]
+        return stack_tables(with_rows or renumbered[:1])
 
     def key(self, segments: range) -> str:
         """Hash all that decides the content of these segments' table."""
         if segments not in self._keys:
-            some = slice(segments.start, segments.stop)
-            firsts = [firsts[some] for firsts in (self.first_rows or [], *self.numbering.values())]
-            content = json.dumps([self.name, self.files[some], firsts, self.kinds])
+            selected = slice(segments.start, segments.stop)
+            all_offsets = [self.first_rows or [], *self.numbering.values()]
+            offsets = [of_segments[selected] for of_segments in all_offsets]
+            content = json.dumps([self.name, self.files[selected], offsets, self.kinds])
             self._keys[segments] = hashlib.sha256(content.encode()).hexdigest()[:32]
         return self._keys[segments]
 
@@ -90,23 +103,31 @@ class SegmentedTable:
         return None
 
     def encode_merged(self, segments: range, table: pd.DataFrame) -> bytes:
+        """Return the content of these segments' merged file: `table` as Parquet, and then a checksum."""
         data = encode_table(table)
         return data + _trailer(self.merged_path(segments), data)
 
     def _read_part(self, index: int, columns: Collection[str] | None, read_table: ReadTable) -> pd.DataFrame:
+        """Read one segment's part. If the segment has no file, its rows have no values."""
         file = self.files[index]
         if file is None:
             length = self.first_rows[index + 1] - self.first_rows[index] if self.first_rows else 0
-            return self._conformed(pd.DataFrame(index=pd.RangeIndex(length)), columns)
+            return self._conform(pd.DataFrame(index=pd.RangeIndex(length)), columns)
         table = read_table(*file, columns)
-        return self._conformed(self.upgrade(table, columns) if self.upgrade else table, columns)
+        if self.upgrade:
+            table = self.upgrade(table, columns)
+        return self._conform(table, columns)
 
-    def _conformed(self, table: pd.DataFrame, columns: Collection[str] | None) -> pd.DataFrame:
+    def _conform(self, table: pd.DataFrame, columns: Collection[str] | None) -> pd.DataFrame:
+        """Give a part each wanted column, with the type that the column has in the whole store."""
         kinds = {name: kind for name, kind in self.kinds.items() if columns is None or name in columns}
         return conform_to_kinds(table, kinds)
 
     def _renumbered(self, table: pd.DataFrame, index: int, start: int) -> pd.DataFrame:
-        """Count from the segment `start`. A number that is -1 stands for none, and stays."""
+        """Shift the numbers in the table of segment `index`, so that they count from the start of segment `start`.
+
+        A number that is -1 stands for none, and stays.
+        """
         columns = {}
         for name, firsts in self.numbering.items():
             shift = firsts[index] - firsts[start]

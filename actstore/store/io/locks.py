@@ -1,4 +1,8 @@
-"""One writer at a time for each model, for the corpus and for a results folder. A dead process's lock blocks nobody."""
+"""Locks that allow one writer at a time: for each model, for the corpus, and for a results folder.
+
+A lock is an `flock` where the file system has one that works across nodes, and otherwise a lease that its holder keeps
+renewing. Either way, the lock of a dead process blocks nobody for long.
+"""
 
 import errno
 import fcntl
@@ -22,56 +26,66 @@ from actstore.store.io.durable import PARTIAL_SUFFIX
 from actstore.store.io.files import LOCKS, Files
 
 LEASE_SECONDS = 60
-_CORPUS_WAIT_SECONDS, _APPEND_WAIT_SECONDS = 600, 24 * 3600
+_CORPUS_WAIT_SECONDS = 600
+_APPEND_WAIT_SECONDS = 24 * 3600
 _FLOCK_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 # With these options of Lustre and NFS, `flock` succeeds but excludes nobody on another node.
 _NODE_LOCAL_LOCKS = {"localflock", "nolock", "local_lock=flock", "local_lock=all"}
 
 
 def model_lock(files: Files, label: str) -> AbstractContextManager[Files]:
-    """Refuses if a live process holds it. Write through the files that it gives: they refuse once it is lost."""
+    """Lock one model of a store, or raise at once if a live process holds its lock.
+
+    Write through the `Files` that the block is given, because they refuse to write once the lock is lost.
+    """
     return named_lock(files, f"model-{label}", label, 0)
 
 
 def corpus_lock(files: Files) -> AbstractContextManager[Files]:
-    """Waits if it is held, which is never for long."""
+    """Lock a store's corpus, waiting if another process holds the lock, which is never for long."""
     return named_lock(files, "corpus", "the corpus", _CORPUS_WAIT_SECONDS)
 
 
 def append_lock(files: Files) -> AbstractContextManager[Files]:
-    """Appends take turns, since each numbers its texts after those of the last."""
+    """Wait for other appends to end and lock them out, since each numbers its texts after those of the last."""
     return named_lock(files, "append", "an append", _APPEND_WAIT_SECONDS)
 
 
 def replies_lock(files: Files) -> AbstractContextManager[Files]:
-    """Commands write replies side by side, but take turns to store them."""
+    """Wait for the lock on storing replies. Commands generate them side by side, but store them one at a time."""
     return named_lock(files, "replies", "replies", math.inf)
 
 
 class FolderLock:
-    """A lock on a local folder that waits for its turn. A thread that holds it may take it again."""
+    """A lock on a local folder, which waits for as long as it takes. A thread that holds it may take it again."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name  # of the lock file
         self._this_thread = threading.local()
 
     def __enter__(self) -> None:
-        entered: list[ExitStack] = vars(self._this_thread).setdefault("entered", [])
-        held = ExitStack()
-        if not entered:
-            held.enter_context(_lock_at(Files(self._folder), self._name, "results", math.inf))
-        entered.append(held)
+        """Take the lock, unless this thread is already inside a block that holds it."""
+        if not hasattr(self._this_thread, "open_blocks"):
+            self._this_thread.open_blocks = []
+        block = ExitStack()
+        if not self._this_thread.open_blocks:
+            block.enter_context(_lock_at(Files(self._folder), self._name, "results", math.inf))
+        self._this_thread.open_blocks.append(block)
 
     def __exit__(self, *_: object) -> None:
-        self._this_thread.entered.pop().close()
+        """Leave the innermost block. Only the outermost one releases the lock."""
+        self._this_thread.open_blocks.pop().close()
 
 
 def named_lock(files: Files, name: str, what: str, wait: float) -> AbstractContextManager[Files]:
+    """Take the store's lock of this name, waiting up to `wait` seconds. `what` says in errors what it protects."""
     return _lock_at(files, f"{LOCKS}/{name}", what, wait)
 
 
 @contextmanager
 def _lock_at(files: Files, path: str, what: str, wait: float) -> Iterator[Files]:
+    """Hold the lock whose file is at `path`, waiting up to `wait` seconds, and yield the `Files` to write through."""
     with ExitStack() as held:
         lease = None
         try:
@@ -83,9 +97,9 @@ def _lock_at(files: Files, path: str, what: str, wait: float) -> Iterator[Files]
                 held.enter_context(lease.held(wait))
                 files = files.guarded_by(lease.require)
         except filelock.Timeout as error:
-            lapses = f" If it has died, its lock lapses within {LEASE_SECONDS} seconds." if lease else ""
+            advice = f" If it has died, its lock lapses within {LEASE_SECONDS} seconds." if lease else ""
             raise ActstoreError(
-                f"Another process is writing {what} in {files.location}. Wait for it to end.{lapses}"
+                f"Another process is writing {what} in {files.location}. Wait for it to end.{advice}"
             ) from error
         yield files
 
@@ -104,6 +118,7 @@ def _has_flock(folder: Path) -> bool:
 
 
 def _mount_options(folder: Path) -> set[str]:
+    """Return the options of the innermost mount that holds a folder."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     if not mounts:
         return set()
@@ -115,11 +130,17 @@ class _Lease:
     """A lock for storage without `flock`: a file that is created only if absent, and renewed while it is held."""
 
     def __init__(self, files: Files, path: str, what: str) -> None:
-        self._files, self._path, self._what, self._token = files, path, what, uuid.uuid4().hex
+        self._files = files
+        self._path = path
+        self._what = what  # what the lock protects, for error messages
+        self._token = uuid.uuid4().hex  # the lease is ours while its file holds this
 
     def require(self) -> None:
-        """Asks the store and not a clock, so that it holds after a suspension, and on workers."""
-        if self._holder().get("token") != self._token:
+        """Raise unless the lease is still ours.
+
+        This reads the lease's file and not a clock, so that it is right after a suspension, and on workers.
+        """
+        if self._read_holder().get("token") != self._token:
             raise ActstoreError(
                 f"The lock on {self._what} in {self._files.location} lapsed, and another process may have taken it. "
                 "What was finished is kept: run the command again."
@@ -127,9 +148,13 @@ class _Lease:
 
     @contextmanager
     def held(self, wait: float) -> Iterator[None]:
+        """Acquire the lease, renew it from a thread during the block, and then release it.
+
+        Raise `filelock.Timeout` if, after `wait` seconds, a holder that is known to be alive still has it.
+        """
         deadline = time.monotonic() + wait
-        first_seen = self._holder()
-        while not self._take():
+        first_seen = self._read_holder()
+        while not self._try_to_acquire():
             # A requeued job meets the lease of its own dead predecessor, and should outwait it.
             if time.monotonic() >= deadline and self._is_holder_alive(first_seen):
                 raise filelock.Timeout(self._path)
@@ -142,41 +167,45 @@ class _Lease:
         finally:
             ended.set()
             renewing.join()
-            if self._holder().get("token") == self._token:
+            if self._read_holder().get("token") == self._token:
                 self._files.delete(self._path)
 
-    def _take(self) -> bool:
-        if self._files.create(self._path, self._claim()):
+    def _try_to_acquire(self) -> bool:
+        """Create the lease, or take over one that has expired or whose holder is dead. Tell whether it is now ours."""
+        if self._files.create(self._path, self._lease_content()):
             return True
-        holder = self._holder()
-        if not holder:  # it has just been released, or its holder has yet to write its claim into it
+        holder = self._read_holder()
+        if not holder:  # it has just been released, or its holder has yet to write into it
             time.sleep(1)
-            if self._holder() or not self._files.exists(self._path):
+            if self._read_holder() or not self._files.exists(self._path):
                 return False
         is_dead_here = holder.get("host") == _host() and not psutil.pid_exists(holder["pid"])
         if not is_dead_here and time.time() - holder.get("time", 0) < LEASE_SECONDS:
             return False
         # Others may be taking it over too. The last to write has it.
         with suppress(FileNotFoundError):  # on a disk, one of the others has just renamed the file being written
-            self._files.write(self._path, self._claim())
+            self._files.write(self._path, self._lease_content())
         time.sleep(1)
-        return self._holder().get("token") == self._token
+        return self._read_holder().get("token") == self._token
 
     def _is_holder_alive(self, first_seen: dict) -> bool:
         """Tell whether the holder runs on this machine, or has renewed the lease since it was first seen."""
-        holder = self._holder()
+        holder = self._read_holder()
         return bool(holder) and (holder.get("host") == _host() or holder != first_seen)
 
     def _renew_until(self, ended: threading.Event) -> None:
+        """Write the current time into the lease at intervals, while it is ours and until `ended` is set."""
         while not ended.wait(LEASE_SECONDS / 6):
             with suppress(ActstoreError, OSError):
-                if self._holder().get("token") == self._token:
-                    self._files.write(self._path, self._claim())
+                if self._read_holder().get("token") == self._token:
+                    self._files.write(self._path, self._lease_content())
 
-    def _claim(self) -> bytes:
+    def _lease_content(self) -> bytes:
+        """Return the JSON that names this process as the holder, as of now."""
         return json.dumps({"token": self._token, "host": _host(), "pid": os.getpid(), "time": time.time()}).encode()
 
-    def _holder(self) -> dict:
+    def _read_holder(self) -> dict:
+        """Read the holder's token, host, process id and time. A missing or unreadable file gives an empty result."""
         with suppress(DamagedStoreError, ValueError):
             return dict(json.loads(self._files.read(self._path)))
         return {}
