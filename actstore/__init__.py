@@ -14,6 +14,7 @@ __getattr__ = on_first_use(__name__, {"open_store": ".query"})
 
 
 def _draw(results: Any) -> list[Any]:
+    """Draw the figures of `Results.plot`. The report's code is imported only now, since it is slow to load."""
     from actstore.report.figures import figures_of
 
     return figures_of(results)

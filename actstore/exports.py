@@ -6,7 +6,7 @@ from typing import Any
 
 
 def on_first_use(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`, from the module of each name."""
+    """Build a package's `__getattr__`, which imports each name from its entry in `modules` when it is first used."""
 
     def member(name: str) -> Any:
         if name not in modules:

@@ -1,4 +1,4 @@
-"""Errors and notices meant for the user."""
+"""The errors and notices that users read, and helpers for wording them. Every package uses this module."""
 
 import difflib
 import logging
@@ -9,12 +9,13 @@ from typing import TypeVar
 
 S = TypeVar("S")
 T = TypeVar("T")
-_held: ContextVar[list[str] | None] = ContextVar("held notices", default=None)
+# While this holds a list, notices are added to it and are not shown.
+_collected_notices: ContextVar[list[str] | None] = ContextVar("held notices", default=None)
 _MOST_CHOICES_SHOWN = 60
 
 
 class ActstoreError(ValueError):
-    """A mistake the user can fix. The message gives the cause and the fix."""
+    """A mistake that the user can fix. The message gives the cause and the fix."""
 
 
 class UnfinishedStoreError(ActstoreError):
@@ -27,22 +28,26 @@ class DamagedStoreError(ActstoreError):
 
 def notify(message: str) -> None:
     """Tell the user something: on stderr, unless the `actstore` logger is configured otherwise."""
-    if (held := _held.get()) is None:
+    collected = _collected_notices.get()
+    if collected is None:
         logging.getLogger("actstore").warning(message)
     else:
-        held.append(message)
+        collected.append(message)
 
 
 def with_common_notices(function: Callable[[S], T], parts: Iterable[S]) -> Iterator[T]:
-    """`map`, saying only what holds for every part: a value that one segment lacks may well be in another."""
+    """Yield `function(part)` for each part, and at the end give only the notices that every call gave.
+
+    A notice that one segment lacks a value would mislead, since the value may well be in another.
+    """
     common: list[str] | None = None
     for part in parts:
         said: list[str] = []
-        holding = _held.set(said)
+        token = _collected_notices.set(said)
         try:
             result = function(part)
         finally:
-            _held.reset(holding)
+            _collected_notices.reset(token)
         common = [message for message in dict.fromkeys(said) if common is None or message in common]
         yield result
     for message in common or ():
@@ -51,20 +56,21 @@ def with_common_notices(function: Callable[[S], T], parts: Iterable[S]) -> Itera
 
 @contextmanager
 def without_notices() -> Iterator[None]:
-    """Say nothing, for work that repeats some whose notices have been given."""
-    holding = _held.set([])
+    """Discard notices within the block, for work that repeats some whose notices have been given."""
+    token = _collected_notices.set([])
     try:
         yield
     finally:
-        _held.reset(holding)
+        _collected_notices.reset(token)
 
 
 @contextmanager
 def without_repeated_notices() -> Iterator[None]:
-    """For work that says the same thing about every model, seed or fold."""
+    """Give each notice only once within the block, for work that says the same about every model, seed or fold."""
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
+        """Tell whether a message has not been seen yet, and remember it."""
         known = record.msg in said
         said.add(record.msg)
         return not known
@@ -85,6 +91,7 @@ def require_choice(kind: str, value: T, choices: Iterable[T]) -> T:
 
 
 def unknown_choice(kind: str, value: object, choices: Iterable[object], advice: str = "") -> ActstoreError:
+    """Build the error for a value that is not among the choices. `kind` says what it is, such as `model`."""
     names = list(dict.fromkeys(map(str, choices)))
     listed = ", ".join(names[:_MOST_CHOICES_SHOWN]) or "none"
     if len(names) > _MOST_CHOICES_SHOWN:
@@ -94,17 +101,20 @@ def unknown_choice(kind: str, value: object, choices: Iterable[object], advice: 
 
 
 def nearest_hint(value: object, names: Iterable[str]) -> str:
-    """A sentence to append, or nothing where no name is close."""
+    """Return " Did you mean ...?" with the name that is closest to `value`, or an empty string if none is close."""
     by_lower_case = {name.lower(): name for name in names}
     close = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Return the first line of an error's message, or the name of its type if it has no message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 def format_bytes(size: float) -> str:
+    """Spell a size in decimal units, as in `1.5 GB`."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"

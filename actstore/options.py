@@ -1,4 +1,7 @@
-"""Options as users give them: a comma-separated string or a Python sequence."""
+"""Parses names, numbers and sizes as users give them: as a comma-separated string, or as a Python sequence.
+
+An argument called `kind` says in error messages what the values are, such as `layers`.
+"""
 
 import operator
 import re
@@ -15,7 +18,7 @@ _LONGEST_RANGE = 10_000
 
 
 class WrongTypeError(ActstoreError, TypeError):
-    """Also a TypeError, as for any argument of the wrong type."""
+    """A value of the wrong type. It is also a `TypeError`, as Python's own error for that would be."""
 
 
 def listed(kind: str, given: Any) -> list[Any]:
@@ -28,7 +31,7 @@ def listed(kind: str, given: Any) -> list[Any]:
 
 
 def parse_names(names: Names) -> list[str]:
-    """`"a,b"` or `["a", "b"]` as a list, in order and without repeats."""
+    """Turn `"a,b"` or `["a", "b"]` into a list, in order and without repeats."""
     given = listed("names", names)
     for name in given:
         if not isinstance(name, str):
@@ -38,7 +41,7 @@ def parse_names(names: Names) -> list[str]:
 
 
 def parse_numbers(kind: str, numbers: Numbers) -> list[int]:
-    """`"0,4-8"` (ranges are inclusive), `6` or `[0, 6]` as a list, in order and without repeats."""
+    """Turn `"0,4-8"` (ranges are inclusive), `6` or `[0, 6]` into a list, in order and without repeats."""
     if isinstance(numbers, str):
         parsed = [number for part in parse_names(numbers) for number in _parse_range(kind, part)]
     else:
@@ -49,6 +52,7 @@ def parse_numbers(kind: str, numbers: Numbers) -> list[int]:
 
 
 def parse_size(flag: str, size: str | int) -> int:
+    """Turn a size such as `20GB` into bytes. `flag` names the option in the error."""
     from dask.utils import parse_bytes
 
     try:
@@ -58,7 +62,7 @@ def parse_size(flag: str, size: str | int) -> int:
 
 
 def format_numbers(numbers: Iterable[int]) -> str:
-    """`[0, 4, 5, 6]` as `"0,4-6"`."""
+    """Spell numbers with ranges, so that `[0, 4, 5, 6]` becomes `"0,4-6"`."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and runs[-1][1] == number - 1:
@@ -69,6 +73,7 @@ def format_numbers(numbers: Iterable[int]) -> str:
 
 
 def _whole_number(kind: str, value: Any) -> int:
+    """Return an integer of any library as an `int`. Refuse everything else, including booleans."""
     # Python takes True for 1, so a mask would be read as the numbers 0 and 1.
     is_truth_value = isinstance(value, bool) or "bool" in str(getattr(value, "dtype", ""))
     if not is_truth_value:
@@ -78,8 +83,12 @@ def _whole_number(kind: str, value: Any) -> int:
 
 
 def _parse_range(kind: str, part: str) -> range:
-    if match := re.fullmatch(r"([0-9]{1,10})(?:\s*-\s*([0-9]{1,10}))?", part):
-        numbers = range(int(match[1]), int(match[2] or match[1]) + 1)
+    """Parse one number such as `4`, or one inclusive range such as `4-8`."""
+    match = re.fullmatch(r"([0-9]{1,10})(?:\s*-\s*([0-9]{1,10}))?", part)
+    if match:
+        first = int(match[1])
+        last = int(match[2]) if match[2] else first
+        numbers = range(first, last + 1)
         if 0 < len(numbers) <= _LONGEST_RANGE:
             return numbers
     raise ActstoreError(f"Cannot read {part!r} as {kind}. Write numbers from 0 or rising ranges, such as 0,4-8.")

@@ -1,4 +1,4 @@
-"""The places in a model where activations are taken."""
+"""Names the places in a model where activations are taken. Both the models and the store use these names."""
 
 Point = tuple[str, int]  # component, layer
 COMPONENTS = ("resid", "attn", "attn_out", "mlp_out")

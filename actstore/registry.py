@@ -11,10 +11,12 @@ if TYPE_CHECKING:
 
 
 class Listed(NamedTuple):
+    """An analysis's entry in `ANALYSES`: where its class is, and the line that `--help` shows for it."""
+
     module: str  # imported only when used, so that `actstore --help` is quick
     class_name: str
     summary: str
-    reads_store: bool = True
+    reads_store: bool = True  # false for one that runs a model, whose command is written by hand
 
 
 ANALYSES = {
@@ -64,6 +66,7 @@ ANALYSES = {
 
 
 def analysis_named(name: str) -> type["Analysis"]:
+    """Import and return the class of the analysis that has this name."""
     listed = ANALYSES[name]
     return getattr(import_module(listed.module), listed.class_name)
 

@@ -1,3 +1,3 @@
-"""The version, also where actstore runs from a checkout without being installed."""
+"""Holds the version, so that it is known even in a checkout that has not been installed."""
 
 VERSION = "0.3.0"

@@ -1,3 +1,3 @@
-"""A corpus's annotations as labelled examples. `docs/tasks.md` defines each task."""
+"""Turns a corpus's annotations into labelled examples. `docs/tasks.md` defines each task."""
 
 __all__: list[str] = []

@@ -1,4 +1,7 @@
-"""The tasks that a corpus can answer, by name."""
+"""Finds the tasks that a corpus has annotations for, and looks one up by the name that a user typed.
+
+Every column of labels and every table of spans is a task. `edges.py` and `morphology.py` derive further ones.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -25,6 +28,7 @@ from actstore.messages import unknown_choice
 from actstore.tasks import edges, morphology
 from actstore.tasks.examples import Examples, Extents
 
+# These columns say where an example is or where it came from, so they are not tasks.
 _NOT_LABELS = {
     *RANGE_COLUMNS,
     "form",
@@ -36,8 +40,9 @@ _NOT_LABELS = {
     SOURCE_ROW,
     SOURCE_ADDITION,
 }
-_TYPES = ("regression", "class")
-_NEEDS = {
+_LABEL_TYPES = ("regression", "class")
+# The data that each well-known task needs, for the error when a corpus lacks it.
+_DATA_NEEDED = {
     "upos": "CoNLL-U with a UPOS column",
     "inflection": "CoNLL-U with UPOS, lemmas and features",
     "lemma": "CoNLL-U with UPOS and lemmas",
@@ -57,7 +62,7 @@ class Definition:
 
     build: Callable[[Corpus], Examples]
     columns: Collection[str] = ()  # the annotations of texts or words that it reads
-    spans: Collection[str] = ()  # and the tables of spans
+    spans: Collection[str] = ()  # the tables of spans that it reads
     is_sampled: bool = False  # its examples are drawn at random over the whole corpus, so no part can be built alone
 
     @classmethod
@@ -68,16 +73,20 @@ class Definition:
 
 @dataclass(frozen=True)
 class Task:
+    """A task that was found in a corpus, under the name that a user asked for."""
+
     name: str  # as results spell it, with any variant or type
-    typed: str | None
+    typed: str | None  # `regression` or `class`, if the name ends in one of those
     definition: Definition
     corpus: Corpus  # the one that it was found in
 
     @property
     def untyped(self) -> str:
+        """Return the name without its `:regression` or `:class`."""
         return self.name.removesuffix(f":{self.typed}")
 
     def build(self) -> Examples:
+        """Make the task's examples from the corpus that it was found in."""
         return self.definition.build(self.corpus)
 
 
@@ -86,7 +95,9 @@ def available_tasks(corpus: Corpus) -> dict[str, Definition]:
     words = set(corpus.words)
     spans = corpus.spans
     tasks: dict[str, Definition] = {}
-    not_labels = {*_NOT_LABELS, *((REPLY_ID, PROMPT_ID) if TOKEN_IDS in spans else ())}
+    not_labels = set(_NOT_LABELS)
+    if TOKEN_IDS in spans:  # the texts are generated replies
+        not_labels |= {REPLY_ID, PROMPT_ID}
     for name in corpus.texts:
         if name not in not_labels:
             tasks[name] = Definition(partial(_text_column, name=name), [name])
@@ -115,40 +126,62 @@ def available_tasks(corpus: Corpus) -> dict[str, Definition]:
                 tasks[f"{name}:argument"] = Definition(partial(_argument_alone, name=name), spans=[name])
     if EDGES in spans and "start2" in spans[EDGES]:
         labels = set(spans[EDGES]["label"].unique())
-        if labels <= {"0", "1"} or all(parse_set(label) is not None for label in labels):
-            tasks["coref" if labels <= {"0", "1"} else "spr"] = tasks[EDGES]
+        # Edge-probing files do not name their task, but these two can be told from their labels.
+        if labels <= {"0", "1"}:
+            tasks["coref"] = tasks[EDGES]
+        elif all(parse_set(label) is not None for label in labels):
+            tasks["spr"] = tasks[EDGES]
     return tasks
 
 
 def find_task(corpus: Corpus, typed_name: str) -> Task:
-    """A task by its name in any letter case, or by a column's heading, with `:regression` or `:class` if wanted."""
+    """Find a task by its name in any letter case, or by a column's heading. `:regression` or `:class` may follow."""
     tasks = available_tasks(corpus)
-    name, _, suffix = typed_name.rpartition(":")
-    name, typed = (name, suffix.lower()) if name and suffix.lower() in _TYPES else (typed_name, None)
+    name, label_type = _split_label_type(typed_name)
     found = plain_task_name(name, tasks)
     if found not in tasks:
-        needs = _NEEDS.get(name.lower().partition(":")[0]) if name.lower().partition(":")[0] not in tasks else None
-        raise unknown_choice("task", name, sorted(tasks), f"{name} needs {needs}." if needs else "")
-    return Task(f"{found}:{typed}" if typed else found, typed, tasks[found], corpus)
+        without_variant = name.lower().partition(":")[0]
+        advice = ""
+        if without_variant in _DATA_NEEDED and without_variant not in tasks:
+            advice = f"{name} needs {_DATA_NEEDED[without_variant]}."
+        raise unknown_choice("task", name, sorted(tasks), advice)
+    full_name = f"{found}:{label_type}" if label_type else found
+    return Task(full_name, label_type, tasks[found], corpus)
+
+
+def _split_label_type(typed_name: str) -> tuple[str, str | None]:
+    """Split a final `:regression` or `:class` from a task's name. The type is None if there is neither."""
+    name, _, suffix = typed_name.rpartition(":")
+    if name and suffix.lower() in _LABEL_TYPES:
+        return name, suffix.lower()
+    return typed_name, None
 
 
 def plain_task_name(name: str, known: Collection[str]) -> str:
-    """The known name that differs only in letter case, or as a heading differs from its column's name."""
+    """Return the known name that `name` stands for, or `name` itself if there is none.
+
+    The two may differ in letter case, or as a file's heading differs from the name of its column.
+    """
+    if name in known:
+        return name
     by_lower_name = {spelling.lower(): spelling for spelling in known}
-    return (
-        name if name in known else by_lower_name.get(name.lower()) or by_lower_name.get(column_name(name.lower()), name)
-    )
+    if name.lower() in by_lower_name:
+        return by_lower_name[name.lower()]
+    return by_lower_name.get(column_name(name.lower()), name)
 
 
 def _text_column(corpus: Corpus, name: str) -> Examples:
+    """Make an example of every text, labelled by one of its columns."""
     return Examples(corpus, np.arange(len(corpus.texts)), (), corpus.texts[name].array)
 
 
 def _word_column(corpus: Corpus, name: str) -> Examples:
+    """Make an example of every word, labelled by one of its columns."""
     return Examples.of_words(corpus, np.arange(len(corpus.words)), corpus.words[name].array)
 
 
 def _targets(corpus: Corpus, table: str, column: str) -> Examples:
+    """Make an example of each word or span that the data marks as a target, labelled by one of its columns."""
     examples = Examples.of_spans(corpus, corpus.spans[table], column)
     if table == TARGET_SPANS:
         return examples
@@ -157,9 +190,11 @@ def _targets(corpus: Corpus, table: str, column: str) -> Examples:
 
 
 def _spans(corpus: Corpus, name: str) -> Examples:
+    """Make an example of each span or pair in a table of spans."""
     return Examples.of_spans(corpus, corpus.spans[name])
 
 
 def _argument_alone(corpus: Corpus, name: str) -> Examples:
+    """Make an example of the second span of each pair, which is the argument without its predicate."""
     examples = Examples.of_spans(corpus, corpus.spans[name])
     return replace(examples, parts=examples.parts[1:])

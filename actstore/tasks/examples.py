@@ -1,4 +1,8 @@
-"""Examples: a text, one or two ranges in it, and a label."""
+"""Holds a task's examples as columns of arrays. An example is a text, up to two ranges of characters in it, and a
+label.
+
+Examples know nothing of tokens or models. The probes find the stored rows behind their ranges.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ Renumber = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Extents:
-    """One range per example. `words` is set where each range is a word."""
+    """One range of characters for each example. If the ranges are words, `words` has their rows in the corpus."""
 
     start: np.ndarray
     end: np.ndarray
@@ -26,13 +30,15 @@ class Extents:
 
     @classmethod
     def of_words(cls, corpus: Corpus, words: np.ndarray) -> Extents:
+        """Return the ranges of these rows of the corpus's table of words."""
         return cls(corpus.words["start"].to_numpy()[words], corpus.words["end"].to_numpy()[words], words)
 
     @classmethod
     def joined(cls, parts: Sequence[Extents]) -> Extents:
+        """Concatenate the ranges of several sets of examples."""
         start = np.concatenate([part.start for part in parts])
         end = np.concatenate([part.end for part in parts])
-        return cls(start, end, _end_to_end([part.words for part in parts]))
+        return cls(start, end, _concatenate_or_none([part.words for part in parts]))
 
     def take(self, rows: np.ndarray) -> Extents:
         return Extents(self.start[rows], self.end[rows], None if self.words is None else self.words[rows])
@@ -40,27 +46,34 @@ class Extents:
 
 @dataclass(frozen=True)
 class Examples:
+    """Some examples from one corpus. Every array has one entry for each example."""
+
     corpus: Corpus
-    text: np.ndarray
-    parts: tuple[Extents, ...]  # none for whole texts
+    text: np.ndarray  # the number of the text that the example is in
+    parts: tuple[Extents, ...]  # one for words and spans, two for pairs, and none for whole texts
     labels: Any  # categorical with "" for no label, or numbers with NaN. A set is spelt as a JSON list.
     anchor: np.ndarray | None = None  # the word whose columns describe the example
     columns: pd.DataFrame | None = None  # the example's own further columns
 
     @classmethod
     def of_words(cls, corpus: Corpus, words: np.ndarray, labels: Any) -> Examples:
-        return cls(corpus, corpus.words["text"].to_numpy()[words], (Extents.of_words(corpus, words),), labels, words)
+        """Make an example of each of these rows of the corpus's table of words."""
+        text = corpus.words["text"].to_numpy()[words]
+        return cls(corpus, text, (Extents.of_words(corpus, words),), labels, anchor=words)
 
     @classmethod
     def of_every(cls, corpus: Corpus, unit: str, label: str) -> Examples:
-        """Every `word` or `text`, all with one label."""
+        """Make an example of every `word` or of every `text`, all with one label."""
         rows = np.arange(len(corpus.words if unit == "word" else corpus.texts))
         labels = repeated(label, len(rows))
         return cls.of_words(corpus, rows, labels) if unit == "word" else cls(corpus, rows, (), labels)
 
     @classmethod
     def of_spans(cls, corpus: Corpus, table: pd.DataFrame, label: str = "label") -> Examples:
-        """From a table with `text`, `start` and `end`, and for pairs `start2` and `end2`."""
+        """Make examples from a table with `text`, `start` and `end`, and for pairs `start2` and `end2`.
+
+        `label` names the column that holds their labels.
+        """
         suffixes = ("", "2") if "start2" in table else ("",)
         parts = tuple(Extents(table[f"start{n}"].to_numpy(), table[f"end{n}"].to_numpy()) for n in suffixes)
         columns = table.drop(columns=RANGE_COLUMNS, errors="ignore").reset_index(drop=True)
@@ -71,24 +84,31 @@ class Examples:
 
     @property
     def shape(self) -> str:
-        if len(self.parts) != 1:
-            return "pair" if self.parts else "text"
+        """Say which of `SHAPES` the examples have."""
+        if not self.parts:
+            return "text"
+        if len(self.parts) > 1:
+            return "pair"
         return "span" if self.parts[0].words is None else "word"
 
     @property
     def is_labelled(self) -> np.ndarray:
-        return np.asarray(self.labels != "" if isinstance(self.labels, pd.Categorical) else ~pd.isna(self.labels))
+        """Return a mask of the examples that have a label."""
+        if isinstance(self.labels, pd.Categorical):
+            return np.asarray(self.labels != "")
+        return np.asarray(~pd.isna(self.labels))
 
     @property
     def offsets(self) -> dict[str, np.ndarray]:
-        """As the columns `start` and `end`, and for pairs `start2` and `end2`."""
-        return {
-            name + suffix: getattr(part, name)
-            for suffix, part in zip(("", "2"), self.parts, strict=False)
-            for name in ("start", "end")
-        }
+        """Return the ranges as the columns `start` and `end`, and for pairs `start2` and `end2`."""
+        columns = {}
+        for suffix, part in zip(("", "2"), self.parts, strict=False):
+            columns[f"start{suffix}"] = part.start
+            columns[f"end{suffix}"] = part.end
+        return columns
 
     def take(self, rows: np.ndarray) -> Examples:
+        """Return the examples at these positions, in the same corpus."""
         return replace(
             self,
             text=self.text[rows],
@@ -99,7 +119,10 @@ class Examples:
         )
 
     def alone(self) -> tuple[Examples, np.ndarray, np.ndarray]:
-        """Cut their corpus down to their own texts and words. Also returns the numbers that those had in it."""
+        """Cut the corpus down to the texts and words of these examples. Examples of whole texts keep all their words.
+
+        Return the examples in that smaller corpus, and the numbers that its texts and its words had in the original.
+        """
         corpus = self.corpus
         has_text = np.zeros(len(corpus.texts), bool)
         has_text[self.text] = True
@@ -112,7 +135,7 @@ class Examples:
         new_word = np.cumsum(has_word) - 1
         texts = corpus.texts[has_text].reset_index(drop=True)
         words = corpus.words[has_word].reset_index(drop=True).assign(text=new_text[word_texts[has_word]])
-        renumbered = self._renumbered(new_text.__getitem__, new_word.__getitem__)
+        renumbered = self._renumbered(lambda old: new_text[old], lambda old: new_word[old])
         cut = replace(renumbered, corpus=Corpus(corpus.name, texts, words))
         return cut, np.flatnonzero(has_text), np.flatnonzero(has_word)
 
@@ -122,37 +145,44 @@ class Examples:
         if len(parts) == 1:
             return parts[0]
         moved = []
-        n_texts = n_words = 0
+        n_texts = 0
+        n_words = 0
         for part in parts:
             moved.append(part._renumbered(partial(np.add, n_texts), partial(np.add, n_words)))
             n_texts += len(part.corpus.texts)
             n_words += len(part.corpus.words)
         first = parts[0]
+        extents_by_position = zip(*(part.parts for part in moved), strict=True)
+        labels = stack_tables([pd.DataFrame({"label": part.labels}) for part in parts])
         return cls(
-            concatenate(first.corpus.name, [part.corpus for part in parts]),
-            np.concatenate([part.text for part in moved]),
-            tuple(map(Extents.joined, zip(*(part.parts for part in moved), strict=True))),
-            stack_tables([pd.DataFrame({"label": part.labels}) for part in parts])["label"].array,
-            _end_to_end([part.anchor for part in moved]),
-            None if first.columns is None else stack_tables([part.columns for part in parts]),
+            corpus=concatenate(first.corpus.name, [part.corpus for part in parts]),
+            text=np.concatenate([part.text for part in moved]),
+            parts=tuple(Extents.joined(extents) for extents in extents_by_position),
+            labels=labels["label"].array,
+            anchor=_concatenate_or_none([part.anchor for part in moved]),
+            columns=None if first.columns is None else stack_tables([part.columns for part in parts]),
         )
 
     def _renumbered(self, of_texts: Renumber, of_words: Renumber) -> Examples:
+        """Map the numbers of the examples' texts and words through these two functions. The corpus stays as it is."""
         parts = tuple(part if part.words is None else replace(part, words=of_words(part.words)) for part in self.parts)
         anchor = None if self.anchor is None else of_words(self.anchor)
         return replace(self, text=of_texts(self.text), parts=parts, anchor=anchor)
 
     def forms(self) -> pd.Categorical:
-        """What each example says: its word, span or text, or a pair's two with ` | ` between."""
+        """Return each example's string: its word, span or text, or a pair's two strings with ` | ` between them."""
         if self.shape == "word":
             return self.corpus.words["form"].array[self.parts[0].words]
-        strings = self.corpus.texts["text"].to_numpy(object)[self.text]
-        pieces = [
-            [string[start:end] for string, start, end in zip(strings, p.start.tolist(), p.end.tolist(), strict=True)]
-            for p in self.parts
-        ]
-        return pd.Categorical([" | ".join(both) for both in zip(*pieces, strict=True)] if pieces else strings)
+        texts = self.corpus.texts["text"].to_numpy(object)[self.text]
+        if not self.parts:
+            return pd.Categorical(texts)
+        strings_by_part = []
+        for part in self.parts:
+            ranges = zip(texts, part.start.tolist(), part.end.tolist(), strict=True)
+            strings_by_part.append([text[start:end] for text, start, end in ranges])
+        return pd.Categorical([" | ".join(strings) for strings in zip(*strings_by_part, strict=True)])
 
 
-def _end_to_end(arrays: Sequence[Any]) -> np.ndarray | None:
+def _concatenate_or_none(arrays: Sequence[Any]) -> np.ndarray | None:
+    """Concatenate the values of an optional field, which are either all arrays or all None."""
     return None if arrays[0] is None else np.concatenate(arrays)

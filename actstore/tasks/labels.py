@@ -1,4 +1,4 @@
-"""Labels as a probe sees them: a class, a set of properties, or a number."""
+"""Encodes a task's labels as a probe needs them: as classes, as sets of properties (multi-label), or as numbers."""
 
 from __future__ import annotations
 
@@ -13,19 +13,25 @@ from pandas.api.types import union_categoricals
 from actstore.corpus.tables import NUMBER, as_strings, parse_set, spell_number, spell_set
 from actstore.messages import ActstoreError
 
-MOST_NUMERIC_CLASSES = 20
+MOST_NUMERIC_CLASSES = 20  # with more different numbers, the user must say whether they are classes
 _MOST_CHARACTERS_SHOWN = 60
 
 
 @dataclass(frozen=True)
 class Labels:
+    """The encoded labels of some examples."""
+
     kind: str  # "class", "set" or "number"
     names: list[str]  # of the classes or properties, sorted
     values: np.ndarray  # class numbers, (examples, properties) booleans, or floats
 
     @classmethod
     def of(cls, task: str, columns: Sequence[Any], typed: str | None) -> Labels:
-        """The labels of one or more corpora, end to end. `typed` is `regression` or `class` where the user said."""
+        """Encode the label columns of one or more corpora, end to end. `task` names them in errors.
+
+        `typed` is `regression` or `class` if the user chose. Otherwise they are sets if every cell is a list, and else
+        classes.
+        """
         task = task.removesuffix(f":{typed}")
         if any(holds_vectors(column) for column in columns):
             raise ActstoreError(
@@ -34,38 +40,39 @@ class Labels:
             )
         if typed == "regression":
             return cls("number", [], np.concatenate([_numbers(task, column) for column in columns]))
-        spelt = union_categoricals([_strings(task, column, typed) for column in columns]).remove_unused_categories()
-        sets = [parse_set(label) for label in spelt.categories]
-        if typed is None and sets and all(members is not None for members in sets):
-            names = sorted({name for members in sets for name in members or ()})
-            places = {name: place for place, name in enumerate(names)}
-            table = np.zeros((len(sets), len(names)), bool)
-            for row, members in enumerate(sets):
-                table[row, [places[name] for name in members or ()]] = True
-            return cls("set", names, table[spelt.codes])
+        strings = union_categoricals([_strings(task, column, typed) for column in columns]).remove_unused_categories()
+        sets = [parse_set(label) for label in strings.categories]  # None for a label that is no list
         is_set = np.array([members is not None for members in sets])
-        if typed is None and is_set[spelt.codes].mean() > 0.5:
+        if typed is None and sets and is_set.all():
+            names, indicators = _indicator_matrix(sets)
+            return cls("set", names, indicators[strings.codes])
+        if typed is None and is_set[strings.codes].mean() > 0.5:
             raise ActstoreError(
-                f"{task} holds lists of labels, but also {_shortened(spelt.categories[~is_set][0])}. "
+                f"{task} holds lists of labels, but also {_shortened(strings.categories[~is_set][0])}. "
                 f"Write every cell as a list, or probe {task}:class to treat each as a class."
             )
-        names = sorted(spelt.categories)
-        return cls("class", names, spelt.reorder_categories(names).codes.astype(np.int32))
+        names = sorted(strings.categories)
+        return cls("class", names, strings.reorder_categories(names).codes.astype(np.int32))
 
     def spell(self, values: np.ndarray) -> pd.Categorical:
+        """Turn values that are encoded like these labels, such as predictions, back into strings."""
         return spell_labels(self.kind, self.names, values)
 
 
 def spell_labels(kind: str, names: list[str], values: np.ndarray) -> pd.Categorical:
+    """Turn encoded labels back into strings. The arguments are as in the fields of `Labels`."""
     if kind == "class":
         return pd.Categorical.from_codes(values, pd.Index(names, dtype="str"))
     distinct, codes = np.unique(values, axis=0, return_inverse=True)
-    spelt = [spell_number(row) if kind == "number" else spell_set(np.array(names)[row]) for row in distinct]
+    if kind == "number":
+        spelt = [spell_number(number) for number in distinct]
+    else:
+        spelt = [spell_set(np.array(names)[is_member]) for is_member in distinct]
     return pd.Categorical.from_codes(codes.ravel(), pd.Index(spelt, dtype="str"))
 
 
 def looks_continuous(column: Any) -> bool:
-    """Whether a column is many different numbers, perhaps with a few other values such as `NA` among them."""
+    """Tell whether a column holds many different numbers, perhaps with a few other values such as `NA` among them."""
     if not isinstance(column, pd.Categorical):
         return pd.Series(column).nunique() > MOST_NUMERIC_CLASSES
     numeric = column.remove_unused_categories().categories.str.fullmatch(r"[-+−]?[0-9][0-9., ]*([eE][-+]?[0-9]+)?%?")
@@ -82,11 +89,25 @@ def holds_vectors(column: Any) -> bool:
     return len(members) > MOST_NUMERIC_CLASSES and are_numbers and any("." in member for member in members)
 
 
+def _indicator_matrix(sets: Sequence[Any]) -> tuple[list[str], np.ndarray]:
+    """Return the sorted names in any of the sets, and a `(sets, names)` boolean matrix of which set has which."""
+    names = sorted({name for members in sets for name in members})
+    column_of = {name: column for column, name in enumerate(names)}
+    indicators = np.zeros((len(sets), len(names)), bool)
+    for row, members in enumerate(sets):
+        indicators[row, [column_of[name] for name in members]] = True
+    return names, indicators
+
+
 def _shortened(label: str) -> str:
-    return repr(label if len(label) <= _MOST_CHARACTERS_SHOWN else label[:_MOST_CHARACTERS_SHOWN] + "…")
+    """Quote a label for an error message, cutting it short if it is long."""
+    if len(label) > _MOST_CHARACTERS_SHOWN:
+        label = label[:_MOST_CHARACTERS_SHOWN] + "…"
+    return repr(label)
 
 
 def _strings(task: str, column: Any, typed: str | None) -> pd.Categorical:
+    """Return a column as strings. Refuse one of many different numbers, unless the user asked for classes."""
     if typed is None and looks_continuous(column):
         raise ActstoreError(
             f"{task} holds over {MOST_NUMERIC_CLASSES} different numbers. "
@@ -96,11 +117,13 @@ def _strings(task: str, column: Any, typed: str | None) -> pd.Categorical:
 
 
 def _numbers(task: str, column: Any) -> np.ndarray:
+    """Return a column as float64. Refuse one with any text that is not a finite number."""
     if not isinstance(column, pd.Categorical):
         return np.asarray(column, np.float64)
     column = column.remove_unused_categories()
     numbers = np.asarray(pd.to_numeric(column.categories, errors="coerce"), np.float64)
-    if len(unreadable := column.categories[~np.isfinite(numbers)]):
+    unreadable = column.categories[~np.isfinite(numbers)]
+    if len(unreadable):
         raise ActstoreError(
             f"{task}:regression needs numbers, but {task} holds {_shortened(unreadable[0])}. "
             "Write numbers with a decimal point and no other marks, and leave a cell empty where there is none."

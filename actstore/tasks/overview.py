@@ -1,4 +1,4 @@
-"""What each task of a corpus holds, as plain data."""
+"""Summarises each task of a corpus as plain data, for `actstore info` and the explorer."""
 
 from contextlib import suppress
 from typing import Any
@@ -16,26 +16,33 @@ _MOST_LABELS_LISTED = 100
 
 
 def describe_tasks(corpus: Corpus, outline: Corpus | None = None) -> dict[str, Any]:
-    """Describe each task. If an `outline` names all the columns, `corpus` needs only those that tasks read."""
+    """Describe each task that can be built and has labelled examples, by the name to probe it under.
+
+    If `outline` is a corpus that names all the columns, `corpus` needs only those that the tasks read.
+    """
     tasks = {}
     for name, definition in available_tasks(outline or corpus).items():
         with suppress(ActstoreError):  # such as coreference where texts are single sentences
             examples = definition.build(corpus)
-            if len(examples := examples.take(np.flatnonzero(examples.is_labelled))):
-                typed = "regression" if looks_continuous(examples.labels) else None
-                tasks[f"{name}:{typed}" if typed else name] = _describe(
-                    examples, Labels.of(name, [examples.labels], typed)
-                )
+            examples = examples.take(np.flatnonzero(examples.is_labelled))
+            if not len(examples):
+                continue
+            label_type = "regression" if looks_continuous(examples.labels) else None
+            labels = Labels.of(name, [examples.labels], label_type)
+            full_name = f"{name}:{label_type}" if label_type else name
+            tasks[full_name] = _describe(examples, labels)
     return tasks
 
 
 def _describe(examples: Examples, labels: Labels) -> dict[str, Any]:
+    """Count a task's examples: in all, in each split, and with each of the commonest labels."""
     counts = np.bincount(labels.values) if labels.kind == "class" else labels.values.sum(axis=0)
     by_label = pd.Series(counts if labels.names else [], labels.names, np.int64).nlargest(_MOST_LABELS_LISTED)
-    of_examples, of_texts = examples.columns, examples.corpus.texts["split"].iloc[examples.text]
-    splits = (of_examples["split"] if of_examples is not None and "split" in of_examples else of_texts).value_counts(
-        sort=False
-    )
+    if examples.columns is not None and "split" in examples.columns:
+        split_of_example = examples.columns["split"]
+    else:
+        split_of_example = examples.corpus.texts["split"].iloc[examples.text]
+    splits = split_of_example.value_counts(sort=False)
     return {
         "shape": examples.shape,
         "kind": labels.kind,
