@@ -1,4 +1,7 @@
-"""Thin commands: parse, call one library function, print. Each imports what it needs, so `--help` is quick."""
+"""The command line. Each command parses its flags, calls one library function, and prints the result.
+
+A command imports what it needs only when it is built or run, so that `--help` is quick.
+"""
 
 from actstore.cli.app import extract_main, main
 

@@ -1,4 +1,7 @@
-"""Commands that write to a results folder, or read one."""
+"""The commands that write to a results folder, or read one. `commands.py` lists them.
+
+A function that returns a `Command` builds one whose flags come from classes of settings. The others are commands.
+"""
 
 import shlex
 import shutil
@@ -8,17 +11,34 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from actstore.cli.flags import Choice, Command, ModelName, MoreData, Out, StoreArgument, all_data, option, with_flags
+from actstore.cli.flags import (
+    Command,
+    ModelName,
+    MoreData,
+    Out,
+    ProbeComponent,
+    ProbeHead,
+    ProbeKind,
+    ProbeRun,
+    ProbeSeed,
+    ProbeTask,
+    StoreArgument,
+    all_data,
+    option,
+    with_flags,
+)
+from actstore.cli.help import WHICH_PROBE
 from actstore.registry import analyse, analysis_named
 
 if TYPE_CHECKING:
     from actstore.results import Results
 
 _PLACEMENT = ("workers", "gpus", "scheduler")
+_WHAT_TO_SCORE = "What to score"
 
 
-def of_store(name: str) -> Command:
-    """The command of any analysis of a store."""
+def store_analysis(name: str) -> Command:
+    """Build the command of the analysis that has this name in `ANALYSES`, which must be one that reads a store."""
 
     def command(store: StoreArgument, out: Out = "results", **settings: Any) -> None:
         _show(analyse(name, store, out, **settings))
@@ -28,12 +48,15 @@ def of_store(name: str) -> Command:
 
 
 def analogies() -> Command:
+    """Build `actstore analogies`, which ranks word analogies in a model's input embeddings."""
     from actstore.extract.settings import ExtractSettings
     from actstore.workflows.analogies import BUNDLED, rank_analogies
 
     def command(
         model: ModelName,
-        data: Annotated[str | None, option("Four words a line. Default: 24 bundled English ones.", "FILE")] = None,
+        data: Annotated[
+            str | None, option("Analogies, as four words a line. Default: 24 bundled English ones.", "FILE")
+        ] = None,
         out: Out = "results",
         **settings: Any,
     ) -> None:
@@ -43,6 +66,7 @@ def analogies() -> Command:
 
 
 def intervene() -> Command:
+    """Build `actstore intervene`, which edits a running model along saved probes or erasers."""
     from actstore.causal.settings import InterventionSettings, SavedEditSettings
     from actstore.corpus.settings import FileSettings
 
@@ -56,15 +80,16 @@ def intervene() -> Command:
 
         _show(intervene_with_saved(results, all_data(data, None), model, **settings))
 
-    of_model = ("controls", "limit", "adapter", "batch_tokens", "max_memory", "trust_remote_code", *_PLACEMENT)
+    model_flags = ("controls", "limit", "adapter", "batch_tokens", "max_memory", "trust_remote_code", *_PLACEMENT)
     return with_flags(
         command,
         [SavedEditSettings, InterventionSettings],
-        (*SavedEditSettings.names(), *FileSettings.names(), *of_model),
+        (*SavedEditSettings.names(), *FileSettings.names(), *model_flags),
     )
 
 
 def patch() -> Command:
+    """Build `actstore patch`, which patches activations from clean texts into corrupted ones."""
     from actstore.causal.settings import NOT_FLAGS, PatchSettings
 
     def command(
@@ -81,25 +106,48 @@ def patch() -> Command:
 
 
 def score() -> Command:
+    """Build `actstore score`, which applies a saved probe to new text or to a store."""
     from actstore.corpus.settings import FileSettings
     from actstore.extract.settings import ExtractSettings
 
     def command(
         results: Annotated[str, typer.Argument(metavar="RESULTS", help="A results folder, or a saved probe's file.")],
         data: Annotated[list[str], option("Files or folders, or a store that has the activations.", "[SPLIT=]FILE")],
-        out: Annotated[str, option("A .csv, .tsv, .jsonl, .parquet or .html.", "FILE")],
+        out: Annotated[str, option("The file to write: a .csv, .tsv, .jsonl, .parquet or .html.", "FILE")],
         more_data: MoreData = None,
-        task: Choice = None,
-        probe: Choice = None,
-        layer: Annotated[str, typer.Option(help="A number, or best as in summary.csv.", metavar="best|N")] = "best",
-        model: Annotated[str | None, option("The model's label, or where its weights are now.", "NAME")] = None,
-        component: Choice = None,
-        head: Choice = None,
-        run: Choice = None,
-        seed: Choice = None,
-        unit: Annotated[str | None, option("Default: what the probe was fitted on.", "subword|word|text")] = None,
-        aggregate: Annotated[str | None, option("Make texts' scores from their tokens'.", "mean|max|window")] = None,
-        where: Annotated[str | None, option("Default: the filter that chose the training examples.", "EXPR")] = None,
+        task: ProbeTask = None,
+        probe: ProbeKind = None,
+        layer: Annotated[
+            str,
+            typer.Option(
+                help="A layer's number, or best as in summary.csv.", metavar="best|N", rich_help_panel=WHICH_PROBE
+            ),
+        ] = "best",
+        model: Annotated[
+            str | None, option("The model's label, or where its weights are now.", "NAME", group=WHICH_PROBE)
+        ] = None,
+        component: ProbeComponent = None,
+        head: ProbeHead = None,
+        run: ProbeRun = None,
+        seed: ProbeSeed = None,
+        unit: Annotated[
+            str | None,
+            option(
+                "What gets a score. Default: what the probe was fitted on.", "subword|word|text", group=_WHAT_TO_SCORE
+            ),
+        ] = None,
+        aggregate: Annotated[
+            str | None,
+            option("How to combine token scores into one score for the text.", "mean|max|window", group=_WHAT_TO_SCORE),
+        ] = None,
+        where: Annotated[
+            str | None,
+            option(
+                "Score only what passes this filter. Default: the filter that chose the training examples.",
+                "EXPR",
+                group=_WHAT_TO_SCORE,
+            ),
+        ] = None,
         **settings: Any,
     ) -> None:
         from actstore.workflows import score
@@ -107,7 +155,8 @@ def score() -> Command:
         settings |= {"task": task, "probe": probe, "component": component, "head": head, "run": run, "seed": seed}
         settings |= {"model": model, "layer": layer, "unit": unit, "aggregate": aggregate, "where": where}
         given = all_data(data, more_data) or []
-        table = score(results, given[0] if len(given) == 1 else given, out, **settings)
+        source = given[0] if len(given) == 1 else given  # only a path on its own can be a store
+        table = score(results, source, out, **settings)
         print(f"Wrote {len(table):,} rows to {out}.")
 
     return with_flags(
@@ -116,11 +165,12 @@ def score() -> Command:
 
 
 def study() -> Command:
+    """Build `actstore study`, which runs a study's file and exits with status 1 if any part of it failed."""
     from actstore.compute.placement import Placement
 
     def command(
         file: Annotated[str, typer.Argument(metavar="FILE.toml", help="The study.")],
-        out: Annotated[str | None, option("Default: a folder named after the file.", "DIR")] = None,
+        out: Annotated[str | None, option("The folder to write to. Default: one named after the file.", "DIR")] = None,
         dry_run: Annotated[bool, option("Check the study, print its cost, and stop.", None, "--dry-run")] = False,
         **placement: Any,
     ) -> None:
@@ -135,6 +185,7 @@ def study() -> Command:
 
 
 def report(results: Annotated[str, typer.Argument(metavar="RESULTS", help="A results folder.")]) -> None:
+    """Write a results folder's full report, and print where it is."""
     from actstore.report import write_report
 
     page = write_report(results, full=True)
@@ -142,16 +193,20 @@ def report(results: Annotated[str, typer.Argument(metavar="RESULTS", help="A res
 
 
 def demo(out: Annotated[str, typer.Option(help="The folder to write to.", metavar="DIR")] = "actstore-demo") -> None:
+    """Run the demo, show its results, and print the command that opens the explorer on them."""
     from actstore.workflows import run_demo
 
     _show(run_demo(out), full=True)
     folder = Path(out)
-    program = sys.argv[0] if Path(sys.argv[0]).name == "actstore" and not shutil.which("actstore") else "actstore"
+    program = "actstore"
+    if Path(sys.argv[0]).name == "actstore" and not shutil.which("actstore"):
+        program = sys.argv[0]  # it is not on the PATH, so the user needs the path that they ran it by
     command = shlex.join([program, "serve", str(folder / "activations.zarr"), "--results", str(folder / "results")])
     print(f"To open the explorer, run this and go to http://localhost:8000:\n  {command}")
 
 
 def _show(results: "Results", full: bool | None = None) -> None:
+    """Print the results' tables, write their report, and print its path. `full` is as for `write_report`."""
     from actstore.report import write_report
     from actstore.report.terminal import print_results
 

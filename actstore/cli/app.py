@@ -1,4 +1,4 @@
-"""The `actstore` and `extract` programs."""
+"""The `actstore` and `extract` programs: builds the Typer app, and turns errors into short messages."""
 
 import atexit
 import errno
@@ -12,32 +12,37 @@ import typer
 from typer.core import TyperGroup
 
 from actstore.cli.commands import COMMANDS, GROUPS
+from actstore.cli.help import GroupedHelpCommand
 from actstore.messages import ActstoreError
 from actstore.version import VERSION
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # the exit status after Ctrl-C
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_PLAIN: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
+_PLAIN_OUTPUT: dict[str, Any] = {"add_completion": False, "pretty_exceptions_enable": False, "rich_markup_mode": None}
 
 
-class _ByJob(TyperGroup):
+class _GroupedCommands(TyperGroup):
+    """The whole program, whose help lists the commands under the titles in `GROUPS`."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        for job, entries in GROUPS.items():
-            with formatter.section(job):
+        for title, entries in GROUPS.items():
+            with formatter.section(title):
                 formatter.write_dl([(f"{name:<9}", entry.summary) for name, entry in entries.items()])
 
 
 def build_app(wanted: Collection[str]) -> typer.Typer:
-    """Only the wanted commands get their flags."""
+    """Build the `actstore` program. Only the `wanted` commands get their flags, since those take time to import."""
     help_flags = {"help_option_names": ["-h", "--help"]}
-    app = typer.Typer(cls=_ByJob, no_args_is_help=True, context_settings=help_flags, **_PLAIN)
+    app = typer.Typer(cls=_GroupedCommands, no_args_is_help=True, context_settings=help_flags, **_PLAIN_OUTPUT)
     app.callback()(_program)
     for name, entry in COMMANDS.items():
-        app.command(name, help=entry.summary)(entry.build() if name in wanted else lambda: None)
+        command = entry.build() if name in wanted else lambda: None
+        app.command(name, cls=GroupedHelpCommand, help=entry.summary)(command)
     return app
 
 
 def _print_version(wanted: bool) -> None:
+    """Print the version and exit, if `--version` was given."""
     if wanted:
         print(f"actstore {VERSION}")
         raise typer.Exit
@@ -50,14 +55,19 @@ def _program(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the `actstore` program with these arguments, or by default with those of the process."""
     words = sys.argv[1:] if arguments is None else arguments
-    _run(lambda: build_app([word for word in words if word in COMMANDS][:1]), "actstore", arguments)
+    command_names = [word for word in words if word in COMMANDS]
+    _run(lambda: build_app(command_names[:1]), "actstore", arguments)
 
 
 def extract_main(arguments: Sequence[str] | None = None) -> None:
+    """Run the `extract` program, which is the same as `actstore extract`."""
+
     def build() -> typer.Typer:
-        app = typer.Typer(**_PLAIN)
-        app.command(help=COMMANDS["extract"].summary)(COMMANDS["extract"].build())
+        entry = COMMANDS["extract"]
+        app = typer.Typer(**_PLAIN_OUTPUT)
+        app.command(cls=GroupedHelpCommand, help=entry.summary)(entry.build())
         return app
 
     _run(build, "extract", arguments)
@@ -71,6 +81,7 @@ def _skip_last_collection() -> None:
 
 
 def _run(build: Callable[[], typer.Typer], name: str, arguments: Sequence[str] | None) -> None:
+    """Build a program and run it. A user's mistake, a lack of memory or disk, or Ctrl-C ends it without a traceback."""
     gc.set_threshold(100_000)  # by default, collections take a quarter of the time of imports and of reading tables
     atexit.register(_skip_last_collection)
     try:

@@ -1,4 +1,4 @@
-"""Every command, by the job that it is for. One is built only when it is run, so that `--help` is quick."""
+"""Lists every command, in the groups that `actstore --help` shows. A command is built only when it is run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,12 +10,14 @@ from actstore.registry import ANALYSES
 
 
 class Entry(NamedTuple):
+    """A function that builds a command, and the line that `--help` shows for that command."""
+
     build: Callable[[], Command]
     summary: str
 
 
-_OF_STORES = {
-    name: Entry(partial(analyses.of_store, name), listed.summary)
+_STORE_ANALYSES = {
+    name: Entry(partial(analyses.store_analysis, name), listed.summary)
     for name, listed in ANALYSES.items()
     if listed.reads_store
 }
@@ -35,7 +37,7 @@ GROUPS = {
         "remove": Entry(lambda: stores.remove, "Delete one model's activations from a store."),
     },
     "Analysing": {
-        **_OF_STORES,
+        **_STORE_ANALYSES,
         "analogies": Entry(analyses.analogies, ANALYSES["analogies"].summary),
         "study": Entry(analyses.study, "Run corpora x models x analyses from one file, to one report."),
     },

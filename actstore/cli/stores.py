@@ -1,4 +1,7 @@
-"""Commands that make, inspect and change stores."""
+"""The commands that make, inspect and change stores. `commands.py` lists them.
+
+A function that returns a `Command` builds one whose flags come from classes of settings. The others are commands.
+"""
 
 import json
 from pathlib import Path
@@ -7,11 +10,15 @@ from typing import Annotated, Any
 import typer
 
 from actstore.cli.flags import AsJson, Command, Data, ModelName, MoreData, StoreArgument, all_data, option, with_flags
+from actstore.cli.help import WHICH_ACTIVATIONS
 from actstore.messages import ActstoreError, format_bytes
 from actstore.options import parse_size
 
+_LIMITS = "Limits on requests"
+
 
 def doctor() -> Command:
+    """Build `actstore doctor`, which says what will run where, and exits with status 1 if it finds a problem."""
     from actstore.compute.doctor import describe, examine
     from actstore.compute.placement import Placement
 
@@ -25,6 +32,7 @@ def doctor() -> Command:
 
 
 def extract() -> Command:
+    """Build `actstore extract`, which stores a model's activations or, with `--dry-run`, estimates the cost."""
     from actstore.extract.run import DEFAULT_STORE, estimate_extraction, extract_activations
     from actstore.extract.settings import ExtractSettings
 
@@ -32,7 +40,7 @@ def extract() -> Command:
         model: ModelName,
         data: Data = None,
         more_data: MoreData = None,
-        store: Annotated[str, typer.Option(help="A path or fsspec URL.", metavar="PATH")] = DEFAULT_STORE,
+        store: Annotated[str, typer.Option(help="The store's path or fsspec URL.", metavar="PATH")] = DEFAULT_STORE,
         dry_run: Annotated[bool, option("Print tokens, disk and memory, and stop.", None, "--dry-run")] = False,
         **settings: Any,
     ) -> None:
@@ -47,6 +55,7 @@ def extract() -> Command:
 
 
 def generate() -> Command:
+    """Build `actstore generate`, which stores a model's replies or, with `--dry-run`, estimates the cost."""
     from actstore.extract.run import DEFAULT_STORE
     from actstore.workflows.generation import estimate_generation, generate
     from actstore.workflows.generation_settings import GenerateSettings
@@ -55,7 +64,7 @@ def generate() -> Command:
         model: ModelName,
         data: Annotated[list[str], option("Texts to continue, or chats to answer; repeatable.", "[SPLIT=]FILE")],
         more_data: MoreData = None,
-        store: Annotated[str, typer.Option(help="A path or fsspec URL.", metavar="PATH")] = DEFAULT_STORE,
+        store: Annotated[str, typer.Option(help="The store's path or fsspec URL.", metavar="PATH")] = DEFAULT_STORE,
         dry_run: Annotated[bool, option("Print the cost if no reply ends early, and stop.", None, "--dry-run")] = False,
         **settings: Any,
     ) -> None:
@@ -70,12 +79,14 @@ def generate() -> Command:
 
 
 def models() -> None:
+    """Print each short model name with its Hub id."""
     from actstore.models.finding.names import SHORT_NAMES
 
     print("\n".join(f"{name:<24}{repository}" for name, repository in SHORT_NAMES.items()))
 
 
 def info(store: StoreArgument, as_json: AsJson = False) -> None:
+    """Print a description of a store, as tables or as JSON."""
     from actstore.query import open_store
     from actstore.report.terminal import print_info
 
@@ -88,8 +99,11 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
 
 def verify(
     store: StoreArgument,
-    repair: Annotated[bool, option("Mark what is damaged, for extract to redo.", None, "--repair")] = False,
+    repair: Annotated[
+        bool, option("Mark what is damaged, so that extract computes it again.", None, "--repair")
+    ] = False,
 ) -> None:
+    """Check a store. If it is damaged or unfinished, print the problems and fail with advice."""
     from actstore.store import verify_store
 
     found = verify_store(store, repair=repair)
@@ -101,6 +115,7 @@ def verify(
 
 
 def remove(store: StoreArgument, model: Annotated[str, option("The model's label.", "LABEL")]) -> None:
+    """Delete one model from a store."""
     from actstore.store import remove_model
 
     remove_model(store, model)
@@ -108,6 +123,7 @@ def remove(store: StoreArgument, model: Annotated[str, option("The model's label
 
 
 def annotate() -> Command:
+    """Build `actstore annotate`, which adds labels to the texts of a store."""
     from actstore.corpus.settings import FileSettings
     from actstore.store import annotate
 
@@ -115,7 +131,7 @@ def annotate() -> Command:
         store: StoreArgument,
         data: Annotated[list[str], option("A file or folder; repeatable.", "FILE")],
         more_data: MoreData = None,
-        replace: Annotated[bool, option("Take new values over stored ones.", None, "--replace")] = False,
+        replace: Annotated[bool, option("Replace stored values that differ.", None, "--replace")] = False,
         **settings: Any,
     ) -> None:
         annotate(store, all_data(data, more_data), replace=replace, **settings)
@@ -125,20 +141,23 @@ def annotate() -> Command:
 
 
 def copy() -> Command:
+    """Build `actstore copy`, which writes a new store from one or more others."""
     from actstore.query import copy_store
     from actstore.query.copying.settings import CopySettings
 
     def command(
-        stores: Annotated[list[str], typer.Argument(metavar="STORE...", help="Each one's path or URL.")],
+        stores: Annotated[list[str], typer.Argument(metavar="STORE...", help="The path or URL of each store to copy.")],
         out: Annotated[str, option("The new store's path or fsspec URL.", "STORE")],
         **settings: Any,
     ) -> None:
-        print(f"{out} holds {', '.join(copy_store(stores, out, **settings).models)}.")
+        labels = copy_store(stores, out, **settings).models
+        print(f"{out} holds {', '.join(labels)}.")
 
     return with_flags(command, CopySettings, leave_out=["gpus"])
 
 
 def query() -> Command:
+    """Build `actstore query`, which writes selected activations to a file, or the texts if `--out` is a text format."""
     from actstore.probes.settings import Selection
     from actstore.query import export, open_store
     from actstore.query.store import source_of
@@ -151,23 +170,48 @@ def query() -> Command:
             str,
             option("A .npy, .safetensors, .parquet or .zarr; or for the texts alone, .csv, .tsv or .jsonl.", "FILE"),
         ],
-        component: Annotated[str, typer.Option(help="A stored component.", metavar="NAME")] = "resid",
-        heads: Annotated[str | None, option("For attn: some heads side by side, or their mean.", "0,3|mean")] = None,
-        unit: Annotated[
-            str | None, option("Default: word, or text where only that is stored.", "subword|word|text")
+        component: Annotated[
+            str, typer.Option(help="A stored component.", metavar="NAME", rich_help_panel=WHICH_ACTIVATIONS)
+        ] = "resid",
+        heads: Annotated[
+            str | None, option("For attn: some heads side by side, or their mean.", "0,3|mean", group=WHICH_ACTIVATIONS)
         ] = None,
-        pool: Annotated[str | None, option("Default: last.", "last|first|mean|max|sum")] = None,
-        join: Annotated[str, typer.Option(help="outer pads unequal models with NaN.", metavar="exact|outer")] = "exact",
+        unit: Annotated[
+            str | None,
+            option(
+                "What each row stands for. Default: word, or text where only that is stored.",
+                "subword|word|text",
+                group=WHICH_ACTIVATIONS,
+            ),
+        ] = None,
+        pool: Annotated[
+            str | None,
+            option(
+                "How tokens are pooled into a word or text. Default: last.",
+                "last|first|mean|max|sum",
+                group=WHICH_ACTIVATIONS,
+            ),
+        ] = None,
+        join: Annotated[
+            str,
+            typer.Option(
+                help="Where models differ in shape, outer pads them with NaN.",
+                metavar="exact|outer",
+                rich_help_panel=WHICH_ACTIVATIONS,
+            ),
+        ] = "exact",
         **settings: Any,
     ) -> None:
         require_no_result_at(out)
         if Path(out).suffix.lower() in TEXT_ENDINGS:
-            print(f"Wrote {export_texts(source_of(store), Path(out), settings.get('where')):,} texts to {out}.")
+            n_texts = export_texts(source_of(store), Path(out), settings.get("where"))
+            print(f"Wrote {n_texts:,} texts to {out}.")
             return
         selection = open_store(store).select(
             component=component, heads=heads, unit=unit, pool=pool, join=join, **settings
         )
-        print(f"Wrote {dict(selection.sizes)} to {' and '.join(map(str, export(selection, out)))}.")
+        paths = export(selection, out)
+        print(f"Wrote {dict(selection.sizes)} to {' and '.join(map(str, paths))}.")
 
     return with_flags(command, Selection, ("model", "layers", "where"))
 
@@ -175,12 +219,22 @@ def query() -> Command:
 def serve(
     store: StoreArgument,
     results: Annotated[str | None, option("A results folder to serve too.", "DIR")] = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs ACTSTORE_TOKEN.", metavar="ADDRESS")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes any free one.", metavar="N")] = 8000,
-    max_reply: Annotated[str, typer.Option(help="The largest slice.", metavar="SIZE")] = "16GB",
-    max_requests: Annotated[int, typer.Option(help="Requests for data at once.", metavar="N", min=1)] = 128,
-    max_search: Annotated[str, typer.Option(help="The largest layer that is searched.", metavar="SIZE")] = "64GB",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs ACTSTORE_TOKEN.", metavar="ADDRESS")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The port to listen on. 0 takes any free one.", metavar="N")] = 8000,
+    max_reply: Annotated[
+        str,
+        typer.Option(help="The largest slice of activations in one reply.", metavar="SIZE", rich_help_panel=_LIMITS),
+    ] = "16GB",
+    max_requests: Annotated[
+        int, typer.Option(help="The most requests for data at once.", metavar="N", min=1, rich_help_panel=_LIMITS)
+    ] = 128,
+    max_search: Annotated[
+        str, typer.Option(help="The largest layer that is searched.", metavar="SIZE", rich_help_panel=_LIMITS)
+    ] = "64GB",
 ) -> None:
+    """Serve a store over HTTP until the process is interrupted."""
     from actstore.service import Limits, serve
 
     limits = Limits(parse_size("--max-reply", max_reply), max_requests, parse_size("--max-search", max_search))
