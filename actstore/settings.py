@@ -57,6 +57,8 @@ def _require_shape(declared: Field, value: Any) -> None:
     type_names = set(re.findall(r"\w+", str(declared.type))) - {"class", "None"}
     if isinstance(value, Mapping) and type_names.isdisjoint({"dict", "Mapping"}):
         raise WrongTypeError(f"{declared.name} has the wrong type: it takes no dictionary.")
+    if type_names == {"float", "str"} and isinstance(value, list | tuple | set):
+        raise WrongTypeError(f"{declared.name} has the wrong type: it takes one number, not {value!r}.")
     if type_names <= {"bool", "int", "float"} and isinstance(value, str | bytes | list | tuple | set):
         expected = "true or false" if type_names == {"bool"} else "one number"
         raise WrongTypeError(f"{declared.name} has the wrong type: it takes {expected}, not {value!r}.")

@@ -156,7 +156,7 @@ class Interventions(Analysis[list[BoundEdit]]):
 
         planned = []
         for location, edits in edits_by_location.items():
-            edits_digest = digest([[bound.edit.name, bound.edit.to_record()] for bound in edits])
+            edits_digest = digest([[bound.edit.name, bound.edit.for_the_record()] for bound in edits])
             inputs = {"data": data_digest, f"edits {location}": edits_digest}
             cache_key = self._session.cache_key(self.name, settings, inputs, shared_with_run, description)
             planned.append(PlannedResult([self._session.place(*location)], cache_key, edits, library=None))
@@ -312,12 +312,12 @@ def _edit_columns(edit: Edit) -> dict[str, Any]:
 
 def _edit_id(edit: Edit) -> str:
     """Hash exactly what an edit does. The letter in front keeps a spreadsheet from reading it as a number."""
-    return "e" + digest(edit.to_record())[:10]
+    return "e" + digest(edit.for_the_record())[:10]
 
 
 def _digest_without_layer(edit: Edit) -> str:
     """Hash what an edit shares with the same edit at another layer, whose results may join it in one curve."""
-    record = edit.to_record()
+    record = edit.for_the_record()
     record["layers"] = [layer - edit.layers[0] for layer in edit.layers]
     if edit.source and edit.source.run:  # one run's probes have other weights at each layer
         record["arrays"] = [edit.source.run, edit.source.model, edit.source.in_words]

@@ -224,6 +224,8 @@ def _merge_columns(table: pd.DataFrame, given: pd.DataFrame, rows: Any, overwrit
                 is_refused = is_taken & (old != "") & (old != new)
                 n_refused[name] = np.count_nonzero(is_refused)
                 is_taken &= ~is_refused
+            if name in table and not is_taken.any():  # values that are all turned down must not change its type
+                continue
             picks[rows[is_taken]] = given_rows[is_taken]
         columns[name] = stacked[picks]
     if any(n_refused.values()):

@@ -81,7 +81,7 @@ class ExtractionPlan:
         self.reader = SegmentReader(
             source, recipe, corpus.manifest, corpus.staging.read_table, filters_of(settings.edits)
         )
-        self.edit_records = [edit.to_record() for edit in settings.edits]
+        self.edit_records = [edit.for_the_record() for edit in settings.edits]
         require_edits_fit(settings.edits, source.architecture, source.backend)
 
         self.on_disk = stored_plan(self.files, source.label)

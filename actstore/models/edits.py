@@ -125,7 +125,7 @@ class Edit(ABC):
         """Return the width of its vectors, or None if it has none and so fits any width."""
         return next((array.shape[-1] for array in self.arrays.values()), None)
 
-    def to_record(self) -> dict[str, Any]:
+    def for_the_record(self) -> dict[str, Any]:
         """Return a JSON description that identifies the edit, with a digest in place of its arrays."""
         digest = hashlib.sha256(b"".join(array.astype("<f4").tobytes() for array in self.arrays.values()))
         place = {"component": self.component, "layers": self.layers, "heads": self.heads, "where": self.where}
@@ -166,6 +166,8 @@ class Add(Edit):
         name: str | None = None,
     ) -> None:
         super().__init__(vector, layer, component, where, name)
+        if np.size(on_host(strength)) != 1:
+            raise ActstoreError("An Add has one strength. For several, give a list with an Add for each.")
         self.arrays = {"vector": _as_vector(getattr(vector, "class_step", vector))}
         self.strength = float(strength)
         if not np.isfinite(self.strength):

@@ -189,7 +189,8 @@ def probe_at(results: Results, row: Any) -> SavedProbe:
     if not path.with_suffix(".json").exists():
         raise ActstoreError(
             "This probe's weights were not saved. Fit it again with --save-probes all, without --folds, and for "
-            "single heads with --head-predictions. A scikit-learn estimator is never saved."
+            "single heads with --head-predictions. A scikit-learn estimator is never saved. If they "
+            "were deleted, fit it again into another results folder."
         )
     return _read_probe(path)
 

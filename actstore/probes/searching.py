@@ -87,7 +87,7 @@ class SearchQuery:
         if self.offsets is not None:
             found = found.assign(score=found["score"] + self.offsets[found["query"]])
         if self.itself is not None:
-            found = found[found["token"] != self.itself].head(self.search.question.k - 1)
+            found = found[found["token"] != self.itself].head(self.search.options.k - 1)
         return found.assign(query=np.array(self.names)[found["query"]]).reset_index(drop=True)
 
 

@@ -180,6 +180,8 @@ class ProbeSettings(Selection):
     def __post_init__(self) -> None:
         """Check the settings, and bring each to one spelling so that equal settings name the same run."""
         super().__post_init__()
+        if not isinstance(self.group_by, str | None):
+            raise ActstoreError("group_by takes one column. To group by several, make a column that joins them.")
         require_choice("control", self.control, ("type", "shuffle", "none"))
         require_choice("way to split", self.split_by or "given", ("given", "text", "example"))
         require_choice("--save-probes value", self.save_probes, ("auto", "all", "none"))

@@ -66,7 +66,7 @@ def print_results(results: Results) -> None:
 def print_found(query: "SearchQuery", found: pd.DataFrame) -> None:
     """Print the hits of a search, in a table for each direction and each end of it, with their contexts."""
     search = query.search
-    options = search.question
+    options = search.options
     place = f"{search.plan.label} {options.component} layer {search.features.layer}"
     caption = f"Where {options.where}." if options.where else ""
     if query.itself is not None:  # the search is for the neighbours of this stored item

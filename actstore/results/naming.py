@@ -69,6 +69,10 @@ def named_runs(entries: Mapping[str, Any], runs: Iterable[str]) -> list[str]:
                 if any(other["settings"].get(name) != value for other in chosen.values()):
                     differing[name] = value
             description = description_of(entry, differing)
+        for members in ("models", "tasks"):
+            own = list(entry.get(members, ()))
+            if own and any(list(other.get(members, ())) != own for other in chosen.values()):
+                description += f"; {members} {', '.join(own)}"
         lines.append(f"{run} ({date_of(entry) or 'undated'}): {description}")
     return lines
 

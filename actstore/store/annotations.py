@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from actstore.corpus.formats.rows import plain_heading
 from actstore.corpus.load import Data, ParsedData, read_data
@@ -136,7 +137,15 @@ def _changes(stored: Any, given: Any, announce: bool) -> dict[str, Any]:
             notify(f"Adding annotations to the stored corpus: {', '.join(added)}.")
         if changed:
             notify(f"Updating stored annotations: {', '.join(changed)}.")
+        for name in changed:
+            if _is_numeric_column(stored[name]) and not _is_numeric_column(given[name]):
+                notify(f"Warning: {name} held numbers, and is now a column of text, since a new value is no number.")
     return {name: given[name] for name in added + changed}
+
+
+def _is_numeric_column(values: Any) -> bool:
+    """Tell whether this is a column of numbers, and neither another column nor a table."""
+    return isinstance(values, pd.Series) and pd.api.types.is_numeric_dtype(values)
 
 
 def _is_blank(values: Any) -> bool:

@@ -16,7 +16,9 @@ from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import Receipt, model_in
 from actstore.results.receipts import ReceiptChecker
 from actstore.results.view import without_superseded
+from actstore.store.corpus.root import CORPUS_MANIFEST, read_manifest
 from actstore.store.io.durable import write_durably
+from actstore.store.io.files import Files
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class ModelStep:
     key: str  # a digest of everything in the study that the step depends on
     analyses: Sequence[str] = ()  # its own analysis, and then any whose results it uses
     rows: dict[str, list[str]] = field(default_factory=dict)  # a filter for its rows of results, by corpus and model
+    store_state: str | None = None  # a digest of the texts and labels in the step's store, if that exists
+    is_stored: bool = False  # the model's activations are in that store
 
     @property
     def revisions(self) -> list[int]:
@@ -50,6 +54,8 @@ class Journal:
             return False
         if "receipts" not in entry:
             return self._is_done_by_earlier_release(step)
+        if step.store_state and entry.get("store") and step.store_state != entry["store"]:
+            return False
         receipts = [Receipt(**receipt) for receipt in entry["receipts"]]
         return entry["revisions"] == step.revisions and self._checker.all_current(receipts)
 
@@ -59,7 +65,12 @@ class Journal:
             self._entries = self._read()
             for step in steps:
                 own_receipts = [asdict(receipt) for receipt in _own_receipts(receipts, step, steps)]
-                self._entries[step.slot] = {"key": step.key, "revisions": step.revisions, "receipts": own_receipts}
+                self._entries[step.slot] = {
+                    "key": step.key,
+                    "revisions": step.revisions,
+                    "receipts": own_receipts,
+                    "store": step.store_state,
+                }
             write_durably(self._path, [json.dumps(self._entries, indent=1, sort_keys=True).encode()])
         self.refresh()
 
@@ -79,6 +90,8 @@ class Journal:
         """
         if not step.analyses:
             return True
+        if step.is_stored:  # the store may have been relabelled since, and the analysis itself can tell
+            return False
         rows = self._folder.read(analysis_named(step.analyses[0]).table, step.rows)
         return set(step.revisions) == {1} and len(without_superseded(rows)) > 0
 
@@ -105,6 +118,16 @@ def _own_receipts(receipts: Sequence[Receipt], step: ModelStep, run_together: Se
         keys = {slot: key for slot, key in receipt.keys.items() if model_in(slot) not in other_models}
         own.append(Receipt(receipt.ledger, receipt.table, keys))
     return own
+
+
+def state_of_store(files: Files) -> str | None:
+    """Return a digest that changes when a store is appended to or annotated, or None if there is no store."""
+    if not files.exists(CORPUS_MANIFEST):
+        return None
+    checksums = []
+    for segment in read_manifest(files).segments:
+        checksums.append({name: table["checksum"] for name, table in segment.tables.items()})
+    return key_of(checksums)
 
 
 def key_of(*parts: Any) -> str:

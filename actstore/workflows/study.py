@@ -31,7 +31,7 @@ from actstore.store.activations.plan import stored_labels
 from actstore.store.io.files import Files, Location
 from actstore.store.writer import remove_model
 from actstore.workflows.analogies import rank_analogies
-from actstore.workflows.journal import Journal, ModelStep, key_of
+from actstore.workflows.journal import Journal, ModelStep, key_of, state_of_store
 from actstore.workflows.study_file import CAUSAL, CorpusStudy, Step, Study, StudyModel, read_study
 
 
@@ -265,13 +265,16 @@ class _CorpusProgress:
         rows = {"model": [checkpoint.label]}
         if step and step.analysis not in CAUSAL:  # a causal analysis names its rows after its prompts instead
             rows["corpus"] = [corpus_name]
-        return ModelStep(slot, key, _analyses_behind(step, self._part), rows)
+        files = Files(self._store)
+        is_stored = checkpoint.label in stored_labels(files)
+        return ModelStep(slot, key, _analyses_behind(step, self._part), rows, state_of_store(files), is_stored)
 
     def _is_done(self, step: Step | None, checkpoint: _Checkpoint) -> bool:
         """Tell whether the journal has this step as done. Extraction alone also needs its model to be stored still."""
-        if step is None and checkpoint.label not in stored_labels(Files(self._store)):
+        model_step = self.model_step(step, checkpoint)
+        if step is None and not model_step.is_stored:
             return False
-        return self._journal.is_done(self.model_step(step, checkpoint))
+        return self._journal.is_done(model_step)
 
 
 def _run_causal(analysis: str, checkpoint: _Checkpoint, corpus: str, out: Path, arguments: dict[str, Any]) -> None:

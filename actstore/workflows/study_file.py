@@ -136,7 +136,7 @@ def _load_corpus(name: str, table: dict[str, Any], folder: Path) -> Corpus | Non
         raise ActstoreError("it needs `data`.")
     settings = CorpusSettings(**{key: table[key] for key in CorpusSettings.names() if key in table})
     data = [_resolve_path(file, folder) for file in _as_list(table["data"])]
-    paths_without_splits = [file.partition("=")[2] or file for file in data]
+    paths_without_splits = [re.sub(r"^[\w-]+=", "", file) for file in data]
     if table.get("optional") and not all(map(os.path.exists, paths_without_splits)):
         notify(f"Leaving out the optional corpus {name}, since {', '.join(data)} is not there.")
         return None

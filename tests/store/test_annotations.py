@@ -107,3 +107,12 @@ def test_many_columns_are_added_and_replaced_without_a_warning(store):
         annotate(store, texts.join(columns), replace=True)
     add_activations(np.zeros((4, 2), np.float32), store, name="m", data=texts.join(columns + 1), unit="text")
     assert open_store(store).texts["v149"].tolist() == [151, 301, 451, 601]
+
+
+def test_a_value_that_is_turned_down_leaves_its_column_of_numbers_alone(store, notices):
+    texts = text_store(store, np.ones((4, 2)), count=[0, 1, 0, 1]).texts["text"]
+    stray = pd.DataFrame({"text": texts[:1], "count": ["unsure"]})
+    annotate(store, stray)
+    assert open_store(store).texts["count"].tolist() == [0, 1, 0, 1]
+    annotate(store, stray, replace=True)
+    assert "count held numbers, and is now a column of text" in notices.text

@@ -322,3 +322,16 @@ def test_two_commands_at_once_store_a_reply_once(store, monkeypatch):
     rows = replies_of(model, store, PROMPTS[:2], append=True)
     assert [prompt for _, prompt, _ in rows] == [PROMPTS[1], PROMPTS[2], PROMPTS[0]]
     assert verify_store(store).ok
+
+
+def test_an_edit_that_changes_no_reply_still_gets_replies_of_its_own(tiny, store):
+    plain = {"max_new_tokens": 3, "layers": 1}
+    steered = {**plain, "edits": [Add(np.ones(WIDTH), 1, strength=1e-6)], "name": "steered"}
+    first_ids = generate(tiny("gpt2"), PROMPTS[:2], store, **plain).texts["reply_id"].tolist()
+    generate(tiny("gpt2"), PROMPTS[:2], store, append=True, **steered)
+    generate(tiny("gpt2"), PROMPTS[:2], store, append=True, **steered)
+    texts = generate(tiny("gpt2"), PROMPTS[:2], store, **plain).texts
+    assert texts["text"][:2].tolist() == texts["text"][2:].tolist()
+    assert texts["generated_by"].tolist() == ["gpt2", "gpt2", "steered", "steered"]
+    assert texts["reply_id"][:2].tolist() == first_ids
+    assert texts["reply_id"].nunique() == 4

@@ -1,13 +1,15 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from actstore import ActstoreError, open_store, report
 from actstore.cli import main
 from actstore.corpus import SAMPLE
-from actstore.probes import open_results
+from actstore.probes import fit_probes, open_results
 from actstore.probes.analyses.similarity import Similarity
+from actstore.store import annotate
 from actstore.workflows import run_study
 from actstore.workflows.study_file import read_study
 from tests.support.data import snapshot
@@ -119,3 +121,24 @@ def test_a_study_redoes_what_was_deleted_or_revised(release, tiny, write, tmp_pa
     monkeypatch.setattr(Similarity, "revision", 2)
     assert [run_study(file, tmp_path).steps_run for _ in range(2)] == [1, 0]
     assert open_results(results).similarity["superseded"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize("release", ["this", "second"])
+def test_a_study_notices_that_its_store_was_annotated(release, tiny, sample, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "write_report", lambda *_, **__: None)
+    table = pd.DataFrame({"text": sample.texts["text"][:60], "y": ["a", "b"] * 30})
+    data = write("texts.csv", table.to_csv(index=False))
+    study = (
+        f'models = ["{tiny("gpt2")}"]\n[extract]\nlayers = 1\n[corpora.c]\ndata = "{data}"\n[[probe]]\ntasks = ["y"]\n'
+    )
+    file, out = write("relabelled.toml", study), tmp_path / "out"
+    run_study(file, out)
+    if release == "second":
+        journal = out / "results/study.json"
+        entries = json.loads(journal.read_text())
+        journal.write_text(json.dumps([f"{slot} {entry['key']}" for slot, entry in entries.items()]))
+    annotate(out / "stores/c.zarr", table.assign(y=["a", "b", "c"] * 20), replace=True)
+    assert run_study(file, out).steps_run == 1
+    current = open_results(out / "results").table("scores").query("not superseded")
+    assert current["accuracy"].tolist() == fit_probes(out / "stores/c.zarr", "y").scores["accuracy"].tolist()
+    assert run_study(file, out).steps_run == 0

@@ -205,8 +205,8 @@ class ModelCopy:
         least_precise = max(dtypes, key=DTYPES.index)
         if requested_dtype and DTYPES.index(requested_dtype) < DTYPES.index(least_precise):
             raise ActstoreError(
-                f"{self.label} is stored as {least_precise}, and --dtype {requested_dtype} cannot bring back what "
-                "that lost."
+                f"{name} of {self.label} is stored as {least_precise}, and --dtype {requested_dtype} cannot bring "
+                "back what that lost."
             )
         dtype = requested_dtype or most_precise
         if first.sparse and dtype != first.dtype:

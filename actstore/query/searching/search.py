@@ -66,7 +66,6 @@ class Search:
         require_choice("side", options.side, SIDES)
         self.source = source
         self.options = options
-        self.question = options  # the name that `probes/searching.py` and `report/terminal.py` read
         self.plan, layer = choose_layer(source, options.model, options.component, options.layer, "A search")
         self.unit = require_choice("unit", options.unit or default_unit(self.plan), UNITS)
         self.pool = choose_pool(self.plan, options.pool)

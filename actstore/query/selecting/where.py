@@ -17,6 +17,7 @@ import pandas as pd
 
 from actstore.corpus.tables import NUMBER, strays_among_numbers
 from actstore.messages import ActstoreError, notify
+from actstore.options import WrongTypeError
 
 MAX_CHARACTERS = 100_000
 MAX_DEPTH = 32
@@ -87,6 +88,8 @@ def parse_where(*expressions: str | None) -> Where | None:
     """Parse the expressions and join them with `and`, skipping empty and repeated ones. Return None if none is left."""
     trees_by_spelling = {}
     for expression in expressions:
+        if not isinstance(expression, str | None):
+            raise WrongTypeError("A filter is one string. Join several with `and`.")
         if expression and expression.strip():
             tree = _parse(expression)
             trees_by_spelling[ast.unparse(tree)] = tree

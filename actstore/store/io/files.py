@@ -19,6 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError, DamagedStoreError
+from actstore.options import WrongTypeError
 from actstore.store.io.durable import PARTIAL_SUFFIX, create_if_absent, sync_folder, write_durably, write_unsynced
 from actstore.store.io.ranges import LocalRangeReader, RangeReader, RemoteRangeReader
 
@@ -39,6 +40,8 @@ class Files:
     """
 
     def __init__(self, location: Location) -> None:
+        if not isinstance(location, str | os.PathLike):
+            raise WrongTypeError(f"Give the store's path or URL here, and not a {type(location).__name__}.")
         self.location = os.fspath(location)
         if is_served(location):
             raise ActstoreError(f"{location} is a served store, which is read-only. Run this where its files are.")
