@@ -77,6 +77,10 @@ class ModelSource(ABC):
     def load_tokenizer(self) -> Any: ...
 
     @abstractmethod
+    def generation_config(self) -> Any:
+        """Return the model's `GenerationConfig`, or None if it cannot generate."""
+
+    @abstractmethod
     def origin(self) -> dict[str, Any]:
         """Return where the model came from, for a store's provenance. Equal `stamp`s, if any, mean equal files."""
 
@@ -252,6 +256,9 @@ class SavedModel(ModelSource):
             return self._given_tokenizer
         return loading.load_tokenizer(self._checkpoint, self.config, self.settings.trust_remote_code)
 
+    def generation_config(self) -> Any:
+        return loading.load_generation_config(self._checkpoint, self.config)
+
     def origin(self) -> dict[str, Any]:
         checkpoint = self._checkpoint
         random_init = self.settings.random_init
@@ -368,6 +375,9 @@ class CallersModel(ModelSource):
         if not name:
             raise ActstoreError("This model does not say where its tokenizer is. Pass it as `tokenizer`.")
         return loading.load_tokenizer(find_checkpoints(name, None)[0], self.config, self.settings.trust_remote_code)
+
+    def generation_config(self) -> Any:
+        return getattr(self._module, "generation_config", None)
 
     def modules(self) -> torch.nn.Module:
         return self._module

@@ -232,15 +232,17 @@ class _Generation:
         longest_first = sorted(self.missing, key=lambda request: -len(request.ids))
         plan, _ = self.plan_with_placeholders(longest_first[:_PLANNED_PROMPTS])
         generator = self._load_generator(plan)
-        replies, paths = self._read_saved_batches(generator.folder)
+        ids = self._asked.reply_ids(self._fingerprint or "")
+        replies, paths = self._read_saved_batches(generator.folder, ids)
         remaining = [request for request in self.missing if request.key not in replies]
         if replies:
             notify(f"{len(replies):,} replies were written before the last run was cut short, and are kept.")
         with progress_bar(f"Generating with {self.label}", len(remaining), "replies") as bar:
 
             def save_batch(finished: dict[str, Reply]) -> None:
-                path = f"{generator.folder}/{stable_id('b', sorted(finished))}.json"
-                self._files.write_document(path, finished)
+                by_id = {ids[key]: reply for key, reply in finished.items()}
+                path = f"{generator.folder}/{stable_id('b', sorted(by_id))}.json"
+                self._files.write_document(path, by_id)
                 paths.append(path)
                 replies.update(finished)
                 bar.update(len(finished))
@@ -248,14 +250,14 @@ class _Generation:
             generator.generate(remaining, save_batch)
         return replies, paths
 
-    def _read_saved_batches(self, folder: str) -> tuple[dict[str, Reply], list[str]]:
-        """Read the missing replies that an interrupted command saved.
+    def _read_saved_batches(self, folder: str, ids: dict[str, str]) -> tuple[dict[str, Reply], list[str]]:
+        """Read the missing replies that an interrupted command saved. `ids` has the id of each request's reply.
 
         Also return the files that hold no other replies, which can be deleted once these are stored.
         """
         from actstore.models.running.generating import Reply
 
-        missing_keys = {request.key for request in self.missing}
+        missing_keys = {ids[request.key]: request.key for request in self.missing}  # by the reply's id
         replies: dict[str, Reply] = {}
         paths = []
         for name in self._files.names_in(folder):
@@ -264,8 +266,9 @@ class _Generation:
                 saved = self._files.read_document(path)
             except DamagedStoreError:  # or another command has just stored and deleted it
                 continue
-            replies |= {key: Reply(*reply) for key, reply in saved.items() if key in missing_keys}
-            if missing_keys.issuperset(saved):
+            for reply_id in saved.keys() & missing_keys.keys():
+                replies[missing_keys[reply_id]] = Reply(*saved[reply_id])
+            if saved.keys() <= missing_keys.keys():
                 paths.append(path)
         return replies, paths
 

@@ -25,7 +25,7 @@ from actstore.models.running.gathering import RowFormat, RowRequest, gather_in_m
 from actstore.models.sources import ModelSource
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window, Windows
-from actstore.probes.fitting.problem import Prediction
+from actstore.probes.fitting.problem import ProbeOutput
 from actstore.probes.saved import SavedProbe
 from actstore.probes.using.tables import Scoring
 from actstore.query.reading.features import InMemoryRows, LayerFeatures, Subset
@@ -82,12 +82,12 @@ class _ExampleGroup:
     windows: list[Window]  # the windows that the model must read for those tokens
 
 
-def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> Prediction:
+def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> ProbeOutput:
     """Load the model, check that the probe was fitted on it, and predict for the subset's examples in their order."""
     record = probe.record
     component = record.component
     tokens = subset.parts[0].rows.members
-    results: list[tuple[np.ndarray, Prediction]] = []
+    results: list[tuple[np.ndarray, ProbeOutput]] = []
     workload = Workload(source.architecture.width, int(windows.lengths.max()), may_change_dtype=False)
     with open_model(source, workload) as model:
         trial = model.run_trial(windows, tokens[:1], components=[component], layers=record.layers)
@@ -103,8 +103,8 @@ def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: S
         model.engine.work_through(work, _group_examples(subset, windows, max_tokens), results.append)
 
     order = np.argsort(np.concatenate([examples for examples, _ in results]))
-    unordered = Prediction.joined([prediction for _, prediction in results])
-    return Prediction(*(values[order] for values in unordered))
+    unordered = ProbeOutput.joined([prediction for _, prediction in results])
+    return ProbeOutput(*(values[order] for values in unordered))
 
 
 def parse_heads(head: str, n_heads: int | None) -> HeadChoice | None:

@@ -1,7 +1,8 @@
 """Keeps track of replies for `generate`: those that a call asks for, and those that a store already holds.
 
 A request's key says what was asked for: the prompt, the sample, the sampling settings and the model's label. A reply's
-id also covers the model's fingerprint, so that another model under the same label cannot claim the reply.
+id also covers the model's fingerprint, its generation config and the tokens that its edits change, so that another
+model under the same label cannot claim the reply.
 """
 
 from collections import Counter
@@ -26,7 +27,7 @@ from actstore.corpus.tables import (
 from actstore.groups import Groups
 from actstore.messages import ActstoreError
 from actstore.models.edits import EDITED, filters_of
-from actstore.models.running.generating import GenerationRequest, Reply
+from actstore.models.running.generating import GenerationRequest, Reply, rules_of
 from actstore.models.sources import ModelSource
 from actstore.query.selecting.units import with_edited_tokens
 from actstore.query.selecting.where import parse_where
@@ -56,10 +57,16 @@ class ReplyRequests:
         self._prompts = _repeat_prompts(prompts, settings.samples)
         self._prompt_ids = [ids.tolist() for ids in ids_by_prompt for _ in range(settings.samples)]
         self.requests = self._make_requests()
+        self._rules = rules_of(source.generation_config())
 
     def reply_ids(self, fingerprint: str) -> dict[str, str]:
         """Map each request's key to the id of its reply from the model with this fingerprint of weights and edits."""
-        return {request.key: stable_id("r", request.key, fingerprint) for request in self.requests}
+        ids = {}
+        for request in self.requests:
+            # An edit's filter may name a prompt's column, so equal prompts and edits can still be steered differently.
+            edited = request.edited.tolist() if request.edited.any() else []
+            ids[request.key] = stable_id("r", request.key, fingerprint, self._rules, edited)
+        return ids
 
     def corpus(self, replies: Mapping[str, Reply], reply_ids: Mapping[str, str]) -> Corpus:
         """Make the corpus of the requests that have one of these replies. Both mappings are by the requests' keys."""

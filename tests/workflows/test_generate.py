@@ -289,7 +289,7 @@ def test_a_removed_models_replies_are_its_own_and_no_others(store, tmp_path):
     with pytest.raises(ActstoreError, match="from another model"):
         replies_of(other, store)
     reconfigured = tiny_model("gpt2")
-    reconfigured.generation_config.suppress_tokens = list(range(2, 690))
+    reconfigured.lm_head.register_forward_hook(lambda _module, _inputs, logits: -logits)
     with pytest.raises(ActstoreError, match="writes other replies"):
         replies_of(reconfigured, store, append=True)
     assert replies_of(model, store) == first
@@ -335,3 +335,34 @@ def test_an_edit_that_changes_no_reply_still_gets_replies_of_its_own(tiny, store
     assert texts["generated_by"].tolist() == ["gpt2", "gpt2", "steered", "steered"]
     assert texts["reply_id"][:2].tolist() == first_ids
     assert texts["reply_id"].nunique() == 4
+
+
+def test_another_generation_config_writes_its_own_replies(store):
+    model = tiny_model("gpt2")
+    first = replies_of(model, store, PROMPTS[:2])
+    model.generation_config.suppress_tokens = list(range(2, 690))
+    with pytest.raises(ActstoreError, match="--append"):
+        replies_of(model, store, PROMPTS[:2])
+    both = replies_of(model, store, PROMPTS[:2], append=True)
+    assert both[:2] == first
+    assert [row[1:] for row in both[2:]] == [row[1:] for row in replies_of(model, f"{store}.fresh", PROMPTS[:2])]
+    assert [row[1:] for row in both[2:]] != [row[1:] for row in first]
+
+
+def test_a_named_model_and_the_same_one_loaded_share_their_replies(chatty, store):
+    settings = {"max_new_tokens": 3, "layers": 1, "name": "m"}
+    first = generate(chatty, PROMPTS[:2], store, **settings).texts["reply_id"].tolist()
+    loaded = AutoModelForCausalLM.from_pretrained(chatty)
+    assert generate(loaded, PROMPTS[:2], store, **settings).texts["reply_id"].tolist() == first
+
+
+def test_a_prompt_that_an_edit_now_applies_to_is_answered_again(tiny, store):
+    vector = np.random.default_rng(0).normal(size=WIDTH)
+    edits = [Add(vector, 1, strength=50, where="steer == 'yes'")]
+    settings = {"max_new_tokens": 3, "layers": 1, "edits": edits, "name": "steered"}
+    plain, steered = (pd.DataFrame({"text": PROMPTS[:2], "steer": steer}) for steer in (["yes", "no"], ["no", "yes"]))
+    first = generate(tiny("gpt2"), plain, store, **settings).texts["text"].tolist()
+    both = generate(tiny("gpt2"), steered, store, append=True, **settings).texts["text"].tolist()
+    fresh = generate(tiny("gpt2"), steered, f"{store}.fresh", **settings).texts["text"].tolist()
+    assert fresh != first
+    assert both == first + fresh

@@ -24,6 +24,21 @@ _RULES_THAT_COUNT_PADDING = (
     "encoder_no_repeat_ngram_size",
     "forced_bos_token_id",
 )
+# The sampling settings of a generation config are not among these, since `Sampling` replaces them.
+_RULES_THAT_CHANGE_REPLIES = (
+    *_RULES_THAT_COUNT_PADDING,
+    "min_new_tokens",
+    "repetition_penalty",
+    "encoder_repetition_penalty",
+    "bad_words_ids",
+    "sequence_bias",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "forced_eos_token_id",
+    "exponential_decay_length_penalty",
+    "guidance_scale",
+    "stop_strings",
+)
 
 
 class GenerationRequest(NamedTuple):
@@ -132,6 +147,15 @@ def _equivalent_batch_tokens(n_rows: int, longest_prompt: int, new_tokens: int) 
 def _counts_padding(config: Any) -> bool:
     """Tell whether a generation config has a rule that would take a prompt's padding for part of it."""
     return any(getattr(config, name, None) for name in _RULES_THAT_COUNT_PADDING)
+
+
+def rules_of(config: Any) -> dict[str, Any]:
+    """Return the entries of a generation config that can change a reply, leaving out those at their defaults."""
+    if config is None:
+        return {}
+    rules = {name: value for name, value in config.to_diff_dict().items() if name in _RULES_THAT_CHANGE_REPLIES}
+    rules["eos_token_id"] = sorted(end_ids(config))
+    return dict(sorted(rules.items()))
 
 
 def end_ids(config: Any, fallback: int | None = None) -> list[int]:

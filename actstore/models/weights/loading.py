@@ -76,6 +76,14 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         )
 
 
+def load_generation_config(checkpoint: Checkpoint, config: Any) -> Any:
+    """Load the generation config that the model will have: its own file, or else what its config implies."""
+    try:
+        return transformers.GenerationConfig.from_pretrained(checkpoint.config_location, revision=checkpoint.commit)
+    except OSError:
+        return transformers.GenerationConfig.from_model_config(config)
+
+
 def load_tokenizer(checkpoint: Checkpoint, config: Any, trust_remote_code: bool) -> Any:
     """Load the tokenizer of the checkpoint's adapter if that has one, and otherwise the checkpoint's own."""
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
