@@ -21,6 +21,7 @@ def test_every_benchmark_is_listed():
     assert modules - _SHARED_CODE == {*USUAL, *ON_REQUEST}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*USUAL, *ON_REQUEST])
 def test_a_benchmark_runs_at_a_tiny_size(name, work, capsys):
     main([name, "--rehearse", "--slow-peers", "--models", "gpt2", "--work", str(work)])
@@ -29,6 +30,7 @@ def test_a_benchmark_runs_at_a_tiny_size(name, work, capsys):
     assert not re.search(r"\bnan\b", "".join(figures))
 
 
+@pytest.mark.slow
 def test_the_gpu_check_is_rehearsed_on_the_cpu(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--work", tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
