@@ -117,7 +117,7 @@ class Analysis(ABC, Generic[T]):
     baselines: Sequence[str] = ()  # the names of the baselines that this call asks for
 
     @abstractmethod
-    def wanted(self) -> list[PlannedResult[T]]:
+    def planned_results(self) -> list[PlannedResult[T]]:
         """Plan every result of this call, whether or not the results folder already has it."""
 
     @abstractmethod

@@ -55,7 +55,7 @@ class _Driver:
         """Bring every planned result into the folder, and return them."""
         analysis = self._analysis
         folder = self._folder
-        planned = analysis.wanted()
+        planned = analysis.planned_results()
         # Results with tables of their own, such as baselines, are neither counted nor shown in their own right.
         main_results = [result for result in planned if not result.tables]
         folder.merge()

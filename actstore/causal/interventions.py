@@ -140,7 +140,7 @@ class Interventions(Analysis[list[BoundEdit]]):
         # The metric by which an edit is compared with its controls.
         self._tested_metric = _LOGIT_DIFF if session.prompts.has_answers else _KL
 
-    def wanted(self) -> list[_PlannedEdits]:
+    def planned_results(self) -> list[_PlannedEdits]:
         """Plan a result for the unedited model, and one for each component, first layer and task of the edits."""
         edits_by_location: dict[tuple[str, int | None, str], list[BoundEdit]] = {("", None, ""): []}
         for bound in self._edits:

@@ -84,7 +84,7 @@ class Patching(Analysis[Point]):
         self._bootstrap = Bootstrap(session.prompts.groups, 0)
         self._longest = max(inputs, key=lambda model_input: model_input.n_text_tokens)
 
-    def wanted(self) -> list[PlannedResult[Point]]:
+    def planned_results(self) -> list[PlannedResult[Point]]:
         """Plan a result for each point. One for `attn` has a place for each head."""
         clean_ids = np.concatenate([model_input.clean_ids for model_input in self._inputs])
         data_digest = digest_of([digest_of_inputs(self._inputs)], clean_ids)

@@ -17,7 +17,7 @@ from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.notebooks import as_html
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
-from actstore.probes.fitting.problem import Prediction
+from actstore.probes.fitting.problem import ProbeOutput
 from actstore.probes.methods.applying import map_blocks, predict_in_blocks
 from actstore.probes.methods.finding import apply_of
 from actstore.probes.records import FitRecord, ProbeRecord
@@ -111,7 +111,7 @@ class SavedProbe:
         """Return the examples to score: those that the data annotates, a table's targets, or every word or text."""
         return Scoring(self.record, unit).examples_in(corpus)
 
-    def predict(self, layers: Sequence[LayerFeatures], subset: Subset) -> Prediction:
+    def predict(self, layers: Sequence[LayerFeatures], subset: Subset) -> ProbeOutput:
         """Predict a label and a score for each example of `subset`, from the layers that the description lists."""
         record = self.record
         probe = PROBES[record.probe]
@@ -141,7 +141,7 @@ def score_vectors(probe: SavedProbe, heads: HeadChoice | None, *values_by_layer:
     return np.concatenate(list(map_blocks(score_block, subset)))
 
 
-def make_predictor(probe: SavedProbe, source: StoreSource, plan: ModelPlan) -> Callable[[Subset], Prediction]:
+def make_predictor(probe: SavedProbe, source: StoreSource, plan: ModelPlan) -> Callable[[Subset], ProbeOutput]:
     """Open the layers that the probe reads in this stored model, and return a function that predicts their rows."""
     record = probe.record
     choose_layers(plan, record.component, record.layers)  # raises an error if one of them is not stored

@@ -53,7 +53,7 @@ class Analogies(Analysis[EmbeddingModel]):
         self._corpus = corpus
         self._models = models
 
-    def wanted(self) -> list[PlannedResult[EmbeddingModel]]:
+    def planned_results(self) -> list[PlannedResult[EmbeddingModel]]:
         """Plan a result for each model, to be computed in this process."""
         settings = RunSettings({"analysis": self.name, "corpus": self._corpus, "extraction": {}, "settings": {}}, {})
         planned = []

@@ -22,7 +22,7 @@ from actstore.probes.fitting.evaluation.scoring import TestSet
 from actstore.probes.fitting.evaluation.shortcuts import group_by_length, predict_group_majority
 from actstore.probes.fitting.experiments.experiment import Experiment
 from actstore.probes.fitting.experiments.validation import index_of_best, validation_score
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Prediction, predict_from_scores
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, ProbeOutput, predict_from_scores
 from actstore.probes.settings import ProbeSettings
 from actstore.results.ledger import named_inputs
 
@@ -95,7 +95,7 @@ def _score_baseline(
     return {"baseline_predictions": prediction_tables, "baselines": [scores]}
 
 
-def _predict_from_length(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:
+def _predict_from_length(experiment: Experiment, fold: int) -> Iterator[tuple[str, ProbeOutput]]:
     """Predict the usual label of the training examples of similar length. Yield each split's role and predictions."""
     data = experiment.design.data
     fold_rows = experiment.rounds[fold]
@@ -104,10 +104,10 @@ def _predict_from_length(experiment: Experiment, fold: int) -> Iterator[tuple[st
     if data.labels.kind == "class":  # a probe numbers only the classes that its training set has
         predicted = np.searchsorted(fold_rows.classes(data.labels.values), predicted)
     for role, examples in fold_rows.positions.items():
-        yield role, Prediction(predicted[examples], score[examples])
+        yield role, ProbeOutput(predicted[examples], score[examples])
 
 
-def _predict_from_ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[str, Prediction]]:
+def _predict_from_ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[str, ProbeOutput]]:
     """Fit ridge regression on the TF-IDF of word and character n-grams. Yield each held-out split's predictions.
 
     Classes are one-hot targets. The penalty is chosen on the validation set, if there is one.
@@ -128,7 +128,7 @@ def _predict_from_ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[st
     y_train = np.eye(target.n_outputs)[target.train] if target.kind == "class" else target.train.astype(np.float64)
     x_held_out = {role: vectoriser.transform(strings[rows]) for role, rows in positions.items() if role != TRAIN}
 
-    def predict(model: Any, role: str) -> Prediction:
+    def predict(model: Any, role: str) -> ProbeOutput:
         scores = model.predict(x_held_out[role]).reshape(-1, target.n_outputs)
         return predict_from_scores(scores, target.kind, target.positive, cutoff=0.5)
 
@@ -142,7 +142,7 @@ def _predict_from_ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[st
         yield role, predict(best, role)
 
 
-_BASELINES: dict[str, Callable[[Experiment, int], Iterator[tuple[str, Prediction]]]] = {
+_BASELINES: dict[str, Callable[[Experiment, int], Iterator[tuple[str, ProbeOutput]]]] = {
     "ngrams": _predict_from_ngrams,
     "length": _predict_from_length,
 }

@@ -77,7 +77,7 @@ def fit_eraser(store: Store | Location, task: str, layer: int, **settings: Any) 
         **settings: Any field of `ProbeSettings` that chooses rows or splits, such as `model` or `where`.
     """
     analysis = Erasure(source_of(store), ErasureSettings(task=task, layers=[layer], **settings))
-    planned = analysis.wanted()
+    planned = analysis.planned_results()
     if len(planned) > 1:
         raise ActstoreError("An eraser is of one model, component and seed. Name them.")
     result = planned[0]
@@ -101,7 +101,7 @@ class Erasure(SupervisedAnalysis):
     settings: ErasureSettings
     not_flags = (*Steering.not_flags, "heads")
 
-    def wanted(self) -> list[PlannedResult[Curve]]:
+    def planned_results(self) -> list[PlannedResult[Curve]]:
         """Plan a result for each site, seed and layer."""
         return list(self.plan_results([self.settings.task], [_ERASER], name_probe=False))
 

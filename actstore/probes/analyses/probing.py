@@ -132,7 +132,7 @@ class Probing(SupervisedAnalysis):
     settings_type: ClassVar[type[ProbingSettings]] = ProbingSettings
     settings: ProbingSettings
 
-    def wanted(self) -> list[PlannedResult[Curve]]:
+    def planned_results(self) -> list[PlannedResult[Curve]]:
         """Plan the baselines that were asked for, and a result for each site, task, probe, seed and layer."""
         settings = self.settings
         planned = list(self.plan_results(parse_names(settings.tasks), probes_of(settings.probes), name_probe=True))

@@ -100,7 +100,7 @@ class Similarity(Analysis[_Pair]):
         self.sources = [source]
         self.settings = settings
 
-    def wanted(self) -> list[PlannedResult[_Pair]]:
+    def planned_results(self) -> list[PlannedResult[_Pair]]:
         """Plan a result for every pair of the selected layers, including each layer with itself."""
         (source,) = self.sources
         layers, examples_digest = self._select_layers()
@@ -115,7 +115,7 @@ class Similarity(Analysis[_Pair]):
             layers_read = [
                 LayersRead(layer.site, [(source, layer.site.plan)], [layer.features.layer]) for layer in (first, second)
             ]
-            cache_key = maker.grounds(layers_read, task, examples_digest, rows_digests)
+            cache_key = maker.cache_key(layers_read, task, examples_digest, rows_digests)
             places = [_pair_place(first, second)]
             if first is not second:
                 places.append(_pair_place(second, first))

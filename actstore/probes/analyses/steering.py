@@ -87,7 +87,7 @@ class Steering(SupervisedAnalysis):
         *("head_predictions", "unit", "aggregate", "window", "choose_by", "baselines", "mdl"),
     )
 
-    def wanted(self) -> list[PlannedResult[Curve]]:
+    def planned_results(self) -> list[PlannedResult[Curve]]:
         """Plan a result for each site, seed and layer."""
         return list(self.plan_results([self.settings.task], [_JUDGE], name_probe=False))
 

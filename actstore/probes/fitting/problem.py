@@ -1,4 +1,4 @@
-"""The input of a probe's job (`Work`, with its `Target`s) and its output (`FitResult`s, with their `Prediction`s).
+"""The input of a probe's job (`Work`, with its `Target`s) and its output (`FitResult`s, with their `ProbeOutput`s).
 
 All of them hold plain arrays, so that they can be sent between Dask workers.
 """
@@ -67,14 +67,14 @@ class Work:
         return replace(self, layers=layers)
 
 
-class Prediction(NamedTuple):
+class ProbeOutput(NamedTuple):
     """A probe's output for some rows. `results.measures.Predictions` pairs this with the true labels."""
 
     predicted: np.ndarray  # for each row, a class number, a row of booleans or a number
     score: np.ndarray  # one for each row, as `predict_from_scores` defines it
 
     @classmethod
-    def joined(cls, parts: Sequence[Prediction]) -> Prediction:
+    def joined(cls, parts: Sequence[ProbeOutput]) -> ProbeOutput:
         """Concatenate the predictions for several blocks of rows."""
         predicted = np.concatenate([part.predicted for part in parts])
         score = np.concatenate([part.score for part in parts])
@@ -88,7 +88,7 @@ class FitResult:
     layer: int
     view: int
     target: int  # an index into `Work.targets`
-    predictions: dict[str, Prediction] = field(default_factory=dict)  # by role
+    predictions: dict[str, ProbeOutput] = field(default_factory=dict)  # by role
     details: dict[str, float] = field(default_factory=dict)  # further columns of scores.csv
     weights: dict[str, np.ndarray] | None = None  # the arrays to save, if the target keeps them
     mixing: dict[int, float] = field(default_factory=dict)  # for a scalar mix, the weight of each layer
@@ -98,7 +98,7 @@ class FitResult:
 
 def predict_from_scores(
     scores: Array, kind: str, positive: int | None, cutoff: float = 0.0, backend: ArrayBackend | None = None
-) -> Prediction:
+) -> ProbeOutput:
     """Turn a probe's `(rows, outputs)` scores into a predicted label and one score for each row, as NumPy arrays.
 
     - For a number, both are the single output.
@@ -110,16 +110,16 @@ def predict_from_scores(
     to_host = backend.to_host if backend else np.asarray
     if kind == "number":
         values = to_host(scores[:, 0]).astype(np.float64)
-        return Prediction(values, values)
+        return ProbeOutput(values, values)
     if kind == "set":
-        return Prediction(to_host(scores >= cutoff), np.full(len(scores), np.nan))
+        return ProbeOutput(to_host(scores >= cutoff), np.full(len(scores), np.nan))
     if positive is None:
         score = scores.max(axis=1)
     else:
         other_classes = xp.where(xp.arange(scores.shape[1]) == positive, -np.inf, scores)
         score = scores[:, positive] - other_classes.max(axis=1)
     predicted = to_host(scores.argmax(axis=1)).astype(np.int32)
-    return Prediction(predicted, to_host(score).astype(np.float64))
+    return ProbeOutput(predicted, to_host(score).astype(np.float64))
 
 
 def real_targets(targets: Sequence[Target]) -> Iterator[int]:

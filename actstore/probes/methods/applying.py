@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from actstore.groups import blocks
-from actstore.probes.fitting.problem import FitResult, Prediction, Work, predict_from_scores
+from actstore.probes.fitting.problem import FitResult, ProbeOutput, Work, predict_from_scores
 from actstore.query.reading.features import LayerFeatures, Subset
 
 T = TypeVar("T")
@@ -22,10 +22,10 @@ def map_blocks(function: Callable[[Subset], T], subset: Subset) -> Iterator[T]:
 
 def predict_in_blocks(
     score: Callable[[Subset], np.ndarray], subset: Subset, kind: str, positive: int | None, cutoff: float = 0.0
-) -> Prediction:
+) -> ProbeOutput:
     """Predict every row of the subset, given a function that returns a block's `(rows, outputs)` scores."""
     by_block = [predict_from_scores(scores, kind, positive, cutoff) for scores in map_blocks(score, subset)]
-    return Prediction.joined(by_block)
+    return ProbeOutput.joined(by_block)
 
 
 def evaluate_probe(

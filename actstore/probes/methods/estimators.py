@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from actstore.compute.jobs import Job
 from actstore.messages import ActstoreError, format_bytes
-from actstore.probes.fitting.problem import TRAIN, FitResult, Prediction, Target, Work, predict_from_scores
+from actstore.probes.fitting.problem import TRAIN, FitResult, ProbeOutput, Target, Work, predict_from_scores
 from actstore.probes.methods.applying import map_blocks
 from actstore.query.reading.features import LayerFeatures, Subset
 from actstore.query.reading.outliers import find_outliers
@@ -67,12 +67,12 @@ def _fit(work: Work) -> list[FitResult]:
         predict = partial(_predict_block, estimator, target, features, view)
         for role, subset in work.subsets.items():
             if target.is_scored_on(role):
-                result.predictions[role] = Prediction.joined(list(map_blocks(predict, subset)))
+                result.predictions[role] = ProbeOutput.joined(list(map_blocks(predict, subset)))
         results.append(result)
     return results
 
 
-def _predict_block(estimator: Any, target: Target, features: LayerFeatures, view: int, block: Subset) -> Prediction:
+def _predict_block(estimator: Any, target: Target, features: LayerFeatures, view: int, block: Subset) -> ProbeOutput:
     """Predict some rows. The labels come from the estimator's own `predict`, whatever its scores would say."""
     values = features.read(block)[:, features.columns(block, view)]
     predicted = np.ravel(estimator.predict(values.copy()))
@@ -88,4 +88,4 @@ def _predict_block(estimator: Any, target: Target, features: LayerFeatures, view
         scores = np.stack([-scores / 2, scores / 2], axis=1)
     if scores.shape[1] != target.n_outputs:
         raise ActstoreError(f"{type(estimator).__name__} must give a score for each class, as 'ovr' does.")
-    return Prediction(predicted.astype(np.int32), predict_from_scores(scores, "class", target.positive).score)
+    return ProbeOutput(predicted.astype(np.int32), predict_from_scores(scores, "class", target.positive).score)

@@ -12,7 +12,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 from actstore.compute.jobs import Job, cores_for_job
 from actstore.probes.fitting.experiments.validation import index_of_best, validation_score
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Prediction, Target, Work, predict_from_scores
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, ProbeOutput, Target, Work, predict_from_scores
 from actstore.probes.methods.applying import evaluate_probe, map_blocks
 from actstore.query.reading.features import LayerFeatures, Subset
 
@@ -99,7 +99,7 @@ def _choose_size(
 ) -> tuple[int, float]:
     """Return the number of trees and the depth to which the forest is best cut, by the validation rows."""
 
-    def predict_at_every_size(block: Subset) -> list[Prediction]:
+    def predict_at_every_size(block: Subset) -> list[ProbeOutput]:
         values = features.read(block)[:, features.columns(block, view)]
         predictions = []
         for votes, n_trees in product(_votes(forest, values, DEPTHS), TREES):
@@ -107,7 +107,7 @@ def _choose_size(
         return predictions
 
     blocks_by_size = zip(*map_blocks(predict_at_every_size, validation), strict=True)
-    scores = [validation_score(target, Prediction.joined(by_block)) for by_block in blocks_by_size]
+    scores = [validation_score(target, ProbeOutput.joined(by_block)) for by_block in blocks_by_size]
     sizes = list(product(DEPTHS, TREES))
     depth, n_trees = sizes[index_of_best(scores)]
     return n_trees, depth

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
-from actstore.probes.fitting.problem import TRAIN, FitResult, Prediction, Target, Work, predict_from_scores
+from actstore.probes.fitting.problem import TRAIN, FitResult, ProbeOutput, Target, Work, predict_from_scores
 from actstore.probes.fitting.statistics.moments import Moments
 from actstore.query.reading.features import FeatureBlock, LayerFeatures, Subset
 from actstore.query.reading.outliers import find_outliers
@@ -20,7 +20,7 @@ ViewAndTarget = tuple[int, int]  # a view of the layer, and an index into `Work.
 class Predictor(Protocol):
     """A fitted linear probe, with its arrays still on the backend."""
 
-    def predict(self, values: Array, cache: dict[int, Array]) -> Prediction:
+    def predict(self, values: Array, cache: dict[int, Array]) -> ProbeOutput:
         """Predict a block of rows, given the columns of every view.
 
         All predictors get the same `cache` for one block, so that they can share its centred or whitened values.
@@ -42,7 +42,7 @@ class LinearMap:
     bias: Array  # (outputs,)
     cutoff: float = 0.0  # for set labels, the score from which a property is predicted
 
-    def predict(self, values: Array, cache: dict[int, Array]) -> Prediction:
+    def predict(self, values: Array, cache: dict[int, Array]) -> ProbeOutput:
         if id(self.origin) not in cache:
             cache[id(self.origin)] = values[:, self.columns] - self.origin
         scores = cache[id(self.origin)] @ self.weight + self.bias
@@ -70,14 +70,14 @@ def add_class_means(backend: ArrayBackend, work: Work, moments: Moments, results
             result.weights["class_means"] = backend.to_host(means[:, columns]).astype(np.float32)
 
 
-def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[FeatureBlock]) -> dict[K, Prediction]:
+def predict_all(predictors: Mapping[K, Predictor], blocks: Iterable[FeatureBlock]) -> dict[K, ProbeOutput]:
     """Run every predictor over one pass of the blocks, and return each one's prediction for all the rows."""
-    by_block: dict[K, list[Prediction]] = defaultdict(list)
+    by_block: dict[K, list[ProbeOutput]] = defaultdict(list)
     for block in blocks:
         cache: dict[int, Array] = {}
         for key, predictor in predictors.items():
             by_block[key].append(predictor.predict(block.values, cache))
-    return {key: Prediction.joined(predictions) for key, predictions in by_block.items()}
+    return {key: ProbeOutput.joined(predictions) for key, predictions in by_block.items()}
 
 
 def evaluate_predictors(

@@ -9,7 +9,7 @@ import numpy as np
 
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.groups import blocks
-from actstore.probes.fitting.problem import Prediction
+from actstore.probes.fitting.problem import ProbeOutput
 from actstore.probes.methods.linear import uncentred_weights
 
 _CLASSES_AT_ONCE = 256
@@ -60,7 +60,7 @@ class WhitenedClasses:
         self._bias = bias[xp.asarray(self._order)].astype(np.float32)
         self._max_bias_from_here = np.maximum.accumulate(backend.to_host(self._bias)[::-1])[::-1]
 
-    def predict(self, values: Array, cache: dict[int, Array]) -> Prediction:
+    def predict(self, values: Array, cache: dict[int, Array]) -> ProbeOutput:
         """Return each row's best class and its score. A row drops out once no later class can beat its best."""
         xp = self._backend.xp
         if id(self._whiten) not in cache:
@@ -89,7 +89,7 @@ class WhitenedClasses:
             best_score[improved] = top_score[is_better]
             best_class[improved] = top_class[is_better] + block.start
         to_host = self._backend.to_host
-        return Prediction(self._order[to_host(best_class)], to_host(best_score).astype(np.float64))
+        return ProbeOutput(self._order[to_host(best_class)], to_host(best_score).astype(np.float64))
 
     def weights(self) -> dict[str, np.ndarray]:
         """Multiply out the whitening, and return the plain `weight` and `bias` with the classes in their own order."""

@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from actstore.messages import ActstoreError
 from actstore.probes.fitting.experiments.validation import NEGLIGIBLE_GAIN, validation_score
-from actstore.probes.fitting.problem import Prediction, Target, Work, predict_from_scores, real_targets
+from actstore.probes.fitting.problem import ProbeOutput, Target, Work, predict_from_scores, real_targets
 from actstore.probes.methods.inputs import BatchLoader
 from actstore.probes.settings import ProbeSettings
 
@@ -188,7 +188,7 @@ class _Loss:
                     predictions[member, position].append(predict_from_scores(own_scores, target.kind, target.positive))
         criterion = total_loss.cpu().numpy().astype(np.float64) / self.validation_labels.shape[1]
         for (member, position), by_batch in predictions.items():
-            metric = validation_score(self._targets[position], Prediction.joined(by_batch)).value
+            metric = validation_score(self._targets[position], ProbeOutput.joined(by_batch)).value
             criterion[member, position] = NEGLIGIBLE_GAIN * criterion[member, position] - metric  # the loss breaks ties
         return criterion
 

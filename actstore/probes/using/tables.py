@@ -21,7 +21,7 @@ from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.data.sample import Sample
 from actstore.probes.data.text_parts import TextParts
 from actstore.probes.fitting.evaluation.aggregating import aggregate_prediction
-from actstore.probes.fitting.problem import Prediction
+from actstore.probes.fitting.problem import ProbeOutput
 from actstore.probes.records import ProbeRecord
 from actstore.probes.settings import AGGREGATES
 from actstore.query.reading.features import Subset
@@ -105,7 +105,7 @@ class Scoring:
         return Examples.of_spans(corpus, targets.assign(label=repeated("", len(targets))))
 
     def table(
-        self, tables: Tables, plan: ModelPlan, examples: Examples, predict: Callable[[Subset], Prediction]
+        self, tables: Tables, plan: ModelPlan, examples: Examples, predict: Callable[[Subset], ProbeOutput]
     ) -> pd.DataFrame:
         """Return a row for each example that passes the filters or, for `--unit subword`, for each of its subwords.
 
@@ -156,7 +156,7 @@ class Scoring:
             return TextParts.of(sample, tables, plan, "subword", record.pool[0])
         return sample.rows_in(tables, plan, record.pool)
 
-    def _aggregate_prediction(self, parts: Prediction, sizes: np.ndarray, how: str) -> Prediction:
+    def _aggregate_prediction(self, parts: ProbeOutput, sizes: np.ndarray, how: str) -> ProbeOutput:
         """Combine the predictions for each text's `sizes` subwords or words, with the probe's own window and cutoff."""
         record = self.record
         cutoff = record.cutoffs.get(how, 0.0) if len(record.labels) == 2 else None

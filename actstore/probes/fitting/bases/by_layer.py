@@ -56,7 +56,7 @@ class LayerAnalysis(Analysis[LayerRows]):
         ]
         return Output({self.table: [pd.DataFrame(rows)]})
 
-    def wanted(self) -> list[PlannedResult[LayerRows]]:
+    def planned_results(self) -> list[PlannedResult[LayerRows]]:
         """Plan a result for each chosen layer of each site."""
         (source,) = self.sources
         key_maker = CacheKeyMaker(self.name, source, self.settings)
@@ -69,7 +69,7 @@ class LayerAnalysis(Analysis[LayerRows]):
             for features in site.features(copies, site.layers):
                 places = [{**place, "layer": features.layer} for place in site.places(source, task)]
                 layers_read = LayersRead(site, copies, [features.layer])
-                cache_key = key_maker.grounds([layers_read], task, population.examples_digest, row_digests)
+                cache_key = key_maker.cache_key([layers_read], task, population.examples_digest, row_digests)
                 planned.append(PlannedResult(places, cache_key, LayerRows(site, population, features)))
         return planned
 

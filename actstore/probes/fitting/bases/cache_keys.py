@@ -48,7 +48,7 @@ class CacheKeyMaker:
         self._manifests = {name: store.manifest() for name, store in stores.items()}
         self._layer_inputs_cache: dict[tuple[int, str, str], dict[int, tuple[str, str]]] = {}
 
-    def grounds(
+    def cache_key(
         self, layers_read: Sequence[LayersRead], task: str, examples_digest: str, row_digests: Mapping[str, str]
     ) -> CacheKey:
         """Return the cache key of one result.

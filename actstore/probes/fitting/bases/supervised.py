@@ -59,7 +59,9 @@ class SupervisedAnalysis(Analysis[Curve]):
             row_digests = {f"{site.plan.label} {task} {probe.name} {design.seed}": experiment.digest}
             for layer in site.layers:
                 layers = site.layers_up_to(layer) if probe.mixes_layers else [layer]
-                cache_key = key_maker.grounds([LayersRead(site, copies, layers)], task, design.data.digest, row_digests)
+                cache_key = key_maker.cache_key(
+                    [LayersRead(site, copies, layers)], task, design.data.digest, row_digests
+                )
                 if probe.identity:
                     # Two estimators can have the same name, and one must not pass for an update of the other.
                     question = replace(cache_key.question, parts={f"estimator {probe.name}": probe.identity[0]})

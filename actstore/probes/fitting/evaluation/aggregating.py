@@ -10,7 +10,7 @@ import numpy as np
 
 from actstore.probes.fitting.evaluation.scoring import calibration_role, threshold_for
 from actstore.probes.fitting.experiments.experiment import Experiment, Round
-from actstore.probes.fitting.problem import VALIDATION, FitResult, Prediction
+from actstore.probes.fitting.problem import VALIDATION, FitResult, ProbeOutput
 from actstore.probes.settings import AGGREGATES, DEFAULT_WINDOW, ProbeSettings
 from actstore.results import metrics
 
@@ -26,8 +26,8 @@ def aggregate_scores(scores: np.ndarray, sizes: np.ndarray, how: str, window: in
 
 
 def aggregate_prediction(
-    parts: Prediction, sizes: np.ndarray, how: str, window: int | None, positive: int | None, cutoff: float | None
-) -> Prediction:
+    parts: ProbeOutput, sizes: np.ndarray, how: str, window: int | None, positive: int | None, cutoff: float | None
+) -> ProbeOutput:
     """Turn a prediction for each part into one for each text.
 
     `cutoff` is for two classes: a text is positive if its aggregated score is above it. Without one, a text gets the
@@ -36,19 +36,19 @@ def aggregate_prediction(
     score = aggregate_scores(parts.score, sizes, how, window)
     is_regression = parts.predicted.dtype.kind == "f"
     if is_regression:
-        return Prediction(score, score)
+        return ProbeOutput(score, score)
     is_set = parts.predicted.ndim == 2
     if is_set:
         votes = np.add.reduceat(parts.predicted, np.cumsum(sizes) - sizes, dtype=np.int64)
-        return Prediction(2 * votes > sizes[:, None], score)
+        return ProbeOutput(2 * votes > sizes[:, None], score)
     if cutoff is not None and positive is not None:
         negative = 1 - positive
-        return Prediction(np.where(score > cutoff, positive, negative).astype(np.int32), score)
+        return ProbeOutput(np.where(score > cutoff, positive, negative).astype(np.int32), score)
     n_texts = len(sizes)
     n_classes = parts.predicted.max() + 1
     text_of_part = np.repeat(np.arange(n_texts), sizes)
     votes = np.bincount(text_of_part * n_classes + parts.predicted, minlength=n_texts * n_classes)
-    return Prediction(votes.reshape(n_texts, n_classes).argmax(axis=1).astype(np.int32), score)
+    return ProbeOutput(votes.reshape(n_texts, n_classes).argmax(axis=1).astype(np.int32), score)
 
 
 def aggregate_fit_result(

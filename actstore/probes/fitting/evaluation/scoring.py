@@ -10,7 +10,7 @@ import numpy as np
 from actstore.messages import notify
 from actstore.probes.fitting.evaluation.shortcuts import predict_group_majority
 from actstore.probes.fitting.experiments.experiment import Experiment, Round
-from actstore.probes.fitting.problem import CALIBRATION, TRAIN, VALIDATION, FitResult, Prediction
+from actstore.probes.fitting.problem import CALIBRATION, TRAIN, VALIDATION, FitResult, ProbeOutput
 from actstore.probes.settings import DEFAULT_FPR, ProbeSettings
 from actstore.results import metrics
 from actstore.results.bootstrap import FEWEST_BOOTSTRAP_GROUPS, Bootstrap
@@ -56,7 +56,7 @@ class TestSet:
         by_fold = [result.predictions[role] for result in results]
         if design.data.labels.kind == "class":
             by_fold = [
-                Prediction(fold.classes(labels)[prediction.predicted], prediction.score)
+                ProbeOutput(fold.classes(labels)[prediction.predicted], prediction.score)
                 for fold, prediction in zip(self.experiment.rounds, by_fold, strict=True)
             ]
         return self._pair_with_labels(by_fold, labels, role)
@@ -68,7 +68,7 @@ class TestSet:
         for fold, groups in zip(self.experiment.rounds, groups_by_fold, strict=True):
             predicted, score = predict_group_majority(data, groups, fold.positions[TRAIN])
             tested = fold.positions[self.role]
-            by_fold.append(Prediction(predicted[tested], score[tested]))
+            by_fold.append(ProbeOutput(predicted[tested], score[tested]))
         return self._pair_with_labels(by_fold, data.labels.values, self.role)
 
     def measure(self, predictions: Predictions, metric: str | None = None) -> Measurement:
@@ -170,10 +170,10 @@ class TestSet:
         """Return the examples of `role`, fold after fold, as indices into the design's arrays."""
         return np.concatenate([fold.positions[role] for fold in self.experiment.rounds])
 
-    def _pair_with_labels(self, by_fold: Sequence[Prediction], labels: np.ndarray, role: str) -> Predictions:
+    def _pair_with_labels(self, by_fold: Sequence[ProbeOutput], labels: np.ndarray, role: str) -> Predictions:
         """Join each fold's prediction for `role`, and add the truth from `labels`, which cover the whole design."""
         fold_of_example = np.repeat(np.arange(len(by_fold)), [len(prediction.score) for prediction in by_fold])
-        predicted, score = Prediction.joined(by_fold)
+        predicted, score = ProbeOutput.joined(by_fold)
         truth = labels[self._positions_of(role)]
         return Predictions(truth, predicted, score, self.experiment.design.data.positive, fold_of_example)
 

@@ -12,7 +12,7 @@ import pandas as pd
 from pandas.api.types import union_categoricals
 
 from actstore.probes.data.design import TaskData
-from actstore.probes.fitting.problem import Prediction
+from actstore.probes.fitting.problem import ProbeOutput
 
 _MAX_CLASSES = 100
 _MAX_WORDS = 20
@@ -21,7 +21,7 @@ _MIN_GAIN = 12  # times the labels' variance. A split through pure noise gains a
 _PRIOR_WEIGHT = 0.1  # the overall mean counts as this many examples of each group, so that an empty group has a mean
 
 
-def predict_group_majority(data: TaskData, groups: np.ndarray, train: np.ndarray) -> Prediction:
+def predict_group_majority(data: TaskData, groups: np.ndarray, train: np.ndarray) -> ProbeOutput:
     """Predict for every example the majority label of its group in train or, for numbers, the group's mean.
 
     Classes are numbered as in `data.labels`. Their score is the share of the positive class in the group.
@@ -29,12 +29,12 @@ def predict_group_majority(data: TaskData, groups: np.ndarray, train: np.ndarray
     labels = data.labels.values
     if data.labels.kind == "number":
         means = _group_means(labels, groups, train)
-        return Prediction(means, means)
+        return ProbeOutput(means, means)
     if data.labels.kind == "set":
         properties = [_majority_labels(column.astype(np.int64), groups, train) for column in labels.T]
-        return Prediction(np.stack(properties, axis=1).astype(bool), np.full(len(groups), np.nan))
+        return ProbeOutput(np.stack(properties, axis=1).astype(bool), np.full(len(groups), np.nan))
     predicted = _majority_labels(labels.astype(np.int64), groups, train)
-    return Prediction(predicted, _group_means(labels == data.positive, groups, train))
+    return ProbeOutput(predicted, _group_means(labels == data.positive, groups, train))
 
 
 def group_by_word(data: TaskData, train: np.ndarray) -> tuple[np.ndarray, list[str]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from actstore.messages import ActstoreError
 from actstore.probes.data.design import TaskData
-from actstore.probes.fitting.problem import Prediction, Target
+from actstore.probes.fitting.problem import ProbeOutput, Target
 from actstore.probes.settings import ProbeSettings
 from actstore.results.measures import RANKING, Predictions, measure
 
@@ -58,7 +58,7 @@ def choose_measure(data: TaskData, settings: ProbeSettings) -> str:
     return "balanced_accuracy" if one_class_dominates else "accuracy"
 
 
-def validation_score(target: Target, prediction: Prediction) -> ValidationScore:
+def validation_score(target: Target, prediction: ProbeOutput) -> ValidationScore:
     """Score a prediction of the target's validation rows by the target's metric. An undefined metric counts as 0."""
     truth = np.asarray(target.validation)
     if target.kind == "number":
