@@ -38,16 +38,30 @@ class ParsedData:
 
     corpus: Corpus | None  # None if no file has any text
     stand_offs: list[StandOff]
-    has_named_splits: bool = False  # some splits come only from the name of a file or folder
+    has_splits_from_names: bool = False  # some splits come only from the name of a file or folder
+    has_stated_splits: bool = False  # some come from `SPLIT=FILE` or a `split` column
 
     def merge_into(self, base: Corpus, overwrite: bool) -> Corpus:
-        """Return `base` with the annotations of this data. With `overwrite`, they replace values that differ.
+        """Return `base` with this data's annotations on the sentences that both have, which are matched by content.
 
-        Splits that come only from names are left out, so what a file happens to be called changes no text's split.
+        A label that differs from that of `base` is taken only with `overwrite`. Spans, other than targets, always
+        replace those of the same task and sentence.
         """
         if self.corpus is not None:
-            base = transfer_annotations(base, self.corpus, overwrite, with_splits=not self.has_named_splits)
+            base = transfer_annotations(base, self.corpus, overwrite, with_splits=self.check_splits())
         return self.attach_stand_offs(base)
+
+    def check_splits(self) -> bool:
+        """Tell whether this data's splits may be given to another corpus, and warn if stated ones are thereby lost.
+
+        They may not if any come from names, since what a file happens to be called must change no text's split.
+        """
+        if self.has_splits_from_names and self.has_stated_splits:
+            notify(
+                "Warning: no splits are taken from these files, since some have theirs only from their names. "
+                "Write SPLIT=FILE for those too, or give them in a command of their own."
+            )
+        return not self.has_splits_from_names
 
     def attach_stand_offs(self, corpus: Corpus | None) -> Corpus:
         """Return `corpus` with the stand-off annotations as spans. If it is None, raise that they lack their text."""
@@ -128,8 +142,9 @@ def combine_portions(contents: Sequence[Portion | StandOff]) -> ParsedData:
     if not portions:
         return ParsedData(None, stand_offs)
     corpus = join(portions, DataSummary(portions))
-    has_named_splits = any(portion.split_from_name for portion in portions)
-    return ParsedData(corpus, stand_offs, has_named_splits)
+    has_splits_from_names = any(portion.split_from_name for portion in portions)
+    has_stated_splits = any(portion.given_split or "split" in portion.labels for portion in portions)
+    return ParsedData(corpus, stand_offs, has_splits_from_names, has_stated_splits)
 
 
 def read_portions(

@@ -61,7 +61,7 @@ def annotate(
         affected = _read_affected_texts(locked, manifest, parsed, by_reply_id)
         stored = affected.corpus
         if by_reply_id and parsed.corpus is not None:
-            labelled = transfer_by_id(stored, parsed.corpus, replace, with_splits=not parsed.has_named_splits)
+            labelled = transfer_by_id(stored, parsed.corpus, replace, with_splits=parsed.check_splits())
         else:
             labelled = parsed.merge_into(stored, replace)
         texts, words, spans = _all_changes(stored, labelled, announce=True)

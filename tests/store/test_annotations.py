@@ -116,3 +116,12 @@ def test_a_value_that_is_turned_down_leaves_its_column_of_numbers_alone(store, n
     assert open_store(store).texts["count"].tolist() == [0, 1, 0, 1]
     annotate(store, stray, replace=True)
     assert "count held numbers, and is now a column of text" in notices.text
+
+
+def test_stated_splits_are_not_dropped_in_silence(tiny, write, store, notices):
+    extract_activations(tiny("gpt2"), ["The cat", "A dog"], store, layers=1)
+    stated, named = write("a.csv", "text,y\nThe cat,1\n"), write("test.csv", "text,y\nA dog,2\n")
+    annotate(store, [f"train={stated}", named])
+    assert "no splits are taken" in notices.text
+    annotate(store, [f"train={stated}", f"test={named}"])
+    assert open_store(store).texts["split"].tolist() == ["train", "test"]
