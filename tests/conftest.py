@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 def corpora():
     root = os.environ.get("ACTSTORE_CORPORA")
     if not root:
-        pytest.skip("needs real corpora: set ACTSTORE_CORPORA (see docs/architecture.md)")
+        pytest.skip("needs real corpora: set ACTSTORE_CORPORA (see docs/studies.md)")
     return Path(root)
 
 

@@ -51,8 +51,8 @@ _NOT_COPIED = {
 def transfer_annotations(base: Corpus, given: Corpus, overwrite: bool, *, with_splits: bool = True) -> Corpus:
     """Return `base` with the word labels, text labels and spans that `given` has for the sentences that they share.
 
-    Where both have a value and they differ, the given one is taken only with `overwrite`. Without `with_splits`, the
-    given splits are ignored.
+    Where both have a label and they differ, the given one is taken only with `overwrite`. Spans, other than targets,
+    always replace those of the same task and sentence. Without `with_splits`, the given splits are ignored.
     """
     matches = _match_sentences(base, given)
     if not len(matches):

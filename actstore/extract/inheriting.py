@@ -53,8 +53,9 @@ def _label_of(model: Any, given: dict[str, Any]) -> str:
         adapter = given.get("adapter")
         if adapter:
             adapter = os.fspath(adapter)
-        return stored_label(os.fspath(model), given.get("name"), None, bool(given.get("random_init")), adapter)
+        is_random = bool(given.get("random_init"))
+        return stored_label(os.fspath(model), given.get("name"), revision=None, random_init=is_random, adapter=adapter)
     from actstore.models.settings import ModelSettings
     from actstore.models.sources import CallersModel
 
-    return CallersModel(model, ModelSettings(name=given.get("name")), None).label
+    return CallersModel(model, ModelSettings(name=given.get("name")), tokenizer=None).label

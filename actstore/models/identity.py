@@ -1,6 +1,7 @@
 """Decides whether two models are the same: by their weights, and by what they compute.
 
-A fingerprint is a hash of the weights. A sketch is a random projection of the values at one point for a fixed input,
+A fingerprint is a hash of the weights, and of any edits.
+A sketch is a random projection of the values at one point for a fixed input,
 which shows a changed config, hook or library even where the weights are the same.
 """
 

@@ -60,7 +60,7 @@ class ContextsParameters(ResultFilters):
     unit: Literal["subword", "word", "text"] | None = None
     pool: Literal["last", "first", "mean", "max", "sum"] | None = None
     where: str | None = Field(None, max_length=MAX_WHERE_CHARACTERS)
-    k: int = Field(20, ge=1, le=MAX_CONTEXTS, description="How many rows to return from each end.")
+    k: int = Field(20, ge=1, le=MAX_CONTEXTS, description="How many neighbours, or rows from each end.")
 
 
 class ReadingParameters(ResultFilters, Paging):
@@ -109,7 +109,7 @@ def _contexts(served: Served, asked: ContextsParameters) -> dict[str, Any]:
         where=asked.where,
         k=asked.k,
         by="dot" if asked.like is None else "cosine",
-        side="both",
+        side="both" if asked.like is None else "top",
     )
     details: dict[str, Any] = {}
     if asked.like is not None:

@@ -39,18 +39,20 @@ def string_column(cells: Iterable[Any], all_strings: bool) -> pd.Categorical:
 def representative_values(values: Iterable[str]) -> dict[object, str]:
     """Keep one value of each sort that `infer_column_type` tells apart, under a key that stands for that sort."""
 
-    def sort_of(value: str) -> object:
+    def type_key(value: str) -> object:
         """Return a key that is equal for values that have the same effect on a column's type."""
         if not value or value.lower() in _BOOLEANS:
             return value
         with_point = value.replace(",", ".")
         if not NUMBER.fullmatch(with_point):
-            return None
+            return None  # any other text
         number = float(with_point)
         is_whole = number % 1 == 0 and abs(number) < 2**53
-        return is_whole, "." in value, "," in value, bool(_THOUSANDS_COMMA.fullmatch(value))
+        may_be_decimal_comma = bool(_DECIMAL_COMMA.fullmatch(value))
+        may_be_thousands_comma = bool(_THOUSANDS_COMMA.fullmatch(value))
+        return is_whole, "." in value, "," in value, may_be_decimal_comma, may_be_thousands_comma
 
-    return {sort_of(value): value for value in values}
+    return {type_key(value): value for value in values}
 
 
 def infer_column_type(

@@ -220,7 +220,11 @@ class Design:
 
 
 def _split_probed_store(data: TaskData, stores: Stores, settings: ProbeSettings, seed: int) -> Splits:
-    """Split the probed store's examples, keeping each group together, or else all copies of each text."""
+    """Split the probed store's examples as its data says, or else at random.
+
+    A random split keeps each group whole. Without groups it keeps all copies of a text together, unless
+    `--split-by example` was given.
+    """
     is_probed = data.store == 0
     if settings.group_by:
         groups = data.groups
