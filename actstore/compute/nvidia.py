@@ -80,7 +80,7 @@ def remedy(library: str, cards: list[Card]) -> str:
 
 
 def _cuda_of_torch() -> int | None:
-    """Return the major version of CUDA that the PyTorch in this process was built for."""
+    """Return the major version of CUDA that PyTorch was built for, or None if none is imported or it has no CUDA."""
     torch = sys.modules.get("torch")
     built_for = torch.version.cuda if torch else None
     return int(built_for.split(".")[0]) if built_for else None

@@ -96,7 +96,8 @@ def load_corpus(
         separator: The character between a table's cells. By default, it is detected from the header.
         header_line: The line number of a table's header, or 0 if it has none.
         context: `document` joins the sentences of each document into one text.
-        limit: Keep only this many texts: the first of each split, in proportion to the splits' sizes.
+        limit: Keep only this many texts: the first of each split, in proportion to the splits' sizes. From a stream,
+            only this many rows are read.
     """
     settings = FileSettings(
         format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line

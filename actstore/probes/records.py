@@ -87,7 +87,10 @@ class ProbeRecord(FitRecord):
 
 
 def _word_rules(description: Mapping[str, Any]) -> WordRules | None:
-    """Return the word-splitting rules that a probe recorded, or infer them for a probe that recorded none."""
+    """Return the word-splitting rules that a probe recorded, or infer them for a probe that recorded none.
+
+    None means that its words were just split on whitespace.
+    """
     if "word_rules" in description:
         rules = description["word_rules"]
         return WordRules(**{name: tuple(forms) for name, forms in rules.items()}) if rules else None

@@ -99,7 +99,10 @@ class SavedProbe:
         return apply_to_array(self.record, self._input_width(), partial(score_vectors, self, None), activations)
 
     def _input_width(self) -> int | None:
-        """Return the width of the vectors that the probe takes. If its record lacks that, its first layer shows it."""
+        """Return the width of the vectors that the probe takes. If its record lacks that, its first layer shows it.
+
+        Return None if neither does.
+        """
         if self.record.width:
             return self.record.width
         for name in ("hidden_weight", "weight"):

@@ -127,7 +127,7 @@ class PendingCorpus:
         if manifest != self._read_stored_manifest(must_be_whole=False):
             write_manifest(files, manifest)
         digests.inherit(self._inherited)
-        digests.save(files)
+        digests.save()
 
     def _read_stored_manifest(self, must_be_whole: bool) -> Manifest | None:
         """Read the store's manifest. Return None if there is no store, or if it is damaged and need not be whole."""

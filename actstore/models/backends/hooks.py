@@ -157,6 +157,7 @@ class HookRunner(Runner):
         return [Term(block.projection.hook_point)]
 
     def projection(self, layer: int) -> OutputProjection | None:
+        """Return the output projection of a layer's attention, or None if none was found."""
         self.terms(("attn", layer))  # which refuses a layer that has none
         return self.blocks[layer - 1].projection
 

@@ -85,8 +85,9 @@ def batch_requests(
             return False
         if len(request.ids) == longest:
             return True
-        passes_switch = any(longest + new_tokens > switch for switch in batching.length_switches)
-        return bool(batching.pack_widths) and not passes_switch
+        # Above such a length, the whole batch may get other position embeddings.
+        crosses_length_switch = any(longest + new_tokens > switch for switch in batching.length_switches)
+        return bool(batching.pack_widths) and not crosses_length_switch
 
     batch: list[GenerationRequest] = []
     for request in sorted(requests, key=lambda request: -len(request.ids)):

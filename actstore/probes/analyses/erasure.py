@@ -113,14 +113,14 @@ class Erasure(SupervisedAnalysis):
         return self.work(planned.subject, [layer], experiment.rounds[0].subsets, targets, cluster, spread)
 
     def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
-        """Yield a job for each result, which fits the eraser and then the probes."""
+        """For each result, yield a job that fits the eraser and the probes, and the function that records it."""
         spread = math.ceil(cluster.n_workers / len(missing))
         for result in missing:
             work = self.work_for(result, cluster, spread)
             experiment = result.subject.experiment
-            fold_rows = experiment.rounds[0]
-            test_role = next(iter(fold_rows.tests.values()))
-            may_validate = experiment.design.folds[0].spare[fold_rows.positions[TRAIN]]
+            round_rows = experiment.rounds[0]
+            test_role = next(iter(round_rows.tests.values()))
+            may_validate = experiment.design.folds[0].spare[round_rows.positions[TRAIN]]
             erase = partial(_erase_and_probe, work, may_validate, test_role, _class_numbers(experiment, test_role))
             shares = _moment_pass(work).shares(work.gpu, work.spread)
             yield Job(erase, shares, uses_every_core=True), partial(self._record, result)
@@ -178,12 +178,12 @@ def _describe_eraser(planned: PlannedResult[Curve], key: dict[str, Any]) -> dict
 
 def _class_numbers(experiment: Experiment, role: str) -> np.ndarray:
     """Return one split's labels as a probe numbers them: by their place among the training set's classes, or -1."""
-    fold_rows = experiment.rounds[0]
+    round_rows = experiment.rounds[0]
     labels = experiment.design.data.labels.values
-    classes = fold_rows.classes(labels)
+    classes = round_rows.classes(labels)
     numbers = np.full(labels.max() + 1, -1)
     numbers[classes] = np.arange(len(classes))
-    return numbers[labels[fold_rows.positions[role]]]
+    return numbers[labels[round_rows.positions[role]]]
 
 
 def _moment_pass(work: Work) -> MomentPass:

@@ -78,8 +78,12 @@ class TaskData:
 
     @cached_property
     def word_rules(self) -> WordRules | None:
-        """Infer how the probed corpus was split into words, so that a saved probe can split new text alike."""
+        """Infer how the probed corpus was split into words, so that a saved probe can split new text alike.
+
+        Return None if it was just split on whitespace.
+        """
         sample = self.samples[0]
+        # A sample without an origin holds its whole corpus.
         corpus = first_words(sample.origin.source, _WORDS_FOR_RULES) if sample.origin else sample.examples.corpus
         return WordRules.of(corpus)
 
@@ -247,7 +251,10 @@ def _split_probed_store(data: TaskData, stores: Stores, settings: ProbeSettings,
 
 
 def _grouping_column(sample: Sample, settings: ProbeSettings) -> str | None:
-    """Return the column whose groups splits must keep whole: the user's, or else one that the data calls for."""
+    """Return the column whose groups splits must keep whole: the user's, or else one that the data calls for.
+
+    Return None if there are no groups.
+    """
     if settings.group_by:
         return settings.group_by
     if settings.split_by == "example":
@@ -305,7 +312,7 @@ def _control_labels(data: TaskData, train: np.ndarray, split: np.ndarray, contro
     """Draw the labels of the control task, which a probe can predict only by memorising.
 
     With `type`, each word type gets the label of a random training example, as in Hewitt and Liang (2019). With
-    `shuffle`, and always for whole texts, the labels are permuted within each split.
+    `shuffle`, and always for whole texts, the labels are permuted within each split. With `none`, return None.
     """
     if control == "none":
         return None

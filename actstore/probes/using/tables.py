@@ -109,6 +109,7 @@ class Scoring:
     ) -> pd.DataFrame:
         """Return a row for each example that passes the filters or, for `--unit subword`, for each of its subwords.
 
+        Its columns describe the example, and then give the prediction and any label.
         `predict` runs the probe on stored rows. An example that has no token gets a row without a prediction.
         """
         record = self.record

@@ -70,10 +70,10 @@ class LabelDigests:
                 if key not in known or (source == _LATEST and known[key] == copied.get(key)):
                     known[key] = digest
 
-    def save(self, files: Files) -> None:
-        """Write the digests to the store, if they have changed."""
+    def save(self) -> None:
+        """Write the digests to the store, if they have changed. The caller holds the corpus lock."""
         if self._updated != self._recorded:
-            files.write_document(LABEL_DIGESTS_PATH, self._updated)
+            self._files.write_document(LABEL_DIGESTS_PATH, self._updated)
 
     def _note(self, given: dict[str, str], stored: dict[str, str]) -> None:
         """Remember the given digests as this source's, and also as the latest where they bring something new."""

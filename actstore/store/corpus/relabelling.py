@@ -98,7 +98,10 @@ def _with_rows(table: pd.DataFrame, rows: np.ndarray, given: pd.DataFrame) -> pd
 
 
 def _with_spans(stored: pd.DataFrame | None, given: pd.DataFrame, first: int, texts: np.ndarray) -> pd.DataFrame:
-    """Replace the spans of some `texts` of a segment. In `given`, the text `texts[i]` has the number `first + i`."""
+    """Replace the spans of some `texts` of a segment.
+
+    `texts` are numbered within the segment. In `given`, the text `texts[i]` has the number `first + i`.
+    """
     numbers_in_segment = texts[given["text"].to_numpy() - first]
     tables = [given.assign(text=numbers_in_segment.astype(given["text"].dtype))]
     if stored is not None:
