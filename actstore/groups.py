@@ -77,7 +77,7 @@ class Groups:
         return Groups(positions.offsets, self.members[positions.members])
 
     def keep_members(self, keep: np.ndarray) -> Groups:
-        """Keep the members where the mask `keep` is true. Every group stays, even if it becomes empty."""
+        """Filter the members by `keep`, which has an entry for each. Every group stays, even if it becomes empty."""
         if keep.all():
             return self
         n_kept_before = np.concatenate([[0], np.cumsum(keep)])

@@ -179,7 +179,7 @@ def _can_replay(runner: HookRunner) -> bool:
 
 
 def _test_replay(runner: HookRunner) -> bool:
-    """Check on a few tokens that replaying half of the blocks, and all but the last, gives the model's true output.
+    """Check on a few tokens that replay gives the model's true output, both halfway and before the last block.
 
     It does not in a model whose blocks pass more than their output to later blocks.
     """

@@ -180,9 +180,9 @@ def remove_model_files(files: Files, label: str) -> None:
 def remove_model(store: Location, model: str) -> None:
     """Delete one model's activations from a store."""
     files = Files(store)
-    read_identity(files)
+    read_identity(files)  # raises unless this is a store
     # Any folder counts, so that a removal that was cut short can be finished.
     folders = [name for name in files.names_in("models") if name != "zarr.json"]
     with model_lock(files, require_choice("model", model, folders)) as locked:
         remove_model_files(locked, model)
-    merge_small_segments(files)
+    merge_small_segments(files)  # this also deletes the model's merged files

@@ -100,7 +100,7 @@ def _parse_study(content: dict[str, Any], folder: Path) -> Study:
             settings = content.get("extract", {}) | own_settings
             models = _parse_models(table.get("models", default_models), settings, folder)
             model_names |= {model.name for model in models}
-            corpus = _load_corpus(check_label(name), table, folder)
+            corpus = _load_corpus(check_label(name, "corpus", "Name it"), table, folder)
         if corpus is not None:
             steps = list(_steps_for_corpus(step_tables, corpus, content["corpora"]))
             parts.append(CorpusStudy(corpus, models, steps))

@@ -19,10 +19,11 @@ def looks_like_columns(lines: Sequence[str]) -> bool:
 
 
 def read_columns(file: DataFile) -> Corpus:
-    """Read a text for each sentence, with the tags on its words and the entities in the span table `ner`."""
+    """Read a file into a corpus with one text for each sentence, tags on its words, and the span table `ner`."""
     builder = CorpusBuilder()
     for document, rows in _sentences(file):
         forms, *middle, tags = zip(*rows, strict=True)
+        # With more columns than CoNLL-2003 has, it is not known which are `pos` and `chunk`.
         labels = dict(zip(_MIDDLE_COLUMNS, middle, strict=False)) if len(middle) <= len(_MIDDLE_COLUMNS) else {}
         ranges = builder.add_words(forms, {**labels, "ner_tag": tags}, document=document)
         for first, last, label in decode_tags(tags):

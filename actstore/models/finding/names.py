@@ -76,11 +76,11 @@ def is_untrained(label: str) -> bool:
     return label.endswith(_UNTRAINED)
 
 
-def check_label(label: str) -> str:
+def check_label(label: str, owner: str = "model", remedy: str = "Give --name") -> str:
     """Return the label, or refuse it if it is not safe as a folder's name and as a spreadsheet cell."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,127}", label) or label == "zarr.json":
         raise ActstoreError(
-            f"{label!r} cannot label a model. Give --name with up to 128 letters, digits and _.@+-, "
+            f"{label!r} cannot label a {owner}. {remedy} with up to 128 letters, digits and _.@+-, "
             "starting with a letter or digit."
         )
     return label

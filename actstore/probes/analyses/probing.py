@@ -162,7 +162,7 @@ class Probing(SupervisedAnalysis):
                 with_examples.add((run, task))
 
     def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
-        """Yield the jobs of the missing results, which the driver makes all baselines or all probes.
+        """Yield each job with the function that records its output. `missing` is all baselines, or all probes.
 
         Folds of curves that have the same probe, site, rows and missing layers share their jobs, so that a layer is
         read once for all of them.

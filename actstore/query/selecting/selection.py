@@ -120,7 +120,10 @@ def _labels_matching(name: str, labels: list[str]) -> list[str]:
 
 
 def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, skip_absent: bool = False) -> list[int]:
-    """Return the requested layers of a component, or all stored ones. An absent one is an error, unless skipped."""
+    """Return the requested layers of a component, or all stored ones.
+
+    One that is not stored is an error, unless `skip_absent` is set.
+    """
     stored = plan.components[require_choice(f"component of {plan.label}", component, plan.components)]
     if layers is None:
         return stored.layers
