@@ -59,7 +59,7 @@ class Results:
         the baselines to show.
         """
         self._folder = folder
-        self._only = only
+        self._places_by_run = only
         self._baselines = baselines
 
     def __repr__(self) -> str:
@@ -87,9 +87,9 @@ class Results:
     def runs(self) -> dict[str, Any]:
         """Return what each value of the `run` column stands for: its analysis, corpus, settings, models and tasks."""
         entries = self._folder.runs.entries()
-        if self._only is None:
+        if self._places_by_run is None:
             return entries
-        return {run: _narrow_entry(entries[run], places) for run, places in self._only.items()}
+        return {run: _narrow_entry(entries[run], places) for run, places in self._places_by_run.items()}
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -160,7 +160,7 @@ class Results:
 
     def plot(self) -> list["Figure"]:
         """Draw the report's figures of these results with Matplotlib. Each figure's label is the name of its file."""
-        return draw(self if self._only is not None else current_results(self))
+        return draw(self if self._places_by_run is not None else current_results(self))
 
     def errors(self, task: str | None = None, **equal: Any) -> Errors:
         """Return the error analysis of one task and probe, for all its models and layers.
@@ -217,17 +217,17 @@ class Results:
         """
         if not self._folder.exists:
             raise ActstoreError(f"There are no longer results in {self.path.absolute()}. Open them where they are now.")
-        if self._only is None:
+        if self._places_by_run is None:
             return self._folder.read(name, only)
         if name in ("baselines", "baseline_predictions") and self._baselines is not None:
             baselines = _allowed(self._baselines, only.get("baseline"))
             only = only | {"baseline": baselines or _MATCH_NOTHING}
-        runs = _allowed(self._only, only.get("run"))
+        runs = _allowed(self._places_by_run, only.get("run"))
 
         # A CSV table is filtered at the end, because scores are compared with one another before any is left out.
         early_filter = only if name in PARQUET else {}
         table = self._folder.read(name, {**early_filter, "run": runs or _MATCH_NOTHING})
-        table = _keep_places(table, {run: self._only[run] for run in runs})
+        table = _keep_places(table, {run: self._places_by_run[run] for run in runs})
         if not len(table):
             return table
         if name == "examples":
@@ -243,7 +243,7 @@ class Results:
         examples = examples.dropna(axis=1, how="all")
         offsets = [name for name in ("start", "end", "start2", "end2") if name in examples]
         examples = examples.astype({name: np.int64 for name in offsets if examples[name].notna().all()})
-        for run, places in (self._only or {}).items():
+        for run, places in (self._places_by_run or {}).items():
             if places is None:
                 continue
             first_seeds = places.groupby("task")["seed"].first()
@@ -285,7 +285,7 @@ def current_results(results: Results) -> Results:
 
 def results_of_run(results: Results, run: str) -> Results:
     """Narrow some results to those of one run."""
-    places = None if results._only is None else results._only[run]
+    places = None if results._places_by_run is None else results._places_by_run[run]
     return Results(results._folder, {run: places}, results._baselines)
 
 

@@ -94,7 +94,7 @@ async def slice_(served: ServedDependency, asked: Annotated[SliceParameters, Que
     """Stream a selection as a float32 `.npy` of (model, layer, token, dim), or as Arrow with a row for each vector."""
     page = slice(asked.offset, asked.offset + asked.limit)
     selection = await served.in_thread(lambda: asked.select(served).isel(token=page))
-    _check_reply_size(served, selection.nbytes)
+    _check_reply_size(served, selection.nbytes, "Use offset and limit.")
     if not selection.size:
         raise ActstoreError("The selection is empty. Check where, offset and limit.")
     if asked.format == "arrow":
@@ -169,7 +169,7 @@ async def rows(
         groups = _parse_groups(body, plan.n_rows)
         row_bytes = 4 * reader.width
         size = row_bytes * len(groups)
-        _check_reply_size(served, size)
+        _check_reply_size(served, size, "Ask for fewer rows at a time.")
 
         def read_block(block: slice) -> memoryview:
             in_block = groups.take(np.arange(block.start, block.stop))
@@ -200,14 +200,14 @@ def _parse_groups(body: bytearray, n_rows: int) -> Groups:
     return Groups.of_sizes(sizes, members)
 
 
-def _check_reply_size(served: Served, size: int) -> None:
+def _check_reply_size(served: Served, size: int, remedy: str) -> None:
     """Refuse a request whose reply would have more bytes than the service's limit."""
     if size > served.limits.reply_bytes:
         limit = format_bytes(served.limits.reply_bytes)
         raise Refusal(
             413,
             "limit",
-            f"The reply would be {format_bytes(size)}, over the limit of {limit} (--max-reply). Use offset and limit.",
+            f"The reply would be {format_bytes(size)}, over the limit of {limit} (--max-reply). {remedy}",
         )
 
 
