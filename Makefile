@@ -4,17 +4,23 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt 
 # Installing compiles nothing, so Python must keep what it compiles, or every process compiles PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow bench gpu-check
+.PHONY: demo test lint quick-tests test-slow bench gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/actstore demo
 
+# Side by side, since the linters use only one core.
 test: .venv/.dev
+	$(MAKE) --jobs 2 lint quick-tests
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+
+quick-tests: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

@@ -86,6 +86,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the folders whose files take longest, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("workflows", "results", "store", "service"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every collection would walk all of PyTorch and transformers
 

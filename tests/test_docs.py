@@ -84,6 +84,7 @@ def test_the_tutorial_ends_in_a_tagger_and_a_report(tutorial):
     assert list(folder.glob("results/figures/*.pdf"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("after_tutorial")
 def test_the_linguistic_study_finds_that_training_matters_and_that_a_word_gives_questions_away():
     gain = run_page("linguistics.md")["gain"]
@@ -92,6 +93,7 @@ def test_the_linguistic_study_finds_that_training_matters_and_that_a_word_gives_
     assert open_results("preferences").table("pairs")["accuracy"].item() > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("after_tutorial")
 def test_the_causal_how_to_finds_what_it_says():
     names = run_page("causal.md")
@@ -109,6 +111,7 @@ def test_the_causal_how_to_finds_what_it_says():
     assert open_results("patched").table("patching")["effect"].max() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_empty_folder")
 def test_the_chat_monitor_stops_as_a_number_begins():
     names = run_page("replies.md")
@@ -118,6 +121,7 @@ def test_the_chat_monitor_stops_as_a_number_begins():
     assert open_results("results").audit["remedy"].str.startswith("Claim nothing").any()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("after_tutorial")
 def test_the_autoencoder_learns_and_its_features_are_stored_and_probed():
     names = run_page("autoencoders.md")
@@ -129,6 +133,7 @@ def test_the_autoencoder_learns_and_its_features_are_stored_and_probed():
     assert names["found"]["score"].iloc[0] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_empty_folder")
 def test_the_rehearsal_for_a_cluster_probes_in_workers(capsys, notices):
     run_page("scaling.md")

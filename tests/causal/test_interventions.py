@@ -64,7 +64,7 @@ def row_of(table, edit):
         ("olmo2", "packed"),
         ("mixtral", "packed"),
         ("gemma2", "packed"),
-        ("gpt2", "workers"),
+        pytest.param("gpt2", "workers", marks=pytest.mark.slow),
         *(
             pytest.param(family, how, marks=pytest.mark.slow)
             for family in ("olmo2", "mixtral")

@@ -156,6 +156,7 @@ def test_a_worker_with_many_threads_runs_two_jobs_on_its_gpu():
     assert max(sum(start <= moment < stop for start, stop in spans) for moment, _ in spans) == 2
 
 
+@pytest.mark.slow
 def test_workers_tokenise_extract_copy_and_decompose_a_corpus_of_many_segments(
     scheduler, tiny, tiny_store, sample, store, tmp_path, small_segments
 ):

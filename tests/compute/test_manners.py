@@ -105,6 +105,7 @@ def test_local_workers_share_the_limit(monkeypatch):
     assert (environment["OMP_NUM_THREADS"], environment["OPENBLAS_NUM_THREADS"]) == ("2", "1")
 
 
+@pytest.mark.slow
 def test_a_forked_process_extracts_and_probes_after_its_parent_has(tiny, tmp_path):
     environment = {**os.environ, "OMP_NUM_THREADS": "2"}  # with one thread, OpenMP starts no team that could hang
     command = [sys.executable, "-c", FORKING, tiny("gpt2")]

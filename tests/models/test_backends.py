@@ -16,7 +16,8 @@ def corpus(sample):
     return load_corpus(sample, limit=6)
 
 
-@pytest.mark.parametrize("name", [pytest.param("gpt2", marks=pytest.mark.slow), "pythia-70m"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "pythia-70m"])
 def test_the_three_backends_agree_on_real_models(name, corpus, store):
     for backend in ("hf", *BACKENDS):
         opened = extract_activations(name, corpus, store, name=backend, backend=backend, components=COMPONENTS)

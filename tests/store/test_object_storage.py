@@ -99,6 +99,7 @@ def test_a_writer_that_has_lost_its_lease_writes_nothing_more(bucket, tiny, monk
     assert files.read(".locks/model-gpt2") == taken
 
 
+@pytest.mark.slow
 def test_a_copy_into_s3_can_be_appended_to_and_copied_back(bucket, tiny, tiny_store, tmp_path):
     url, settings = f"{bucket}/small.zarr", {"model": "gpt2", "component": "resid", "layers": 2}
     copy_store(tiny_store, url, where="text < 20", **settings)
