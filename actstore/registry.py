@@ -31,6 +31,11 @@ ANALYSES = {
     "compare": Listed(
         "actstore.probes.analyses.similarity", "Similarity", "Measure linear CKA between layers and models."
     ),
+    "regress": Listed(
+        "actstore.probes.analyses.regression",
+        "Regression",
+        "Fit ridge from each layer onto many targets, such as brain recordings.",
+    ),
     "steer": Listed(
         "actstore.probes.analyses.steering",
         "Steering",

@@ -10,6 +10,7 @@ USUAL = ["extraction", "ridge", "reading"]
 ON_REQUEST = [
     "agreement",
     "pca",
+    "regression",
     "trained",
     "service",
     "search",

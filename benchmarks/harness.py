@@ -195,6 +195,13 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def cpu_timed(action: Callable[[], object]) -> float:
+    """Return the processor time of all this process's threads, which other work on the machine hardly changes."""
+    start = time.process_time()
+    action()
+    return time.process_time() - start
+
+
 @dataclass(frozen=True)
 class Usage:
     seconds: float

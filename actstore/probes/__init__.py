@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from actstore.probes.analyses.erasure import fit_eraser
     from actstore.probes.analyses.pca import fit_pca
     from actstore.probes.analyses.probing import fit_probes
+    from actstore.probes.analyses.regression import regress
     from actstore.probes.analyses.similarity import compare
     from actstore.probes.analyses.steering import steer
     from actstore.probes.saved import SavedProbe, load_probe
@@ -25,6 +26,7 @@ __all__ = [
     "fit_probes",
     "load_probe",
     "open_results",
+    "regress",
     "steer",
 ]
 __getattr__ = on_first_use(
@@ -40,6 +42,7 @@ __getattr__ = on_first_use(
         "fit_probes": ".analyses.probing",
         "load_probe": ".saved",
         "open_results": "actstore.results",
+        "regress": ".analyses.regression",
         "steer": ".analyses.steering",
     },
 )

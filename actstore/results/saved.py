@@ -1,4 +1,4 @@
-"""Saves and loads the arrays of probes, principal components and erasers, and says where they are in a results folder.
+"""Saves and loads the arrays of probes, components, erasers and regressions, and says where they are in the folder.
 
 Each is a safetensors file, with a JSON file beside it that describes the arrays. Every path here is without its
 suffix, and every `row` has the columns that identify the result.
@@ -33,6 +33,11 @@ def components_path(row: Mapping[str, Any]) -> Path:
 def eraser_path(row: Mapping[str, Any]) -> Path:
     """Return where an eraser is saved, relative to the results folder."""
     return _site_folder(Path("erasers"), row) / f"seed{row['seed']}-layer{row['layer']}"
+
+
+def regression_path(row: Mapping[str, Any]) -> Path:
+    """Return where the weights of `regress` are saved, relative to the results folder."""
+    return _site_folder(Path("regressions"), row) / f"seed{row['seed']}-layer{row['layer']}"
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) -> None:

@@ -36,7 +36,7 @@ class Labels:
         if any(holds_vectors(column) for column in columns):
             raise ActstoreError(
                 f"{task} holds lists of numbers, such as vectors, and a probe predicts one number or class. "
-                "Give each number a column of its own."
+                f"To predict them all, use `actstore regress --onto {task}`."
             )
         if typed == "regression":
             return cls("number", [], np.concatenate([_numbers(task, column) for column in columns]))
@@ -83,8 +83,8 @@ def holds_vectors(column: Any) -> bool:
     """Tell from its first few values whether a column holds lists of measurements, as opposed to sets of labels."""
     if not isinstance(column, pd.Categorical):
         return False
-    sets = [parse_set(label) for label in column.categories[:MOST_NUMERIC_CLASSES].tolist()]
-    members = {member for of_cell in sets for member in of_cell or ()}
+    lists = [label[1:-1] for label in column.categories[:MOST_NUMERIC_CLASSES].tolist() if label.startswith("[")]
+    members = {member.strip(" \"'") for cell in lists for member in cell.split(",")} - {"", "NaN"}
     are_numbers = all(NUMBER.fullmatch(member) for member in members)
     return len(members) > MOST_NUMERIC_CLASSES and are_numbers and any("." in member for member in members)
 

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def string_column(cells: Iterable[Any], all_strings: bool) -> pd.Categorical:
 
     Only an empty cell is a missing value. `NA`, `null` and their like are kept as text.
     """
-    strings = [cell.strip() for cell in cells] if all_strings else list(map(spell, cells))
+    strings = [cell.strip() for cell in cells] if all_strings else _spell_column(list(cells))
     code_of = {value: code for code, value in enumerate(sorted(set(strings)))}
     codes = [code_of[value] for value in strings]
     return pd.Categorical.from_codes(codes, pd.Index(list(code_of), "str"), validate=False)
@@ -108,6 +109,21 @@ def spell(value: Any) -> str:
     if isinstance(value, dict):
         return json.dumps(value, default=str, ensure_ascii=False)
     return str(value)
+
+
+def _spell_column(cells: Sequence[Any]) -> list[str]:
+    """Spell a column's cells. If any list has a fraction, the lists are measurements, and they keep their order."""
+    lists = [cell for cell in cells if isinstance(cell, list | tuple | np.ndarray)]
+    has_fraction = any(isinstance(member, float | np.floating) and member % 1 > 0 for cell in lists for member in cell)
+    return list(map(_spell_vector if has_fraction else spell, cells))
+
+
+def _spell_vector(cell: Any) -> str:
+    """Write a list of numbers as a JSON list in the same order, and any other cell as `spell` does."""
+    if isinstance(cell, list | tuple | np.ndarray) and not any(isinstance(member, str) for member in cell):
+        with suppress(ValueError, TypeError):
+            return json.dumps(np.asarray(cell, np.float64).tolist())
+    return spell(cell)
 
 
 def _has_decimal_commas(values: Sequence[str], allowed: Sequence[bool]) -> bool:

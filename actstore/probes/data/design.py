@@ -69,7 +69,7 @@ class TaskData:
             is_probed_property = np.isin(labels.names, probed_labels.names)
             labels = Labels("set", probed_labels.names, labels.values[:, is_probed_property])
         positive_index = None if positive is None else labels.names.index(positive)
-        return cls(task, samples, labels, positive_index, _grouping_column(probed, settings))
+        return cls(task, samples, labels, positive_index, grouping_column(probed, settings))
 
     @property
     def shape(self) -> str:
@@ -250,7 +250,7 @@ def _split_probed_store(data: TaskData, stores: Stores, settings: ProbeSettings,
     )
 
 
-def _grouping_column(sample: Sample, settings: ProbeSettings) -> str | None:
+def grouping_column(sample: Sample, settings: ProbeSettings) -> str | None:
     """Return the column whose groups splits must keep whole: the user's, or else one that the data calls for.
 
     Return None if there are no groups.

@@ -1,6 +1,7 @@
 """What all probes and analyses share between choosing their rows and writing their results.
 
-`problem.py` has the types that a probe's job takes and returns, and `kinds.py` lists the probes. The folders are:
+`problem.py` has the types that a probe's job takes and returns, `variables.py` has those of a regression, and
+`kinds.py` lists the probes. The folders are:
 
 - `statistics`: means, scatter matrices and principal components, from rows that are read block by block.
 - `experiments`: which rows train, validate and test, and how a hyperparameter is chosen on the validation rows.

@@ -49,6 +49,7 @@ const KINDS = {
     by: [...SITE, "seed"],
     draw: (rows) => [byLayer(rows, { accuracy_before: "before", accuracy_after: "after", mlp_accuracy_after: "MLP after", majority_accuracy: "majority" }, "accuracy")],
   },
+  regression: { by: [...SITE, "seed"], draw: (rows) => [byLayer(rows, { r2: "R²", correlation: "correlation" }, "mean over the targets")] },
   steering: {
     by: [...SITE, "seed", "method", "strength"],
     draw: (rows) => [byLayer(rows, { flip_rate: "flip rate", probability_change: "probability change" }, "share")],

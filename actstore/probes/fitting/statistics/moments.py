@@ -153,7 +153,7 @@ class Accumulator:
         dense_labels = {}
         for target, encoding in enumerate(self.encodings):
             if encoding.kind == "class" and encoding.n_outputs > _MAX_DENSE_CLASSES:
-                _add_class_sums(backend, self.cross_products[target], shifted, labels[target])
+                add_class_sums(backend, self.cross_products[target], shifted, labels[target])
                 self.label_sums[target] += np.bincount(labels[target], minlength=encoding.n_outputs)
             else:
                 dense_labels[target] = encode_labels(encoding, labels[target])
@@ -208,7 +208,7 @@ def _mirror_lower_triangle(gram: Array) -> None:
         gram[: panel.start, panel] = gram[panel, : panel.start].T
 
 
-def _add_class_sums(backend: ArrayBackend, sums: Array, values: Array, labels: np.ndarray) -> None:
+def add_class_sums(backend: ArrayBackend, sums: Array, values: Array, labels: np.ndarray) -> None:
     """Add each row of `values` to its class's row of the `(classes, columns)` matrix `sums`.
 
     The one-hot matrix is sparse and has only the block's classes. A dense one would cost more than the Gram matrix.
