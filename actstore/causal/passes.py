@@ -163,7 +163,7 @@ def _capture(runner: HookRunner, batch: Batch, points: Collection[Point]) -> dic
 def _blocks_below(point: Point) -> int:
     """Count the blocks that finish before this point. `resid` n is block n's output, and other points lie inside it."""
     component, layer = point
-    return layer if component == "resid" else layer - 1
+    return layer if component == "resid" else max(layer - 1, 0)
 
 
 def _unchanged_blocks(change: Change) -> int:

@@ -27,7 +27,7 @@ from actstore.corpus.tables import digest_of
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify, without_repeated_notices
-from actstore.models.structure.layers import standard_layers, wanted_points
+from actstore.models.structure.layers import wanted_points
 from actstore.options import parse_names
 from actstore.points import Point
 from actstore.results.bootstrap import Bootstrap
@@ -54,14 +54,15 @@ def patch(model: Any, data: Data, *, out: Location | None = None, tokenizer: Any
         prompts = Prompts.read(data, options, [CORRUPTED, "answer"])
         source = model_with_head(model, options, tokenizer)
         source.with_gradients = options.method == "attribution"
-        n_layers = source.architecture.n_layers
-        layers_by_component = {name: standard_layers(name, n_layers) for name in parse_names(options.component)}
+        layers_by_component = {name: source.layers_of(name) for name in parse_names(options.component)}
         points = wanted_points(layers_by_component, options.layers)
         clean = make_inputs(prompts, source)
         corrupted = make_inputs(prompts.corrupted(), source)
         inputs = _pair_inputs(clean, corrupted, patches_positions=set(layers_by_component) != {"attn"})
-        with open_session(source, prompts, inputs, points) as session:
-            return run_analysis(lambda: Patching(session, inputs, points, options), out)
+        with open_session(
+            source, prompts, inputs, points, wanted=(list(layers_by_component), options.layers)
+        ) as session:
+            return run_analysis(lambda: Patching(session, inputs, session.trial.points, options), out)
 
 
 class Patching(Analysis[Point]):

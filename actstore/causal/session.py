@@ -19,6 +19,7 @@ from actstore.models.memory.capacity import Workload
 from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.models.text.batching import Batch, Batching, cut_into_buckets
 from actstore.models.text.windows import Windows
+from actstore.options import Numbers
 from actstore.points import Point
 from actstore.results.ledger import named_inputs
 from actstore.results.questions import Question
@@ -142,22 +143,35 @@ def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> Mod
 
 @contextmanager
 def open_session(
-    source: ModelSource, prompts: Prompts, inputs: Sequence[ModelInput], points: Sequence[Point]
+    source: ModelSource,
+    prompts: Prompts,
+    inputs: Sequence[ModelInput],
+    points: Sequence[Point],
+    wanted: tuple[Sequence[str], Numbers | None] = ((), None),
 ) -> Iterator[Session]:
-    """Load the model, check its hooks at these points and at its last layer, and choose a batch size."""
+    """Load the model, check its hooks at these points and at its last layer, and choose a batch size.
+
+    If the points are only the likely ones of `wanted` components and layers, `trial.points` has those that there are.
+    """
     from actstore.models.opening import open_model
 
     architecture = source.architecture
+    source.require_components(component for component, _ in points)
     token_ids = np.concatenate([model_input.window.ids for model_input in inputs])
     input_numbers = np.repeat(np.arange(len(inputs)), [len(model_input.window) for model_input in inputs])
     tokens = pd.DataFrame({"text": input_numbers, "token_id": token_ids, "special": False})
     windows = Windows(tokens, source.max_length, True)
     # Each layer's float32 values are kept for a whole batch, and a backward pass keeps far more.
     vectors_per_layer = 24 if source.with_gradients else 2
-    bytes_per_token = 4 * architecture.width * architecture.n_layers * vectors_per_layer
+    widest = max([architecture.width, *(source.width_of(component) for component, _ in points)])
+    bytes_per_token = 4 * architecture.n_layers * max(architecture.width * vectors_per_layer, 2 * widest)
     with open_model(source, Workload(architecture.width, int(windows.lengths.max()))) as model:
         last_layer = ("resid", architecture.n_layers)
-        trial = model.run_trial(windows, np.arange(len(token_ids)), points=[*points, last_layer])
+        components, layers = wanted
+        further = [last_layer] if components else [*points, last_layer]
+        trial = model.run_trial(
+            windows, np.arange(len(token_ids)), components=components, layers=layers, points=further
+        )
         batching = model.batching(trial, bytes_per_token)
         n_workers = model.cluster.n_workers
         yield Session(source, prompts, trial, model.engine, batching, model.memory.compute_dtype, n_workers)

@@ -7,7 +7,7 @@ from actstore.corpus.settings import FileSettings
 from actstore.messages import ActstoreError, require_choice
 from actstore.models.settings import ModelSettings
 from actstore.options import Names, Numbers, listed, parse_names
-from actstore.points import COMPONENTS
+from actstore.points import require_editable
 from actstore.settings import Settings, setting
 
 MAX_CONTROLS = 1000
@@ -59,7 +59,7 @@ class PatchSettings(CausalSettings):
         require_choice("method", self.method, ("exact", "attribution"))
         components = parse_names(self.component) or [""]  # so that naming none is refused too
         for name in components:
-            require_choice("component", name, COMPONENTS)
+            require_editable(name)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,7 +102,8 @@ def run_plan_trial(plan: ExtractionPlan, model: OpenModel) -> Trial:
     )
     if plan.edit_records:
         trial = _with_edits(plan, trial)
-    if plan.source.with_head and not segment.layout.tables["tokens"]["special"].iloc[0]:
+    has_outputs = any(component in OUTPUTS for component, _ in plan.points)
+    if has_outputs and not segment.layout.tables["tokens"]["special"].iloc[0]:
         notify("Nothing comes before a text's first token, so its logprob and entropy are 0. --bos gives it its own.")
     if plan.stored and not trial.identity.has_weights_of(plan.stored.provenance.identity):
         raise label_taken_error(plan.files, label, "other weights")

@@ -21,7 +21,7 @@ from actstore.models.editing import require_edits_fit
 from actstore.models.edits import filters_of
 from actstore.models.memory.capacity import MemoryPlan, Workload
 from actstore.models.sources import ModelSource
-from actstore.models.structure.layers import expected_layers, wanted_points, without_absent
+from actstore.models.structure.layers import wanted_points, without_absent
 from actstore.models.text.windows import Windows
 from actstore.options import format_numbers, parse_names
 from actstore.points import OUTPUTS, Point
@@ -107,8 +107,8 @@ class ExtractionPlan:
         absent_layers = self.stored.provenance.absent_layers if self.stored else {}
         requested_points = without_absent(wanted_points(axes, settings.layers), absent_layers)
         self.points = sorted({*requested_points, *self.earlier_points})
-        if any(component in OUTPUTS for component, _ in self.points):
-            source.require_head()
+        source.require_components(component for component, _ in self.points)
+        source.require_components(edit.component for edit in settings.edits)
         if corpus.is_append:
             self._require_only_new_texts()
 
@@ -446,4 +446,4 @@ class ExtractionPlan:
         if self.stored and component in self.stored.components:
             stored = self.stored.components[component]
             return range(stored.first_layer, stored.last_layer + 1)
-        return expected_layers(component, self.source.architecture, self.source.backend)
+        return self.source.layers_of(component)

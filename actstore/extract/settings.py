@@ -24,8 +24,8 @@ class ExtractSettings(CorpusSettings, ModelSettings):
 
     components: Names = setting(
         _DEFAULT_COMPONENTS,
-        "What to store: `resid`, `attn`, `attn_out`, `mlp_out`, `logprob`, `entropy`, "
-        "or a hook name or module path of the backend.",
+        "What to store: `resid`, `attn`, `attn_out`, `resid_mid`, `mlp_hidden`, `mlp_out`, `router`, `logprob`, "
+        "`entropy`, a module's path, or a hook name of TransformerLens.",
         "A,B",
         repeatable=True,
     )

@@ -9,10 +9,10 @@ import numpy as np
 from actstore.messages import ActstoreError
 from actstore.models.edits import Edit, filters_of
 from actstore.models.structure.architecture import Architecture
-from actstore.models.structure.layers import standard_layers
+from actstore.models.structure.layers import expected_layers
 from actstore.models.text.batching import Batch
 from actstore.options import format_numbers
-from actstore.points import Point
+from actstore.points import STREAM_WIDE, Point, is_path
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,12 @@ def require_edits_fit(edits: Sequence[Edit], architecture: Architecture, backend
     if edits and backend != "hf":
         raise ActstoreError("Edits need the hf backend: give a model's name, or a transformers model.")
     for edit in edits:
-        layers = standard_layers(edit.component, architecture.n_layers)
+        layers = expected_layers(edit.component, architecture, backend)
+        if is_path(edit.component):  # which may come before the first block
+            layers = range(architecture.n_layers + 1)
         if not set(edit.layers) <= set(layers):
             raise ActstoreError(f"Cannot {edit}: this model has its layers {format_numbers(layers)}.")
-        if edit.component != "attn":
+        if edit.component in STREAM_WIDE:
             _require_width(edit, architecture.width)
 
 

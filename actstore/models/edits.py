@@ -15,10 +15,10 @@ from typing import Any, Self
 import numpy as np
 
 from actstore.compute.arrays import on_host
-from actstore.messages import ActstoreError, require_choice
+from actstore.messages import ActstoreError
 from actstore.models.identity import Identity
 from actstore.options import Numbers, format_numbers, parse_numbers
-from actstore.points import COMPONENTS, Point
+from actstore.points import Point, require_editable
 
 MAX_FILTERS = 63  # each has a bit of the token column `edited`
 EDITED = "edited"
@@ -108,7 +108,7 @@ class Edit(ABC):
         if layer is None:
             raise ActstoreError(f"{type(self).__name__} needs a `layer`.")
         self.layers = sorted(parse_numbers("layers", layer))
-        self.component = require_choice("component", component or "resid", COMPONENTS)
+        self.component = require_editable(component or "resid")
         self.where = where
         self.name = name or self.kind
         self.arrays: dict[str, np.ndarray] = {}  # each with the edited dimensions last

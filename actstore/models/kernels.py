@@ -32,12 +32,21 @@ def use_fast_kernels(model: torch.nn.Module) -> None:
     """
     for module in list(model.modules()):
         if type(module).__name__ == "GPT2MLP" and type(module.act) is GELUTanh and _suits_onednn(module.c_fc):
-            _replace_forward(module.c_fc, onednn.linear_gelu)
-            module.act = torch.nn.Identity()
+            _replace_forward(module.c_fc, onednn.linear)
+            fused = partial(onednn.linear_gelu, **module.c_fc.forward.keywords)
+            module.forward = partial(_gpt2_mlp, module, fused)
         elif _suits_onednn(module):
             _replace_forward(module, onednn.linear)
         elif _is_plain_layer(module) and module.weight.is_cpu and _is_emulated(module.weight.dtype):
             _replace_forward(module, _linear_in_float32)
+
+
+def _gpt2_mlp(mlp: Any, linear_gelu: Callable[..., torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+    """Run GPT-2's MLP with its first layer and its GELU as one kernel, unless a hook needs them apart."""
+    is_hooked = any(module._forward_hooks or module._forward_pre_hooks for module in (mlp.c_fc, mlp.act))
+    if is_hooked:
+        return type(mlp).forward(mlp, values)
+    return mlp.dropout(mlp.c_proj(linear_gelu(values)))
 
 
 def _linear_in_float32(values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -8,7 +8,7 @@ import hashlib
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -28,7 +28,7 @@ from actstore.corpus.tables import TOKEN_IDS, Corpus
 from actstore.messages import ActstoreError
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.lens import LensRunner, wrap_in_bridge
-from actstore.models.backends.runner import Runner
+from actstore.models.backends.runner import Runner, running_part
 from actstore.models.backends.tracing import TraceRunner, wrap_in_envoy
 from actstore.models.finding.checkpoints import Checkpoint, find_checkpoints
 from actstore.models.finding.names import check_label, default_label, step_of, stored_label
@@ -43,16 +43,17 @@ from actstore.models.structure.classes import (
     dtype_name,
     empty_model,
     model_class,
-    native_width,
     quantisation_name,
 )
+from actstore.models.structure.components import ComponentOutline, outline_component
+from actstore.models.structure.layers import expected_layers
 from actstore.models.text.replies import TokenVocabulary, align_replies
 from actstore.models.text.tokenising import leading_token, tokenise
 from actstore.models.text.windows import Windows
 from actstore.models.weights import loading
 from actstore.models.weights.adapters import add_adapter, require_peft, without_wrapper
 from actstore.models.weights.fingerprints import fingerprints
-from actstore.points import COMPONENTS, OUTPUTS
+from actstore.points import OUTPUTS, STREAM_WIDE, is_path
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
 _loaded_weights: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # those that are not yet freed
@@ -187,15 +188,41 @@ class ModelSource(ABC):
         """Return the likely width of a component. Only the trial can tell for sure."""
         if component in OUTPUTS:
             return 1
-        if component in COMPONENTS:
-            return self.architecture.attn_width if component == "attn" else self.architecture.width
-        if component not in self._native_widths:
-            self._native_widths[component] = native_width(self.modules(), component) or self.architecture.width
-        return self._native_widths[component]
+        if component in STREAM_WIDE:
+            return self.architecture.width
+        if component == "attn":
+            return self.architecture.attn_width
+        if component == "router":
+            return self.architecture.n_experts
+        return self._outline_of(component).width
+
+    def layers_of(self, component: str) -> range:
+        """Return the likely layers of a component, or refuse one that the model cannot have."""
+        layers = expected_layers(component, self.architecture, self.backend)
+        return self._outline_of(component).layers if is_path(component) else layers
+
+    def require_components(self, components: Iterable[str]) -> None:
+        """Refuse components that the model cannot have, and have it loaded with its head if any needs that."""
+        for component in set(components):
+            self.layers_of(component)
+            is_in_head = self.backend == "hf" and is_path(component) and self._outline_of(component).is_in_head
+            if is_in_head or component in OUTPUTS:
+                self.require_head()
+
+    def _outline_of(self, component: str) -> ComponentOutline:
+        """Outline `mlp_hidden`, a module path or a hook name, once."""
+        if component not in self._component_outlines:
+            model = self.modules()
+            # An adapter's modules, and TransformerLens's hooks, are there only once the model is loaded.
+            is_whole = self.backend != "transformer-lens" and not self.origin()["adapter"]
+            outline = outline_component(
+                model, running_part(model), self.architecture, component, must_be_module=is_whole
+            )
+            self._component_outlines[component] = outline
+        return self._component_outlines[component]
 
     @cached_property
-    def _native_widths(self) -> dict[str, int]:
-        """Return the cache of `width_of` for a backend's own hook names and module paths."""
+    def _component_outlines(self) -> dict[str, ComponentOutline]:
         return {}
 
     def require_head(self) -> None:
@@ -299,7 +326,12 @@ class SavedModel(ModelSource):
             yield LoadedModel(_RUNNERS[self.backend](model, self.architecture, self.settings.final_norm), hashes)
 
     def modules(self) -> torch.nn.Module:
-        return empty_model(model_class(self.config, with_head=True), self.config, self.settings.trust_remote_code)
+        build = partial(empty_model, config=self.config, trust_remote_code=self.settings.trust_remote_code)
+        with loading.explaining_failures(self._checkpoint):
+            try:
+                return build(model_class(self.config, with_head=True))
+            except ValueError:  # transformers has no language model of this type
+                return build(model_class(self.config, with_head=False))
 
     def clean_up(self) -> None:
         """Delete the weights that this command downloaded, if `--delete-downloads` asks for that."""

@@ -21,6 +21,9 @@ COMPONENT_MEANINGS = {
     "attn": "each head's output before the output projection, side by side",
     "attn_out": "what attention adds to the residual stream",
     "mlp_out": "what the MLP adds to the residual stream",
+    "resid_mid": "the residual stream after attention, to which the MLP adds",
+    "mlp_hidden": "the MLP's neurons, as they enter its output projection",
+    "router": "the logit of each expert, before any softmax, sigmoid or balancing bias",
     "logprob": "each token's log-probability after the tokens before it",
     "entropy": "of the distribution that each token was predicted from",
 }

@@ -80,7 +80,7 @@ class Store:
 
         Args:
             model: One label or several. Default: every stored model.
-            component: `resid`, `attn`, `attn_out` or `mlp_out`.
+            component: A stored component, such as `resid`, `attn` or `mlp_hidden`.
             layers: Layer numbers, such as `6`, `[0, 6]` or `"0,4-8"`. Default: every stored layer.
             heads: The heads of `attn` to keep, by number, or `"mean"` for their average.
             unit: `subword`, `word` or `text`. Default: `word`, or `text` if only texts were stored.

@@ -48,6 +48,7 @@ def score_live(
     if template != probe.record.origin.chat_template:
         raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
     probe.record.require_compute_dtype(source.compute_dtype)
+    source.require_components([probe.record.component])
     alignment = source.align(corpus)
     # This plan pretends that every token is stored, so that an example's rows are the numbers of its tokens.
     plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), Provenance(), 1)

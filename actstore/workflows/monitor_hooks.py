@@ -21,7 +21,7 @@ from actstore.models.settings import ModelSettings
 from actstore.models.sources import CallersModel
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Windows
-from actstore.points import COMPONENTS, Point
+from actstore.points import OUTPUTS, Point
 from actstore.probes.saved import SavedProbe, score_vectors
 from actstore.workflows.live import parse_heads
 
@@ -43,9 +43,9 @@ def prepare_scorers(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) ->
     points_by_probe = []
     for record in records:
         points_by_probe.append([(record.component, layer) for layer in record.layers])
-    unsupported = sorted({record.component for record in records} - set(COMPONENTS))
+    unsupported = sorted({record.component for record in records} & set(OUTPUTS))
     if unsupported:
-        raise ActstoreError(f"{unsupported[0]} cannot be watched. These can: {', '.join(COMPONENTS)}.")
+        raise ActstoreError(f"{unsupported[0]} cannot be watched, since it belongs to the token after the one read.")
 
     source = CallersModel(model, ModelSettings(backend="hf"), tokenizer)
     n_layers = source.architecture.n_layers

@@ -45,7 +45,18 @@ def test_other_settings_are_refused_with_the_flags_that_make_them_the_same(tiny,
         extract_activations(tiny("gpt2"), TEXTS[1:], store, append=True, final_norm=False)
 
 
-@pytest.mark.parametrize(("model_type", "reads"), [("vit", "images"), ("resnet", "images"), ("whisper", "sound")])
+@pytest.mark.parametrize(
+    ("model_type", "reads"),
+    [
+        ("vit", "images"),
+        ("resnet", "images"),
+        ("whisper", "sound"),
+        ("clip", "images"),
+        ("sam", "images"),
+        ("encodec", "sound"),
+        ("moonshine", "sound"),
+    ],
+)
 def test_a_model_that_reads_no_text_is_refused_from_its_config(model_type, reads, store, tmp_path):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path / "model")
     with pytest.raises(ActstoreError, match=f"reads {reads}"):

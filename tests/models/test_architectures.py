@@ -2,18 +2,17 @@
 
 import re
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
 from actstore import ActstoreError
 from actstore.extract import extract_activations
-from actstore.points import COMPONENTS
-from tests.support.architectures import LAYERS, MODEL_TYPES, TEXTS, build, outcome, tiny_settings
+from actstore.points import BASIC_COMPONENTS, COMPONENTS
+from tests.support.architectures import LAYERS, MODEL_TYPES, TEXTS, build, by_hooks, outcome, tiny_settings
 from tests.support.models import byte_level_tokenizer, relative_error, tiny_model
 
-ALL = ",".join(COMPONENTS)
+ALL = ",".join(BASIC_COMPONENTS)
 _PLAIN = ("o_proj", "self_attn", r"[0-9]\.mlp")
 _NORMED = ("o_proj", "post_attention_layernorm", "post_feedforward_layernorm")
 # By the end of a module's name, from each family's source: the output projection, and what attention and the MLP add.
@@ -33,26 +32,6 @@ VARIED = {
 }
 
 
-def by_hooks(model, ending, side):
-    """(layer, token, dim) over all texts, each run alone."""
-    tokenizer, seen, by_text = byte_level_tokenizer(), [], []
-
-    def keep(_module, inputs, output):
-        value = inputs[0] if side == "input" else output[0] if isinstance(output, tuple) else output
-        seen.append(value.reshape(-1, value.shape[-1]).clone())
-
-    modules = [m for name, m in model.named_modules() if re.search(ending + "$", name) and "vision" not in name]
-    hooks = [module.register_forward_hook(keep) for module in modules]
-    for text in TEXTS:
-        with torch.no_grad():
-            model(input_ids=torch.tensor([tokenizer(text)["input_ids"]]))
-        by_text.append(np.stack(seen))
-        seen.clear()
-    for hook in hooks:
-        hook.remove()
-    return np.concatenate(by_text, axis=1)
-
-
 def extracted(model, store, texts=TEXTS, **settings):
     return extract_activations(model, texts, store, tokenizer=byte_level_tokenizer(), name="m", **settings)
 
@@ -65,8 +44,11 @@ def values_of(store, component, **selection):
 def test_varied_architectures_give_what_their_own_modules_do(model_type, tmp_path, notices):
     assert outcome(model_type, tmp_path) == (ALL, "")
     assert "Batching changed" not in notices.text
-    model, store = build(model_type), extracted(tmp_path / "model", tmp_path / "again.zarr", components=COMPONENTS)
-    for component, ending in zip(COMPONENTS[1:], VARIED[model_type], strict=True):
+    model, store = (
+        build(model_type),
+        extracted(tmp_path / "model", tmp_path / "again.zarr", components=BASIC_COMPONENTS),
+    )
+    for component, ending in zip(BASIC_COMPONENTS[1:], VARIED[model_type], strict=True):
         expected = by_hooks(model, ending, "input" if component == "attn" else "output")
         scale = 0.3 if model_type == "granite" and component != "attn" else 1
         assert relative_error(values_of(store, component), scale * expected) < 1e-3
@@ -74,13 +56,15 @@ def test_varied_architectures_give_what_their_own_modules_do(model_type, tmp_pat
 
 @pytest.mark.slow
 def test_every_architecture_is_right_or_refused(tmp_path):
-    verdicts = {name: outcome(name, tmp_path / name)[0] for name in MODEL_TYPES}
-    assert list(verdicts.values()).count(ALL) >= 100
+    verdicts = {name: outcome(name, tmp_path / name, COMPONENTS)[0] for name in MODEL_TYPES}
+    assert sum(verdict.startswith(ALL) for verdict in verdicts.values()) >= 100
+    assert sum("mlp_hidden" in verdict for verdict in verdicts.values()) >= 120
+    assert sum("router" in verdict for verdict in verdicts.values()) >= 20
 
 
 def test_a_hybrid_has_attn_only_where_it_has_attention(store, notices):
     model = build("qwen3_next")
-    opened = extracted(model, store, components=COMPONENTS)
+    opened = extracted(model, store, components=BASIC_COMPONENTS)
     heads = values_of(opened, "attn")
     assert heads["layer"].values.tolist() == [2, 4]
     assert relative_error(heads, by_hooks(model, "self_attn.o_proj", "input")) < 1e-3

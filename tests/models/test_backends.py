@@ -5,7 +5,7 @@ import transformers
 from actstore import ActstoreError
 from actstore.corpus import load_corpus
 from actstore.extract import extract_activations
-from actstore.points import COMPONENTS
+from actstore.points import BASIC_COMPONENTS
 from tests.support.models import Plain, relative_error
 
 BACKENDS = ["transformer-lens", "nnsight"]
@@ -20,8 +20,8 @@ def corpus(sample):
 @pytest.mark.parametrize("name", ["gpt2", "pythia-70m"])
 def test_the_three_backends_agree_on_real_models(name, corpus, store):
     for backend in ("hf", *BACKENDS):
-        opened = extract_activations(name, corpus, store, name=backend, backend=backend, components=COMPONENTS)
-    for component in COMPONENTS:
+        opened = extract_activations(name, corpus, store, name=backend, backend=backend, components=BASIC_COMPONENTS)
+    for component in BASIC_COMPONENTS:
         hooked, *others = opened.select(["hf", *BACKENDS], component, unit="subword").values
         for values in others:
             assert np.linalg.norm(values - hooked) / np.linalg.norm(hooked) < 1e-3
@@ -33,11 +33,12 @@ def test_the_three_backends_agree_on_real_models(name, corpus, store):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("family", ["llama", "olmo2", "gemma2", "bert"])
 def test_backends_agree_on_tiny_models(family, backend, tiny, corpus, store):
+    components = [*BASIC_COMPONENTS, "resid_mid", "mlp_hidden"]
     for label in ("hf", backend):
         opened = extract_activations(
-            tiny(family), corpus, store, name=label, backend=label, components=COMPONENTS, final_norm=True
+            tiny(family), corpus, store, name=label, backend=label, components=components, final_norm=True
         )
-    for component in COMPONENTS:
+    for component in components:
         assert relative_error(*opened.select(component=component).values) < 1e-3
 
 

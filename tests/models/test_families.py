@@ -6,7 +6,7 @@ from actstore import ActstoreError
 from actstore.corpus import load_corpus
 from actstore.extract import extract_activations
 from actstore.models.weights import loading
-from actstore.points import COMPONENTS
+from actstore.points import BASIC_COMPONENTS
 from tests.support.models import (
     CONFIGS,
     LAYERS,
@@ -32,13 +32,13 @@ MORE_REAL = [
 
 
 def worst_errors(name, texts, store):
-    opened, plain = extract_activations(name, texts, store, components=COMPONENTS, final_norm=True), Plain(name)
+    opened, plain = extract_activations(name, texts, store, components=BASIC_COMPONENTS, final_norm=True), Plain(name)
     expected = [plain.components(text) for text in texts]
     return {
         component: relative_error(
             opened.select(component=component, unit="subword")[0], np.concatenate([e[component] for e in expected], 1)
         )
-        for component in COMPONENTS
+        for component in BASIC_COMPONENTS
     }
 
 

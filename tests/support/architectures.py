@@ -5,10 +5,13 @@
 
 import json
 import logging
+import re
 import sys
 import tempfile
 import traceback
 import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +21,7 @@ from transformers.models.auto import modeling_auto
 
 from actstore import ActstoreError
 from actstore.extract import extract_activations
-from actstore.points import COMPONENTS
+from actstore.points import BASIC_COMPONENTS, COMPONENTS
 from tests.support.models import VOCABULARY, byte_level_tokenizer, relative_error
 
 CAUSAL, MASKED = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -54,6 +57,12 @@ _SIZES = [
 _TINY = {name: size for size, names in _SIZES for name in names.split()}
 _OF_OTHER_TOWERS = {**_TINY, "num_hidden_layers": 1, "depth": 1, "image_size": 28, "patch_size": 14}
 _OFTEN_UNSET = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "vocab_size", "n_routed_experts")
+# By the end of a module's name, from the families' sources: the MLP's output projection, and the router.
+_DOWN_PROJECTION = re.compile(
+    r"(down_proj|mlp\.c_proj|fc2|fc_out|dense_4h_to_h|(?<!attention\.)output\.dense|lin2|ffn_output|mlp\.Wo|\.w2"
+    r"|DenseReluDense\.wo|ffn\.2|output_linear|ffn_down|linear_fc2|mlp\.fc_2)$"
+)
+_ROUTER = re.compile(r"(router|gate)$")
 _FURTHER = json.loads(Path(__file__).with_name("architectures.json").read_text())  # where the sizes above do not do
 
 
@@ -95,7 +104,27 @@ def hidden_states(model, ids):
     return [state[0].numpy() for state in states]
 
 
-def outcome(model_type, folder):
+def by_hooks(model, ending, side):
+    """(layer, token, dim) over all texts, each run alone."""
+    tokenizer, seen, by_text = byte_level_tokenizer(), [], []
+
+    def keep(_module, inputs, output):
+        value = inputs[0] if side == "input" else output[0] if isinstance(output, tuple) else output
+        seen.append(value.reshape(-1, value.shape[-1]).clone())
+
+    modules = [m for name, m in model.named_modules() if re.search(ending + "$", name) and "vision" not in name]
+    hooks = [module.register_forward_hook(keep) for module in modules]
+    for text in TEXTS:
+        with torch.no_grad():
+            model(input_ids=torch.tensor([tokenizer(text)["input_ids"]]))
+        by_text.append(np.stack(seen))
+        seen.clear()
+    for hook in hooks:
+        hook.remove()
+    return np.concatenate(by_text, axis=1)
+
+
+def outcome(model_type, folder, components=BASIC_COMPONENTS):
     """`unbuilt`, `refused`, or the components that it gives, with a cause. Fails where a value is wrong."""
     tokenizer = byte_level_tokenizer()
     try:
@@ -109,22 +138,62 @@ def outcome(model_type, folder):
         settings = {"tokenizer": tokenizer, "components": components, "final_norm": True}
         return extract_activations(folder / "model", TEXTS, folder / "store.zarr", **settings)
 
-    given, cause = [], ""
-    for components in (COMPONENTS, *([name] for name in COMPONENTS)):
-        try:
-            store = extract(components)
-        except ActstoreError as error:
-            cause = cause if len(components) > 1 else cause or str(error)
-            continue
-        given += components
-        if len(components) > 1:
-            break
+    given, causes = [], []
+    basic = [name for name in components if name in BASIC_COMPONENTS]
+    with suppress(ActstoreError):
+        store = extract(basic)
+        given += basic
+    for name in components:
+        if name not in given:
+            try:
+                store = extract([name])
+                given.append(name)
+            except ActstoreError as error:
+                causes.append(str(error))
+    cause = " ".join(causes)
     if not given:
         return "refused", cause
     values = {name: store.select(component=name, unit="subword")[0] for name in given}
     plain = [np.concatenate(by_text) for by_text in zip(*expected, strict=True)]
     _check_resid(values["resid"].values, plain)
+    if "mlp_hidden" in given:
+        _check_by_hooks(model, values["mlp_hidden"], _DOWN_PROJECTION, lambda inputs, _: [inputs[0]])
+    if "router" in given:
+        _check_by_hooks(model, values["router"], _ROUTER, lambda _, output: _as_tuple(output))
     return ",".join(given), cause
+
+
+def _as_tuple(output):
+    return output if isinstance(output, tuple) else (output,)
+
+
+def _check_by_hooks(model, stored, ending, pick):
+    """Each stored layer must be what a plain hook picks from a module so named in that layer, run a text at a time."""
+    tokenizer, seen, hooks = byte_level_tokenizer(), {}, []
+    runs = model.get_encoder() if model.config.is_encoder_decoder else model
+
+    def keep(name, _module, inputs, output):
+        for place, value in enumerate(pick(inputs, output)):
+            if torch.is_tensor(value) and value.shape[-1:] == (stored.sizes["dim"],):
+                seen.setdefault((name, place), []).append(value.reshape(-1, value.shape[-1]).float().clone())
+
+    for name, module in runs.named_modules():
+        if ending.search(name):
+            hooks.append(module.register_forward_hook(partial(keep, name)))
+    for text in TEXTS:
+        hidden_states(model, tokenizer(text)["input_ids"])
+    for hook in hooks:
+        hook.remove()
+    for layer in stored["layer"].values.tolist():
+        # One module may serve every layer, as in ALBERT.
+        candidates = [
+            torch.cat(calls if len(calls) == len(TEXTS) else calls[layer - 1 :: LAYERS]).numpy()
+            for (name, _), calls in seen.items()
+            if f".{layer - 1}." in name or len(calls) > len(TEXTS)
+        ]
+        values = stored.sel(layer=layer).values
+        errors = [relative_error(values, hooked) for hooked in candidates if hooked.shape == values.shape]
+        assert min(errors, default=1) < 1e-3, f"{ending.pattern[:12]} at layer {layer}: {errors}"
 
 
 def _check_resid(resid, plain):
@@ -140,7 +209,7 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or MODEL_TYPES:
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                verdict, cause = outcome(name, Path(scratch))
+                verdict, cause = outcome(name, Path(scratch), COMPONENTS)
             except Exception as error:
                 verdict, cause = "FAILED", f"{error!r} {traceback.format_exc()[-400:]}"
-            print(name, verdict, " ".join(cause.split())[:500], flush=True)
+            print(name, verdict, " ".join(cause.split())[:700], flush=True)

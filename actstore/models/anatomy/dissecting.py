@@ -4,7 +4,7 @@ No module names are assumed. Every outermost `ModuleList` is a candidate, and al
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -16,10 +16,12 @@ from torch.overrides import TorchFunctionMode
 from actstore.compute.memory import is_out_of_memory
 from actstore.messages import ActstoreError, first_line
 from actstore.models.anatomy.flow import Flow, Sum
-from actstore.models.anatomy.parts import Block, HookPoint, leading_tensor
+from actstore.models.anatomy.parts import Block, HookPoint, Router, leading_tensor
+from actstore.models.anatomy.routing import RouterSearch
 from actstore.models.anatomy.sorting import describe_block, is_residual
 from actstore.models.kernels import without_cudnn_attention
 from actstore.models.structure.architecture import Architecture
+from actstore.models.structure.paths import outermost_lists
 
 
 @dataclass
@@ -30,6 +32,11 @@ class _Call:
     stream_in: torch.Tensor
     stream_out: torch.Tensor | None = None
     output_sum: Sum = field(default_factory=dict)  # what `stream_out` is a sum of. Empty if that is not known
+    reads: list[tuple[HookPoint, Sum]] = field(default_factory=list)  # as in `Flow`
+    router: Router | None = None
+
+    def as_block(self) -> Block:
+        return describe_block(self.entry, self.entry._replace(side="output"), self.output_sum, self.reads, self.router)
 
 
 def dissect(model: torch.nn.Module, inputs: dict[str, Any], architecture: Architecture) -> list[Block]:
@@ -38,14 +45,14 @@ def dissect(model: torch.nn.Module, inputs: dict[str, Any], architecture: Archit
     The blocks are the first candidate list that is called once for each layer, on one vector per token, and whose calls
     either form a residual stream or match the hidden states that the model reports.
     """
-    candidates = list(_outermost_lists(model))
+    candidates = list(outermost_lists(model))
     blocks = set()
     for candidate in candidates:
         blocks.update(candidate)
     submodules: set[torch.nn.Module] = set()
     for block in blocks:
         submodules.update(module for module in block.modules() if module is not block)
-    tracer = _Tracer()
+    tracer = _Tracer(architecture.has_experts)
     with ExitStack() as hooks:
         for block in blocks:
             tracer.watch_block(block, hooks)
@@ -61,7 +68,7 @@ def dissect(model: torch.nn.Module, inputs: dict[str, Any], architecture: Archit
         if len(calls) != architecture.n_layers or not all(_keeps_shape(call, stream_shape) for call in calls):
             continue
         if _is_residual_stream(calls) or _are_hidden_states(calls, model, inputs, architecture):
-            return [describe_block(call.entry, call.entry._replace(side="output"), call.output_sum) for call in calls]
+            return [call.as_block() for call in calls]
     raise ActstoreError(
         f"Cannot find the residual stream of this {architecture.model_type} model: no list of modules in it passes on "
         f"one vector per token through {architecture.n_layers} layers."
@@ -71,11 +78,13 @@ def dissect(model: torch.nn.Module, inputs: dict[str, Any], architecture: Archit
 class _Tracer(TorchFunctionMode):
     """Records each call of a possible block. During one, it reports every torch function and submodule to a `Flow`."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_experts: bool) -> None:
         super().__init__()
+        self._has_experts = has_experts
         self.calls: list[_Call] = []
         self._call_counts: Counter[torch.nn.Module] = Counter()
         self._flow: Flow | None = None  # None between blocks
+        self._routers: RouterSearch | None = None  # likewise, and in a model without experts
         # The submodules that are running, outermost first, each with its input.
         self._running: list[tuple[HookPoint, Any]] = []
 
@@ -87,6 +96,8 @@ class _Tracer(TorchFunctionMode):
             # `add(a, b, alpha=2)` is no plain addition, so it is reported as an unknown function.
             name = "" if "alpha" in kwargs else getattr(function, "__name__", "")
             self._flow.after_function(name, args, result)
+            if self._routers:
+                self._routers.after_function(name, args, result, [call for call, _ in self._running])
         return result
 
     def watch_block(self, block: torch.nn.Module, hooks: ExitStack) -> None:
@@ -109,6 +120,7 @@ class _Tracer(TorchFunctionMode):
         if self._flow is None and stream is not None:
             self.calls.append(_Call(entry, stream.clone()))
             self._flow = Flow(stream)
+            self._routers = RouterSearch(stream.shape[:-1].numel()) if self._has_experts else None
 
     def _leave_block(self, block: torch.nn.Module, _args: Any, output: Any) -> None:
         """Record what the followed block's output is a sum of, and stop following it."""
@@ -116,7 +128,10 @@ class _Tracer(TorchFunctionMode):
             stream = leading_tensor(output)
             if stream is not None:
                 self.calls[-1].output_sum = self._flow.sum_of(stream)
+            self.calls[-1].reads = self._flow.reads
+            self.calls[-1].router = self._routers.router if self._routers else None
             self._flow = None
+            self._routers = None
 
     def _keep_output(self, block: torch.nn.Module, _args: Any, output: Any) -> None:
         """Record a copy of the followed block's output."""
@@ -132,6 +147,8 @@ class _Tracer(TorchFunctionMode):
     def _leave_submodule(self, _submodule: torch.nn.Module, _args: Any, output: Any) -> None:
         """Report to the flow the submodule that has just returned, with its input and the modules around it."""
         call_stack = tuple(hook_point.module for hook_point, _ in self._running)
+        if self._routers:
+            self._routers.after_module([call for call, _ in self._running], output)
         hook_point, module_input = self._running.pop()
         if self._flow:
             self._flow.after_module(hook_point, call_stack, module_input, leading_tensor(output))
@@ -141,15 +158,6 @@ class _Tracer(TorchFunctionMode):
         call = self._call_counts[module]
         self._call_counts[module] += 1
         return HookPoint(module, side, call)
-
-
-def _outermost_lists(module: torch.nn.Module) -> Iterator[torch.nn.ModuleList]:
-    """Yield every `ModuleList` below a module that is not inside another."""
-    for child in module.children():
-        if isinstance(child, torch.nn.ModuleList):
-            yield child
-        else:
-            yield from _outermost_lists(child)
 
 
 def _run(model: torch.nn.Module, inputs: dict[str, Any], architecture: Architecture, **options: Any) -> Any:

@@ -48,6 +48,7 @@ class Flow:
         # From the last reshape that put attention heads side by side: their number, and their width together.
         self._n_heads = 0
         self._heads_width = 0
+        self.reads: list[tuple[HookPoint, Sum]] = []  # the modules' inputs that are like the stream, and their sums
         self._remember(stream, {Summand(is_stream=True): 1.0})
 
     def sum_of(self, tensor: torch.Tensor) -> Sum:
@@ -80,6 +81,8 @@ class Flow:
         Two kinds of module are looked through instead, so that their output stays the sum that it was: those without
         weights, and those other than norms whose output already holds the stream.
         """
+        if self._is_like_stream(module_input):
+            self.reads.append((hook_point._replace(side="input"), self.sum_of(module_input)))
         if not self._is_like_stream(output) or output.shape[-1] != self._shape[-1]:
             return
         module = hook_point.module

@@ -6,9 +6,12 @@ as Mamba does. `bare` is a linear layer in no module of a known role, as where a
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
 
 from actstore.models.anatomy.flow import Sum, Summand, holds_stream, is_projection
-from actstore.models.anatomy.parts import Block, HookPoint, OutputProjection, ResidualStep, Term
+from actstore.models.anatomy.parts import Block, HookPoint, OutputProjection, ResidualStep, Router, Term
 
 # Roles go by the end of a class's name, since its start is the family's: ConvBertOutput has no convolution.
 _ROLES = {
@@ -19,8 +22,10 @@ _ROLES = {
 _COMPONENT_OF = {"attention": "attn_out", "mixer": "attn_out", "mlp": "mlp_out", "bare": "mlp_out"}
 
 
-def describe_block(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
-    """Build a `Block` from the sum that its output is.
+def describe_block(
+    entry: HookPoint, exit: HookPoint, output: Sum, reads: Sequence[tuple[HookPoint, Sum]], router: Router | None
+) -> Block:
+    """Build a `Block` from the sum that its output is, the sums that its modules read, and any router.
 
     The sum is taken apart from the output backwards, one step for each norm that the stream itself went through. If
     any summand cannot be given a role with certainty, the block has only its entry and exit.
@@ -28,6 +33,7 @@ def describe_block(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
     untraced = Block(entry, exit)
     steps: list[ResidualStep] = []
     by_role: dict[str, list[tuple[Summand, float]]] = defaultdict(list)
+    before_mlp: set[Summand] = set()  # what the MLP's output is added to
     total: Sum | None = output
     while total:
         streams = [summand for summand in total if summand.is_stream]
@@ -38,6 +44,8 @@ def describe_block(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
         for summand, role in roles.items():
             by_role[role].append((summand, total[summand]))
         components = tuple(sorted({_COMPONENT_OF[role] for role in roles.values()}))
+        if "mlp_out" in components:
+            before_mlp = {stream, *(summand for summand, role in roles.items() if _COMPONENT_OF[role] == "attn_out")}
         norm = stream.hook_point.module if stream.hook_point else None
         steps.insert(0, ResidualStep(norm, total[stream], components))
         total = stream.made_from  # the norm's input, or None at the block's own input
@@ -47,7 +55,7 @@ def describe_block(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
         return untraced
     if not by_role["attention"]:
         # Attention that adds nothing itself acts through another term, which is then not the MLP's alone.
-        has_attention = any(_ROLES["attention"].search(type(module).__name__) for module in entry.module.modules())
+        has_attention = any(is_attention(module) for module in entry.module.modules())
         if by_role["bare"] or (has_attention and not by_role["mixer"]):
             return untraced
 
@@ -55,11 +63,27 @@ def describe_block(entry: HookPoint, exit: HookPoint, output: Sum) -> Block:
         "attn_out": _as_terms(by_role["attention"] + by_role["mixer"]),
         "mlp_out": _as_terms(by_role["mlp"] + by_role["bare"]),
     }
-    projection = None
-    if len(by_role["attention"]) == 1:
-        summand, scale = by_role["attention"][0]
-        projection = _projection_behind(summand, scale)
-    return Block(entry, exit, tuple(steps), terms, _as_terms(by_role["attention"]), projection)
+    projections = {}
+    for component, summands in (("attn", by_role["attention"]), ("mlp_hidden", by_role["mlp"] or by_role["bare"])):
+        projection = _projection_behind(*summands[0]) if len(summands) == 1 else None
+        if projection:
+            projections[component] = projection
+            terms[component] = (Term(projection.hook_point),)
+    if router:
+        terms["router"] = (Term(router.hook_point),)
+
+    # There is a stream between attention and the MLP only if some module reads it. None does if they run side by side.
+    mid_reader = None
+    mid_reads = [(reader, read) for reader, read in reads if set(read) == before_mlp]
+    if mid_reads and added == ["attn_out", "mlp_out"]:
+        mid_reader, mid = mid_reads[0]
+        terms["resid_mid"] = tuple(Term(summand.hook_point or entry, scale) for summand, scale in mid.items())
+    return Block(entry, exit, tuple(steps), terms, _as_terms(by_role["attention"]), projections, router, mid_reader)
+
+
+def is_attention(module: torch.nn.Module) -> bool:
+    """Tell whether a module's class is named as attention's are."""
+    return bool(_ROLES["attention"].search(type(module).__name__))
 
 
 def is_residual(output: Sum) -> bool:
@@ -93,17 +117,20 @@ def _role_of(summand: Summand) -> str:
 
 
 def _projection_behind(summand: Summand, scale: float) -> OutputProjection | None:
-    """Trace attention's summand, whose factor is `scale`, back to the linear layer that it came from.
+    """Trace attention's or the MLP's summand, whose factor is `scale`, back to the linear layer that it came from.
 
     Return None if anything but norms and constant factors lies between the two.
     """
+    if summand.hook_point is None:
+        return None
+    adds = Term(summand.hook_point, scale)
     path = []  # from the summand backwards
     while summand.hook_point:
         module = summand.hook_point.module
         if is_projection(module):
             path.append((module, scale))
             layer_input = summand.hook_point._replace(side="input")
-            return OutputProjection(layer_input, tuple(reversed(path)), summand.heads, summand.input_width)
+            return OutputProjection(layer_input, tuple(reversed(path)), summand.heads, summand.input_width, adds)
         if summand.is_norm:
             path.append((module, scale))
             scale = 1.0

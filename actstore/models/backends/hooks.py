@@ -12,10 +12,12 @@ import torch
 from actstore.messages import ActstoreError
 from actstore.models.anatomy.dissecting import dissect
 from actstore.models.anatomy.parts import Block, HookPoint, OutputProjection, ResidualStep, Term
+from actstore.models.backends.calls import ModuleCalls
 from actstore.models.backends.head import Head
 from actstore.models.backends.runner import (
     BLOCK_OUT,
     HEAD_INPUT,
+    MID_READ,
     PROJECTED,
     Emit,
     EnoughCaptured,
@@ -26,10 +28,20 @@ from actstore.models.backends.runner import (
 from actstore.models.memory.footprint import has_flash_attention
 from actstore.models.structure.architecture import Architecture
 from actstore.models.structure.classes import dtype_name
-from actstore.models.structure.layers import unknown_component
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Window
-from actstore.points import COMPONENTS, OUTPUTS, Point
+from actstore.options import format_numbers
+from actstore.points import OUTPUTS, Point, is_path
+
+# Why a model has no such component, if none of its blocks does.
+_WHY_ABSENT = {
+    "attn": "no attention adds to its residual stream",
+    "attn_out": "no attention adds to its residual stream",
+    "mlp_out": "no MLP adds to its residual stream",
+    "mlp_hidden": "no block has one MLP that ends in a linear layer. Each expert of a mixture has its own neurons",
+    "resid_mid": "no block has an MLP that reads what its attention has added",
+    "router": "no block chooses experts by the result of one linear layer",
+}
 
 
 class HookRunner(Runner):
@@ -57,7 +69,7 @@ class HookRunner(Runner):
             for point in output_points:
                 emit_once(point, outputs[point[0]])
 
-        needs_head = any(component in (HEAD_INPUT, *OUTPUTS) for component, _ in points)
+        needs_head = any(point[0] in (HEAD_INPUT, *OUTPUTS) or self._is_in_head(point) for point in points)
         module = self.model if needs_head else self.root
         # The first use of `self.head` runs the model, so it must come before any hook is on.
         head = self.head if output_points else None
@@ -76,9 +88,13 @@ class HookRunner(Runner):
         # Changes come first, so that what is emitted at the same point is what the model goes on with.
         for change in batch.changes:
             for point in change.points:
+                if self._is_in_head(point):
+                    raise ActstoreError(f"{point[0]} is part of the output head, which cannot be edited or patched.")
                 sums.append(TermSum(point, self.terms(point), batch, partial(change.applied, batch=batch)))
         for point in points:
             sums.append(TermSum(point, self.terms(point), batch, emit))
+        # `resid_mid` is read and changed at attention's output, and comes after all else that happens there.
+        sums.sort(key=lambda term_sum: term_sum.point[0] == "resid_mid")
         # Only now are hooks attached, since finding the terms may run the model.
         hooks = ExitStack()
         for term_sum in sums:
@@ -108,18 +124,18 @@ class HookRunner(Runner):
             yield
 
     def native_layers(self, component: str) -> range:
-        """Refuse the component, since this backend has only the standard ones."""
-        raise unknown_component(component)
+        return self._calls.layers(component)
 
     def layers_without(self, component: str) -> list[int]:
-        """List the layers that lack `attn`, `attn_out` or `mlp_out`. Refuse it if no block has attention, or an MLP."""
-        if component == "resid" or component not in COMPONENTS:
+        """List the layers that lack a component, and refuse a named one that no block has."""
+        if is_path(component):
+            present = self._calls.hook_points(component)
+            return [layer for layer in self._calls.layers(component) if layer not in present]
+        if component not in _WHY_ABSENT:
             return []
-        is_mlp = component == "mlp_out"
-        if all(block.lacks("mlp_out" if is_mlp else "attn") for block in self.blocks):
-            name = "MLP" if is_mlp else "attention"
+        if all(block.lacks("attn" if component == "attn_out" else component) for block in self.blocks):
             kind = self.architecture.model_type
-            raise ActstoreError(f"{component} is not available for {kind}: no {name} adds to its residual stream.")
+            raise ActstoreError(f"{component} is not available for {kind}: {_WHY_ABSENT[component]}.")
         return [layer for layer, block in enumerate(self.blocks, start=1) if block.lacks(component)]
 
     def layers_with_other_mixers(self) -> list[int]:
@@ -138,6 +154,8 @@ class HookRunner(Runner):
         component, layer = point
         if component == HEAD_INPUT:
             return [Term(self.head.hook_point)]
+        if is_path(component):
+            return [Term(self._path_hook_point(point))]
         if component == "resid" and layer < len(self.blocks):
             # The next block's input, as in `hidden_states`, which is after whatever lies between two blocks.
             return [Term(self.blocks[layer].entry)]
@@ -148,18 +166,31 @@ class HookRunner(Runner):
             return [Term(block.exit)]
         if not block.steps:
             raise self._unavailable_error(point, "its output is not its input plus what attention and an MLP give")
-        if component == PROJECTED:
-            return block.attention
-        if component != "attn":
-            return block.terms[component]
-        if block.projection is None:
+        for name, projection in block.projections.items():
+            if component == PROJECTED[name]:
+                return [projection.adds]
+        if component == MID_READ and block.mid_reader:
+            return [Term(block.mid_reader)]
+        if block.lacks(component):
+            self.layers_without(component)  # which says why, if no block has it
+            raise ActstoreError(f"This model has no {component} at layer {layer}.")
+        if component not in block.terms:
             raise self._unavailable_error(point, "its attention does not end in one linear layer")
-        return [Term(block.projection.hook_point)]
+        return block.terms[component]
 
-    def projection(self, layer: int) -> OutputProjection | None:
-        """Return the output projection of a layer's attention, or None if none was found."""
-        self.terms(("attn", layer))  # which refuses a layer that has none
-        return self.blocks[layer - 1].projection
+    def projection(self, layer: int, component: str = "attn") -> OutputProjection | None:
+        self.terms((component, layer))  # which refuses a layer that has none
+        return self.blocks[layer - 1].projections[component]
+
+    def traced_width(self, point: Point) -> int | None:
+        component, layer = point
+        self.terms(point)  # which refuses a layer that has none
+        block = self.blocks[layer - 1]
+        found = block.router if component == "router" else block.projections[component]
+        return found.width if found else None
+
+    def has_mid_reader(self) -> bool:
+        return True
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """Return the model's keyword arguments for a batch.
@@ -197,6 +228,32 @@ class HookRunner(Runner):
         """Return the model's output head. The first use runs a forward pass to check it."""
         return Head(self.model, self.inputs(self.small_batch))
 
+    @cached_property
+    def _calls(self) -> ModuleCalls:
+        """Return what resolves module paths. The first use runs a forward pass."""
+        module = self.root if self.model.config.is_encoder_decoder else self.model
+        return ModuleCalls(self.model, self.base, self.blocks, partial(module, **self.inputs(self.small_batch)))
+
+    def _path_hook_point(self, point: Point) -> HookPoint:
+        """Return the hook point of a module path at a layer, or refuse a layer that does not call that module."""
+        path, layer = point
+        hook_points = self._calls.hook_points(path)
+        if layer not in hook_points:
+            raise ActstoreError(
+                f"This model has no {path} layer {layer}. Valid choices: {format_numbers(hook_points)}."
+            )
+        return hook_points[layer]
+
+    def _is_in_head(self, point: Point) -> bool:
+        """Tell whether a point is a module that only the whole model runs, and `root` does not."""
+        if not is_path(point[0]):
+            return False
+        return self._path_hook_point(point).module not in self._root_modules
+
+    @cached_property
+    def _root_modules(self) -> set[torch.nn.Module]:
+        return set(self.root.modules())
+
     @property
     def small_batch(self) -> Batch:
         """Return a batch of arbitrary ids for tracing and checking the model.
@@ -232,7 +289,7 @@ class HookRunner(Runner):
         component, layer = point
         return ActstoreError(
             f"{component} is not available for {self.architecture.model_type}: at layer {layer}, {cause}. "
-            "resid is available, and --backend nnsight takes any module's output."
+            "resid is available, and so is any module's input or output, by its path."
         )
 
 
@@ -245,7 +302,7 @@ class TermSum:
 
     def __init__(self, point: Point, terms: Sequence[Term], batch: Batch, use: Callable[[Point, Any], Any]) -> None:
         self.terms = terms
-        self._point = point
+        self.point = point
         self._batch_shape = batch.ids.shape
         self._use = use
         self._total: torch.Tensor | None = None
@@ -253,13 +310,15 @@ class TermSum:
 
     def add(self, term: Term, value: Any) -> torch.Tensor | None:
         """Take the value at one term's hook point. Return the tensor to put in its place, or None to leave it."""
-        original = first_tensor(self._point, value)
+        original = first_tensor(self.point, value)
         values = original
         is_flattened = values.ndim == 2 and len(values) == np.prod(self._batch_shape)
-        if is_flattened and self._point[0] in (*COMPONENTS, PROJECTED):
+        if is_flattened and values.is_floating_point():
             values = values.unflatten(0, self._batch_shape)  # some MLPs take the tokens of all rows as one list
+        elif values.ndim > 3 and values.shape[:2] == self._batch_shape:
+            values = values.flatten(2)  # a module's heads are put side by side
         if len(self.terms) == 1 and term.scale == 1:  # the usual case, which needs no arithmetic
-            changed = self._use(self._point, values)
+            changed = self._use(self.point, values)
             return None if changed is None else changed.reshape(original.shape)
 
         scaled = values * term.scale
@@ -269,7 +328,7 @@ class TermSum:
             return None
         total = self._total
         self._total = None  # so that it is freed before the pass ends
-        changed = self._use(self._point, total)
+        changed = self._use(self.point, total)
         if changed is None:
             return None
         correction = (changed - total) / term.scale

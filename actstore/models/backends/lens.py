@@ -24,6 +24,8 @@ _BLOCK_HOOKS = {
     "attn": "attn.hook_z",
     "attn_out": "hook_attn_out",
     "mlp_out": "hook_mlp_out",
+    "resid_mid": "hook_resid_mid",
+    "mlp_hidden": "mlp.out.hook_in",
 }
 # For each post-norm model type: the path of its blocks, and within one, those of the norms after attention and the MLP.
 # They are listed because a bridge replaces a model's modules with its own, so tracing cannot find them.
@@ -58,6 +60,7 @@ class LensRunner(Runner):
         self._block_hooks = dict(_BLOCK_HOOKS)
         if architecture.model_type in _POST_NORMS:
             self._block_hooks["attn_out"] = "attn.o.hook_out"
+            self._block_hooks["resid_mid"] = "ln1.hook_out"
 
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:
         """Run a batch with a TransformerLens hook on each point, and stop once all have been emitted."""

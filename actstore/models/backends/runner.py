@@ -13,9 +13,11 @@ from actstore.models.structure.layers import output_layers, standard_layers
 from actstore.models.text.batching import Batch
 from actstore.points import COMPONENTS, OUTPUTS, Point
 
-# Three components that are used internally and never stored.
-BLOCK_OUT = "block_out"  # a block's own output, whatever follows it: the trial checks the other components against it
-PROJECTED = "attention's output"  # `attn_out` less any other mixer beside it: the trial projects `attn` onto it
+# Components that are used internally and never stored. Each has a space in it, so that none can be a module's path.
+BLOCK_OUT = "block's output"  # whatever follows the block: the trial checks the other components against it
+# What `attn` and `mlp_hidden` become in the residual stream. The trial projects them, and compares them with these.
+PROJECTED = {"attn": "attention's output", "mlp_hidden": "the MLP's output"}
+MID_READ = "the MLP's input"  # `resid_mid` as a module reads it, which the trial compares with the sum that is stored
 HEAD_INPUT = "head's input"  # what the output head reads, at the last layer
 Emit = Callable[[Point, torch.Tensor], None]  # receives a point's values during a forward pass
 
@@ -47,7 +49,7 @@ class Runner(ABC):
 
     @abstractmethod
     def native_layers(self, component: str) -> range:
-        """Return the layers of a component that only this backend knows, such as a hook name. Refuse an unknown one."""
+        """Return the layers of a module path or a hook name, or refuse one that the model does not have."""
 
     def layers_of(self, component: str) -> range:
         """Return the layer numbers that a component can have."""
@@ -69,9 +71,17 @@ class Runner(ABC):
     def steps(self, layer: int) -> Sequence[ResidualStep]:
         """Return the steps by which a layer's output follows from its input, `attn_out` and `mlp_out`."""
 
-    def projection(self, layer: int) -> OutputProjection | None:
-        """Return the linear layer that reads `attn` at a layer, or None if the backend has its own hook for `attn`."""
+    def projection(self, layer: int, component: str = "attn") -> OutputProjection | None:
+        """Return the linear layer that reads `attn` or `mlp_hidden`, or None if the backend has its own hook for it."""
         return None
+
+    def traced_width(self, point: Point) -> int | None:
+        """Return the width of `mlp_hidden` or `router` at a layer, or None if only running a batch shows it."""
+        return None
+
+    def has_mid_reader(self) -> bool:
+        """Tell whether the backend can give `MID_READ`."""
+        return False
 
     def token_inputs(self, batch: Batch) -> dict[str, Any]:
         """Return `input_ids` on the model's device, and `token_type_ids` if the model takes them and any is not 0."""
@@ -100,13 +110,18 @@ def stop_after_last(points: Collection[Point], emit: Emit) -> Emit:
 
     def emit_once(point: Point, value: Any) -> None:
         if point not in waiting:
-            raise ActstoreError(f"{point[0]} is computed more than once per layer, so it has no single value.")
+            raise repeated_error(point[0])
         waiting.remove(point)
         emit(point, first_tensor(point, value))
         if not waiting:
             raise EnoughCaptured
 
     return emit_once
+
+
+def repeated_error(component: str) -> ActstoreError:
+    """Return the error for a component that comes twice in one layer."""
+    return ActstoreError(f"{component} is computed more than once per layer, so it has no single value.")
 
 
 def first_tensor(point: Point, value: Any) -> torch.Tensor:

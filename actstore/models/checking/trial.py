@@ -135,8 +135,9 @@ def _run_trial(
     n_texts = _TEXTS if runner.dtype.itemsize < 4 else _TEXTS_IN_FLOAT32
     *others, text = _trial_windows(sample, n_texts, min(pack_widths(model), default=PACK_WIDTH))
     compared = points_to_compare(model, points)
-    alone = model.capture(Batch.of([[text]]), {*compared, *points_for_checks(runner, points)})
-    check_components(model, points, alone)
+    batch = Batch.of([[text]])
+    alone = model.capture(batch, {*compared, *points_for_checks(runner, points)})
+    check_components(model, points, batch, alone)
 
     neighbours = NeighbourTrial(model, text, others, {point: alone[point] for point in compared})
     pads = neighbours.pads()
@@ -189,7 +190,7 @@ def _absent_layers(
     """Find the layers to leave out of a model whose blocks are not all alike.
 
     Return those layers for each requested component that has any, and notices for the user. A layer is left out if it
-    lacks the component, or if its attention heads have an unusual shape. `stored` are points that the store has.
+    lacks the component, or has it in an unusual shape. `stored` are points that the store has.
     """
     absent = {component: runner.layers_without(component) for component, _ in requested}
     notices = []
@@ -203,23 +204,31 @@ def _absent_layers(
             f"At layers {format_numbers(mixed)}, attn_out holds what a convolution or state-space layer adds, "
             "in place of attention or beside it."
         )
-    attn_layers = [layer for name, layer in requested if name == "attn" and layer not in absent[name]]
-    unusual = _layers_with_unusual_heads(runner, attn_layers, stored)
-    if unusual:
-        absent["attn"] = sorted([*absent["attn"], *unusual])
-        notices.append(
-            f"attn has heads of another number or width at layers {format_numbers(unusual)}, so they are left out. "
-            "Extract those --layers under another --name."
-        )
+    for component in absent:
+        present = [layer for name, layer in requested if name == component and layer not in absent[name]]
+        unusual = _layers_of_unusual_shape(runner, component, present, stored)
+        if unusual:
+            absent[component] = sorted([*absent[component], *unusual])
+            shape = "heads of another number or width" if component == "attn" else "another width"
+            notices.append(
+                f"{component} has {shape} at layers {format_numbers(unusual)}, so they are left out. "
+                "Extract those --layers under another --name."
+            )
     return {component: layers for component, layers in absent.items() if layers}, notices
 
 
-def _layers_with_unusual_heads(runner: Runner, layers: Sequence[int], stored: Sequence[Point]) -> list[int]:
-    """Return the layers whose heads lack the commonest shape: that of any stored `attn`, or else of these layers."""
-    if not layers:
+def _layers_of_unusual_shape(
+    runner: Runner, component: str, layers: Sequence[int], stored: Sequence[Point]
+) -> list[int]:
+    """Return the layers where a component lacks its commonest shape: that of any stored layers, or else of these."""
+    if not layers or component not in ("attn", "mlp_hidden", "router"):
         return []
-    shapes = {layer: _head_shape(runner, layer) for layer in layers}
-    stored_shapes = [_head_shape(runner, layer) for name, layer in stored if name == "attn"]
+
+    def shape_at(layer: int) -> object:
+        return _head_shape(runner, layer) if component == "attn" else runner.traced_width((component, layer))
+
+    shapes = {layer: shape_at(layer) for layer in layers}
+    stored_shapes = [shape_at(layer) for name, layer in stored if name == component]
     usual, _ = Counter(stored_shapes or shapes.values()).most_common(1)[0]
     return [layer for layer, shape in shapes.items() if shape != usual]
 

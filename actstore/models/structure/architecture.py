@@ -13,6 +13,15 @@ _DEFAULT_ENCODER_LENGTH = 512
 _DEFAULT_VOCABULARY = 256
 _LENGTH_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 _SOUND_SETTINGS = ("conv_stride", "num_mel_bins")
+# By the name of a model's main input, or by one of the modalities that its class declares.
+_OTHER_INPUTS = {
+    "video": "video",
+    "image": "images",
+    "pixel_values": "images",
+    "audio": "sound",
+    "input_features": "sound",
+    "input_values": "sound",
+}
 _LOCALITY_NAMES = re.compile(r"(.*_)?window(_size)?|attention_chunk_size|index_topk|expert_capacity")
 
 
@@ -32,7 +41,11 @@ class Architecture:
     length_switches: tuple[int, ...]  # a batch that is longer than one of these may get other position embeddings
     vocabulary: int  # the number of token ids
     takes_token_types: bool
-    has_experts: bool
+    n_experts: int  # an estimate, and 0 unless the model is a mixture of experts
+
+    @property
+    def has_experts(self) -> bool:
+        return self.n_experts > 0
 
     @classmethod
     def of(cls, config: Any, first_position: int = 0) -> "Architecture":
@@ -69,18 +82,50 @@ class Architecture:
             length_switches=tuple(sorted(switches)),
             vocabulary=_positive_setting(text_config, "vocab_size") or _DEFAULT_VOCABULARY,
             takes_token_types=(_positive_setting(text_config, "type_vocab_size") or 0) > 1,
-            has_experts=any("experts" in name and number > 1 for name, number in numbers),
+            n_experts=max((number for name, number in numbers if "experts" in name and number > 1), default=0),
         )
 
 
 def require_text_model(config: Any) -> None:
-    """Refuse a model of images or sound alone, before its lack of a tokenizer can confuse the matter."""
-    text = config.get_text_config()
-    if text is config and hasattr(config, "num_channels") and not hasattr(config, "vocab_size"):
-        raise ActstoreError(f"A {config.model_type} model reads images, and actstore needs one that reads text.")
-    is_lone_decoder = getattr(config, "is_decoder", False) and not config.is_encoder_decoder  # as Whisper's can be
-    if text is config and not is_lone_decoder and any(hasattr(config, name) for name in _SOUND_SETTINGS):
-        raise ActstoreError(f"A {config.model_type} model reads sound, and actstore needs one that reads text.")
+    """Refuse a model of images or sound, before its weights are fetched or its lack of a tokenizer confuses things."""
+    reads = _other_input(config)
+    if reads:
+        raise ActstoreError(f"A {config.model_type} model reads {reads}, and actstore needs one that reads text.")
+
+
+def _other_input(config: Any) -> str | None:
+    """Return what a model reads, such as `images`, or None if it can read text alone."""
+    from transformers.models.auto import modeling_auto
+
+    if getattr(config, "is_decoder", False) and not config.is_encoder_decoder:  # as Whisper's decoder can be
+        return None
+    encoder = getattr(config, "encoder", None)
+    if config.is_encoder_decoder and hasattr(encoder, "get_text_config"):  # only that would be run
+        return _other_input(encoder)
+    has_text_tower = config.get_text_config() is not config
+    if not has_text_tower and hasattr(config, "num_channels") and not hasattr(config, "vocab_size"):
+        return "images"
+    if not has_text_tower and any(hasattr(config, name) for name in _SOUND_SETTINGS):
+        return "sound"
+    language_models = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
+    if any(config.model_type in names for names in language_models) or type(config) not in modeling_auto.MODEL_MAPPING:
+        return None
+    try:
+        model_class = modeling_auto.MODEL_MAPPING[type(config)]
+        declared = getattr(model_class, "input_modalities", "text")
+    except (ImportError, ValueError):  # it needs a package, which loading the model will name
+        return None
+    modalities = [declared] if isinstance(declared, str) else list(declared)
+    main_input = getattr(model_class, "main_input_name", "input_ids")
+    reads = next((_OTHER_INPUTS[name] for name in (*modalities, main_input) if name in _OTHER_INPUTS), None)
+    if reads and hasattr(model_class, "get_text_features") and "text" in modalities:
+        return f"{reads} beside each text"  # as CLIP does, whose two towers run together
+    if has_text_tower or ("text" in modalities and main_input not in _OTHER_INPUTS):
+        return None
+    return reads
 
 
 def is_causal(config: Any) -> bool:

@@ -4,7 +4,6 @@ The measuring uses an empty model, whose parameters are on PyTorch's meta device
 """
 
 import copy
-import re
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from actstore.models.structure.architecture import Architecture, is_causal
 
 # Models that were trained in bfloat16, and whose activations are known to pass float16's limit.
 _OVERFLOWING_FLOAT16 = ("gemma", "gpt_oss", "glm4", "t5", "mt5", "umt5")
-_NEURONS = re.compile(r"(mlp\.hook_(pre|pre_linear|post)|(^|\.)(act|act_fn|intermediate))$")
 
 
 def model_class(config: Any, with_head: bool) -> Any:
@@ -94,26 +92,6 @@ def describe_attention(model: Any, architecture: Architecture, *, forced_eager: 
         has_sliding_window=architecture.local_length is not None,
         needs_flash=has_grouped_queries and Version(torch.__version__).release < (2, 14),
     )
-
-
-def native_width(model: Any, component: str) -> int | None:
-    """Return the width at a module path or a TransformerLens hook, or None if no linear layer shows it."""
-    path = re.sub(r"\[([0-9]+)\]", r".\1", component).removesuffix(".output").removesuffix(".input")
-    widths = {f".{name}": _linear_widths(module) for name, module in model.named_modules()}
-    linear = {name: pair for name, pair in widths.items() if pair}
-    for name, (inputs, outputs) in linear.items():
-        if name.endswith(f".{path}"):
-            return inputs if component.endswith(".input") else outputs
-    if _NEURONS.search(path):
-        return max((inputs for inputs, _ in linear.values()), default=None)  # the MLP's last layer has most inputs
-    return None
-
-
-def _linear_widths(module: Any) -> tuple[int, int] | None:
-    """Return the input and output widths of a linear layer, or None for any other module."""
-    if hasattr(module, "nf"):  # GPT-2's transposed layer
-        return module.nx, module.nf
-    return (module.in_features, module.out_features) if hasattr(module, "in_features") else None
 
 
 def dtype_name(dtype: torch.dtype) -> str:

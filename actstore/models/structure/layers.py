@@ -3,13 +3,12 @@
 Blocks are numbered from 1. Only `resid` has a layer 0, which is the input of the first block.
 """
 
-import re
 from collections.abc import Collection, Mapping
 
 from actstore.messages import ActstoreError, unknown_choice
 from actstore.models.structure.architecture import Architecture
 from actstore.options import Numbers, format_numbers, parse_numbers
-from actstore.points import COMPONENTS, OUTPUTS, Point
+from actstore.points import COMPONENTS, OUTPUTS, Point, is_path
 
 
 def standard_layers(component: str, n_layers: int) -> range:
@@ -25,14 +24,18 @@ def output_layers(architecture: Architecture) -> range:
 def expected_layers(component: str, architecture: Architecture, backend: str) -> range:
     """Return a component's layers without loading the model, or refuse one that it cannot have.
 
-    This is exact for the standard components. For a backend's own hook names and module paths, it is a guess.
+    This is exact for the named components. For hook names and module paths, it is a guess.
     """
     if component in OUTPUTS:
         if backend != "hf" or not architecture.causal:
             raise ActstoreError(f"{component} needs a model that predicts the next token, and the hf backend.")
         return output_layers(architecture)
-    if component not in COMPONENTS and (backend == "hf" or not re.fullmatch(r"\w[\w.\[\]]*", component)):
-        raise unknown_component(component)
+    if component not in COMPONENTS and not is_path(component):
+        raise unknown_choice("component", component, (*COMPONENTS, *OUTPUTS), "A module's path is one too.")
+    if component == "router" and not architecture.has_experts:
+        raise ActstoreError(f"router is not available for {architecture.model_type}: it is no mixture of experts.")
+    if component == "router" and backend != "hf":
+        raise ActstoreError("router needs the hf backend.")
     return standard_layers(component, architecture.n_layers)
 
 
@@ -45,7 +48,7 @@ def wanted_points(axes: dict[str, range], layers: Numbers | None) -> list[Point]
     requested = None if layers is None else sorted(parse_numbers("layers", layers))
     points = []
     for component, axis in axes.items():
-        is_always_taken = len(axis) == 1 and ("." in component or component in OUTPUTS)
+        is_always_taken = len(axis) == 1 and component not in COMPONENTS
         if requested is None or is_always_taken:
             points += [(component, layer) for layer in axis]
             continue
@@ -72,12 +75,6 @@ def without_absent(points: list[Point], absent: Mapping[str, Collection[int]]) -
         component = next(iter(emptied))
         raise ActstoreError(
             f"This model has no {component} to store at layers {format_numbers(absent[component])}: there it lacks "
-            "that part, or has heads of another shape than under this label. Choose other --layers, or another --name."
+            "that part, or has it in another shape than under this label. Choose other --layers, or another --name."
         )
     return kept
-
-
-def unknown_component(component: str) -> ActstoreError:
-    """Return the error for a component that the backend does not have."""
-    advice = "Hook names need --backend transformer-lens, and module paths --backend nnsight."
-    return unknown_choice("component", component, (*COMPONENTS, *OUTPUTS), advice)
