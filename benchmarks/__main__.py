@@ -11,6 +11,7 @@ ON_REQUEST = [
     "agreement",
     "pca",
     "regression",
+    "batches",
     "trained",
     "service",
     "search",

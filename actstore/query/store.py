@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from actstore.messages import ActstoreError
 from actstore.notebooks import as_html
-from actstore.options import Names, Numbers, format_numbers
+from actstore.options import Names, Numbers, format_numbers, parse_names
 from actstore.query.describe import describe
 from actstore.query.reading.batches import Batches, Shuffling
+from actstore.query.reading.batching import StoredPoint, aligned_reader, choose_points, choose_rows, shuffle_sizes
 from actstore.query.reading.row_index import RowIndex
-from actstore.query.selecting.selection import UnitChoice, choose_layer, choose_models
-from actstore.query.selecting.where import parse_where
+from actstore.query.selecting.selection import choose_layer, choose_models
 from actstore.query.sources.base import FileSource, StoreSource
 from actstore.query.texts import texts_of
 from actstore.store.io.files import Location, is_served
 
 if TYPE_CHECKING:
     import xarray as xr
-
-_MIN_RUNS_IN_BUFFER = 1024
-_MAX_BUFFER_ROWS = 1 << 19  # the numbers of very narrow rows would take more time and memory than the rows
 
 
 class Store:
@@ -110,6 +109,8 @@ class Store:
         start: int = 0,
         drop_last: bool = False,
         buffer_bytes: int = 256 << 20,
+        points: Sequence[tuple[Any, ...]] | None = None,
+        columns: Names | None = None,
     ) -> Batches:
         """Return every row of one layer once, in shuffled `(rows, dim)` float32 batches that are read ahead of use.
 
@@ -121,24 +122,28 @@ class Store:
             start: Skip this many batches, to resume from the `position` of an earlier iteration.
             drop_last: Give only full batches.
             buffer_bytes: The size of the buffer within which rows are shuffled. Up to three buffers are in memory.
+            points: Several `(component, layer)`, or `(model, component, layer)`, in place of one layer. Each batch is
+                then a dictionary with those keys, whose arrays have the same rows. Separate calls do not align.
+            columns: With `points`, columns to add to each batch under their names: any that `where` can name.
         """
         source = self._source.now()
-        plan, layer = choose_layer(source, model, component, layer, "batches")
-        unit = unit or plan.recipe.unit
-        both_filters = parse_where(plan.recipe.where, where)
-        names_special = both_filters is not None and "special" in both_filters.names
-        if unit == "subword" and not names_special:
-            where = str(parse_where(where, "not special"))
-        stored = plan.components[component]
-        buffer_rows = buffer_bytes // (4 * stored.width)
-        if len(source.manifest().segments) > 1:
-            # The buffer's size decides the seeded order, and the releases capped it only in such a store.
-            buffer_rows = min(buffer_rows, _MAX_BUFFER_ROWS)
-        units = RowIndex.of(UnitChoice.of(source, plan, unit, pool, where))
-        run_rows = min(stored.chunk_rows, max(1, buffer_rows // _MIN_RUNS_IN_BUFFER))
+        if points is None:
+            if columns:
+                raise ActstoreError('columns come with points, as in points=[("resid", 3)].')
+            plan, layer = choose_layer(source, model, component, layer, "batches")
+            chosen = {(component, layer): StoredPoint(plan, component, layer)}
+        elif layer is not None or component != "resid":
+            raise ActstoreError("points name their own components and layers, so leave out component and layer.")
+        else:
+            chosen = choose_points(source, model, points)
+        first = next(iter(chosen.values()))
+        choice = choose_rows(source, first.plan, unit, pool, where)
+        units = RowIndex.of(choice)
+        run_rows, buffer_rows = shuffle_sizes(source, list(chosen.values()), buffer_bytes)
         shuffling = Shuffling(batch_size, seed, rank, world_size, drop_last, run_rows, buffer_rows)
-        reader = source.readers(plan, component, [layer])[layer]
-        return Batches(reader, units, shuffling, start)
+        if points is None:
+            return Batches(first.reader(source), units, shuffling, start)
+        return Batches(aligned_reader(chosen, parse_names(columns or []), choice, units), units, shuffling, start)
 
     def top(
         self,

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actstore import ActstoreError, open_store
+from actstore.corpus import SAMPLE
+from actstore.extract import extract_activations
 from actstore.query import export
+from actstore.query.store import source_of
 from tests.support.data import text_store
 
 COUNT = 20_000
@@ -68,6 +72,59 @@ def test_batches_are_subwords_without_special_tokens(tiny_store):
     assert len(batches[0]) == expected.sizes["token"]
     with pytest.raises(ActstoreError, match="bert, gpt2"):
         opened.batches(layer=2)
+
+
+@pytest.mark.parametrize(("unit", "own_column"), [("subword", "token_id"), ("word", "upos")])
+def test_aligned_batches_have_the_same_rows_in_every_point_and_column(unit, own_column, tiny_store):
+    opened = open_store(tiny_store)
+    points = [("resid", 3), ("attn", 1), ("gpt2", "resid", 0)]
+    settings = {"unit": unit, "pool": "mean", "where": "text < 60"}
+    batches = opened.batches(
+        "gpt2", points=points, columns=[own_column, "text"], batch_size=300, buffer_bytes=300_000, **settings
+    )
+    selections = {point: opened.select("gpt2", point[-2], point[-1], **settings)[0, 0] for point in points}
+    loader = torch.utils.data.DataLoader(batches, batch_size=None, num_workers=2)
+    seen = []
+    for index, (batch, loaded) in enumerate(zip(batches, loader, strict=True)):
+        seen.extend(batches.tokens(index))
+        for point in points:
+            expected = selections[point].sel(token=batches.tokens(index))
+            np.testing.assert_allclose(batch[point], expected, atol=1e-6)
+            np.testing.assert_array_equal(loaded[point], batch[point])
+        for name in (own_column, "text"):
+            assert batch[name].tolist() == loaded[name].tolist() == expected[name].values.tolist()
+    assert seen != sorted(seen) == selections[points[0]]["token"].values.tolist()
+
+
+def test_a_token_has_the_columns_of_its_word_across_segments(tiny, store, small_segments):
+    opened = extract_activations(tiny("gpt2"), SAMPLE, store, layers=1, limit=30)
+    assert len(source_of(opened).manifest().segments) > 1
+    batches = pickle.loads(pickle.dumps(kept := opened.batches(points=[("resid", 1)], columns="upos,string")))
+    words = opened.select(layers=1).to_dataframe("value").query("dim == 0")
+    tokens = opened.select(unit="subword").sel(token=kept.tokens(0))
+    expected = []
+    for text, start, end in zip(*(tokens[name].values for name in ("text", "start", "end")), strict=True):
+        inside = words[(words["text"] == text) & (words["start"] < end) & (words["end"] > start)]
+        expected.append(inside["upos"].iloc[0] if len(inside) else "")
+    assert batches[0]["upos"].tolist() == expected
+    assert batches[0]["string"].tolist() == tokens["string"].values.tolist()
+    np.testing.assert_array_equal(batches[0]["resid", 1], opened.batches()[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"points": ("resid", 1)}, "must be a list"),
+        ({"points": [("resid", 1)], "layer": 1}, "leave out"),
+        ({"layer": 1, "columns": ["upos"]}, "come with points"),
+        ({"points": [("resid", 1), ("bert", "resid", 1)]}, "do not have the same rows"),
+        ({"points": [("resid", 1)], "columns": ["upox"]}, "Did you mean 'upos'"),
+        ({"points": [("resid", 1)], "columns": ["upos"], "unit": "text"}, "no one value"),
+    ],
+)
+def test_batches_that_cannot_be_aligned_are_refused(settings, message, tiny_store):
+    with pytest.raises(ActstoreError, match=message):
+        open_store(tiny_store).batches("gpt2", **settings)
 
 
 def test_every_export_holds_the_selection(tiny_store, tmp_path):

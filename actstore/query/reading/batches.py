@@ -1,12 +1,14 @@
-"""Shuffled batches of one layer, for training on more rows than fit in memory. `Store.batches` makes them."""
+"""Shuffled batches of one layer or several, for training on more rows than fit in memory. `Store.batches` makes them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from actstore.compute.jobs import prefetched
 from actstore.messages import ActstoreError
+from actstore.query.reading.columns import ColumnOnDisk
 from actstore.query.reading.row_index import RowIndex
 from actstore.query.sources.base import Layer
 
@@ -24,14 +26,23 @@ class Shuffling:
     buffer_rows: int  # this many are read at once, and then shuffled row by row
 
 
+class Aligned(NamedTuple):
+    """Several layers and columns of the same rows, each by its key in a batch."""
+
+    layers: Mapping[Any, Layer]
+    columns: Mapping[str, ColumnOnDisk]
+
+
 class Batches:
     """A sequence of `(rows, dim)` float32 arrays, which is also a PyTorch dataset for `batch_size=None`.
+
+    With `points`, each batch is instead a dictionary of such arrays and of any columns, all for the same rows.
 
     Short runs of rows are shuffled over the whole layer and shared out among ranks. A buffer of runs is then read at
     once and shuffled row by row. To resume after the last batch that was iterated over, pass `position` as `start`.
     """
 
-    def __init__(self, reader: Layer, units: RowIndex, shuffling: Shuffling, start: int) -> None:
+    def __init__(self, reader: Layer | Aligned, units: RowIndex, shuffling: Shuffling, start: int) -> None:
         batch_size = shuffling.batch_size
         world_size = shuffling.world_size
         n_rows = len(units)
@@ -56,7 +67,7 @@ class Batches:
         self._batches_per_buffer = max(1, shuffling.buffer_rows // batch_size)
         self._start = start
         self.position = start
-        self._cached_buffer: tuple[int, np.ndarray] | None = None  # its number and its values, for `__getitem__`
+        self._cached_buffer: tuple[int, Any] | None = None  # its number and its values, for `__getitem__`
 
         # The shuffled runs, end to end, form one sequence that all ranks agree on. For each run, these hold where it
         # starts in the selection and where it starts in that sequence.
@@ -76,7 +87,7 @@ class Batches:
     def __len__(self) -> int:
         return self._n_batches - self._start
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[Any]:
         """Yield the batches in order, reading the next buffer meanwhile, and keep `position` up to date."""
         self.position = self._start
         n_buffers = -(-self._n_batches // self._batches_per_buffer)  # rounded up
@@ -85,16 +96,17 @@ class Batches:
             batches = self._batches_in(buffer)
             for batch in range(max(self._start, batches.start), batches.stop):
                 self.position = batch + 1
-                yield values[self._slice_in_buffer(batch)].copy()
+                yield self._cut(values, batch)
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def __getitem__(self, index: int) -> Any:
         """Return one batch. Its whole buffer is read and kept, so access in order is quick and random access slow."""
         batch = range(self._start, self._n_batches)[index]
         buffer = batch // self._batches_per_buffer
         if self._cached_buffer is None or self._cached_buffer[0] != buffer:
+            self._cached_buffer = None  # so that two are not held at once
             self._cached_buffer = (buffer, self._read_buffer(buffer))
         _, values = self._cached_buffer
-        return values[self._slice_in_buffer(batch)].copy()
+        return self._cut(values, batch)
 
     def tokens(self, index: int) -> np.ndarray:
         """Return the `token` coordinate, as in `select`, of each row of a batch."""
@@ -116,10 +128,21 @@ class Batches:
         random = np.random.default_rng([self._shuffling.seed, self._shuffling.rank, buffer])
         return random.permutation(positions)
 
-    def _read_buffer(self, buffer: int) -> np.ndarray:
-        """Read a buffer's vectors, already shuffled."""
-        rows = self._units.rows_at(self._shuffled_positions(buffer))
-        return self._reader.read(rows, self._units.pool)
+    def _read_buffer(self, buffer: int) -> Any:
+        """Read a buffer's vectors, already shuffled: an array, or a dictionary of them for aligned batches."""
+        positions = self._shuffled_positions(buffer)
+        rows = self._units.rows_at(positions)
+        if not isinstance(self._reader, Aligned):
+            return self._reader.read(rows, self._units.pool)
+        vectors = {key: layer.read(rows, self._units.pool) for key, layer in self._reader.layers.items()}
+        return vectors | {name: column.at(positions) for name, column in self._reader.columns.items()}
+
+    def _cut(self, values: Any, batch: int) -> Any:
+        """Return a batch's part of its buffer's values, as a copy, so that keeping it does not keep the buffer."""
+        rows = self._slice_in_buffer(batch)
+        if isinstance(values, dict):
+            return {key: array[rows].copy() for key, array in values.items()}
+        return values[rows].copy()
 
     def _slice_in_buffer(self, batch: int) -> slice:
         """Return the rows of its buffer that a batch takes."""

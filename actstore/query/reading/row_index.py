@@ -6,6 +6,7 @@ plain array would take them for each token.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -42,6 +43,7 @@ class _Runs(NamedTuple):
 class RowIndex:
     """The selected subwords, words or texts that have a vector. Each list has an entry for each group of segments."""
 
+    groups: list[range]
     items: list[_Runs]  # the units' numbers in the store
     rows: list[_Runs | Groups]  # their stored rows: `Groups` if some unit has several
     pool: str
@@ -50,8 +52,8 @@ class RowIndex:
     def of(cls, choice: UnitChoice) -> RowIndex:
         """Index the chosen units, reading one group of segments at a time."""
         indexed = choice.map_groups(partial(_index_group, choice))
-        items, rows = zip(*indexed, strict=True)
-        return cls(list(items), list(rows), choice.pool)
+        groups, items, rows = zip(*indexed, strict=True)
+        return cls(list(groups), list(items), list(rows), choice.pool)
 
     def __len__(self) -> int:
         return int(self._group_offsets[-1])
@@ -59,6 +61,12 @@ class RowIndex:
     def items_at(self, positions: np.ndarray) -> np.ndarray:
         """Return the numbers in the store of the units at these positions of the selection."""
         return self._numbers_at(self.items, positions)
+
+    def items_by_group(self) -> Iterator[tuple[range, np.ndarray]]:
+        """Yield each group of segments that has selected units, with their numbers in the store."""
+        for group, runs in zip(self.groups, self.items, strict=True):
+            if runs.offsets[-1]:
+                yield group, runs.at(np.arange(runs.offsets[-1]))
 
     def rows_at(self, positions: np.ndarray) -> Groups:
         """Return the stored rows of the units at these positions of the selection."""
@@ -94,8 +102,8 @@ class RowIndex:
         return numbers
 
 
-def _index_group(choice: UnitChoice, group: range) -> tuple[_Runs, _Runs | Groups]:
-    """Return the numbers and the stored rows of the chosen units in one group of segments."""
+def _index_group(choice: UnitChoice, group: range) -> tuple[range, _Runs, _Runs | Groups]:
+    """Return a group of segments, with the numbers and the stored rows of its chosen units."""
     plan = choice.plan
     segment = group.start
     is_default_choice = choice.unit == "subword" and choice.where == "not special"
@@ -107,8 +115,8 @@ def _index_group(choice: UnitChoice, group: range) -> tuple[_Runs, _Runs | Group
         sizes = table["stop"].to_numpy() - firsts
         offsets = np.cumsum(np.append(0, sizes), dtype=np.int32)
         runs = _Runs(plan.first_rows[segment], firsts, offsets)
-        return runs, runs
+        return group, runs, runs
     units = choice.in_group(group).with_rows()
     has_one_row_each = len(units.rows.members) == len(units)
     rows = _Runs.encode(units.rows.members) if has_one_row_each else units.rows
-    return _Runs.encode(units.items), rows
+    return group, _Runs.encode(units.items), rows
