@@ -1,4 +1,4 @@
-"""Shuffled batches of one layer or several, for training on more rows than fit in memory. `Store.batches` makes them."""
+"""Shuffled batches of one or more layers, for training on more rows than memory holds. `Store.batches` makes them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

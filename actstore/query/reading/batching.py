@@ -1,4 +1,4 @@
-"""Turns the arguments of `Store.batches` into `Batches`: the layers to read, their rows, and the sizes of the shuffle."""
+"""Turns the arguments of `Store.batches` into `Batches`: which layers and rows, and the sizes of the shuffle."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -41,7 +41,8 @@ def choose_points(source: StoreSource, model: str | None, points: Any) -> dict[t
         raise ActstoreError('points must be a list such as [("resid", 3), ("mlp_hidden", 4)].')
     chosen = {}
     for point in points:
-        label, component, layer = point if len(point) == 3 else (model, *point)
+        label = point[0] if len(point) == 3 else model
+        component, layer = point[-2:]
         plan, number = choose_layer(source, label, component, layer, "Each point of batches")
         chosen[tuple(point)] = StoredPoint(plan, component, number)
     first, *others = (point.plan for point in chosen.values())

@@ -27,7 +27,7 @@ class ColumnOnDisk:
         descriptor, self._path = tempfile.mkstemp(prefix="actstore-column-")
         os.close(descriptor)
         weakref.finalize(self, _delete, self._path, os.getpid())
-        self._dtype: np.dtype | None = None
+        self._dtype: Any = None  # that of the first values
         self._codes: dict[Any, int] = {}  # of its strings, if it has any
         self._strings: np.ndarray | None = None  # by code, once it has been read
 
