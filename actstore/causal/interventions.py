@@ -18,7 +18,8 @@ import pandas as pd
 from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import intervention_figures, intervention_listings
-from actstore.causal.prompts import ModelInput, Prompts, digest_of_inputs, make_inputs
+from actstore.causal.inputs import ModelInput, digest_of_inputs, make_inputs
+from actstore.causal.prompts import Prompts
 from actstore.causal.session import Session, model_with_head, open_session
 from actstore.causal.settings import InterventionSettings
 from actstore.compute.cluster import Cluster
@@ -104,7 +105,7 @@ def _match_probed_model(source: ModelSource, edit: Edit, fitted_on: FittedOn) ->
     if not fitted_on.has_tokenizer(source.token_sketch):
         raise ActstoreError(f"Cannot {edit}: it was fitted on a model with another tokenizer than {source.label}.")
     for name in HOW_TEXT_IS_READ:
-        fitted = fitted_on.extraction[name]
+        fitted = fitted_on.extraction.get(name)
         if fitted != getattr(source.settings, name):
             notify(f"Warning: an edit was fitted with {name}={fitted!r}, and the texts are not read that way now.")
     if not source.settings.name:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from actstore.causal.inputs import ModelInput, PairedInput
 from actstore.causal.passes import BatchPasses, run_to_head
-from actstore.causal.prompts import ModelInput, PairedInput
 from actstore.groups import blocks
 from actstore.models.backends.head import Head
 from actstore.models.backends.hooks import HookRunner
@@ -154,11 +154,10 @@ def measure_patches(
     passes = BatchPasses(runner, batch, inputs)
     points = list(patches_per_point)
     clean_ids = batch.ids.copy()
-    is_text_token = np.zeros(batch.ids.shape, bool)
+    text_positions = np.full(batch.ids.shape, -1)
     for start, model_input in zip(passes.starts, inputs, strict=True):
         clean_ids.flat[start : start + len(model_input.window)] = model_input.clean_ids
-        is_text_token.flat[start : start + model_input.n_text_tokens] = True
-    text_positions = np.where(is_text_token, batch.positions, -1)
+        text_positions.flat[start : start + len(model_input.window)] = model_input.positions
 
     def logit_diffs(head_input: torch.Tensor) -> torch.Tensor:
         return passes.logit_diffs(head_input[passes.answer_targets.positions])

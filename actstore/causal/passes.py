@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from actstore.causal.prompts import ModelInput
+from actstore.causal.inputs import ModelInput
 from actstore.compute.memory import is_out_of_memory
 from actstore.groups import blocks
 from actstore.models.backends.hooks import HookRunner

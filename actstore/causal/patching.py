@@ -17,7 +17,8 @@ import pandas as pd
 from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import patching_figures, patching_listings
-from actstore.causal.prompts import CORRUPTED, ModelInput, PairedInput, Prompts, digest_of_inputs, make_inputs
+from actstore.causal.inputs import ModelInput, PairedInput, digest_of_inputs, make_inputs
+from actstore.causal.prompts import CORRUPTED, Prompts
 from actstore.causal.session import Session, model_with_head, open_session
 from actstore.causal.settings import PatchSettings
 from actstore.compute.cluster import Cluster
@@ -73,6 +74,7 @@ class Patching(Analysis[Point]):
     table = "patching"
     settings_type = PatchSettings
     has_cluster = True
+    revision = 2
     settings: PatchSettings
 
     def __init__(
@@ -166,7 +168,8 @@ class Patching(Analysis[Point]):
 
     def _token_label(self, position: int) -> str:
         """Return the token at this position of the longest pair, as `clean / corrupted` if the two differ."""
-        distinct_ids = dict.fromkeys((self._longest.clean_ids[position], self._longest.window.ids[position]))
+        longest = self._longest
+        distinct_ids = dict.fromkeys(longest.text_ids(ids)[position] for ids in (longest.clean_ids, longest.window.ids))
         return " / ".join(self._session.source.tokenizer.decode([token_id]).strip() for token_id in distinct_ids)
 
 

@@ -33,6 +33,14 @@ def intervene_with_saved(
         corpus: The name of the corpus that they were fitted on, if the folder has several.
         **settings: The fields of `SavedEditSettings`. Any others are passed on to `intervene`.
     """
+    weights, edits, settings = edits_from_results(results, model, corpus, **settings)
+    return intervene(weights, data, edits, out=results, **settings)
+
+
+def edits_from_results(
+    results: Location, model: str | None = None, corpus: str | None = None, **settings: Any
+) -> tuple[Any, list[Edit], dict[str, Any]]:
+    """Return the model, the edits and the settings that `intervene_with_saved` passes on to `intervene`."""
     edit_settings = {name: settings.pop(name) for name in SavedEditSettings.names() if name in settings}
     choice = SavedEditSettings(**edit_settings)
     opened = open_results(results)
@@ -51,7 +59,7 @@ def intervene_with_saved(
     model_settings = model_settings_for(record, weights, settings.pop("adapter", None))
     model_settings = model_settings | {"backend": None, "name": None}
     edits = _make_edits(fitted, choice)
-    return intervene(weights or record.origin.model, data, edits, out=results, **model_settings, **settings)
+    return weights or record.origin.model, edits, model_settings | settings
 
 
 def _rows_to_choose_from(results: Results, location: Location, edit: str) -> pd.DataFrame:

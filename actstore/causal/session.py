@@ -13,10 +13,13 @@ import numpy as np
 import pandas as pd
 
 from actstore.analysis.base import CacheKey
-from actstore.causal.prompts import ModelInput, Prompts
+from actstore.causal.inputs import ModelInput, describe_first_input, make_inputs
+from actstore.causal.prompts import Prompts
 from actstore.causal.settings import CausalSettings
+from actstore.corpus.load import Data
+from actstore.messages import without_repeated_notices
 from actstore.models.memory.capacity import Workload
-from actstore.models.settings import HOW_TEXT_IS_READ
+from actstore.models.settings import how_text_is_read
 from actstore.models.text.batching import Batch, Batching, cut_into_buckets
 from actstore.models.text.windows import Windows
 from actstore.options import Numbers
@@ -103,7 +106,7 @@ class Session:
         """
         source = self.source
         corpus = self.prompts.corpus
-        text_settings = {name: getattr(source.settings, name) for name in HOW_TEXT_IS_READ}
+        text_settings = how_text_is_read(source.settings)
         del text_settings["max_length"]  # a prompt is never cut into windows, so it changes no result
         hashed = {
             "analysis": analysis,
@@ -139,6 +142,18 @@ def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> Mod
     source = one_model(model, settings, tokenizer)
     source.require_head()
     return source
+
+
+def preview_prompts(model: Any, data: Data, *, tokenizer: Any = None, **settings: Any) -> str:
+    """Show the first text as `intervene` and `patch` give it to the model, and where its answers are read.
+
+    Every prompt is checked, and no weights are loaded. The arguments are those of `intervene`, without `edits`.
+    """
+    options = CausalSettings(**settings)
+    with without_repeated_notices():
+        prompts = Prompts.read(data, options)
+        source = model_with_head(model, options, tokenizer)
+        return describe_first_input(make_inputs(prompts, source), source)
 
 
 @contextmanager

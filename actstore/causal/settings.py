@@ -18,7 +18,10 @@ NOT_FLAGS = ("backend", "final_norm", "max_length", "delete_downloads")  # setti
 class CausalSettings(FileSettings, ModelSettings):
     """What both analyses take: how to read the data, and how to load and run the model."""
 
+    reads_completions = False
+
     limit: int | None = setting(None, "Use only this many texts, from the start of the data.", "TEXTS")
+    exact_answers: bool = setting(False, "Read each answer just as it is written, and never put a space before it.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

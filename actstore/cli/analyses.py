@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 
 _PLACEMENT = ("workers", "gpus", "scheduler")
 _WHAT_TO_SCORE = "What to score"
+DryRun = Annotated[
+    bool, option("Print the first text as read, and where its answer is read, and stop.", None, "--dry-run")
+]
 
 
 def store_analysis(name: str) -> Command:
@@ -74,13 +77,29 @@ def intervene() -> Command:
         results: Annotated[str, typer.Argument(metavar="RESULTS", help="A results folder, which is added to.")],
         data: Annotated[list[str], option("Texts, with any answer and distractor columns; repeatable.", "FILE")],
         model: Annotated[str | None, option("The model's label, or where its weights are now.", "NAME")] = None,
+        dry_run: DryRun = False,
         **settings: Any,
     ) -> None:
-        from actstore.causal.saved import intervene_with_saved
+        from actstore.causal import intervene
+        from actstore.causal.saved import edits_from_results
 
-        _show(intervene_with_saved(results, all_data(data, None), model, **settings))
+        weights, edits, settings = edits_from_results(results, model, **settings)
+        if dry_run:
+            _show_first_prompt(weights, all_data(data, None), settings)
+        else:
+            _show(intervene(weights, all_data(data, None), edits, out=results, **settings))
 
-    model_flags = ("controls", "limit", "adapter", "batch_tokens", "max_memory", "trust_remote_code", *_PLACEMENT)
+    model_flags = (
+        "controls",
+        "limit",
+        "exact_answers",
+        "template_options",
+        "adapter",
+        "batch_tokens",
+        "max_memory",
+        "trust_remote_code",
+        *_PLACEMENT,
+    )
     return with_flags(
         command,
         [SavedEditSettings, InterventionSettings],
@@ -96,11 +115,16 @@ def patch() -> Command:
         model: ModelName,
         data: Annotated[list[str], option("A table of text, corrupted, answer and distractor; repeatable.", "FILE")],
         out: Out = "results",
+        dry_run: DryRun = False,
         **settings: Any,
     ) -> None:
         from actstore.causal import patch
 
-        _show(patch(model, all_data(data, None), out=out, **settings))
+        if dry_run:
+            PatchSettings(**settings)  # so that a wrong flag is refused now
+            _show_first_prompt(model, all_data(data, None), settings)
+        else:
+            _show(patch(model, all_data(data, None), out=out, **settings))
 
     return with_flags(command, PatchSettings, leave_out=NOT_FLAGS)
 
@@ -160,7 +184,9 @@ def score() -> Command:
         print(f"Wrote {len(table):,} rows to {out}.")
 
     return with_flags(
-        command, ExtractSettings, (*FileSettings.names(), "adapter", "max_memory", "trust_remote_code", *_PLACEMENT)
+        command,
+        ExtractSettings,
+        (*FileSettings.names(), "template_options", "adapter", "max_memory", "trust_remote_code", *_PLACEMENT),
     )
 
 
@@ -203,6 +229,15 @@ def demo(out: Annotated[str, typer.Option(help="The folder to write to.", metava
         program = sys.argv[0]  # it is not on the PATH, so the user needs the path that they ran it by
     command = shlex.join([program, "serve", str(folder / "activations.zarr"), "--results", str(folder / "results")])
     print(f"To open the explorer, run this and go to http://localhost:8000:\n  {command}")
+
+
+def _show_first_prompt(model: Any, data: Any, settings: dict[str, Any]) -> None:
+    """Print the first prompt as the model reads it. Settings that do not bear on that are ignored."""
+    from actstore.causal import preview_prompts
+    from actstore.causal.settings import CausalSettings
+
+    reading = {name: value for name, value in settings.items() if name in CausalSettings.names()}
+    print(preview_prompts(model, data, **reading))
 
 
 def _show(results: "Results", full: bool | None = None) -> None:

@@ -41,12 +41,14 @@ def extract() -> Command:
         data: Data = None,
         more_data: MoreData = None,
         store: Annotated[str, typer.Option(help="The store's path or fsspec URL.", metavar="PATH")] = DEFAULT_STORE,
-        dry_run: Annotated[bool, option("Print tokens, disk and memory, and stop.", None, "--dry-run")] = False,
+        dry_run: Annotated[
+            bool, option("Print the cost and the first text as read, and stop.", None, "--dry-run")
+        ] = False,
         **settings: Any,
     ) -> None:
         if dry_run:
             estimate = estimate_extraction(model, all_data(data, more_data), store, **settings)
-            print(f"{', '.join(estimate.labels)}: {estimate}.")
+            print(f"{', '.join(estimate.labels)}: {estimate}.\n{estimate.preview}")
         else:
             labels = extract_activations(model, all_data(data, more_data), store, **settings).models
             print(f"{store} holds {', '.join(labels)}.")
@@ -65,12 +67,14 @@ def generate() -> Command:
         data: Annotated[list[str], option("Texts to continue, or chats to answer; repeatable.", "[SPLIT=]FILE")],
         more_data: MoreData = None,
         store: Annotated[str, typer.Option(help="The store's path or fsspec URL.", metavar="PATH")] = DEFAULT_STORE,
-        dry_run: Annotated[bool, option("Print the cost if no reply ends early, and stop.", None, "--dry-run")] = False,
+        dry_run: Annotated[
+            bool, option("Print the most it can cost and the first prompt, and stop.", None, "--dry-run")
+        ] = False,
         **settings: Any,
     ) -> None:
         if dry_run:
             estimate = estimate_generation(model, all_data(data, more_data), store, **settings)
-            print(f"{', '.join(estimate.labels)}: {estimate}.")
+            print(f"{', '.join(estimate.labels)}: {estimate}.\n{estimate.preview}")
         else:
             count = len(generate(model, all_data(data, more_data), store, **settings).texts)
             print(f"{store} holds {count:,} replies. To read or label them: actstore query {store} --out replies.csv")

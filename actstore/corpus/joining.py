@@ -192,6 +192,8 @@ def _with_splits(portion: Portion, summary: DataSummary) -> Corpus:
     corpus = portion.corpus
     if "split" in portion.labels and not portion.given_split:
         splits = map_categories(as_strings(portion.labels["split"].array), split_name)
+        if len(splits) != len(corpus.texts):
+            splits = _split_of_each_text(splits, portion.labels["text"].to_numpy())
     else:
         split = portion.given_split or portion.split_from_name
         # A single outer folder with such a name may have it by chance.
@@ -199,6 +201,14 @@ def _with_splits(portion: Portion, summary: DataSummary) -> Corpus:
             split = portion.split_from_outer_folder
         splits = repeated(split, len(corpus.texts))
     return replace(corpus, texts=with_columns(corpus.texts, {"split": splits}))
+
+
+def _split_of_each_text(splits: pd.Categorical, texts: np.ndarray) -> pd.Categorical:
+    """Given the split and the text of each row of a table of words, return each text's split."""
+    _, first_rows = np.unique(texts, return_index=True)
+    if (splits[first_rows][texts] != splits).any():
+        raise ActstoreError("In a table with a word on each row, all the words of a text must have the same split.")
+    return splits[first_rows]
 
 
 def _source_columns(portions: Sequence[Portion], labels: pd.DataFrame, summary: DataSummary) -> dict[str, Any]:

@@ -4,8 +4,9 @@
 `segments.py` takes the same steps for data that may not fit in memory.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from actstore.corpus.datafile import DataFile
 from actstore.corpus.documents import join_documents
 from actstore.corpus.formats.detection import READERS, detect_format
 from actstore.corpus.formats.layouts import corpus_from_table
+from actstore.corpus.formats.nested import with_named_columns
 from actstore.corpus.formats.records import tables_from_python
-from actstore.corpus.formats.rows import UserTable
+from actstore.corpus.formats.rows import CHAT_CONTEXT, INPUT_IDS, WORD, UserTable, layout_heading
 from actstore.corpus.formats.standoff import StandOff
-from actstore.corpus.formats.token_ids import corpus_from_token_ids, holds_token_ids
+from actstore.corpus.formats.token_ids import corpus_from_token_ids, holds_token_ids, with_input_ids_as_token_ids
 from actstore.corpus.joining import DataSummary, Portion, join
 from actstore.corpus.replies import GetVocabulary
 from actstore.corpus.settings import FileSettings
@@ -27,6 +29,7 @@ from actstore.corpus.sources import find_sources
 from actstore.corpus.tables import SOURCE_FILE, SOURCE_FOLDER, SOURCE_ROW, Corpus
 from actstore.corpus.transfer import transfer_annotations
 from actstore.messages import ActstoreError, notify, require_choice
+from actstore.options import Names
 
 Data = Any  # see `load_corpus`
 SAMPLE = Path(__file__).with_name("sample.conllu")
@@ -78,6 +81,7 @@ def load_corpus(
     format: str | None = None,
     encoding: str = "utf-8",
     text_column: str | None = None,
+    columns: Names | Mapping[str, str] | None = None,
     separator: str | None = None,
     header_line: int | None = None,
     context: str = "text",
@@ -91,8 +95,9 @@ def load_corpus(
             records; or a mapping from split to any of these.
         format: The files' format. By default, it is detected from their names and first lines.
         encoding: The files' text encoding.
-        text_column: The column of a table that holds the text. `a,b` makes a text of each column, and `a+b` makes
-            one pair of sentences.
+        text_column: The column of a table that holds the text, or a nested field such as `body.messages`. `a,b` makes
+            a text of each column, and `a+b` makes one pair of sentences.
+        columns: Columns to take from other columns or nested fields, such as `{"answer": "doc.choices.0"}`.
         separator: The character between a table's cells. By default, it is detected from the header.
         header_line: The line number of a table's header, or 0 if it has none.
         context: `document` joins the sentences of each document into one text.
@@ -100,7 +105,12 @@ def load_corpus(
             only this many rows are read.
     """
     settings = FileSettings(
-        format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
+        format=format,
+        encoding=encoding,
+        text_column=text_column,
+        columns=columns,
+        separator=separator,
+        header_line=header_line,
     )
     return apply_context_and_limit(read_corpus(data, settings, limit), context, limit)
 
@@ -161,17 +171,18 @@ def read_portions(
         data: Anything that `load_corpus` takes.
         settings: How to read files.
         limit: How many rows to take from a stream, which may be endless. Other data is read whole.
-        verbatim: Columns to put in `Portion.verbatim` as they are written, instead of making labels of them.
+        verbatim: Columns to put in `Portion.verbatim` as they are written. They do not become labels, unless they
+            belong to a chat.
         vocabulary: Gives the model's vocabulary, which only data with token ids needs.
     """
-    sources = find_sources(data, settings.text_column)
+    sources = find_sources(data, settings.text_column, settings.column_paths.values())
     empty_sources = []
     rows_before = 0
     for split, source in sources:
         file = DataFile(source, settings) if isinstance(source, Path) else None
         contents = _parse_file(file) if file else tables_from_python(source, f"the {split or 'given'} data", limit)
         is_empty = True
-        for content in contents:
+        for content in _prepared(contents, settings):
             if isinstance(content, StandOff):
                 is_empty = False
                 yield content
@@ -211,6 +222,24 @@ def _parse_file(file: DataFile) -> Iterable[Corpus | UserTable | StandOff]:
     return [content] if isinstance(content, Corpus | UserTable | StandOff) else content
 
 
+def _prepared(
+    contents: Iterable[Corpus | UserTable | StandOff], settings: FileSettings
+) -> Iterator[Corpus | UserTable | StandOff]:
+    """Give each table the columns that the settings name. Join the parts of a table of words, lest they cut a text."""
+
+    def source_of_words(content: Any) -> str | None:
+        has_word_rows = isinstance(content, UserTable) and layout_heading(content.table, settings.text_column) == WORD
+        return content.source if has_word_rows else None
+
+    named = (with_named_columns(each, settings) if isinstance(each, UserTable) else each for each in contents)
+    for source, group in groupby(named, source_of_words):
+        if source is None:
+            yield from group
+        else:
+            parts: list[Any] = list(group)
+            yield replace(parts[0], table=pd.concat([part.table for part in parts]))
+
+
 def _make_portion(
     content: Corpus | UserTable,
     split: str,
@@ -225,12 +254,15 @@ def _make_portion(
     if isinstance(content, Corpus):
         return Portion(content, split, path, rows_before=rows_before)
     verbatim_columns = content.table.filter(verbatim)
-    rows = replace(content, table=content.table.drop(columns=list(verbatim_columns)))
+    taken_out = [heading for heading in verbatim_columns if heading not in CHAT_CONTEXT]
+    rows = replace(content, table=content.table.drop(columns=taken_out))
     name = file.plain_name if file else "corpus"
     if holds_token_ids(rows.table):
         corpus = corpus_from_token_ids(rows, name, settings.text_column, vocabulary)
+    elif len(rows.table) and layout_heading(rows.table, settings.text_column) == INPUT_IDS:
+        corpus = corpus_from_token_ids(with_input_ids_as_token_ids(rows), name, None, vocabulary)
     else:
-        corpus = corpus_from_table(rows, name, settings.text_column)
+        corpus = corpus_from_table(rows, name, settings.text_column, reads_completions=settings.reads_completions)
     return Portion(
         corpus,
         split,

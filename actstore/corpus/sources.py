@@ -28,10 +28,13 @@ class DataPaths(list[str]):
     """The arguments of `--data`. Each item names a file or folder, however much it looks like a text."""
 
 
-def find_sources(data: Any, text_column: str | None) -> list[tuple[str, Any]]:
-    """Return each source in the data as a pair: the split that it was given, or "", and the file or table."""
+def find_sources(data: Any, text_column: str | None, paths: Iterable[str] = ()) -> list[tuple[str, Any]]:
+    """Return each source in the data as a pair: the split that it was given, or "", and the file or table.
+
+    `text_column` and `paths` are the columns that the user has named.
+    """
     # A mapping is a table of columns if one of its keys could be the text column. Otherwise its keys are splits.
-    headings = text_headings(text_column)
+    headings = text_headings(text_column, paths)
     is_by_split = isinstance(data, Mapping) and not any(plain_heading(name) in headings for name in data)
     data_by_split = data.items() if is_by_split else [("", data)]
     sources = []

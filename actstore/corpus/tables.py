@@ -33,6 +33,7 @@ RANGE_COLUMNS = ["text", "start", "end", "start2", "end2"]
 TARGET_WORDS = "target_words"  # the rows of a user's table, where each labels one word
 TARGET_SPANS = "target_spans"  # the rows of a user's table, where each labels a range of characters or two
 TURNS = "turns"  # the messages of chats
+TEMPLATE_OPTIONS = "template_options"  # the column of `TURNS` that holds a chat's own options, on its first message
 PAIRS = "sentence_pairs"  # the two sentences of each text that is a pair
 # For each text, the ids of its `prompt` and `reply` as numbers with spaces between, and the reply's range.
 TOKEN_IDS = "token_ids"
@@ -42,6 +43,7 @@ EDGES = "edges"  # from edge-probing files, which do not name their task
 REPLY_ID = "reply_id"
 PROMPT_ID = "prompt_id"
 GENERATED = "generated"
+LAST = "last"  # marks the last token that a model is given: that of a text, or of a prompt before its reply
 # Which file, row and column of users' tables a text came from, where that tells texts apart.
 SOURCE_FILE = "source_file"
 SOURCE_FOLDER = "source_folder"
@@ -93,6 +95,9 @@ class Corpus:
         if TURNS in self.spans:
             string_columns.append(self.spans[TURNS]["role"])
             range_tables.append(self.spans[TURNS])
+            options = self.spans[TURNS].get(TEMPLATE_OPTIONS)
+            if options is not None and options.ne("").any():
+                string_columns.append(options)
 
         digest = hashlib.sha256(f"{len(self.texts)},{len(self.words)}".encode())
         for strings in string_columns:

@@ -26,13 +26,14 @@ def merge_repeated_texts(corpus: Corpus) -> Corpus:
         return corpus
     name = names[0]
     targets = corpus.spans[name]
-    if len(names) > 1 or len(targets) != len(corpus.texts) or TURNS in corpus.spans:
+    if len(names) > 1 or targets["text"].nunique() != len(corpus.texts) or TURNS in corpus.spans:
         raise ActstoreError("A table of target words or spans cannot share a store with chats or other layouts.")
     if targets.filter(RANGE_COLUMNS).isna().to_numpy().any():
         raise ActstoreError("Some of these tables have start2 and end2 columns, and some do not.")
 
-    text_of_target = pd.factorize(corpus.texts["text"])[0].astype(np.int32)
-    targets = targets.assign(text=text_of_target, split=corpus.texts["split"].array)
+    given_texts = targets["text"].to_numpy()
+    text_of_target = pd.factorize(corpus.texts["text"])[0].astype(np.int32)[given_texts]
+    targets = targets.assign(text=text_of_target, split=corpus.texts["split"].array[given_texts])
     distinct = corpus.keep_texts(~corpus.texts["text"].duplicated().to_numpy())
     splits, _ = _unanimous_values(targets["split"].array, text_of_target, len(distinct.texts))
     targets = targets.sort_values("text", kind="stable", ignore_index=True)

@@ -1,7 +1,7 @@
 """Holds what an extraction will cost, as `planning.py` estimates it without weights, and checks it against the disk."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from actstore.messages import ActstoreError, format_bytes
@@ -26,6 +26,8 @@ class Estimate:
     """The most disk space that downloads take at any one time."""
     gpu_bytes: int = 0
     """The GPU memory of each such process, in a run on GPUs. `memory_bytes` then covers only the rows."""
+    preview: str = field(default="", compare=False)
+    """The first text as the model reads it, with its template and special tokens."""
 
     def __str__(self) -> str:
         download = format_bytes(self.download_bytes) if self.download_bytes else "nothing"

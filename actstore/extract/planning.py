@@ -22,6 +22,7 @@ from actstore.models.edits import filters_of
 from actstore.models.memory.capacity import MemoryPlan, Workload
 from actstore.models.sources import ModelSource
 from actstore.models.structure.layers import wanted_points, without_absent
+from actstore.models.text.previews import describe_first_text
 from actstore.models.text.windows import Windows
 from actstore.options import format_numbers, parse_names
 from actstore.points import OUTPUTS, Point
@@ -198,7 +199,7 @@ class ExtractionPlan:
         """Refuse a segment's layout if the store already has that segment with other tokens or rows."""
         stored = self.stored
         if stored and index < len(stored.segments) and not has_tables(self.files, stored, index, layout.tables):
-            difference = "other tokens (its tokenizer or filtered column changed)"
+            difference = "other tokens (its tokenizer, a filtered column or the reading of its chats changed)"
             raise label_taken_error(self.files, self.source.label, difference)
 
     @cached_property
@@ -307,6 +308,12 @@ class ExtractionPlan:
             peak_download_bytes=download_bytes,
             gpu_bytes=device_bytes if uses_gpu else 0,
         )
+
+    def describe_first_text(self) -> str:
+        """Show the first text that the command brings, as the model reads it."""
+        first_text = self.corpus.read_segment(self.corpus.n_kept).texts_between(0, 1)
+        ids = self.source.align(first_text).tokens["token_id"].tolist()
+        return describe_first_text(self.source.tokenizer, ids)
 
     def _cost_of(self, indices: list[int]) -> tuple[int, int]:
         """Return the tokens to run and the bytes to write for what these segments lack. `indices` must ascend."""

@@ -1,6 +1,7 @@
 """Holds the entry points of extraction, which read the data, plan each revision of the model, and run the plans."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +80,8 @@ def estimate_extraction(
     options = ExtractSettings(**with_stored_settings(model, files, settings))
     with without_repeated_notices(), staging_for(files) as staging:
         plans = plan_extraction(Models(model, options, tokenizer, dry_run=True), data, staging, options)
-        return Estimate.total([plan.estimate(exact=True) for plan in plans], options.delete_downloads)
+        total = Estimate.total([plan.estimate(exact=True) for plan in plans], options.delete_downloads)
+        return replace(total, preview=plans[0].describe_first_text())
 
 
 def prepare_corpus(

@@ -99,4 +99,5 @@ class ExtractSettings(CorpusSettings, ModelSettings):
             dtype=self.stored_dtype(compute_dtype),
             compute_dtype=compute_dtype,
             backend=backend,
+            template_options=str(self.template_options) if self.template_options else None,
         )

@@ -1,7 +1,10 @@
 """Declares the settings that every command with a model shares: which model, how it reads text, and how it is run."""
 
+import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from actstore.compute.placement import Placement
 from actstore.messages import ActstoreError, require_choice
@@ -10,7 +13,18 @@ from actstore.settings import setting
 
 BACKENDS = ("hf", "transformer-lens", "nnsight")
 # The settings that change what a model computes for a text. They are also fields of a store's `Recipe`.
-HOW_TEXT_IS_READ = ("spacing", "bos", "final_norm", "max_length")
+HOW_TEXT_IS_READ = ("spacing", "bos", "final_norm", "max_length", "template_options")
+
+
+def how_text_is_read(settings: Any) -> dict[str, Any]:
+    """Return those fields of some settings or of a recipe, for a hash or a record.
+
+    `template_options` is left out where there are none, so that results from before that setting keep their hashes.
+    """
+    values = {name: getattr(settings, name) for name in HOW_TEXT_IS_READ}
+    if values["template_options"] is None:
+        del values["template_options"]
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +46,9 @@ class ModelSettings(Placement):
         "natural", "`natural` reads the text as written. `words` puts a space before every word.", "natural|words"
     )
     bos: bool = setting(False, "Start every text with a beginning-of-sequence token, where the tokenizer adds none.")
+    template_options: str | Mapping[str, Any] | None = setting(
+        None, """Options for the model's chat template, such as `'{"enable_thinking": false}'`.""", "JSON"
+    )
     final_norm: bool = setting(False, "Take the last `resid` layer after the model's final norm.")
     max_length: int | None = setting(
         None, "Read longer texts in overlapping windows of this many tokens. Default: the model's limit.", "N"
@@ -62,6 +79,7 @@ class ModelSettings(Placement):
         require_choice("spacing", self.spacing, ("natural", "words"))
         require_choice("compute dtype", self.compute_dtype, ("auto", "float32", "bfloat16", "float16"))
         require_choice("backend", self.backend or "hf", BACKENDS)
+        object.__setattr__(self, "template_options", _canonical_options(self.template_options))
         if self.adapter:
             object.__setattr__(self, "adapter", os.fspath(self.adapter))
         if self.random_init and (self.revisions or self.max_memory or self.adapter):
@@ -74,5 +92,23 @@ class ModelSettings(Placement):
             raise ActstoreError(f"--max-memory {self.max_memory} is {memory} bytes. Give a unit, as in 20GB.")
 
     @property
+    def options_for_template(self) -> dict[str, Any]:
+        """Return `template_options` as the keyword arguments that they stand for."""
+        return dict(json.loads(str(self.template_options or "{}")))
+
+    @property
     def max_memory_bytes(self) -> int | None:
         return None if self.max_memory is None else parse_size("--max-memory", self.max_memory)
+
+
+def _canonical_options(options: str | Mapping[str, Any] | None) -> str | None:
+    """Spell a template's options as one JSON object with sorted names, or return None if there are none."""
+    if options is None:
+        return None
+    try:
+        parsed = json.loads(options) if isinstance(options, str) else options
+        spelt = json.dumps(dict(sorted(parsed.items())), ensure_ascii=False)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        example = """'{"enable_thinking": false}'"""
+        raise ActstoreError(f"--template-options must be a JSON object, such as {example}, not {options!r}.") from error
+    return spelt if parsed else None

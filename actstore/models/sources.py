@@ -129,6 +129,8 @@ class ModelSource(ABC):
         tokenizer = self.tokenizer
         definition = tokenizer.backend_tokenizer.to_str() if getattr(tokenizer, "is_fast", False) else ""
         parts = self._leading_token, definition, tokenizer.chat_template, tokenizer.special_tokens_map
+        if self.settings.template_options:
+            return hashlib.sha256(repr((parts, self.settings.template_options)).encode()).hexdigest()[:32]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     @cached_property
@@ -143,10 +145,18 @@ class ModelSource(ABC):
         ids = self.tokenizer(_FIXED_TEXT, add_special_tokens=False)["input_ids"]
         return hashlib.sha256(repr((sample, ids)).encode()).hexdigest()[:32]
 
-    def align(self, corpus: Corpus) -> Alignment:
-        """Tokenise a corpus and align its tokens with its words. Text that comes with token ids keeps them."""
+    def align(self, corpus: Corpus, *, continued: bool = False) -> Alignment:
+        """Tokenise a corpus and align its tokens with its words. Every command turns text into ids here.
+
+        Text that comes with token ids keeps them. `continued` says that a reply or an answer will follow each text.
+        """
         tokenise_text = partial(
-            tokenise, tokenizer=self.tokenizer, spacing=self.settings.spacing, leading=self._leading_token
+            tokenise,
+            tokenizer=self.tokenizer,
+            spacing=self.settings.spacing,
+            leading=self._leading_token,
+            template_options=self.settings.options_for_template,
+            continued=continued,
         )
         if TOKEN_IDS not in corpus.spans:
             return tokenise_text(corpus)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from actstore.corpus.tables import Corpus
 from actstore.messages import ActstoreError, require_choice
-from actstore.models.settings import HOW_TEXT_IS_READ
+from actstore.models.settings import HOW_TEXT_IS_READ, how_text_is_read
 from actstore.notebooks import as_html
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
@@ -245,7 +245,7 @@ def model_settings_for(record: FitRecord, model: Any, adapter: str | None) -> di
         raise ActstoreError(
             "This probe was fitted on activations whose model is not on record, so it cannot read new text."
         )
-    settings = {name: getattr(recipe, name) for name in HOW_TEXT_IS_READ}
+    settings = how_text_is_read(recipe)
     uses_recorded_model = model is None
     if uses_recorded_model and origin.commit and not origin.random_init:
         settings["revisions"] = [origin.commit]

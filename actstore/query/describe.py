@@ -2,7 +2,6 @@
 
 from collections import Counter
 from copy import deepcopy
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -95,7 +94,7 @@ def _describe_model(source: StoreSource, manifest: Manifest, plan: ModelPlan) ->
         "words_without_token": tokens_per_word[0],
         "revision": plan.revision,
         "step": plan.step,
-        "recipe": asdict(plan.recipe),
+        "recipe": plan.recipe.as_json(),
         "provenance": plan.provenance.as_json(),
         "components": {
             name: {

@@ -3,6 +3,7 @@
 An extraction that repeats a store's texts with further labels updates them through `with_annotations_of`.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from actstore.corpus.settings import FileSettings
 from actstore.corpus.tables import MODEL_INPUT_TABLES, REPLY_ID, TOKEN_IDS, WORD_COLUMNS, Corpus, with_columns
 from actstore.corpus.transfer import SentenceFinder, has_reply_id_of, transfer_by_id
 from actstore.messages import notify
+from actstore.options import Names
 from actstore.store.corpus.manifest import SPANS, Manifest, Needed
 from actstore.store.corpus.relabelling import AffectedTexts
 from actstore.store.corpus.root import read_manifest, write_manifest
@@ -34,6 +36,7 @@ def annotate(
     format: str | None = None,
     encoding: str = "utf-8",
     text_column: str | None = None,
+    columns: Names | Mapping[str, str] | None = None,
     separator: str | None = None,
     header_line: int | None = None,
 ) -> None:
@@ -45,14 +48,19 @@ def annotate(
         store: A path or fsspec URL.
         data: Anything that `load_corpus` takes, or stand-off annotations alone.
         replace: Where a word or text already has another value in a column, take the new one.
-        format: As for `load_corpus`, like `encoding`, `text_column`, `separator` and `header_line`.
+        format: As for `load_corpus`, like `encoding`, `text_column`, `columns`, `separator` and `header_line`.
     """
     files = Files(store)
     has_replies = SPANS + TOKEN_IDS in read_manifest(files).kinds
     if not text_column:
         text_column = REPLY_ID if has_replies else None
     settings = FileSettings(
-        format=format, encoding=encoding, text_column=text_column, separator=separator, header_line=header_line
+        format=format,
+        encoding=encoding,
+        text_column=text_column,
+        columns=columns,
+        separator=separator,
+        header_line=header_line,
     )
     parsed = read_data(data, settings)
     by_reply_id = has_replies and plain_heading(text_column) == REPLY_ID and parsed.corpus is not None

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from actstore.compute.checksums import checksum
-from actstore.corpus.tables import MESSAGE_PART, same_values
-from actstore.messages import ActstoreError, require_choice
+from actstore.corpus.tables import CHAT_COLUMNS, MESSAGE_PART, same_values
+from actstore.messages import ActstoreError, notify, require_choice
 from actstore.store.activations.plan import (
     Component,
     ModelPlan,
@@ -103,10 +103,27 @@ def has_tables(files: Files, plan: ModelPlan, index: int, tables: ModelTables) -
         forms = [table, table.drop(columns=MESSAGE_PART, errors="ignore")]  # the first release lacked that column
         if files.exists(plan.table_path(name, index)):
             stored = plan.read_table(files, name, index)
-            return any(same_values(form, stored) for form in forms)
+            return any(same_values(form, stored) for form in forms) or _differ_only_in_labels(plan, table, stored)
         return any(checksum(encode_table(form)) == plan.segments[index].tables[name] for form in forms)
 
     return all(is_stored(name, table) for name, table in tables.items())
+
+
+def _differ_only_in_labels(plan: ModelPlan, table: pd.DataFrame, stored: pd.DataFrame) -> bool:
+    """Tell whether two tables have the same tokens, but not the same parts of chats for them. If so, give a warning.
+
+    Earlier releases labelled some reasoning and tool calls wrongly, and their activations are right all the same.
+    """
+    labels = [*CHAT_COLUMNS, MESSAGE_PART, "start", "end"]
+    if MESSAGE_PART not in table:
+        return False
+    if not same_values(table.drop(columns=labels), stored.drop(columns=labels, errors="ignore")):
+        return False
+    notify(
+        f"Warning: an earlier actstore gave some tokens of {plan.label} another {MESSAGE_PART} or role, and they keep "
+        "those. To correct them, extract the model again under another --name."
+    )
+    return True
 
 
 def require_recipe(files: Files, plan: ModelPlan, recipe: Recipe) -> None:

@@ -20,6 +20,7 @@ from actstore.extract.inheriting import with_stored_settings
 from actstore.extract.models import Models
 from actstore.extract.run import DEFAULT_STORE, plan_extraction, run_extraction
 from actstore.messages import ActstoreError, DamagedStoreError, notify, without_repeated_notices
+from actstore.models.text.previews import describe_first_text
 from actstore.query.store import Store, open_store
 from actstore.store.activations.plan import stored_labels
 from actstore.store.corpus.root import REPLIES, require_store_or_nothing
@@ -62,10 +63,10 @@ def estimate_generation(model: Any, prompts: Data, store: Location, **settings: 
     options = GenerateSettings(**with_stored_settings(model, Files(store), settings))
     with without_repeated_notices():
         generation = _Generation(Models(model, options, None, dry_run=True), prompts, Files(store), options)
-        if not generation.missing:
-            return Estimate([generation.label], 0, 0, 0, 0, 0)
-        _, estimate = generation.plan_with_placeholders(generation.missing)
-        return estimate
+        estimate = Estimate([generation.label], 0, 0, 0, 0, 0)
+        if generation.missing:
+            _, estimate = generation.plan_with_placeholders(generation.missing)
+        return replace(estimate, preview=generation.describe_first_prompt())
 
 
 class _Generation:
@@ -119,6 +120,11 @@ class _Generation:
                 self._files.delete(path)
             if not self._files.sizes_under(REPLIES):
                 self._files.delete(REPLIES)
+
+    def describe_first_prompt(self) -> str:
+        """Show the first prompt as the model reads it."""
+        shown = describe_first_text(self._source.tokenizer, self._asked.requests[0].ids)
+        return f"{shown}\nThe reply follows directly."
 
     def plan_with_placeholders(self, requests: list[GenerationRequest]) -> tuple[ExtractionPlan, Estimate]:
         """Plan an extraction in which each request has a placeholder reply of full length, and estimate its cost.
@@ -216,7 +222,7 @@ class _Generation:
             settings.max_new_tokens,
             settings.temperature,
             settings.top_p,
-            source.tokenizer.eos_token_id,
+            source.tokenizer,
             trial.allowed_batching.changes,
         )
         batching = model.batching(trial, plan.buffer_bytes_per_token)

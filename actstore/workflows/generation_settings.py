@@ -13,6 +13,8 @@ MAX_SAMPLES = 1000
 class GenerateSettings(ExtractSettings):
     """How to sample replies, as well as how to extract their activations."""
 
+    reads_completions = False
+
     max_new_tokens: int = setting(64, "The largest number of tokens in a reply.", "N")
     temperature: float = setting(0.0, "The sampling temperature. 0 always takes the likeliest token.", "T")
     top_p: float = setting(1.0, "Sample only from the likeliest tokens whose probabilities add up to this.", "SHARE")

@@ -13,9 +13,11 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.alignment import Alignment
-from actstore.corpus.replies import parse_ids, require_whole_prompts, stable_id, with_replies
+from actstore.corpus.replies import announce_begun_replies, parse_ids, require_whole_prompts, stable_id, with_replies
 from actstore.corpus.tables import (
+    CHAT_COLUMNS,
     GENERATED,
+    LAST,
     PROMPT_ID,
     REPLY_ID,
     TOKEN_IDS,
@@ -24,13 +26,12 @@ from actstore.corpus.tables import (
     repeated,
     with_columns,
 )
-from actstore.groups import Groups
-from actstore.messages import ActstoreError
+from actstore.messages import ActstoreError, without_notices
 from actstore.models.edits import EDITED, filters_of
 from actstore.models.running.generating import GenerationRequest, Reply, rules_of
 from actstore.models.sources import ModelSource
-from actstore.query.selecting.units import with_edited_tokens
-from actstore.query.selecting.where import parse_where
+from actstore.models.text.tokenising import special_ids
+from actstore.query.selecting.units import require_known_names, with_edited_tokens
 from actstore.store.corpus.root import CORPUS_MANIFEST, read_manifest
 from actstore.store.io.files import Files
 from actstore.store.writer import stored_plan
@@ -47,8 +48,9 @@ class ReplyRequests:
     def __init__(self, prompts: Corpus, source: ModelSource, settings: GenerateSettings) -> None:
         self._source = source
         self._settings = settings
-        _require_unanswered(prompts)
-        tokens = source.align(prompts).tokens
+        require_whole_prompts(prompts)
+        announce_begun_replies(prompts)
+        tokens = source.align(prompts, continued=True).tokens
         source.windows(Alignment(tokens, pd.DataFrame()))  # this refuses a tokenizer of another model
         first_tokens = np.searchsorted(tokens["text"], range(1, len(prompts.texts)))
         ids_by_prompt = np.split(tokens["token_id"].to_numpy(), first_tokens)
@@ -57,7 +59,7 @@ class ReplyRequests:
         self._prompts = _repeat_prompts(prompts, settings.samples)
         self._prompt_ids = [ids.tolist() for ids in ids_by_prompt for _ in range(settings.samples)]
         self.requests = self._make_requests()
-        self._rules = rules_of(source.generation_config())
+        self._rules = rules_of(source.generation_config(), source.tokenizer)
 
     def reply_ids(self, fingerprint: str) -> dict[str, str]:
         """Map each request's key to the id of its reply from the model with this fingerprint of weights and edits."""
@@ -95,32 +97,49 @@ class ReplyRequests:
         base_seed = settings.seed if settings.temperature else 0  # greedy decoding does not depend on it
         occurrences = Counter[str]()  # a prompt that is given twice gets two replies
         requests = []
-        for number, (ids, edited) in enumerate(zip(self._prompt_ids, self._edited_tokens(), strict=True)):
+        edited, edited_if_special = self._edited_tokens()
+        for number, ids in enumerate(self._prompt_ids):
             digest = stable_id("", ids, number % settings.samples, base_seed)
             occurrences[digest] += 1
             key = stable_id("r", digest, occurrences[digest], self._source.label, sampling)
             seed = int(stable_id("", digest, occurrences[digest]), 16) >> 1  # 63 bits
-            requests.append(GenerationRequest(key, ids, seed, edited))
+            requests.append(GenerationRequest(key, ids, seed, edited[number], edited_if_special[number]))
         return requests
 
-    def _edited_tokens(self) -> list[np.ndarray]:
+    def _edited_tokens(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Work out which edits' filters choose each token of each prompt and of its longest possible reply.
 
-        Return an array for each request, with a bit mask for each token. Since no reply exists yet, a filter can name
-        only `generated`, `position` and the prompts' columns.
+        Return an array for each request, with a bit mask for each token: first for a reply of ordinary tokens, and then
+        for one of special tokens. Since no reply exists yet, a filter cannot name its characters or words.
         """
         filters = filters_of(self._settings.edits)
-        prompt_lengths = np.array(list(map(len, self._prompt_ids)))
-        full_lengths = prompt_lengths + self._settings.max_new_tokens
         if not filters:
-            return [np.broadcast_to(0, length) for length in full_lengths]
-        _require_known_names(filters, {GENERATED, "position", *self._prompts.texts.columns.drop("text")})
+            unfiltered = [np.broadcast_to(0, len(ids) + self._settings.max_new_tokens) for ids in self._prompt_ids]
+            return unfiltered, unfiltered
+        kind_columns = {"special", *CHAT_COLUMNS} if TURNS in self._prompts.spans else {"special"}
+        known = {GENERATED, LAST, "position", *kind_columns, *self._prompts.texts.columns.drop("text")}
+        names = require_known_names(filters, known, "While generating")
+        tokenizer = self._source.tokenizer
+        edited = self._edited_with_reply_of(tokenizer(" a", add_special_tokens=False)["input_ids"][-1], filters)
+        specials = special_ids(tokenizer)
+        if specials and names & kind_columns:
+            return edited, self._edited_with_reply_of(specials[0], filters)
+        return edited, edited
 
-        positions = Groups.of_ranges(np.zeros_like(full_lengths), full_lengths)
-        tokens = pd.DataFrame({"text": positions.owners, "position": positions.members, "special": False})
-        tokens[GENERATED] = positions.members >= prompt_lengths[positions.owners]
-        masks = with_edited_tokens(self._prompts, Alignment(tokens, pd.DataFrame()), filters).tokens[EDITED]
-        return np.split(masks.to_numpy(), positions.offsets[1:-1])
+    def _edited_with_reply_of(self, token_id: int, filters: Sequence[str]) -> list[np.ndarray]:
+        """Return each request's bit masks if its reply were this one token, over and over.
+
+        The tokens are labelled just as they will be when the replies are extracted, so both are edited alike.
+        """
+        replies = [[token_id]] * len(self._prompt_ids)
+        corpus = with_replies(self._prompts, self._prompt_ids, replies, self._source.vocabulary)
+        with without_notices():  # they were given for the prompts
+            tokens = self._source.align(corpus).tokens
+        repeats = np.where(tokens[GENERATED], self._settings.max_new_tokens, 1)
+        tokens = tokens.loc[tokens.index.repeat(repeats)].reset_index(drop=True)
+        tokens["position"] = tokens.groupby("text").cumcount()
+        masks = with_edited_tokens(corpus, Alignment(tokens, pd.DataFrame()), filters).tokens[EDITED]
+        return np.split(masks.to_numpy(), np.flatnonzero(tokens["position"] == 0)[1:])
 
 
 class StoredReplies:
@@ -165,28 +184,6 @@ class StoredReplies:
             if self._ids[first:stop] == list(ids):
                 return True
         return False
-
-
-def _require_known_names(filters: Sequence[str], known: set[str]) -> None:
-    """Refuse a filter that names anything but these columns, in any letter case."""
-    known_in_lower_case = {name.lower() for name in known}
-    for where in map(parse_where, filters):
-        if not where:
-            continue
-        for name in sorted(where.names):
-            if name.lower() not in known_in_lower_case:
-                listed = ", ".join(sorted(known))
-                raise ActstoreError(f"While generating, an edit's filter cannot name {name}. It can name: {listed}.")
-
-
-def _require_unanswered(prompts: Corpus) -> None:
-    """Refuse prompts that are not whole texts or chats, and chats that already end with the assistant's message."""
-    require_whole_prompts(prompts)
-    if TURNS in prompts.spans:
-        last_turns = prompts.spans[TURNS].drop_duplicates("text", keep="last")
-        answered = last_turns["text"][last_turns["role"] == "assistant"]
-        if len(answered):
-            raise ActstoreError(f"Chat {answered.iloc[0]} ends with the assistant's message, so it awaits no reply.")
 
 
 def _require_room(ids_by_prompt: Sequence[np.ndarray], new_tokens: int, limit: int) -> None:

@@ -130,10 +130,15 @@ def _score_new_text(
     adapter = settings.pop("adapter", None)
     from_probe: dict[str, Any] = {"components": record.component, "layers": record.layers, "dtype": record.dtype}
     from_probe |= model_settings_for(record, model, adapter)
+    if "template_options" in settings:  # new chats may need options of their own, such as their documents
+        from_probe.pop("template_options", None)
     conflicting = sorted(from_probe.keys() & settings.keys())
     if conflicting:
         raise ActstoreError(f"A probe reads new text as it read its own, so leave out {', '.join(conflicting)}.")
     options = ExtractSettings(**from_probe, **settings)
+    if options.template_options != record.recipe.template_options:
+        fitted_with = record.recipe.template_options or "none"
+        notify(f"Warning: this probe was fitted with other --template-options: {fitted_with}.")
     models = Models(model or record.origin.model, options, tokenizer)
 
     corpus = read_corpus(data, options, vocabulary=models.vocabulary)

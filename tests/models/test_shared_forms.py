@@ -8,9 +8,11 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from actstore import ActstoreError
 from actstore.extract import extract_activations
+from actstore.models.backends.head import Head
 from actstore.models.weights import adapters
 from actstore.probes import fit_probes
 from actstore.workflows import rank_analogies, score
@@ -205,3 +207,66 @@ def test_a_quantised_checkpoint_is_loaded_as_transformers_loads_it_and_recorded(
     assert error_against(opened, transformers.AutoModel.from_pretrained(folder, dtype=torch.float32)) < 1e-4
     assert 1e-3 < error_against(opened, model) < 0.5
     assert "fp8, 8 bits" in json.dumps(opened.info())
+
+
+def logprob_error(store, model):
+    selection = store.select(component="logprob", unit="subword", where="text == 0")
+    ids = torch.tensor(selection["token_id"].values).long()
+    with torch.no_grad():
+        expected = model(input_ids=ids[None]).logits[0, :-1].float().log_softmax(-1).gather(1, ids[1:, None])
+    return np.abs(selection.values[0, 0, 1:] - expected.numpy()).max()
+
+
+@pytest.mark.parametrize("is_saved_whole", [True, False])
+def test_an_adapter_that_trains_only_its_new_tokens(is_saved_whole, tmp_path, store):
+    tokenizer = byte_level_tokenizer()
+    base = save_tiny(tmp_path / "base", "llama", tie_word_embeddings=True)
+    tokenizer.add_tokens([f"<{n}>" for n in range(len(tokenizer), 702)])
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(702, mean_resizing=False)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, trainable_token_indices=[700, 701])
+    tuned = peft.get_peft_model(model, config).eval()
+    tuned.save_pretrained(tmp_path / "lora", save_embedding_layers=is_saved_whole)
+    tokenizer.save_pretrained(tmp_path / "lora")
+    opened = extract_activations(tmp_path / "lora", ["a <700> b <701> c"], store, components="logprob")
+    assert logprob_error(opened, tuned) < 1e-3
+
+
+def test_an_adapter_with_the_module_names_of_an_older_transformers(tmp_path, store):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=vision | {"model_type": "clip_vision_model"},
+        text_config=tiny_config("llama"),
+        image_token_index=699,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    byte_level_tokenizer().save_pretrained(tmp_path / "base")
+    tuned = adapted(tmp_path / "base", loader=transformers.LlavaForConditionalGeneration, target_modules=["v_proj"])
+    tuned.save_pretrained(tmp_path / "lora")
+    path = tmp_path / "lora/adapter_model.safetensors"
+    moves = {"model.model.language_model.": "model.language_model.model.", "model.model.vision": "model.vision"}
+    weights = {name: weight.clone() for name, weight in load_file(path).items()}
+    for new, old in moves.items():
+        weights = {name.replace(new, old): weight for name, weight in weights.items()}
+    save_file(weights, path)
+    assert error_against(extract_activations(tmp_path / "lora", TEXTS, store), tuned) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "squash",
+    [lambda z: 30 * (z / 30).tanh(), lambda z: z / 8, lambda z: 4 * (z / 10).tanh()],
+    ids=["cap", "scale", "both"],
+)
+def test_a_heads_cap_and_scale_are_found_whatever_its_config_says(squash, dtype):
+    model = tiny_model("llama").to(dtype)
+
+    def after(_module, _inputs, output):
+        output.logits = squash(output.logits)
+
+    model.register_forward_hook(after)
+    head = Head(model, {"input_ids": torch.arange(5)[None]})
+    rows = 30 * torch.randn(4, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
+    with torch.no_grad():
+        expected = squash(model.lm_head(rows).float())
+        assert relative_error(head.logits(rows), expected) < (1e-5 if dtype == torch.float32 else 1e-2)

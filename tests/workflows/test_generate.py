@@ -201,7 +201,7 @@ def test_an_empty_reply_is_kept_and_counted(tiny, store, notices):
         ("bert", PROMPTS, {}, "cannot generate"),
         ("gpt2", ["cat " * 100], {}, "Prompt 0 has .* limit of 128"),
         ("gpt2", PROMPTS, {"samples": 2}, "need a --temperature"),
-        ("gpt2", [[{"role": "assistant", "content": "Hi"}]], {}, "awaits no reply"),
+        ("gpt2", [[{"role": "assistant", "tool_calls": [{"name": "f"}]}]], {}, "ends with a tool call"),
         ("gpt2", PROMPTS, {"layers": 9}, "no resid layer 9"),
     ],
     ids=range(5),
@@ -366,3 +366,48 @@ def test_a_prompt_that_an_edit_now_applies_to_is_answered_again(tiny, store):
     fresh = generate(tiny("gpt2"), steered, f"{store}.fresh", **settings).texts["text"].tolist()
     assert fresh != first
     assert both == first + fresh
+
+
+def test_a_generation_config_holds_for_each_reply_as_if_it_were_alone(store):
+    model, tokenizer = tiny_model("llama"), byte_level_tokenizer()
+    starts = [tokenizer(prompt)["input_ids"] for prompt in PROMPTS[:4]]
+    free = [plain_generate(model, ids, 8)[len(ids) :] for ids in starts]
+    pairs = (tokenizer.decode(free[0][start : start + 2]) for start in range(2, 6))
+    stop_string = next(text for text in pairs if text.isascii())
+    model.generation_config.update(stop_strings=[stop_string], min_new_tokens=2, eos_token_id=free[1][0])
+    third = model.generate(torch.tensor([starts[2]]), max_new_tokens=7, tokenizer=tokenizer)[
+        0, len(starts[2]) :
+    ].tolist()
+    own_end = next(token for token in third if token not in third[:2])
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(own_end)
+    opened = generate(model, PROMPTS[:4], store, tokenizer=tokenizer, max_new_tokens=8, layers=1)
+    options = {"eos_token_id": [free[1][0], own_end], "tokenizer": tokenizer, "max_new_tokens": 8}
+    expected = [
+        model.generate(torch.tensor([ids]), do_sample=False, **options)[0, len(ids) :].tolist() for ids in starts
+    ]
+    assert ids_by_text(opened, "generated") == expected
+    assert (len(expected[0]) < 8, len(expected[1]) > 1, expected[2][-1]) == (True, True, own_end)
+    assert opened.texts["stop_reason"].tolist()[0:3:2] == ["stop", "stop"]
+
+
+@pytest.mark.parametrize("where", ["last or generated", "role == 'assistant'"])
+def test_steering_chooses_the_same_tokens_while_writing_and_in_the_store(where, store):
+    model, tokenizer = tiny_model("llama"), byte_level_tokenizer(chat_template=TEMPLATE)
+    tokenizer.add_special_tokens({"extra_special_tokens": tokenizer.convert_ids_to_tokens(range(270, 600, 2))})
+    model.lm_head.weight.data[270:600:2] *= 1.3
+    vector = torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))
+    chats = [[{"role": "user", "content": "Why?"}], [{"role": "user", "content": "So"}]]
+    chats[1].append({"role": "assistant", "content": "It"})
+    edits = [Add(vector, 1, where=where)]
+    opened = generate(model, chats, store, tokenizer=tokenizer, max_new_tokens=12, edits=edits, name="steered")
+    assert opened.select(unit="subword", where="generated and special").sizes["token"]
+    assert opened.texts["prompt"].tolist() == ["Why?", "So\n\nIt"]
+    assert ids_by_text(opened, "last_turn and not generated") == [[], tokenizer("It")["input_ids"]]
+    for text, (ids, reply) in enumerate(zip(ids_by_text(opened), ids_by_text(opened, "generated"), strict=True)):
+        positions = opened.select(unit="subword", where=f"text == {text} and ({where})")["position"].values
+        start = len(ids) - len(reply)
+        if where == "last or generated":
+            assert positions.tolist() == list(range(start - 1, len(ids)))
+        steering = torch.zeros(len(ids), WIDTH).index_put_((torch.tensor(positions).long(),), vector)
+        with torch.no_grad(), model.model.layers[0].register_forward_hook(lambda *call, s=steering: call[2] + s):
+            assert model(torch.tensor([ids])).logits[0, start - 1 : -1].argmax(1).tolist() == reply

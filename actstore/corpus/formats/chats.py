@@ -5,6 +5,7 @@ reasoning, its content or its tool calls, gets a span in the table `TURNS`.
 """
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -12,33 +13,53 @@ import numpy as np
 
 from actstore.corpus.builder import CorpusBuilder
 from actstore.corpus.formats.cells import is_missing
-from actstore.corpus.formats.rows import UserTable
-from actstore.corpus.tables import REASONING_FIELDS, TURNS
+from actstore.corpus.formats.rows import ROW_OPTIONS, UserTable
+from actstore.corpus.tables import REASONING_FIELDS, TEMPLATE_OPTIONS, TURNS
+from actstore.messages import notify
 
 MAX_MESSAGES = 1000
 BETWEEN_MESSAGES = "\n\n"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 _NOT_TEXT_FIELDS = ("images", "image", "audio")
+_REASONING_BLOCKS = ("reasoning", "thinking", "reasoning_text", "redacted_thinking")
+_START_OF_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
 
 
 def holds_chats(name: str, first_cell: Any) -> bool:
     """Tell from a text column's name and first cell whether it holds chats."""
-    if isinstance(first_cell, list | tuple | np.ndarray) or name == "messages":
+    if is_chat_cell(first_cell) or name == "messages":
         return True
     # `text_columns.py` gives the name "text from ..." to a column that it makes from several.
     return name.startswith(("conversation", "text from ")) and str(first_cell).startswith("[{")
 
 
-def add_chat(builder: CorpusBuilder, rows: UserTable, number: int, cell: Any, tools: Any) -> None:
+def is_chat_cell(cell: Any) -> bool:
+    """Tell whether a cell is a list, or text that starts as a list of messages does."""
+    if isinstance(cell, str):
+        return bool(_START_OF_CHAT.match(cell))
+    return isinstance(cell, list | tuple | np.ndarray)
+
+
+def role_of(message: Any) -> str:
+    """Return a message's role in lower case and by OpenAI's name for it, or "" if it has none."""
+    role = _fields_of(message).get("role")
+    if not isinstance(role, str):
+        return ""
+    role = role.strip().lower()
+    return _SHAREGPT_ROLES.get(role, role)
+
+
+def add_chat(builder: CorpusBuilder, rows: UserTable, number: int, cell: Any, tools: Any, options: Any) -> None:
     """Add the chat in `cell` as a text with its spans. `number` is its row in `rows`, for errors.
 
     Every message has a span for its content. Its other fields are kept on that span as JSON, for a model's chat
-    template. So are the chat's `tools`, on the first message.
+    template. So are the chat's `tools` and its `options` for the template, on the first message.
     """
     try:
-        messages = as_list(cell)
+        messages = [plain for message in as_list(cell) for plain in _without_typed_blocks(message)]
         tools = as_list(tools)
+        options = _as_options(rows, number, options)
     except RecursionError as error:
         raise rows.error(number, "the chat is nested too deeply.") from error
     if not 0 < len(messages) <= MAX_MESSAGES:
@@ -47,9 +68,13 @@ def add_chat(builder: CorpusBuilder, rows: UserTable, number: int, cell: Any, to
             f'a chat must be a JSON list of 1 to {MAX_MESSAGES:,} messages, each {{"role": ..., "content": ...}}.',
         )
     parts = [part for message in messages for part in _message_parts(rows, number, message)]
+    first_content_labels = next(labels for _, labels in parts if "part" not in labels)
     if tools and all(isinstance(tool, dict) for tool in tools):
-        first_content_labels = next(labels for _, labels in parts if "part" not in labels)
         first_content_labels["tools"] = _as_json(tools)
+    elif tools:
+        notify(f"{rows.source}: the model does not read the column tools, since it is not a list of JSON schemas.")
+    if options:
+        first_content_labels[TEMPLATE_OPTIONS] = _as_json(dict(sorted(options.items())))
 
     builder.add(BETWEEN_MESSAGES.join(text for text, _ in parts))
     start = 0
@@ -60,19 +85,17 @@ def add_chat(builder: CorpusBuilder, rows: UserTable, number: int, cell: Any, to
 
 def _message_parts(rows: UserTable, number: int, message: Any) -> list[tuple[str, dict[str, str]]]:
     """Return the text and the span's labels for each part of a message: any reasoning, the content, any tool calls."""
-    fields = {_field_name(name): value for name, value in message.items()} if isinstance(message, dict) else {}
-    fields = {name: value for name, value in fields.items() if not is_missing(value) and value != []}
-    role = fields.pop("role", None)
+    fields = _fields_of(message)
+    role = role_of(message)
+    fields.pop("role", None)
     # A message that has other fields, such as tool calls, needs no content.
     content = fields.pop("content", "" if fields else None)
     if _is_list_of_text_blocks(content):
         fields["content"] = content
         content = "".join(block["text"] for block in content)
     has_media = any(fields.get(name) for name in _NOT_TEXT_FIELDS)
-    if not (isinstance(role, str) and role.strip() and isinstance(content, str)) or has_media:
+    if not role or not isinstance(content, str) or has_media:
         raise rows.error(number, "each message needs a role and text as its content. Images and audio cannot be read.")
-    role = role.strip().lower()
-    role = _SHAREGPT_ROLES.get(role, role)
 
     parts = []
     for name in REASONING_FIELDS:
@@ -92,6 +115,73 @@ def _message_parts(rows: UserTable, number: int, message: Any) -> list[tuple[str
             raise rows.error(number, "tool_calls must be a list of objects, each with a function's name and arguments.")
         parts.append(("\n".join(map(_format_tool_call, calls)), {"role": role, "part": "tool_call"}))
     return parts
+
+
+def _fields_of(message: Any) -> dict[str, Any]:
+    """Return the fields of a message that have a value, with `role` and `content` under those names."""
+    if not isinstance(message, dict):
+        return {}
+    return {_field_name(name): value for name, value in message.items() if not is_missing(value) and value != []}
+
+
+def _without_typed_blocks(message: Any) -> list[Any]:
+    """Turn the blocks of a message's content that are reasoning or tool calls into the fields that templates read.
+
+    A block that is a tool's result becomes a message of its own, before whatever is left of this one.
+    """
+    fields = _fields_of(message)
+    blocks = fields.get("content")
+    if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
+        return [message]
+    messages = []
+    reasoning = []
+    calls = []
+    others = []
+    for block in blocks:
+        kind = block.get("type")
+        if kind in _REASONING_BLOCKS:
+            reasoning.append(_reasoning_text(block))
+        elif kind == "tool_use":
+            function = {"name": block.get("name"), "arguments": block.get("input", {})}
+            calls.append({"id": block.get("id"), "type": "function", "function": function})
+        elif kind == "tool_result":
+            messages.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content")})
+        else:
+            others.append(block)
+    if len(others) == len(blocks):
+        return [message]
+    fields["content"] = others or ""
+    if any(reasoning):
+        fields["reasoning_content"] = "\n".join(filter(None, reasoning))
+    if calls:
+        fields["tool_calls"] = calls
+    if others or reasoning or calls:
+        messages.append(fields)
+    return messages
+
+
+def _reasoning_text(block: dict[str, Any]) -> str:
+    """Return the text of a block of reasoning. That is empty, with a notice, if its provider has encrypted it."""
+    text = block.get("reasoning") or block.get("thinking") or block.get("text")
+    if _is_list_of_text_blocks(text):
+        text = "".join(piece["text"] for piece in text or ())
+    if block.get("redacted") or block["type"] == "redacted_thinking":
+        notify("Some reasoning is redacted, so the model reads those messages without it.")
+        return ""
+    return text if isinstance(text, str) else ""
+
+
+def _as_options(rows: UserTable, number: int, cell: Any) -> dict[str, Any]:
+    """Return the options for the template that a cell holds, as an object or as JSON. An empty cell has none."""
+    if is_missing(cell) or (isinstance(cell, str) and not cell.strip()):
+        return {}
+    if isinstance(cell, str):
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    if cell is not None and not isinstance(cell, dict):
+        raise rows.error(number, f'{ROW_OPTIONS} must be a JSON object, such as {{"enable_thinking": false}}.')
+    # Arrow gives a row every option that any row has, with None for those that it did not set.
+    return _as_python(cell or {}, from_arrow=True)
 
 
 def _is_list_of_text_blocks(content: Any) -> bool:

@@ -7,7 +7,14 @@ from typing import Any
 
 from actstore.corpus.datafile import MAX_LINE_CHARACTERS, DataFile
 from actstore.corpus.formats.headers import MAX_LINES_ABOVE_HEADER, Line, find_header, table_below_header
-from actstore.corpus.formats.rows import SPAN_HEADINGS, TEXT_HEADINGS, UserTable, plain_heading, text_headings
+from actstore.corpus.formats.rows import (
+    OTHER_LAYOUTS,
+    SPAN_HEADINGS,
+    TEXT_HEADINGS,
+    UserTable,
+    plain_heading,
+    text_headings,
+)
 from actstore.messages import ActstoreError
 
 _SEPARATORS = ",\t;|"
@@ -16,13 +23,14 @@ _SEPARATORS = ",\t;|"
 def looks_like_delimited(lines: Sequence[str]) -> bool:
     """Tell whether a file's first line is a tab-separated header with one of the usual names of a text column."""
     cells = lines[0].split("\t") if lines else []
-    return len(cells) > 1 and any(plain_heading(cell) in TEXT_HEADINGS for cell in cells)
+    return len(cells) > 1 and any(plain_heading(cell) in (*TEXT_HEADINGS, *OTHER_LAYOUTS) for cell in cells)
 
 
 def read_rows(file: DataFile, headings: Collection[str] | None = None) -> UserTable:
     """Read the table below the line that has one of `headings`, which by default are the text column's names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    header = find_header(file, _header_candidates(file), headings or text_headings(file.settings.text_column))
+    headings = headings or text_headings(file.settings.text_column, file.settings.column_paths.values())
+    header = find_header(file, _header_candidates(file), headings)
     lines = [line for number, line in file.lines_with_endings() if number >= header.number]
 
     # Offsets count every character of a cell. Without them, spaces around cells and the kind of line ending are noise.

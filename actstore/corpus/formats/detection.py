@@ -105,7 +105,7 @@ def detect_format(file: DataFile) -> str:
     if found == "jsonl" and first_lines and first_lines[0].lstrip().startswith("["):
         return "json"
     if found == "text":
-        if settings.text_column:
+        if settings.text_column or settings.columns:
             return "csv"
         lines_with_tabs = [line for line in first_lines if "\t" in line.strip()]
         if len(lines_with_tabs) > len(first_lines) / 2:

@@ -13,13 +13,29 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.builder import CorpusBuilder
-from actstore.corpus.formats.cells import is_missing, string_column
+from actstore.corpus.formats.cells import is_missing, spell, string_column
+from actstore.corpus.formats.chat_columns import (
+    has_chat_prompts,
+    name_unread_columns,
+    whole_chats,
+    with_instructions_as_chats,
+)
 from actstore.corpus.formats.chats import add_chat, holds_chats
-from actstore.corpus.formats.rows import SPAN_HEADINGS, UserTable
+from actstore.corpus.formats.rows import (
+    INSTRUCTION,
+    ROW_OPTIONS,
+    SPAN_HEADINGS,
+    WORD,
+    UserTable,
+    layout_heading,
+    whole_numbers,
+)
 from actstore.corpus.formats.text_columns import with_a_text_per_row
+from actstore.corpus.formats.word_rows import corpus_from_word_rows
 from actstore.corpus.tables import (
     CHAT_COLUMNS,
     PAIRS,
+    REPLY_ID,
     TARGET_SPANS,
     TARGET_WORDS,
     Corpus,
@@ -34,26 +50,43 @@ _SECOND_SPAN = ("start2", "end2")
 _TARGET_HEADINGS = ("word_form", "target_word", "word", "target", "form", "span")  # may hold a target's own text
 
 
-def corpus_from_table(rows: UserTable, name: str, text_column: str | None) -> Corpus:
+def corpus_from_table(rows: UserTable, name: str, text_column: str | None, *, reads_completions: bool = True) -> Corpus:
     """Make a corpus with a text for each row and text column. The remaining columns label the texts or the targets.
 
-    Repeated texts are all kept, and labels are all strings. `joining.py` deals with both later.
+    Repeated texts are all kept, and labels are all strings. `joining.py` deals with both later. `reads_completions`
+    says whether a column of replies is read after the chats that it answers.
     """
     if not len(rows.table):
         return CorpusBuilder().build(name)
+    layout = layout_heading(rows.table, text_column)
+    if layout == WORD:
+        corpus = corpus_from_word_rows(rows, name)
+        labels = _label_columns(rows.table.drop(columns=WORD), rows.all_strings, is_chat=False)
+        return replace(corpus, spans={TARGET_WORDS: with_columns(corpus.spans[TARGET_WORDS], labels)})
+    reply_heading = "completion" if "completion" in rows.table and not text_column else None
+    if layout == INSTRUCTION:
+        rows, reply_heading = with_instructions_as_chats(rows)
+
     rows, text_headings = with_a_text_per_row(rows, text_column)
     table = rows.table
+    heading = text_headings[0]
     index_headings = [heading for heading in _INDEX_HEADINGS if heading in table][:1]
     offset_headings = [] if index_headings else _offset_headings(table)
-    is_chat = holds_chats(text_headings[0], table[text_headings[0]].iloc[0])
+    is_chat = holds_chats(heading, table[heading].iloc[0]) or has_chat_prompts(table, heading)
     is_pair = len(text_headings) > 1
     if is_pair and (index_headings or offset_headings or is_chat):
         raise ActstoreError(f"{rows.source}: a pair of sentences is labelled as a whole, and cannot be a chat.")
 
+    read_headings = set(text_headings)
     if is_chat:
-        builder = _read_chats(rows, text_headings[0])
+        builder, joined_headings = _read_chats(rows, heading, reply_heading if reads_completions else None)
+        read_headings |= joined_headings
     else:
+        if not (is_pair or index_headings or offset_headings):
+            rows = _with_subjects_filled_in(rows, heading)
         builder = _read_texts(rows, text_headings, strip=rows.all_strings and not offset_headings)
+    if heading != REPLY_ID:  # such a table only labels replies, so no model reads it
+        name_unread_columns(rows, read_headings, is_text_chosen=bool(text_column))
     corpus = builder.build(name)
     other_columns = table.drop(columns=[*text_headings, *index_headings, *offset_headings])
     labels = _label_columns(other_columns, rows.all_strings, is_chat)
@@ -88,13 +121,29 @@ def _label_columns(table: pd.DataFrame, all_strings: bool, is_chat: bool) -> dic
     return labels
 
 
-def _read_chats(rows: UserTable, heading: str) -> CorpusBuilder:
-    """Return a builder that holds the chat in each row of a column, with the row's `tools` if the table has those."""
+def _read_chats(rows: UserTable, heading: str, reply_heading: str | None) -> tuple[CorpusBuilder, set[str]]:
+    """Return a builder that holds the chat of each row, and the other columns that a model reads with those chats."""
     builder = CorpusBuilder()
-    tools_column = rows.table.get("tools", [None] * len(rows.table))
-    for (number, cell), tools in zip(rows.table[heading].items(), tools_column, strict=True):
-        add_chat(builder, rows, number, cell, tools)
-    return builder
+    table = rows.table
+    try:
+        chats, joined_headings = whole_chats(rows, heading, reply_heading)
+    except RecursionError as error:
+        raise ActstoreError(f"{rows.source}: a chat is nested too deeply.") from error
+    nothing = [None] * len(table)
+    cells = zip(table.index, chats, table.get("tools", nothing), table.get(ROW_OPTIONS, nothing), strict=True)
+    for number, chat, tools, options in cells:
+        add_chat(builder, rows, number, chat, tools, options)
+    return builder, {*joined_headings, "tools", ROW_OPTIONS}
+
+
+def _with_subjects_filled_in(rows: UserTable, heading: str) -> UserTable:
+    """Put each row's `subject` in its text, if every text leaves a `{}` for it, as prompts about facts often do."""
+    table = rows.table
+    if "subject" not in table or not all(isinstance(text, str) and text.count("{}") == 1 for text in table[heading]):
+        return rows
+    notify(f"{rows.source}: the {{}} in each text is filled in with its row's subject.")
+    texts = [text.replace("{}", spell(subject)) for text, subject in zip(table[heading], table["subject"], strict=True)]
+    return replace(rows, table=table.assign(**{heading: pd.Series(texts, table.index, dtype=object)}))
 
 
 def _read_texts(rows: UserTable, headings: list[str], strip: bool) -> CorpusBuilder:
@@ -104,7 +153,10 @@ def _read_texts(rows: UserTable, headings: list[str], strip: bool) -> CorpusBuil
     for number, *cells in rows.table[headings].itertuples(name=None):
         for heading, cell in zip(headings, cells, strict=True):
             if is_missing(cell) or (isinstance(cell, str) and not cell.strip()):
-                raise rows.error(number, f"the {heading} is empty. Fill it in or delete the row.")
+                advice = "Fill it in or delete the row."
+                if headings == [INSTRUCTION, "input"]:
+                    advice = "Without --text-column, an instruction and any input are read as a chat."
+                raise rows.error(number, f"the {heading} is empty. {advice}")
             if not isinstance(cell, str) or re.search("[\0\ud800-\udfff]", cell):
                 raise rows.error(number, f"the {heading} must be text, not {str(cell)[:60]!a}.")
         sentences = [cell.strip() for cell in cells] if strip else cells
@@ -122,20 +174,9 @@ def _read_texts(rows: UserTable, headings: list[str], strip: bool) -> CorpusBuil
     return builder
 
 
-def _whole_numbers(rows: UserTable, heading: str) -> np.ndarray:
-    """Return a column of positions as int32, and refuse any cell that is not such a number."""
-    cells = rows.table[heading]
-    numbers = pd.to_numeric(cells.astype(str).str.strip(), errors="coerce")
-    wrong = cells[~(numbers % 1 == 0) | (numbers.abs() >= 2**31)]
-    if len(wrong):
-        advice = f"Rename the column {heading} if it is no position in the text."
-        raise rows.error(wrong.index[0], f"{heading} must be a whole number, not {wrong.iloc[0]!r}. {advice}")
-    return numbers.to_numpy(np.int32)
-
-
 def _target_words(rows: UserTable, corpus: Corpus, heading: str) -> pd.DataFrame:
     """Check the index of each row's target word, in the column `heading`. Return its `text`, `start` and `end`."""
-    index = _whole_numbers(rows, heading)
+    index = whole_numbers(rows, heading)
     n_words = np.bincount(corpus.words["text"], minlength=len(corpus.texts))
     out_of_range = np.flatnonzero((index < 0) | (index >= n_words))
     if len(out_of_range):
@@ -160,7 +201,7 @@ def _target_spans(rows: UserTable, corpus: Corpus, headings: list[str]) -> pd.Da
     """Check the offsets in the columns `headings`. Return each row's `text`, `start`, `end` and any second span."""
     texts = corpus.texts["text"]
     lengths = texts.str.len().to_numpy()
-    offsets = [_whole_numbers(rows, heading) for heading in headings]
+    offsets = [whole_numbers(rows, heading) for heading in headings]
     rule = "spans count characters from 0, and leave out the end"
     for start, end in zip(offsets[::2], offsets[1::2], strict=True):
         out_of_range = np.flatnonzero((start < 0) | (start >= end) | (end > lengths))

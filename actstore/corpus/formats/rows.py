@@ -5,12 +5,21 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError
 
 MAX_COLUMNS = 10_000
 TEXT_HEADINGS = ("messages", "text", "sentence", "statement", "prompt", "conversation", "conversations")
+# A table without any of those may still have one of these three, each of which stands for a layout of its own.
+INSTRUCTION = "instruction"
+INPUT_IDS = "input_ids"
+WORD = "word"
+OTHER_LAYOUTS = (INSTRUCTION, INPUT_IDS, WORD)
+SYSTEM_HEADINGS = ("system", "system_prompt")
+ROW_OPTIONS = "chat_template_kwargs"
+CHAT_CONTEXT = (*SYSTEM_HEADINGS, "tools", ROW_OPTIONS)  # the columns that a chat's template reads beside the chat
 SPAN_HEADINGS = [("start", "end"), ("span_start", "span_end"), ("char_start", "char_end"), ("start_char", "end_char")]
 
 
@@ -35,16 +44,41 @@ def plain_heading(heading: object) -> str:
     return re.sub(r"\W+", "_", unicodedata.normalize("NFKC", str(heading)).lower()).strip("_")
 
 
-def text_headings(text_column: str | None) -> list[str]:
+def layout_heading(table: pd.DataFrame, text_column: str | None) -> str | None:
+    """Return the one of `OTHER_LAYOUTS` that a table is read by, or None if it is read by a column of text."""
+    if text_column:
+        return INPUT_IDS if plain_heading(text_column) == INPUT_IDS and INPUT_IDS in table else None
+    if any(heading in table for heading in TEXT_HEADINGS):
+        return None
+    return next((heading for heading in OTHER_LAYOUTS if heading in table), None)
+
+
+def names_in(text_column: str) -> list[str]:
+    """Split `--text-column` at its commas and plus signs."""
+    return [name.strip() for name in re.split("[,+]", text_column) if name.strip()]
+
+
+def text_headings(text_column: str | None, paths: Iterable[str] = ()) -> list[str]:
     """Return the headings that the text may have: those in `--text-column`, or else the usual ones.
 
-    A line that has any of these can be the header.
+    A line that has any of these can be the header. `paths` are those of `--columns`, whose headings count too.
     """
-    if not text_column:
-        return [*TEXT_HEADINGS, "token_ids"]
-    # A comma or a plus sign may separate two headings, or be a part of one.
-    names = [text_column, *re.split("[,+]", text_column)]
-    return [plain_heading(name) for name in names if name.strip()]
+    # A comma, a plus sign or a dot may separate two names, or be a part of one.
+    names = [text_column, *names_in(text_column)] if text_column else [*TEXT_HEADINGS, "token_ids", *OTHER_LAYOUTS]
+    names += paths
+    names += [name.partition(".")[0] for name in names]
+    return list(dict.fromkeys(map(plain_heading, names)))
+
+
+def whole_numbers(rows: UserTable, heading: str) -> np.ndarray:
+    """Return a column of positions as int32, and refuse any cell that is not such a number."""
+    cells = rows.table[heading]
+    numbers = pd.to_numeric(cells.astype(str).str.strip(), errors="coerce")
+    wrong = cells[~(numbers % 1 == 0) | (numbers.abs() >= 2**31)]
+    if len(wrong):
+        advice = f"Rename the column {heading} if it is no position in the text."
+        raise rows.error(wrong.index[0], f"{heading} must be a whole number, not {wrong.iloc[0]!r}. {advice}")
+    return numbers.to_numpy(np.int32)
 
 
 def plain_headings(headings: Iterable[object], error: Callable[[str], ActstoreError]) -> list[str]:

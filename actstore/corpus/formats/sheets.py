@@ -7,7 +7,7 @@ from typing import Any
 from actstore.corpus.datafile import DataFile
 from actstore.corpus.formats.cells import spell
 from actstore.corpus.formats.headers import MAX_LINES_ABOVE_HEADER, Line, find_header, table_below_header
-from actstore.corpus.formats.rows import UserTable, plain_heading, text_headings
+from actstore.corpus.formats.rows import OTHER_LAYOUTS, UserTable, plain_heading, text_headings
 from actstore.messages import ActstoreError, first_line, notify
 
 MAX_CELLS = 50_000_000
@@ -16,13 +16,16 @@ MAX_CELLS = 50_000_000
 def read_workbook(file: DataFile) -> list[UserTable]:
     """Return a table for each sheet that has a text column, and tell the user what is left out."""
     sheets = _read_sheets(file)
-    headings = text_headings(file.settings.text_column)
+    headings = text_headings(file.settings.text_column, file.settings.column_paths.values())
     n_top_rows = max(MAX_LINES_ABOVE_HEADER + 1, file.settings.header_line or 0)
     top_rows = {name: rows[:n_top_rows] for name, rows in sheets.items()}
     if file.settings.header_line == 0:
         names = list(sheets)
     else:
-        names = [name for name, rows in top_rows.items() if _has_heading(rows, headings)]
+        # A list of words beside a sheet of texts is not data.
+        surest_headings = headings if file.settings.text_column else set(headings) - set(OTHER_LAYOUTS)
+        names = [name for name, rows in top_rows.items() if _has_heading(rows, surest_headings)]
+        names = names or [name for name, rows in top_rows.items() if _has_heading(rows, headings)]
     if not names:
         names = list(sheets)[:1]  # so that `find_header` says what the first sheet lacks
 

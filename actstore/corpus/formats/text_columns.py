@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from actstore.corpus.formats.cells import spell
+from actstore.corpus.formats.nested import nested_paths
 from actstore.corpus.formats.rows import TEXT_HEADINGS, UserTable, no_text_column_error, plain_heading
 from actstore.corpus.tables import SOURCE_COLUMN, SOURCE_ROW, with_columns
 from actstore.messages import ActstoreError, notify
@@ -74,7 +75,9 @@ def _default_heading(rows: UserTable) -> str:
     """Find the text column among the usual names. If there are several, only `messages` or `text` wins unasked."""
     found = [name for name in TEXT_HEADINGS if name in rows.table]
     if not found:
-        raise no_text_column_error(rows.source, None, rows.table.columns)
+        nested = nested_paths(rows.table)
+        advice = f" That may also be a nested field: {', '.join(nested)}." if nested else ""
+        raise no_text_column_error(rows.source, None, rows.table.columns, advice)
     if len(found) > 1:
         if found[0] not in ("messages", "text"):
             raise ActstoreError(f"{rows.source} has the columns {' and '.join(found)}. Choose one with --text-column.")

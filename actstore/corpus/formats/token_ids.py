@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from actstore.corpus.formats.cells import is_missing, spell
-from actstore.corpus.formats.chats import as_list
+from actstore.corpus.formats.chats import as_list, role_of
 from actstore.corpus.formats.layouts import corpus_from_table
-from actstore.corpus.formats.rows import TEXT_HEADINGS, UserTable, plain_heading
+from actstore.corpus.formats.rows import INPUT_IDS, TEXT_HEADINGS, UserTable, plain_heading
 from actstore.corpus.replies import GetVocabulary, Vocabulary, prompt_and_reply, stable_id, with_replies
 from actstore.corpus.tables import GENERATED, PROMPT_ID, REPLY_ID, TOKEN_IDS, Corpus
 from actstore.messages import ActstoreError
@@ -42,6 +42,29 @@ def holds_token_ids(table: pd.DataFrame) -> bool:
             if any(isinstance(reply, dict) and TOKEN_IDS in reply for reply in replies):
                 return True
     return TOKEN_IDS in table
+
+
+def with_input_ids_as_token_ids(rows: UserTable) -> UserTable:
+    """Turn a tokenised dataset's `input_ids` into `token_ids`, without the padding that its `attention_mask` hides."""
+    table = rows.table
+    all_ids = []
+    for number, row in _rows_as_dicts(table):
+        ids = as_list(row.get(INPUT_IDS))
+        mask = as_list(row["attention_mask"]) if "attention_mask" in row else [1] * len(ids)
+        if len(mask) != len(ids):
+            raise rows.error(number, f"attention_mask must have a 0 or a 1 for each of the {INPUT_IDS}.")
+        if any(as_list(row.get("token_type_ids"))):
+            raise rows.error(number, "ids cannot be read as a pair of sentences. Give the two with --text-column a+b.")
+        kept = [token_id for token_id, is_visible in zip(ids, mask, strict=True) if is_visible]
+        if not kept:
+            raise rows.error(number, f"{INPUT_IDS} must be a list of whole numbers, such as [464, 3797].")
+        all_ids.append(kept)
+    # The ids are the whole text. Any columns that spell it, or that have a number for each token, are not labels.
+    unused = [INPUT_IDS, "attention_mask", "token_type_ids", _PROMPT_IDS, *TEXT_HEADINGS, *_REPLY_HEADINGS]
+    if "labels" in table and as_list(table["labels"].iloc[0]):
+        unused.append("labels")
+    table = table.drop(columns=unused, errors="ignore")
+    return replace(rows, table=table.assign(**{TOKEN_IDS: pd.Series(all_ids, table.index, dtype=object)}))
 
 
 def corpus_from_token_ids(
@@ -129,7 +152,7 @@ def _parse_reply(
 
     is_plain_prompt = prompt_heading == "prompt" and isinstance(prompt, str)
     messages = [] if is_plain_prompt else as_list(prompt)
-    if messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
+    if messages and role_of(messages[-1]) == "assistant":
         # The chat already ends with the reply, which is not a part of the prompt.
         content = messages.pop().get("content")
         if not given_text and isinstance(content, str):

@@ -16,36 +16,67 @@ from actstore.models.text.batching import Batch
 _MAX_CPU_LOGITS = 1 << 23
 _MAX_GPU_LOGITS = 1 << 27
 _LOGITS_IN_CPU_CACHE = 1 << 20
+_TRIAL_VALUES = [2.0**power for power in range(12, -4, -1)]  # from 4,096 down, and exact in every type
 
 
 class Head:
     """A model's last linear layer, and any soft cap or constant factor after it.
 
-    Making one runs the model on `inputs`, fits the factor to the model's own logits by least squares, and refuses a
-    model whose logits this does not reproduce.
+    Making one finds those by trial, since configs have many names for them. It then runs the model on `inputs`, and
+    refuses it if this does not reproduce its logits.
     """
 
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
         self._layer = model.get_output_embeddings()
-        self._soft_cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+        self._soft_cap: float | None = None
         self._factor = 1.0
         self.hook_point = HookPoint(self._layer, "input")
 
         layer_inputs: list[Any] = []
-        with torch.inference_mode(), self.hook_point.attach(lambda value: layer_inputs.append(leading_tensor(value))):
-            expected = model(**inputs).logits.float()
-            computed = self.logits(layer_inputs[0]) if layer_inputs else None
-        self._vocabulary_size = expected.shape[-1]
-        if computed is not None and computed.shape == expected.shape:
-            expected = expected.to(computed.device)
-            tolerance = 1e-4 if layer_inputs[0].dtype == torch.float32 else 1e-2
-            best_factor = float((computed * expected).sum() / (computed * computed).sum())
-            self._factor = 1.0 if abs(best_factor - 1) < tolerance else best_factor
-            if (self._factor * computed - expected).norm() <= tolerance * expected.norm():
-                return
+        with torch.inference_mode():
+            with self.hook_point.attach(lambda value: layer_inputs.append(leading_tensor(value))):
+                expected = model(**inputs).logits.float()
+            self._vocabulary_size = expected.shape[-1]
+            if layer_inputs:
+                tolerance = 1e-4 if layer_inputs[0].dtype == torch.float32 else 1e-2
+                self._find_cap_and_factor(model, inputs, tolerance)
+                computed = self.logits(layer_inputs[0])
+                expected = expected.to(computed.device)
+                if computed.shape == expected.shape and (computed - expected).norm() <= tolerance * expected.norm():
+                    return
         raise ActstoreError(
             f"The logits of this {model.config.model_type} model do not come from its output layer alone."
         )
+
+    def _find_cap_and_factor(self, model: Any, inputs: dict[str, Any], tolerance: float) -> None:
+        """Put known values in place of the layer's output, and see what the model makes of them.
+
+        The model's logits are taken to be `factor * cap * tanh(value / cap)`, or else `factor * value`. A trial's own
+        logits would not do, since they may be too small for a cap to show.
+        """
+
+        def replace_output(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            trial_values = output.new_tensor(_TRIAL_VALUES)
+            replaced = torch.zeros_like(output)
+            replaced[..., : len(trial_values)] = trial_values[: output.shape[-1]]
+            return replaced
+
+        with self._layer.register_forward_hook(replace_output):
+            logits = model(**inputs).logits.flatten(0, -2)[0, : len(_TRIAL_VALUES)].double().cpu().numpy()
+        values = np.array(_TRIAL_VALUES[: len(logits)])
+        largest, second_largest = logits[:2]
+        if not second_largest > 0:
+            return
+        if largest < 1.01 * second_largest:
+            # Both have reached the limit. The value that comes nearest to half of it gives the cap most exactly.
+            shares = logits / largest
+            nearest = np.abs(shares - 0.5).argmin()
+            cap = values[nearest] / np.arctanh(shares[nearest])
+            self._soft_cap = float(largest if abs(cap / largest - 1) < tolerance else cap)
+            factor = largest / self._soft_cap
+        else:
+            factor = logits[-1] / values[-1]
+        self._factor = 1.0 if abs(factor - 1) < tolerance else float(factor)
 
     def logits(self, rows: torch.Tensor) -> torch.Tensor:
         """Return float32 `(..., vocabulary)` logits for `(..., width)` inputs of the head."""

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import LogitsProcessorList, TopPLogitsWarper
+from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria, TopPLogitsWarper
 
 from actstore.messages import ActstoreError
 from actstore.models.loaded import LoadedModel, PendingBatch
 from actstore.models.running.engines import OnResult
 from actstore.models.text.batching import Batch, Batching, Change
+from actstore.models.text.tokenising import special_ids
 
 _MAX_PROMPTS_PER_BATCH = 256
 _CACHED_PER_BATCH_TOKEN = 4  # a token in the cache takes far less memory than one that is being run
@@ -48,13 +49,14 @@ class GenerationRequest(NamedTuple):
     ids: list[int]  # of the prompt's tokens
     seed: int
     edited: np.ndarray  # for each token of the prompt and of the longest reply, a bit for each filter of the edits
+    edited_if_special: np.ndarray  # the same, for a reply's token that turns out to be special and so has no role
 
 
 class Reply(NamedTuple):
     """The tokens that a model generated, including any end-of-sequence token."""
 
     ids: list[int]
-    stop_reason: str  # `stop` at an end-of-sequence token, or `length` at the limit
+    stop_reason: str  # `stop` at an end-of-sequence token or a stop string, or `length` at the limit
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Sampling:
     max_new_tokens: int
     temperature: float
     top_p: float
-    tokenizer_end: int | None  # for a model that names no end-of-sequence token
+    tokenizer: Any
     changes: Sequence[Change]  # the edits to apply in every forward pass
 
 
@@ -150,46 +152,59 @@ def _counts_padding(config: Any) -> bool:
     return any(getattr(config, name, None) for name in _RULES_THAT_COUNT_PADDING)
 
 
-def rules_of(config: Any) -> dict[str, Any]:
+def rules_of(config: Any, tokenizer: Any) -> dict[str, Any]:
     """Return the entries of a generation config that can change a reply, leaving out those at their defaults."""
     if config is None:
         return {}
     rules = {name: value for name, value in config.to_diff_dict().items() if name in _RULES_THAT_CHANGE_REPLIES}
-    rules["eos_token_id"] = sorted(end_ids(config))
+    rules["eos_token_id"] = sorted(end_ids(config, tokenizer))
     return dict(sorted(rules.items()))
 
 
-def end_ids(config: Any, fallback: int | None = None) -> list[int]:
-    """Return a config's end-of-sequence ids as a list, or the `fallback` id if it names none."""
-    given = fallback if config.eos_token_id is None else config.eos_token_id
-    return [] if given is None else np.ravel(given).tolist()
+def end_ids(config: Any, tokenizer: Any = None) -> list[int]:
+    """List the end-of-sequence ids of a generation config. As on a server, those of a given tokenizer count too."""
+    ids = [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
+    if tokenizer is not None and tokenizer.eos_token_id is not None:
+        ids.append(tokenizer.eos_token_id)
+    return list(dict.fromkeys(ids))
 
 
 def _generate(sampling: Sampling, runner: Any, requests: Sequence[GenerationRequest]) -> list[Reply]:
     """Generate a reply to each request in one batch, padded on the left, applying the edits in every forward pass."""
+    config = runner.model.generation_config
     lengths = np.array([len(request.ids) for request in requests])
     padding = lengths.max() - lengths
-    eos_ids = end_ids(runner.model.generation_config, sampling.tokenizer_end)
+    eos_ids = end_ids(config, sampling.tokenizer)
     # Padded with a token that the prompt has anyway, since a repetition penalty counts padding too.
     ids = np.stack([np.pad(request.ids, (n, 0), "edge") for request, n in zip(requests, padding, strict=True)])
-    edited = np.stack([np.pad(request.edited, (n, 0)) for request, n in zip(requests, padding, strict=True)])
+    edited = _padded_on_left([request.edited for request in requests], padding)
+    edited_if_special = _padded_on_left([request.edited_if_special for request in requests], padding)
+    specials = special_ids(sampling.tokenizer) if (edited != edited_if_special).any() else []
     prompt_length = ids.shape[1]
     length_at_each_pass = iter(range(prompt_length, edited.shape[1]))
 
-    def attach_edits(shape: tuple[int, int], _: Any) -> ExitStack:
+    def attach_edits(shape: tuple[int, int], arguments: dict[str, Any]) -> ExitStack:
         """Hook the edits in for one forward pass, whose `(rows, length)` input is the end of the sequences so far."""
         stop = next(length_at_each_pass)
-        batch = replace(Batch.blank(shape), edited=edited[:, stop - shape[1] : stop], changes=sampling.changes)
-        return runner.attached(batch, (), None)
+        columns = slice(stop - shape[1], stop)
+        bits = edited[:, columns]
+        if specials:
+            is_special = np.isin(arguments["input_ids"].cpu().numpy(), specials)
+            bits = np.where(is_special, edited_if_special[:, columns], bits)
+        return runner.attached(replace(Batch.blank(shape), edited=bits, changes=sampling.changes), (), None)
 
     is_prompt = np.arange(prompt_length) >= padding[:, None]
+    ends = _ReplyEnds(eos_ids, config.stop_strings, sampling.tokenizer, padding)
     with runner.in_each_pass(attach_edits):
         sequences = runner.model.generate(
             input_ids=torch.as_tensor(ids, device=runner.device),
             attention_mask=torch.as_tensor(is_prompt, device=runner.device).long(),
             logits_processor=LogitsProcessorList([_Sampler(sampling, [request.seed for request in requests])]),
+            stopping_criteria=StoppingCriteriaList([ends]),
+            stop_strings=None,
             max_new_tokens=sampling.max_new_tokens,
             max_length=None,
+            max_time=None,
             do_sample=False,
             num_beams=1,
             num_return_sequences=1,
@@ -197,15 +212,39 @@ def _generate(sampling: Sampling, runner: Any, requests: Sequence[GenerationRequ
             eos_token_id=eos_ids or None,
             pad_token_id=eos_ids[0] if eos_ids else 0,
         )
-    return [_reply_from(new_ids, eos_ids) for new_ids in sequences[:, prompt_length:].tolist()]
+    replies = []
+    for row, sequence in enumerate(sequences.tolist()):
+        length = ends.lengths.get(row)
+        replies.append(Reply(sequence[prompt_length:length], "length" if length is None else "stop"))
+    return replies
 
 
-def _reply_from(new_ids: list[int], eos_ids: list[int]) -> Reply:
-    """Cut generated tokens after the first end-of-sequence token, since the rest is padding."""
-    for index, token_id in enumerate(new_ids):
-        if token_id in eos_ids:
-            return Reply(new_ids[: index + 1], "stop")
-    return Reply(new_ids, "length")
+def _padded_on_left(rows: Sequence[np.ndarray], padding: np.ndarray) -> np.ndarray:
+    return np.stack([np.pad(row, (n_zeros, 0)) for row, n_zeros in zip(rows, padding, strict=True)])
+
+
+class _ReplyEnds:
+    """A stopping criterion that ends a row at an end token or a stop string, and notes how long the row was then.
+
+    `generate` goes on padding such a row, and that padding could not be told from an end token.
+    """
+
+    def __init__(self, eos_ids: list[int], stop_strings: Any, tokenizer: Any, padding: np.ndarray) -> None:
+        self.lengths: dict[int, int] = {}  # by row
+        self._eos_ids = torch.tensor(eos_ids, dtype=torch.long)
+        self._stop_strings = StopStringCriteria(tokenizer, stop_strings) if stop_strings else None
+        self._padding = torch.as_tensor(padding)
+        self._unknown_id = 2**31  # beyond any vocabulary, so it is part of no stop string
+
+    def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        """Tell which of the `(rows, length)` sequences have just ended."""
+        has_ended = torch.isin(ids[:, -1], self._eos_ids.to(ids.device))
+        if self._stop_strings:
+            is_padding = torch.arange(ids.shape[1]) < self._padding[:, None]
+            has_ended |= self._stop_strings(ids.masked_fill(is_padding.to(ids.device), self._unknown_id), scores)
+        for row in has_ended.nonzero().flatten().tolist():
+            self.lengths.setdefault(row, ids.shape[1])
+        return has_ended
 
 
 class _Sampler:

@@ -8,18 +8,18 @@ the rendered string, by `templates.py`, and then matched with the corpus's text 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import SequenceMatcher
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from actstore.corpus.tables import TEMPLATE_OPTIONS
 from actstore.messages import ActstoreError, first_line, notify
+from actstore.models.text.message_parts import CONTEXT_CHARACTERS, MESSAGE_PARTS, MessagePart, split_message
 from actstore.models.text.rendering import OffsetMap, Rendering, string_starts
 from actstore.models.text.templates import Chat, Template
-
-MESSAGE_PARTS = ["", "content", "reasoning", "tool_call"]
-INLINE_REASONING = re.compile(r"\s*(?:<think>)?.*?</think>", re.DOTALL)  # at the start of an assistant's content
 
 
 class _Part(NamedTuple):
@@ -43,31 +43,31 @@ class _Region(NamedTuple):
 
 
 def render_chats(
-    tokenizer: Any, texts: list[str], words: pd.DataFrame, turns: pd.DataFrame, first_text: int
+    template: Template, texts: list[str], words: pd.DataFrame, turns: pd.DataFrame, first_text: int
 ) -> Rendering:
-    """Render chats with the tokenizer's template, and find their messages and words in the result.
+    """Render chats with a template, and find their messages and words in the result.
 
     The `text` columns of `words` and `turns` count from the first of `texts`, which is `first_text` in the corpus.
     """
-    template = Template(tokenizer)
     strings = []
     regions: list[_Region] = []
     # Runs of characters that were rendered unchanged: (rendered start, length, text, start within that text).
     matches = []
-    kinds_left_out = set()
+    left_out = set()
     offset = 0  # of this chat's string, when all are laid end to end
     for text, chat_rows in turns.groupby("text"):
-        chat, parts = _rebuild_chat(texts[text], chat_rows)
-        try:
+        chat, parts = rebuild_chat(texts[text], chat_rows)
+        with explaining_refusals(first_text + text):
+            chat = template.adapt(chat)
             string = template.apply(chat)
             ranges = [template.locate_part(chat, part.turn, part.kind, string) for part in parts]
-        except Exception as error:  # a template fails as any Python expression in it does
-            cause = first_line(error)
-            raise ActstoreError(f"The model's chat template refuses chat {first_text + text}: {cause}") from error
+        if chat.tools and not template.shows_tools(chat, string):
+            left_out.add("the tools of some chats")
         matched_until = 0
         for part, (start, end) in zip(parts, ranges, strict=True):
             if start >= end:
-                kinds_left_out.add(part.kind)
+                if texts[text][part.start : part.end].strip():
+                    left_out.add(_name_of_part(chat, part))
                 continue
             is_moved_forward = start < matched_until
             if is_moved_forward and part.kind == "content" and regions[-1].message_part == "content":
@@ -83,8 +83,8 @@ def render_chats(
             matched_until = end
         strings.append(string)
         offset += len(string)
-    for kind in kinds_left_out - {"content"}:
-        notify(f"The model's chat template leaves out the {kind.replace('_', ' ')} of some messages.")
+    for name in sorted(left_out):
+        notify(f"The model's chat template leaves out {name}.")
 
     rendered_start, lengths, match_text, corpus_start = np.array(matches, np.int64).reshape(-1, 4).T
     rendered_end = rendered_start + lengths
@@ -102,41 +102,62 @@ def render_chats(
     return Rendering(strings, word_start, word_end, to_corpus, messages)
 
 
-def _rebuild_chat(text: str, rows: pd.DataFrame) -> tuple[Chat, list[_Part]]:
+@contextmanager
+def explaining_refusals(text: int) -> Iterator[None]:
+    """Turn a template's failure within the block into an error that names the chat's number."""
+    try:
+        yield
+    except ActstoreError:
+        raise
+    except Exception as error:  # a template fails as any Python expression in it does
+        raise ActstoreError(f"The model's chat template refuses chat {text}: {first_line(error)}") from error
+
+
+def rebuild_chat(text: str, rows: pd.DataFrame) -> tuple[Chat, list[_Part]]:
     """Rebuild a chat as the user gave it, from its text and its rows of `turns`. Also list its non-empty parts."""
     messages = []
     parts = []
     tools = None
+    options = {}
     for row in rows.to_dict("records"):
         kind = row.get("part") or "content"
         if kind == "content":
             message = {"role": row["role"], "content": text[row["start"] : row["end"]]}
             further_fields = json.loads(row.get("fields") or "{}")
+            blocks = further_fields.get("content", ())
+            if "".join(block["text"] for block in blocks) != message["content"]:  # a reply has continued them
+                further_fields.pop("content", None)
             messages.append(message | further_fields)
+            if row.get(TEMPLATE_OPTIONS):
+                options = json.loads(row[TEMPLATE_OPTIONS])
             if row.get("tools"):
                 tools = json.loads(row["tools"])
         if row["start"] < row["end"]:
             # Reasoning comes before its message's content, so that message has not been added yet.
             turn = len(messages) if kind == "reasoning" else len(messages) - 1
             parts.append(_Part(turn, kind, row["start"], row["end"]))
-    return Chat(messages, tools), parts
+    return Chat(messages, tools, options), parts
+
+
+def _name_of_part(chat: Chat, part: _Part) -> str:
+    """Name a kind of part for a notice, such as "the reasoning of some messages"."""
+    if part.kind == "content":
+        return f"some messages of the role {chat.messages[part.turn]['role']}"
+    return f"the {part.kind.replace('_', ' ')} of some messages"
 
 
 def _regions_of(chat: Chat, part: _Part, string: str, start: int, end: int, offset: int) -> list[_Region]:
     """Label a part that was rendered as `string[start:end]`, where the string itself begins at `offset`.
 
-    That is one region, or two if an assistant's content opens with reasoning that ends in `</think>`.
+    That is one region, or several if an assistant's content has reasoning or tool calls within it.
     """
     role = chat.messages[part.turn]["role"]
     is_last = part.turn == len(chat.messages) - 1
-    regions = []
+    pieces = [MessagePart(0, end - start, part.kind)]
     if part.kind == "content" and role == "assistant":
-        reasoning = INLINE_REASONING.match(string, start, end)
-        if reasoning:
-            regions.append(_Region(offset + start, offset + reasoning.end(), role, part.turn, is_last, "reasoning"))
-            start = reasoning.end()
-    regions.append(_Region(offset + start, offset + end, role, part.turn, is_last, part.kind))
-    return regions
+        pieces = split_message(string[max(start - CONTEXT_CHARACTERS, 0) : start], string[start:end])
+    shift = offset + start
+    return [_Region(shift + piece.start, shift + piece.end, role, part.turn, is_last, piece.kind) for piece in pieces]
 
 
 def _matching_runs(rendered: str, original: str, kind: str) -> Iterator[tuple[int, int, int]]:

@@ -15,14 +15,16 @@ import pandas as pd
 from tokenizers.decoders import DecodeStream
 
 from actstore.corpus.alignment import Alignment
-from actstore.corpus.replies import Ids, parse_ids, prompts_of
+from actstore.corpus.replies import Ids, numbers_of_reply_turns, parse_ids, prompts_of, replies_open_messages
 from actstore.corpus.tables import GENERATED, TOKEN_IDS, TURNS, Corpus, stack_tables
 from actstore.messages import ActstoreError, notify
-from actstore.models.text.chats import INLINE_REASONING, MESSAGE_PARTS
+from actstore.models.text.message_parts import MESSAGE_PARTS, split_message
+from actstore.models.text.previews import spell_tokens
 from actstore.models.text.rendering import string_starts
 from actstore.models.text.tokenising import align_words, special_ids
 
-_OUTSIDE_MESSAGES = {"start": 0, "end": 0, "role": "", "turn": -1, "message_part": ""}
+_OUTSIDE_MESSAGES = {"start": 0, "end": 0, "role": "", "turn": -1, "last_turn": False, "message_part": ""}
+_CONTEXT_TOKENS = 40  # those before a message that are enough to tell how it starts
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class TokenVocabulary:
 
     def prompt_text(self, ids: Ids) -> str:
         """Decode a prompt, with its special tokens spelt out."""
-        return _without_nul(self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=False))
+        return _without_nul(spell_tokens(self.tokenizer, ids))
 
     def reply_pieces(self, ids: Ids, *, continues_text: bool) -> list[str | None]:
         """Decode a reply, and return the text that each id adds to it.
@@ -52,7 +54,7 @@ class TokenVocabulary:
 
 
 def align_replies(
-    corpus: Corpus, vocabulary: TokenVocabulary, tokenise: Callable[[Corpus], Alignment], leading: int | None
+    corpus: Corpus, vocabulary: TokenVocabulary, tokenise: Callable[..., Alignment], leading: int | None
 ) -> Alignment:
     """Return the corpus's given tokens and their alignment with its words. A further column marks those of replies.
 
@@ -68,13 +70,15 @@ def align_replies(
         return Alignment(tokens.assign(**{GENERATED: in_reply}), alignment.words)
 
     specials = special_ids(vocabulary.tokenizer)
-    prompts = _prompt_tokens(tokenise(prompts_of(corpus)).tokens, corpus, specials)
+    prompts = _prompt_tokens(tokenise(prompts_of(corpus), continued=True).tokens, corpus, specials)
     if leading is not None and prompts.drop_duplicates("text")["token_id"].ne(leading).any():
         raise ActstoreError("Token ids are read as they are, and these do not start with a BOS. Leave out --bos.")
     replies = _reply_tokens(corpus, vocabulary, specials)
     if TURNS in corpus.spans:
-        prompts = prompts.assign(last_turn=False)
-        replies = _label_as_last_message(corpus, replies)
+        is_begun = ~replies_open_messages(corpus)
+        prompts = prompts.assign(last_turn=prompts["last_turn"] & is_begun[prompts["text"]])
+        replies = _label_as_last_message(corpus, replies, _parts_of_replies(prompts, replies, vocabulary))
+    replies = replies.drop(columns="piece")
 
     tokens = stack_tables([prompts.assign(**{GENERATED: False}), replies.assign(**{GENERATED: True})])
     tokens = tokens.astype(prompts.dtypes[prompts.dtypes != "category"])
@@ -148,17 +152,23 @@ def _reply_tokens(corpus: Corpus, vocabulary: TokenVocabulary, specials: list[in
     """Return a token row for each id of each reply, with the range of characters that decoding it adds.
 
     Tokens that make one character together all get its range, and special tokens get none. `position` is left as 0.
+    `piece` is what each token adds to the reply when its special tokens are spelt out too.
     """
     given = corpus.spans[TOKEN_IDS]
+    opens_message = replies_open_messages(corpus)
     rows = []
+    spelt = []
     for text, (ids_as_text, start) in enumerate(zip(given["reply"], given["start"].tolist(), strict=True)):
         ids = parse_ids(ids_as_text)
-        pieces = vocabulary.reply_pieces(ids, continues_text=TURNS not in corpus.spans)
+        pieces = vocabulary.reply_pieces(ids, continues_text=not opens_message[text])
         waiting: list[list[int]] = []  # the rows whose characters have not been decoded yet
         for token_id, piece in zip(ids, pieces, strict=True):
             row = [text, token_id, 0, 0]
             rows.append(row)
-            if token_id not in specials:
+            if token_id in specials:
+                spelt.append(piece or vocabulary.tokenizer.convert_ids_to_tokens(token_id))
+            else:
+                spelt.append(piece or "")
                 waiting.append(row)
             if piece:
                 end = start + len(piece)
@@ -167,28 +177,41 @@ def _reply_tokens(corpus: Corpus, vocabulary: TokenVocabulary, specials: list[in
                 waiting = []
                 start = end
     tokens = pd.DataFrame(np.array(rows, np.int32).reshape(-1, 4), columns=["text", "token_id", "start", "end"])
-    return tokens.assign(position=0, special=tokens["token_id"].isin(specials))
+    return tokens.assign(position=0, special=tokens["token_id"].isin(specials), piece=np.array(spelt, object))
 
 
-def _label_as_last_message(corpus: Corpus, replies: pd.DataFrame) -> pd.DataFrame:
-    """Label the replies' tokens as the assistant's last message of each chat, and as reasoning up to any `</think>`.
+def _parts_of_replies(prompts: pd.DataFrame, replies: pd.DataFrame, vocabulary: TokenVocabulary) -> np.ndarray:
+    """Return, for each token of the replies, which of `MESSAGE_PARTS` it starts in.
+
+    A prompt may have opened the reasoning or a channel, in the template's words or in a begun message.
+    """
+    prompt_ids = prompts["token_id"].to_numpy()
+    is_in_begun_message = prompts["last_turn"].to_numpy()
+    rows_of_prompt = prompts.groupby("text").indices
+    pieces = replies["piece"].to_numpy(object)
+    kinds = np.full(len(replies), "content", object)
+    for text, rows in replies.groupby("text").indices.items():
+        ids = prompt_ids[rows_of_prompt[text]].tolist()
+        begun_tokens = np.flatnonzero(is_in_begun_message[rows_of_prompt[text]])
+        message_start = int(begun_tokens[0]) if len(begun_tokens) else len(ids)
+        before = vocabulary.prompt_text(ids[:message_start][-_CONTEXT_TOKENS:])
+        begun = vocabulary.prompt_text(ids[message_start:])
+        token_starts = len(begun) + string_starts(pieces[rows].tolist())[:-1]
+        for part in split_message(before, begun + "".join(pieces[rows])):
+            kinds[rows[token_starts >= part.start]] = part.kind
+    return kinds
+
+
+def _label_as_last_message(corpus: Corpus, replies: pd.DataFrame, parts: np.ndarray) -> pd.DataFrame:
+    """Label the replies' tokens as these parts of the assistant's last message of each chat.
 
     Special tokens get no role, and turn -1.
     """
-    turns = corpus.spans[TURNS]
-    # A message has one row with an empty `part`, and further rows for its reasoning and tool calls.
-    text_of_message = turns["text"][turns["part"] == ""] if "part" in turns else turns["text"]
-    n_messages = np.bincount(text_of_message)
-    reasoning_ends = []
-    for text, reply_start in zip(corpus.texts["text"], corpus.spans[TOKEN_IDS]["start"], strict=True):
-        reasoning = INLINE_REASONING.match(text, reply_start)
-        reasoning_ends.append(reasoning.end() if reasoning else 0)
-    is_reasoning = replies["end"].between(1, np.array(reasoning_ends)[replies["text"]])
     in_message = ~replies["special"]
-    message_part = np.select([~in_message, is_reasoning], ["", "reasoning"], "content")
+    message_part = np.where(in_message, parts, "")
     return replies.assign(
         role=pd.Categorical(np.where(in_message, "assistant", ""), ["", "assistant"]),
-        turn=np.where(in_message, n_messages[replies["text"]] - 1, -1),
+        turn=np.where(in_message, numbers_of_reply_turns(corpus)[replies["text"]], -1),
         last_turn=in_message,
         message_part=pd.Categorical(message_part, MESSAGE_PARTS),
     )

@@ -1,5 +1,6 @@
 """Tokenises a corpus, and aligns its tokens with its words by their character offsets."""
 
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,7 @@ from actstore.groups import blocks
 from actstore.messages import ActstoreError, notify
 from actstore.models.text.chats import label_tokens, render_chats
 from actstore.models.text.rendering import Rendering, render, string_starts
+from actstore.models.text.templates import Template
 
 _TEXTS_AT_ONCE = 2000
 
@@ -31,10 +33,20 @@ def leading_token(tokenizer: Any, config: Any, bos: bool) -> int | None:
     raise ActstoreError("This tokenizer has no beginning- or end-of-sequence token for --bos to add.")
 
 
-def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) -> Alignment:
+def tokenise(
+    corpus: Corpus,
+    tokenizer: Any,
+    spacing: str,
+    leading: int | None,
+    *,
+    template_options: Mapping[str, Any] | None = None,
+    continued: bool = False,
+) -> Alignment:
     """Return a corpus's tokens, with their character ranges in its texts, and the run of tokens of each word.
 
     Chats go through the tokenizer's template first. `leading` is a token id to start every text with, if any.
+    `continued` says that a reply or an answer will follow each text. A text then gets no end token, and a chat that
+    ends with the assistant's message stops in the middle of that message.
     """
     if not getattr(tokenizer, "is_fast", False):
         raise ActstoreError("This tokenizer gives no character offsets. Use a model that has a tokenizer.json.")
@@ -47,6 +59,9 @@ def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) 
         notify(
             "This tokenizer has no chat template, so chats are written as `User: ...` and `Assistant: ...` paragraphs."
         )
+    if template_options and turns is None:
+        notify("Warning: these texts are not chats, so --template-options changes nothing.")
+    template = Template(tokenizer, template_options or {}, continued)
     token_tables = []
     word_tables = []
     n_tokens = 0
@@ -56,9 +71,9 @@ def tokenise(corpus: Corpus, tokenizer: Any, spacing: str, leading: int | None) 
         if turns is None:
             rendering = render(texts, words, spacing)
         else:
-            rendering = render_chats(tokenizer, texts, words, _rows_in(turns, block), corpus.first_text + block.start)
+            rendering = render_chats(template, texts, words, _rows_in(turns, block), corpus.first_text + block.start)
         pairs = _rows_in(corpus.spans[PAIRS], block) if PAIRS in corpus.spans else None
-        tokens = _encode(tokenizer, rendering, pairs, leading, specials, add_special_tokens=not uses_template)
+        tokens = _encode(tokenizer, rendering, pairs, leading, specials, not uses_template, continued)
         tokens["text"] += block.start
         _check_offsets(tokenizer, tokens, corpus)
 
@@ -100,6 +115,7 @@ def _encode(
     leading: int | None,
     specials: list[int],
     add_special_tokens: bool,
+    continued: bool,
 ) -> pd.DataFrame:
     """Run the tokenizer, and return a row for each token, with `start` and `end` in the rendering's offsets.
 
@@ -124,6 +140,8 @@ def _encode(
     )
     if pairs is not None:
         _shift_second_sentences(encoded, pairs["start2"].tolist())
+    if continued:
+        _drop_end_tokens(encoded)
     all_ids = encoded["input_ids"]
     all_offsets = encoded["offset_mapping"]
     for ids, offsets in zip(all_ids, all_offsets, strict=True):
@@ -156,6 +174,16 @@ def _encode(
         all_types = ([0, *types][-length:] for types, length in zip(encoded["token_type_ids"], lengths, strict=True))
         columns["token_type_id"] = np.fromiter(chain.from_iterable(all_types), np.int32, n_tokens)
     return pd.DataFrame(columns)
+
+
+def _drop_end_tokens(encoded: Any) -> None:
+    """Delete, in place, the special tokens that the tokenizer has put after each text."""
+    for index in range(len(encoded["input_ids"])):
+        is_from_text = [sentence is not None for sentence in encoded.sequence_ids(index)]
+        if any(is_from_text):
+            n_kept = len(is_from_text) - is_from_text[::-1].index(True)
+            for values in encoded.values():
+                del values[index][n_kept:]
 
 
 def _substrings(strings: list[str], starts: pd.Series, ends: pd.Series) -> list[str]:

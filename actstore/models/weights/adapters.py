@@ -1,10 +1,14 @@
 """Adds peft adapters, such as LoRA, to a model. They stay unmerged, so that values equal a `PeftModel`'s."""
 
+import copy
 import re
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from actstore.messages import ActstoreError
 from actstore.models.finding.checkpoints import Checkpoint
@@ -48,10 +52,11 @@ def add_adapter(model: Any, adapter: Checkpoint) -> None:
         config.base_model_name_or_path = None
         config.inference_mode = True
         weights = peft.load_peft_weights(adapter.weights_location, "cpu", **pinned)
+        weights = _with_current_names(model, weights)
         target, prefix = _match_saved_names(model, weights)
         weights = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
         config.modules_to_save = [name for name in config.modules_to_save or () if any(name in key for key in weights)]
-        _resize_embeddings(model, target, weights)
+        _resize_embeddings(model, target, weights, config)
         wrapped = peft.get_peft_model(target, config)
         if any(weight.is_meta for weight in model.parameters()):
             raise ActstoreError(
@@ -61,8 +66,13 @@ def add_adapter(model: Any, adapter: Checkpoint) -> None:
         expected = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
         # For a table of embeddings that has grown, peft saves the module once more under each of its inner names.
         weights = {name: weight for name, weight in weights.items() if not _COPY_OF_SAVED_MODULE.search(name)}
-        unexpected = peft.set_peft_model_state_dict(wrapped, weights).unexpected_keys
-    missing = [name for name in expected if name.startswith(prefix) and name not in weights and "pooler" not in name]
+        report = peft.set_peft_model_state_dict(wrapped, weights)
+    # peft may have converted the saved names, so only its report can say what is missing. That lists the base's too.
+    not_loaded = {name.replace(".default", "") for name in report.missing_keys}
+    missing = [name for name in expected if name in not_loaded and name.startswith(prefix) and "pooler" not in name]
+    # A head that is tied to the embeddings shares their trained tokens, though peft may have saved those twice.
+    is_tied = _is_tied(model)
+    unexpected = [name for name in report.unexpected_keys if not (is_tied and name.endswith("trainable_tokens_delta"))]
     unmatched = [*unexpected, *missing]
     if unmatched:
         raise ActstoreError(
@@ -79,6 +89,37 @@ class _PrefixedBase(torch.nn.Module):
         super().__init__()
         self.add_module(base.base_model_prefix, base)
         self.config = base.config
+        self.base_model_prefix = base.base_model_prefix
+
+
+def _with_current_names(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Rename a LoRA's weights for modules that transformers has moved since it was saved, by transformers' own rules.
+
+    peft does so too, but only for a model that has its head.
+    """
+
+    def module_of(name: str) -> str:
+        return name.removeprefix(_SAVED_PREFIX).partition(".lora_")[0]
+
+    base = model.base_model
+    paths = {path for path, _ in base.named_modules()}
+    paths |= {f"{base.base_model_prefix}.{path}" for path in paths}
+    unknown = [name for name in weights if ".lora_" in name and module_of(name) not in paths]
+    saved_classes = [
+        getattr(transformers, name) for name in model.config.architectures or () if hasattr(transformers, name)
+    ]
+    if not unknown or not saved_classes:
+        return weights
+    with torch.device("meta"):
+        with_head = saved_classes[0](copy.deepcopy(model.config))
+    current_paths = {path for path, _ in with_head.named_modules()}
+    renamings = [rule for rule in get_model_conversion_mapping(with_head) if isinstance(rule, WeightRenaming)]
+    new_names = {}
+    for name in unknown:
+        renamed, _ = rename_source_key(name.removeprefix(_SAVED_PREFIX), renamings, [])
+        if module_of(renamed) in current_paths:
+            new_names[name] = _SAVED_PREFIX + renamed
+    return {new_names.get(name, name): weight for name, weight in weights.items()}
 
 
 def _match_saved_names(model: Any, weights: dict[str, torch.Tensor]) -> tuple[Any, str | tuple[str, ...]]:
@@ -98,16 +139,37 @@ def _match_saved_names(model: Any, weights: dict[str, torch.Tensor]) -> tuple[An
     return base, encoder if is_encoder_alone else ""
 
 
-def _resize_embeddings(model: Any, target: Any, weights: dict[str, torch.Tensor]) -> None:
+def _resize_embeddings(model: Any, target: Any, weights: dict[str, torch.Tensor], config: Any) -> None:
     """Resize the model's embedding table if the adapter, trained with further tokens, brings its own.
 
     `target` is the module whose parameter names match those of the adapter's `weights`.
     """
     embeddings = model.get_input_embeddings()
     path = next(path for path, module in target.named_modules() if module is embeddings)
-    for name in (f"{_SAVED_PREFIX}{path}.weight", f"{_SAVED_PREFIX}{path}.base_layer.weight"):
+    for ending in ("weight", "base_layer.weight", "token_adapter.base_layer.weight"):
+        name = f"{_SAVED_PREFIX}{path}.{ending}"
         if name in weights and len(weights[name]) != len(embeddings.weight):
             model.resize_token_embeddings(len(weights[name]), mean_resizing=False)
+            return
+    trained_ids = getattr(config, "trainable_token_indices", None) or []
+    if isinstance(trained_ids, dict):  # by module
+        trained_ids = [token_id for ids in trained_ids.values() for token_id in ids]
+    new_ids = {token_id for token_id in trained_ids if token_id >= len(embeddings.weight)}
+    if not new_ids:
+        return
+    # The adapter then has only the rows that it trained, so it must have trained every row that is added.
+    size = max(new_ids) + 1
+    has_untrained_head = model.get_output_embeddings() is not None and not _is_tied(model)
+    if len(new_ids) < size - len(embeddings.weight) or has_untrained_head:
+        raise ActstoreError(
+            "This adapter was trained with more tokens than its base model has, and was saved without all their "
+            "embeddings. Save it with save_embedding_layers=True."
+        )
+    model.resize_token_embeddings(size, mean_resizing=False)
+
+
+def _is_tied(model: Any) -> bool:
+    return bool(getattr(model.config, "tie_word_embeddings", False))
 
 
 def _require_supported_kind(config: Any, owner: str) -> None:

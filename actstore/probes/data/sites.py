@@ -1,7 +1,7 @@
 """Resolves the models, components, layers and heads that a user chose into sites, each a component of one model."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from actstore.messages import ActstoreError
@@ -97,6 +97,6 @@ def describe_model(site: Site, layers: Sequence[int]) -> dict[str, Any]:
     identity = plan.provenance.identity.only_at(points)
     return {
         "origin": {**origin, **identity.to_record(), "revision": plan.revision},
-        "recipe": asdict(plan.recipe),
+        "recipe": plan.recipe.as_json(),
         "dtype": plan.components[site.component].value_dtype,
     }

@@ -17,6 +17,7 @@ from actstore.corpus.tables import (
     CHAT_COLUMNS,
     EDGES,
     GENERATED,
+    LAST,
     MESSAGE_PART,
     SOURCE_ADDITION,
     TEXT_COLUMNS,
@@ -35,7 +36,16 @@ from actstore.query.sources.base import StoreSource, require_segment
 from actstore.store.activations.plan import ModelPlan
 from actstore.store.corpus.manifest import SPANS, Manifest, Needed
 
-_POSSIBLE_TOKEN_COLUMNS = {*TOKEN_COLUMNS, *CHAT_COLUMNS, MESSAGE_PART, "token_type_id", "edited", GENERATED, STRING}
+_POSSIBLE_TOKEN_COLUMNS = {
+    *TOKEN_COLUMNS,
+    *CHAT_COLUMNS,
+    MESSAGE_PART,
+    "token_type_id",
+    "edited",
+    GENERATED,
+    LAST,
+    STRING,
+}
 _POOLING_COLUMNS = ("text", "special", "turn")  # the columns of tokens that say which of them are pooled
 _RANGE_COLUMNS = ("text", "start", "end")
 _NO_COLUMNS = Needed()
@@ -158,6 +168,8 @@ class SegmentTables(Tables):
         columns = {*_POOLING_COLUMNS, *_matching_columns(names, _POSSIBLE_TOKEN_COLUMNS)}
         if STRING in columns:
             columns |= {"start", "end"}
+        if LAST in columns:
+            columns.add(GENERATED)
         return columns
 
 
@@ -315,7 +327,7 @@ def _known_word_columns(manifest: Manifest) -> Collection[str]:
 
 def _known_token_columns(manifest: Manifest) -> Collection[str]:
     """List the columns that every model's tokens have in this corpus."""
-    columns = {*TOKEN_COLUMNS, STRING}
+    columns = {*TOKEN_COLUMNS, LAST, STRING}
     if TURNS in manifest.span_names:  # the texts are chats
         columns |= {*CHAT_COLUMNS, MESSAGE_PART}
     if TOKEN_IDS in manifest.span_names:  # a model generated them

@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.alignment import Alignment
-from actstore.corpus.tables import Corpus, column_name, overlapping_rows
+from actstore.corpus.tables import GENERATED, LAST, Corpus, column_name, overlapping_rows
 from actstore.groups import Groups
-from actstore.messages import unknown_choice
+from actstore.messages import ActstoreError, unknown_choice
 from actstore.models.edits import EDITED
 from actstore.query.selecting.where import Column, Where, parse_where
 
@@ -33,8 +33,9 @@ class Units:
 class Columns:
     """The columns that a filter can name.
 
-    Each has a level, which is the table that it belongs to: `text`, `word`, `subword` or `span`. Three are computed:
-    `text` is a text's number, `lower` a word's form in lower case, and `string` a token's characters.
+    Each has a level, which is the table that it belongs to: `text`, `word`, `subword` or `span`. Four are computed:
+    `text` is a text's number, `lower` a word's form in lower case, `string` a token's characters, and `last` whether
+    a token is the last before any reply.
     """
 
     def __init__(
@@ -53,9 +54,9 @@ class Columns:
         for level in sorted(names_by_level, key=lambda level: level == unit):  # the unit's own comes last, and wins
             self._level_of.update(dict.fromkeys(names_by_level[level], level))
         self._level_of["text"] = "text"
-        self._has_token_strings = tokens is not None and STRING not in map(str.lower, self._level_of)
-        if self._has_token_strings:
-            self._level_of[STRING] = "subword"
+        taken = set(map(str.lower, self._level_of))
+        self._computed_for_tokens = [] if tokens is None else [name for name in (STRING, LAST) if name not in taken]
+        self._level_of.update(dict.fromkeys(self._computed_for_tokens, "subword"))
 
     def resolve(self, name: str) -> tuple[str, str]:
         """Return a column's own spelling and its level. Letter case matters only where it tells columns apart."""
@@ -102,7 +103,9 @@ class Columns:
         rows = rows_by_level[level]
         if name == "text":
             return rows + self._corpus.first_text
-        if name == STRING and self._has_token_strings:
+        if name == LAST and name in self._computed_for_tokens:
+            return last_given_tokens(self._tables[level])[rows]
+        if name == STRING and name in self._computed_for_tokens:
             return pd.Categorical(token_strings(self._corpus, self._tables[level], rows))
         column = self._corpus.lower if name == "lower" else self._tables[level][name].array
         absent = rows < 0
@@ -164,15 +167,39 @@ def token_strings(corpus: Corpus, tokens: pd.DataFrame, rows: np.ndarray) -> np.
     return np.array([strings[text][start:end] for text, start, end in zip(texts, starts, ends, strict=True)], object)
 
 
+def last_given_tokens(tokens: pd.DataFrame) -> np.ndarray:
+    """Return a mask of each text's last token that is not generated. Its prediction is a reply's first token."""
+    given = np.flatnonzero(~tokens[GENERATED].to_numpy()) if GENERATED in tokens else np.arange(len(tokens))
+    ends_text = np.diff(tokens["text"].to_numpy()[given], append=-1) != 0
+    is_last = np.zeros(len(tokens), bool)
+    is_last[given[ends_text]] = True
+    return is_last
+
+
 def with_edited_tokens(corpus: Corpus, alignment: Alignment, filters: Sequence[str]) -> Alignment:
     """Add the token column `edited`, whose bit `i` is set if `filters[i]` selects the token. No filters add nothing."""
     if not filters:
         return alignment
     bits = np.zeros(len(alignment.tokens), np.int64)
+    filtered = alignment
+    if GENERATED not in alignment.tokens and GENERATED not in corpus.texts:  # so that one edit suits any texts
+        filtered = Alignment(alignment.tokens.assign(**{GENERATED: False}), alignment.words)
     for bit, where in enumerate(filters):
-        selected = select_units(corpus, alignment, "subword", parse_where(where)).items
+        selected = select_units(corpus, filtered, "subword", parse_where(where)).items
         bits[selected] |= 1 << bit
     return Alignment(alignment.tokens.assign(**{EDITED: bits}), alignment.words)
+
+
+def require_known_names(filters: Sequence[str], known: set[str], occasion: str) -> set[str]:
+    """Return the names in some edits' filters, in lower case. Refuse any but these columns, in any letter case."""
+    names = set()
+    for where in map(parse_where, filters):
+        names |= {name.lower() for name in where.names} if where else set()
+    unknown = sorted(names - {name.lower() for name in known})
+    if unknown:
+        listed = ", ".join(sorted(known))
+        raise ActstoreError(f"{occasion}, an edit's filter cannot name {unknown[0]}. It can name: {listed}.")
+    return names
 
 
 def tokens_of_ranges(

@@ -47,6 +47,15 @@ class Recipe:
     dtype: str
     compute_dtype: str
     backend: str
+    # As JSON. It is not in the `repr`, which `ModelPlan.versions` hashes together with the tokens that it changes.
+    template_options: str | None = field(default=None, repr=False)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the fields as they are saved and hashed: without `template_options` if there are none."""
+        content = asdict(self)
+        if self.template_options is None:
+            del content["template_options"]
+        return content
 
 
 @dataclass(frozen=True)
@@ -156,8 +165,8 @@ class ModelPlan:
 
     @property
     def needs_format_2(self) -> bool:
-        """Tell whether the model has what format 1 lacks: several segments, or a sparse or int8 component."""
-        if len(self.segments) > 1:
+        """Tell whether the model has what format 1 lacks: segments, a template's options, or sparse or int8 values."""
+        if len(self.segments) > 1 or self.recipe.template_options:
             return True
         return any(component.sparse or component.is_packed for component in self.components.values())
 
@@ -220,6 +229,7 @@ class ModelPlan:
         """Return the content of `plan.json`, in format 1 unless the model needs format 2."""
         content = asdict(self)
         content["provenance"] = self.provenance.as_json()
+        content["recipe"] = self.recipe.as_json()
         if self.needs_format_2:
             return content
         for component in content["components"].values():

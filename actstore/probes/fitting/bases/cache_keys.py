@@ -4,11 +4,11 @@ The driver compares a result's cache key with the one in the ledger, and compute
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from actstore.analysis.base import CacheKey
-from actstore.models.settings import HOW_TEXT_IS_READ
+from actstore.models.settings import how_text_is_read
 from actstore.probes.data.sites import Site
 from actstore.probes.settings import Selection
 from actstore.query.sources.base import StoreSource
@@ -57,7 +57,7 @@ class CacheKeyMaker:
         are used. The key also lists every finished layer of the sites, as the inputs of other results of the run.
         """
         plans = [read.site.plan for read in layers_read]
-        models = {plan.label: {"fingerprint": plan.provenance.fingerprint, **asdict(plan.recipe)} for plan in plans}
+        models = {plan.label: {"fingerprint": plan.provenance.fingerprint, **plan.recipe.as_json()} for plan in plans}
         inputs = named_inputs(models, {task: examples_digest})
         for name, rows_digest in row_digests.items():
             inputs[f"rows {name}"] = rows_digest
@@ -94,7 +94,8 @@ class CacheKeyMaker:
         extra_settings = dict(self._extra_settings)
         if site.each_head:
             extra_settings["heads"] = "each"
-        extraction = {name: getattr(site.plan.recipe, name) for name in ("unit", "pool", "where", *HOW_TEXT_IS_READ)}
+        extraction = {name: getattr(site.plan.recipe, name) for name in ("unit", "pool", "where")}
+        extraction |= how_text_is_read(site.plan.recipe)
         hashed = {
             "analysis": self._analysis,
             "corpus": {"name": manifest.name, "identity": manifest.identity},
