@@ -372,13 +372,12 @@ def test_a_generation_config_holds_for_each_reply_as_if_it_were_alone(store):
     model, tokenizer = tiny_model("llama"), byte_level_tokenizer()
     starts = [tokenizer(prompt)["input_ids"] for prompt in PROMPTS[:4]]
     free = [plain_generate(model, ids, 8)[len(ids) :] for ids in starts]
-    pairs = (tokenizer.decode(free[0][start : start + 2]) for start in range(2, 6))
-    stop_string = next(text for text in pairs if text.isascii())
+    stop_string = next(text for text in map(tokenizer.decode, free[0][3:]) if text.isascii() and text.strip())
     model.generation_config.update(stop_strings=[stop_string], min_new_tokens=2, eos_token_id=free[1][0])
-    third = model.generate(torch.tensor([starts[2]]), max_new_tokens=7, tokenizer=tokenizer)[
-        0, len(starts[2]) :
+    fourth = model.generate(torch.tensor([starts[3]]), max_new_tokens=7, tokenizer=tokenizer)[
+        0, len(starts[3]) :
     ].tolist()
-    own_end = next(token for token in third if token not in third[:2])
+    own_end = next(token for token in fourth if token not in fourth[:2])
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(own_end)
     opened = generate(model, PROMPTS[:4], store, tokenizer=tokenizer, max_new_tokens=8, layers=1)
     options = {"eos_token_id": [free[1][0], own_end], "tokenizer": tokenizer, "max_new_tokens": 8}
@@ -386,8 +385,8 @@ def test_a_generation_config_holds_for_each_reply_as_if_it_were_alone(store):
         model.generate(torch.tensor([ids]), do_sample=False, **options)[0, len(ids) :].tolist() for ids in starts
     ]
     assert ids_by_text(opened, "generated") == expected
-    assert (len(expected[0]) < 8, len(expected[1]) > 1, expected[2][-1]) == (True, True, own_end)
-    assert opened.texts["stop_reason"].tolist()[0:3:2] == ["stop", "stop"]
+    assert (len(expected[0]) < 8, len(expected[1]) > 1, expected[3][-1]) == (True, True, own_end)
+    assert opened.texts["stop_reason"].tolist()[0:4:3] == ["stop", "stop"]
 
 
 @pytest.mark.parametrize("where", ["last or generated", "role == 'assistant'"])

@@ -104,20 +104,20 @@ def _with_current_names(model: Any, weights: dict[str, torch.Tensor]) -> dict[st
     base = model.base_model
     paths = {path for path, _ in base.named_modules()}
     paths |= {f"{base.base_model_prefix}.{path}" for path in paths}
-    unknown = [name for name in weights if ".lora_" in name and module_of(name) not in paths]
+    lora_names = [name for name in weights if ".lora_" in name]
     saved_classes = [
         getattr(transformers, name) for name in model.config.architectures or () if hasattr(transformers, name)
     ]
-    if not unknown or not saved_classes:
+    if all(module_of(name) in paths for name in lora_names) or not saved_classes:
         return weights
     with torch.device("meta"):
         with_head = saved_classes[0](copy.deepcopy(model.config))
     current_paths = {path for path, _ in with_head.named_modules()}
     renamings = [rule for rule in get_model_conversion_mapping(with_head) if isinstance(rule, WeightRenaming)]
     new_names = {}
-    for name in unknown:
+    for name in lora_names:
         renamed, _ = rename_source_key(name.removeprefix(_SAVED_PREFIX), renamings, [])
-        if module_of(renamed) in current_paths:
+        if module_of(name) not in current_paths and module_of(renamed) in current_paths:
             new_names[name] = _SAVED_PREFIX + renamed
     return {new_names.get(name, name): weight for name, weight in weights.items()}
 
