@@ -99,6 +99,13 @@ class Groups:
             return Groups.of_singles(self.ends(pool))
         return self
 
+    def hashes(self) -> np.ndarray:
+        """Return a 64-bit hash of each group, which is equal for groups that have the same members."""
+        mixed = self.members.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)  # SplitMix64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+        return np.diff(np.cumulative_sum(mixed, include_initial=True)[self.offsets])
+
     @property
     def _has_one_each(self) -> bool:
         """Tell whether every group is known to have exactly one member."""

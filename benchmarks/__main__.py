@@ -12,6 +12,7 @@ ON_REQUEST = [
     "pca",
     "regression",
     "batches",
+    "passes",
     "trained",
     "service",
     "search",

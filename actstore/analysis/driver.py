@@ -5,7 +5,7 @@ copied, and the rest are computed. `results/ledger.py` explains the ledgers, slo
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from actstore.analysis.base import Analysis, Output, PlannedResult, ResultTables, SavedArrays
+from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult, ResultTables, SavedArrays
+from actstore.analysis.sharing import join_by_layer
+from actstore.analysis.writing import OutputWriter, write_outputs
 from actstore.compute.cluster import Cluster, open_cluster, this_process
 from actstore.compute.jobs import run_jobs
 from actstore.compute.progress import progress_bar
@@ -21,8 +23,8 @@ from actstore.messages import notify, without_repeated_notices
 from actstore.query.store import Store, source_of
 from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import Ledger, Receipt, result_key
-from actstore.results.receipts import issue_receipt
-from actstore.results.saved import load_arrays, save_arrays
+from actstore.results.receipts import collecting_receipts, issue_receipt
+from actstore.results.saved import load_arrays
 from actstore.results.view import Results, rows_at
 from actstore.store.io.files import Location
 
@@ -33,7 +35,23 @@ def run_analysis(make_analysis: Callable[[], Analysis], out: Location | None) ->
     Return only this call's results, which are the same as they would be in an empty folder.
     """
     with without_repeated_notices():
-        return _Driver(make_analysis(), ResultsFolder(out)).run()
+        driver = _Driver(make_analysis(), ResultsFolder(out))
+        _bring_into_folder([driver])
+        return driver.finish()
+
+
+def run_together(analyses: Sequence[Analysis], out: Location) -> list[list[Receipt]]:
+    """Run several analyses that have the same placement, with one reading of each layer. Return each one's receipts."""
+    with without_repeated_notices():
+        folder = ResultsFolder(out)
+        drivers = [_Driver(analysis, folder) for analysis in analyses]
+        _bring_into_folder(drivers)
+        receipts_by_analysis = []
+        for driver in drivers:
+            with collecting_receipts() as receipts:
+                driver.finish()
+            receipts_by_analysis.append(receipts)
+        return receipts_by_analysis
 
 
 def analyse_store(analysis_type: Any, store: Store | Location, out: Location | None, **settings: Any) -> Results:
@@ -46,47 +64,44 @@ class _Driver:
     """Runs one call of an analysis."""
 
     def __init__(self, analysis: Analysis, folder: ResultsFolder) -> None:
-        self._analysis = analysis
-        self._folder = folder
+        self.analysis = analysis
+        self.folder = folder
         self._default_tables = ResultTables(analysis.table, analysis.detail_tables)
         self._results_by_ledger: dict[str, Sequence[PlannedResult]] = {}
-
-    def run(self) -> Results:
-        """Bring every planned result into the folder, and return them."""
-        analysis = self._analysis
-        folder = self._folder
-        planned = analysis.planned_results()
+        self._planned = analysis.planned_results()
         # Results with tables of their own, such as baselines, are neither counted nor shown in their own right.
-        main_results = [result for result in planned if not result.tables]
+        self._main_results = [result for result in self._planned if not result.tables]
+
+    def start(self) -> list[PlannedResult]:
+        """Give every planned result its run, copy those that an earlier run has, and return those that are missing."""
+        analysis = self.analysis
+        folder = self.folder
+        planned = self._planned
         folder.merge()
         folder.restore_summary()
+        found_in: dict[PlannedResult, str] = {}  # for each result that the folder already has, the run that has it
+        for same_settings in _group_by(planned, lambda result: result.cache_key.settings.name).values():
+            found_in |= self._assign_run(same_settings)
+        folder.mark_superseded([analysis.table, *analysis.detail_tables, *analysis.further_tables])
+        n_found = sum(result in found_in for result in self._main_results)
+        if n_found:
+            count = f"{n_found:,} of {len(self._main_results):,}"
+            notify(f"{count} results are already in {folder.path}, and are not computed again.")
+        analysis.prepare(folder, planned)
 
-        with folder.merging_afterwards():
-            found_in: dict[PlannedResult, str] = {}  # for each result that the folder already has, the run that has it
-            for same_settings in _group_by(planned, lambda result: result.cache_key.settings.name).values():
-                found_in |= self._assign_run(same_settings)
-            folder.mark_superseded([analysis.table, *analysis.detail_tables, *analysis.further_tables])
-            n_found = sum(result in found_in for result in main_results)
-            if n_found:
-                count = f"{n_found:,} of {len(main_results):,}"
-                notify(f"{count} results are already in {folder.path}, and are not computed again.")
-            analysis.prepare(folder, planned)
+        to_copy = [result for result, run in found_in.items() if run != result.run]
+        for results in _group_by(to_copy, lambda result: (found_in[result], result.run, result.tables)).values():
+            self._copy_from(found_in[results[0]], results)
+        return [result for result in planned if result not in found_in]
 
-            to_copy = [result for result, run in found_in.items() if run != result.run]
-            for results in _group_by(to_copy, lambda result: (found_in[result], result.run, result.tables)).values():
-                self._copy_from(found_in[results[0]], results)
-
-            missing = [result for result in planned if result not in found_in]
-            pa.default_memory_pool().release_unused()  # Arrow otherwise keeps what reading and writing the tables took
-            for results in _group_by(missing, lambda result: (result.library, result.runs_here)).values():
-                self._compute(results)
-
+    def finish(self) -> Results:
+        """Record that the results are complete, and return them."""
         for ledger_name, ledger_results in self._results_by_ledger.items():
             self._mark_complete(ledger_name, ledger_results)
-        by_run = _group_by(main_results, lambda result: result.run)
+        by_run = _group_by(self._main_results, lambda result: result.run)
         places_by_run = {run: _places_table(results) for run, results in by_run.items()}
-        call_results = Results(folder, places_by_run, analysis.baselines)
-        analysis.remark_on(call_results)
+        call_results = Results(self.folder, places_by_run, self.analysis.baselines)
+        self.analysis.remark_on(call_results)
         return call_results
 
     def _assign_run(self, planned: Sequence[PlannedResult]) -> dict[PlannedResult, str]:
@@ -94,9 +109,9 @@ class _Driver:
 
         Return the results that the folder already has, each with the run that has it, which may be an earlier one.
         """
-        folder = self._folder
+        folder = self.folder
         settings = planned[0].cache_key.settings
-        settings = replace(settings, notes={**settings.notes, "table": self._analysis.table})
+        settings = replace(settings, notes={**settings.notes, "table": self.analysis.table})
         inputs_by_slot = {result.slot: self._inputs_of(result) for result in planned}
         all_inputs: dict[str, str] = {}
         question_parts: dict[str, str] = {}
@@ -152,16 +167,16 @@ class _Driver:
                 has_unknown_inputs = (run, result.slot) in finished and ledger.key(run, result.slot) is None
                 if not has_unknown_inputs or not ledger.agrees(run, self._inputs_of(result)):
                     continue
-                if self._analysis.confirms(self._folder, result, run):
+                if self.analysis.confirms(self.folder, result, run):
                     confirmed[run].append(result.slot)
         return confirmed
 
     def _mark_complete(self, ledger_name: str, planned: Sequence[PlannedResult]) -> None:
         """Record in a ledger that these results have all their rows, and issue their receipts."""
-        runs = self._folder.runs
+        runs = self.folder.runs
         detail_tables = {table for result in planned for table in self._tables_of(result).details}
-        written = [table for table in (*detail_tables, *self._analysis.shared_tables) if runs.has_table(table)]
-        with self._folder.lock:
+        written = [table for table in (*detail_tables, *self.analysis.shared_tables) if runs.has_table(table)]
+        with self.folder.lock:
             ledger = runs.ledger(ledger_name)
             if ledger:
                 ledger.mark_complete(planned[0].run, {result.slot for result in planned}, written)
@@ -172,7 +187,7 @@ class _Driver:
 
     def _inputs_of(self, result: PlannedResult) -> dict[str, str]:
         """Return a result's inputs, with the analysis's `revision` as one more."""
-        return result.cache_key.inputs | {"method": str(self._analysis.revision)}
+        return result.cache_key.inputs | {"method": str(self.analysis.revision)}
 
     def _tables_of(self, result: PlannedResult) -> ResultTables:
         return result.tables or self._default_tables
@@ -182,12 +197,12 @@ class _Driver:
         each_head = planned[0].cache_key.settings.each_head
         finished: set[tuple[str, str]] = set()
         for table in {self._tables_of(result).main for result in planned}:
-            finished |= self._folder.finished(table, each_head)
+            finished |= self.folder.finished(table, each_head)
         return finished
 
     def _copy_from(self, old_run: str, planned: Sequence[PlannedResult]) -> None:
         """Copy these results' rows and arrays from an earlier run into theirs, so that a call's results share a run."""
-        folder = self._folder
+        folder = self.folder
         new_run = planned[0].run
         tables = self._tables_of(planned[0])
         output = Output()
@@ -198,40 +213,54 @@ class _Driver:
         for result in planned:
             for key in result.keys:
                 self._copy_arrays_from(old_run, key)
-        self._write(output)
+        write_outputs(folder, output)
 
     def _copy_arrays_from(self, old_run: str, key: dict[str, Any]) -> None:
         """Copy any arrays that an earlier run saved for the result with this key."""
-        old_paths = self._analysis.saved_files({**key, "run": old_run})
-        new_paths = self._analysis.saved_files(key)
+        old_paths = self.analysis.saved_files({**key, "run": old_run})
+        new_paths = self.analysis.saved_files(key)
         for old_path, new_path in zip(old_paths, new_paths, strict=True):
-            if (self._folder.path / old_path).with_suffix(".json").exists():
-                arrays, description = load_arrays(self._folder.path / old_path)
-                self._write(Output(files=[SavedArrays(new_path, arrays, {**description, "run": key["run"]})]))
+            if (self.folder.path / old_path).with_suffix(".json").exists():
+                arrays, description = load_arrays(self.folder.path / old_path)
+                copied = SavedArrays(new_path, arrays, {**description, "run": key["run"]})
+                write_outputs(self.folder, Output(files=[copied]))
 
-    def _compute(self, missing: Sequence[PlannedResult]) -> None:
-        """Run the jobs of results that need the same kind of cluster, and write each job's output as it finishes."""
-        analysis = self._analysis
-        with _cluster_for(analysis, missing[0]) as cluster:
+
+def _bring_into_folder(drivers: Sequence[_Driver]) -> None:
+    """Copy or compute every planned result that the drivers' folder lacks."""
+    folder = drivers[0].folder
+    with folder.merging_afterwards():
+        missing_by_cluster: dict[Hashable, dict[Analysis, list[PlannedResult]]] = defaultdict(dict)
+        claimed: set[tuple[str, str]] = set()  # two analyses may ask for the same result, which is computed once
+        for driver in drivers:
+            lacking = [result for result in driver.start() if (result.run, result.slot) not in claimed]
+            claimed |= {(result.run, result.slot) for result in lacking}
+            for kind, results in _group_by(lacking, lambda result: (result.library, result.runs_here)).items():
+                missing_by_cluster[kind][driver.analysis] = results
+        pa.default_memory_pool().release_unused()  # Arrow otherwise keeps what reading and writing the tables took
+        for missing in missing_by_cluster.values():
+            _compute(missing, folder)
+
+
+def _compute(missing: Mapping[Analysis, Sequence[PlannedResult]], folder: ResultsFolder) -> None:
+    """Run the jobs of results that need the same kind of cluster, and write the jobs' output as they finish."""
+    first = next(iter(missing))
+    with _cluster_for(first, missing[first][0]) as cluster:
+        planned_jobs: list[JobAndRecorder] = []
+        for analysis, results in missing.items():
             for source in analysis.sources:
                 cluster.require_on_workers(source.presence_check(), source.location)
-            jobs, recorders = zip(*analysis.jobs(missing, cluster), strict=True)
-            with progress_bar(analysis.title, len(jobs), "jobs") as bar:
+            planned_jobs += analysis.jobs(results, cluster)
+        jobs, recorders = zip(*join_by_layer(planned_jobs, cluster.n_workers), strict=True)
+        title = ", ".join(dict.fromkeys(analysis.title for analysis in missing))
+        with progress_bar(title, len(jobs), "jobs") as bar, OutputWriter(folder) as writer:
 
-                def on_job_finished(index: int, returned: Any) -> None:
-                    self._write(recorders[index](returned))
-                    bar.update()
+            def on_job_finished(index: int, returned: list[Any]) -> None:
+                for record, member_returned in zip(recorders[index], returned, strict=True):
+                    writer.add(record(member_returned))
+                bar.update()
 
-                run_jobs(cluster, jobs, on_job_finished)
-
-    def _write(self, output: Output) -> None:
-        """Write some output to the folder. The files go first, because a result counts as done once it has rows."""
-        for path, arrays, description in output.files:
-            with self._folder.lock:
-                save_arrays(self._folder.path / path, arrays, description)
-        if output.tables:
-            tables = {name: pd.concat(parts, ignore_index=True) for name, parts in output.tables.items()}
-            self._folder.add(**tables)
+            run_jobs(cluster, jobs, on_job_finished)
 
 
 def _cluster_for(analysis: Analysis, result: PlannedResult) -> AbstractContextManager[Cluster]:

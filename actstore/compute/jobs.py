@@ -39,6 +39,7 @@ class Job(Generic[T]):
     memory: int = 0  # about the most bytes it holds at once
     uses_every_core: bool = False  # by threads of its own, as PyTorch does
     worker: str | None = None  # the address of the worker to run on. If that has died, another is used
+    reads: Any = None  # its `LayerReads`, by which an analysis's driver joins it with other jobs on that layer
 
 
 def run_jobs(cluster: Cluster, jobs: Sequence[Job[T]], receive: Callable[[int, T], object]) -> None:

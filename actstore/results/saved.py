@@ -5,7 +5,7 @@ suffix, and every `row` has the columns that identify the result.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from actstore.compute.checksums import checksum
 from actstore.messages import ActstoreError
-from actstore.store.io.durable import write_durably
+from actstore.store.io.durable import sync_folder, write_unsynced
 
 ARRAYS_VERSION = 1
 _LONGEST_HEAD_LIST = 64  # characters in a folder's name
@@ -42,11 +42,19 @@ def regression_path(row: Mapping[str, Any]) -> Path:
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) -> None:
     """Write the arrays, and then their description with the format version and the arrays' checksum."""
-    data = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-    write_durably(path.with_suffix(".safetensors"), [data])
-    document = {"format_version": ARRAYS_VERSION, **description, "checksum": checksum(data)}
-    text = json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False)
-    write_durably(path.with_suffix(".json"), [text.encode()])
+    save_all([(path, arrays, description)])
+
+
+def save_all(files: Sequence[tuple[Path, Mapping[str, np.ndarray], Mapping[str, Any]]]) -> None:
+    """Do `save_arrays` for each path with its arrays and description, and sync each folder only once."""
+    for path, arrays, description in files:
+        data = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+        write_unsynced(path.with_suffix(".safetensors"), [data], bypass_cache=False)
+        document = {"format_version": ARRAYS_VERSION, **description, "checksum": checksum(data)}
+        text = json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False)
+        write_unsynced(path.with_suffix(".json"), [text.encode()], bypass_cache=False)
+    for folder in {path.parent for path, _, _ in files}:
+        sync_folder(folder)
 
 
 def load_arrays(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

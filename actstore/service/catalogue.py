@@ -39,4 +39,4 @@ async def texts(served: ServedDependency, page: Annotated[Paging, Query()]) -> P
 async def state(served: ServedDependency) -> dict[str, Any]:
     """Return the corpus's manifest, each model's plan and progress, and what this server can do, for `open_store`."""
     store_state = await served.in_thread(served.state)
-    return store_state | {"can": ["search"]}
+    return store_state | {"can": ["search", "dtype"]}

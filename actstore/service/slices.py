@@ -18,6 +18,7 @@ from actstore.query.arrays import streaming
 from actstore.query.arrays.projection import project
 from actstore.query.searching.contexts import text_strings
 from actstore.query.selecting.selection import choose_layers
+from actstore.query.sources.pooling import only_picks
 from actstore.query.sources.remote import MAX_ROWS_PER_REQUEST
 from actstore.service.guard import Refusal
 from actstore.service.served import (
@@ -150,11 +151,19 @@ def _commonest_colours(served: Served, asked: ProjectionParameters) -> list[Any]
     openapi_extra={"requestBody": {"content": _BINARY_CONTENT}},
 )
 async def rows(
-    served: ServedDependency, request: Request, model: str, version: str, component: str, layer: int, pool: _Pool
+    served: ServedDependency,
+    request: Request,
+    model: str,
+    version: str,
+    component: str,
+    layer: int,
+    pool: _Pool,
+    dtype: Literal["float32", "float16"] = "float32",
 ) -> StreamingResponse:
-    """Pool groups of stored rows and stream the float32 vectors, for `open_store`.
+    """Pool groups of stored rows and stream the vectors, for `open_store`.
 
-    The body is int64 numbers: how many groups there are, then their sizes, then their rows.
+    The body is int64 numbers: how many groups there are, then their sizes, then their rows. `dtype` may be `float16`
+    where the rows are stored so, and each vector is just one of them.
     """
     body = await read_body(request, 8 * MAX_ROWS_PER_REQUEST, f"{MAX_ROWS_PER_REQUEST:,} numbers")
 
@@ -167,13 +176,15 @@ async def rows(
             raise ActstoreError(f"{component} has no layer {layer}.")
         reader = served.source.readers(plan, component, [layer])[layer]
         groups = _parse_groups(body, plan.n_rows)
-        row_bytes = 4 * reader.width
+        if dtype != "float32" and not (reader.dtype == dtype and only_picks(groups, pool)):
+            raise ActstoreError(f"These vectors are not stored as {dtype}, and would be rounded. Ask for float32.")
+        row_bytes = np.dtype(dtype).itemsize * reader.width
         size = row_bytes * len(groups)
         _check_reply_size(served, size, "Ask for fewer rows at a time.")
 
         def read_block(block: slice) -> memoryview:
             in_block = groups.take(np.arange(block.start, block.stop))
-            out = _buffers.empty((len(in_block), reader.width), np.float32)
+            out = _buffers.empty((len(in_block), reader.width), np.dtype(dtype))
             return reader.read(in_block, pool, out).data.cast("B")
 
         return map(read_block, blocks(len(groups), served.block_bytes // row_bytes)), size

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from actstore.analysis.driver import run_together
 from actstore.causal.patching import patch
 from actstore.causal.saved import intervene_with_saved
 from actstore.compute.checksums import checksum
@@ -23,7 +24,7 @@ from actstore.models.finding.checkpoints import find_checkpoints
 from actstore.models.finding.names import stored_label
 from actstore.models.settings import ModelSettings
 from actstore.query.store import source_of
-from actstore.registry import analyse
+from actstore.registry import analyse, analysis_named
 from actstore.results.folder import REPORT, ResultsFolder
 from actstore.results.ledger import Receipt
 from actstore.results.receipts import collecting_receipts
@@ -33,6 +34,9 @@ from actstore.store.writer import remove_model
 from actstore.workflows.analogies import rank_analogies
 from actstore.workflows.journal import Journal, ModelStep, key_of, state_of_store
 from actstore.workflows.study_file import CAUSAL, CorpusStudy, Step, Study, StudyModel, read_study
+
+_SHARING_LAYERS = ("probe", "pca", "erase")
+_STEP_FAILURES = (ActstoreError, RuntimeError, MemoryError)  # PyTorch raises the last two
 
 
 @dataclass
@@ -172,12 +176,17 @@ class _StudyRunner:
             if is_needed and self._extract(part, checkpoint, store):
                 extracted.append(checkpoint)
 
-        for step, pending in to_do:
-            ready = [checkpoint for checkpoint in pending if checkpoint in extracted]
+        ready_by_step = [[checkpoint for checkpoint in pending if checkpoint in extracted] for _, pending in to_do]
+        shared_receipts = self._analyse_together(part.corpus.name, steps, ready_by_step, store)
+        for index, ((step, pending), ready) in enumerate(zip(to_do, ready_by_step, strict=True)):
             if not ready:
                 continue
-            with collecting_receipts() as receipts:
-                succeeded = self._analyse(part.corpus.name, step, ready, store)
+            if index in shared_receipts:
+                receipts = shared_receipts[index]
+                succeeded = True
+            else:
+                with collecting_receipts() as receipts:
+                    succeeded = self._analyse(part.corpus.name, step, ready, store)
             self._journal.refresh()
             if succeeded:
                 # A comparison that lacked one of its models is not done for any of them.
@@ -222,6 +231,31 @@ class _StudyRunner:
             return True
         return False
 
+    def _analyse_together(
+        self, corpus: str, steps: Sequence[Step | None], ready_by_step: Sequence[Sequence[_Checkpoint]], store: Path
+    ) -> dict[int, list[Receipt]]:
+        """Run the steps that can share one reading of each layer, and return their receipts by their index.
+
+        If anything fails, return none. The steps then run one by one, which keeps what has finished, and shows which
+        step it is that fails.
+        """
+        sharing = {}
+        for index, (step, ready) in enumerate(zip(steps, ready_by_step, strict=True)):
+            if step and ready and step.analysis in _SHARING_LAYERS:
+                sharing[index] = (step, [checkpoint.label for checkpoint in ready])
+        if len(sharing) < 2:
+            return {}
+        with suppress(*_STEP_FAILURES):
+            source = source_of(store)
+            analyses = []
+            for step, labels in sharing.values():
+                notify(f"Study: {corpus}, {step.analysis} on {', '.join(labels)}.")
+                analysis_type: Any = analysis_named(step.analysis)
+                settings = analysis_type.settings_type(**step.arguments, **self._placement, model=labels)
+                analyses.append(analysis_type(source, settings))
+            return dict(zip(sharing, run_together(analyses, self._results.path), strict=True))
+        return {}
+
     def _record(self, steps: list[ModelStep], receipts: Sequence[Receipt]) -> None:
         """Count one analysis as run, and enter its steps in the journal."""
         self._journal.add(steps, receipts)
@@ -232,7 +266,7 @@ class _StudyRunner:
         """Catch a failure within the block, and list it in the outcome, so that the study can go on."""
         try:
             yield
-        except (ActstoreError, RuntimeError, MemoryError) as error:  # PyTorch raises the last two
+        except _STEP_FAILURES as error:
             self._outcome.failures.append(f"{what}: {error}")
             notify(f"Study: going on without {self._outcome.failures[-1]}")
 

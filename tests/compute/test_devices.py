@@ -19,6 +19,7 @@ from actstore.compute.widening import converted
 from actstore.extract import add_activations
 from actstore.probes import fit_pca, fit_probes
 from actstore.probes.methods import logistic, ridge
+from actstore.query.reading import kept
 from actstore.store.activations.reader import LayerReader
 from tests.support import strict_cupy
 from tests.support.data import given_splits, planted_classes
@@ -75,6 +76,7 @@ def test_rows_stay_on_a_device_that_has_room(probe, halves, monkeypatch):
     monkeypatch.setattr(ridge, "_KEPT_VALIDATION_BYTES", 0)
     monkeypatch.setattr(ridge, "_MOST_WEIGHTS_TOGETHER", 0)
     monkeypatch.setattr(logistic, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(kept, "MOST_KEPT_BYTES", 0)
     rows_read, read = [], LayerReader.read
     monkeypatch.setattr(LayerReader, "read", lambda *a: (rows_read.append(len(a[1])), read(*a))[1])
     gpu = strict_cupy.install(monkeypatch)

@@ -59,6 +59,8 @@ def plan_baselines(names: Sequence[str], probe_results: Sequence[PlannedResult[C
     for (_, task, seed), result in first_results.items():
         splits_digest = digest_of(result.subject.experiment.design.split)
         inputs = named_inputs({}, result.cache_key.tasks) | {f"splits {task} {seed}": splits_digest}
+        if result.subject.experiment.design.data.labels.kind == "number":
+            inputs["baselines of numbers"] = "refitted"  # those of the first two releases were not
         cache_key = replace(result.cache_key, inputs=inputs, other_inputs={})
         for name in names:
             place = {"task": task, "baseline": name, "seed": seed}
@@ -99,7 +101,7 @@ def _predict_from_length(experiment: Experiment, fold: int) -> Iterator[tuple[st
     """Predict the usual label of the training examples of similar length. Yield each split's role and predictions."""
     data = experiment.design.data
     fold_rows = experiment.rounds[fold]
-    train = fold_rows.positions[TRAIN]
+    train = fold_rows.fitted_on
     predicted, score = predict_group_majority(data, group_by_length(data, train), train)
     if data.labels.kind == "class":  # a probe numbers only the classes that its training set has
         predicted = np.searchsorted(fold_rows.classes(data.labels.values), predicted)
@@ -112,6 +114,7 @@ def _predict_from_ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[st
 
     Classes are one-hot targets. The penalty is chosen on the validation set, if there is one.
     """
+    from scipy.sparse import vstack
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import Ridge
     from sklearn.pipeline import make_union
@@ -138,8 +141,11 @@ def _predict_from_ngrams(experiment: Experiment, fold: int) -> Iterator[tuple[st
         best = models[index_of_best(validation_scores)]
     else:
         best = Ridge(ALPHAS[0]).fit(x_train, y_train)
-    for role in x_held_out:
-        yield role, predict(best, role)
+    predictions = {role: predict(best, role) for role in x_held_out}
+    if experiment.rounds[fold].refits:  # as the ridge probe is, so that both have seen the same examples
+        best.fit(vstack([x_train, x_held_out[VALIDATION]]), np.append(y_train, np.asarray(target.validation)))
+        predictions |= {role: predict(best, role) for role in x_held_out if role != VALIDATION}
+    yield from predictions.items()
 
 
 _BASELINES: dict[str, Callable[[Experiment, int], Iterator[tuple[str, ProbeOutput]]]] = {

@@ -123,7 +123,8 @@ class Erasure(SupervisedAnalysis):
             may_validate = experiment.design.folds[0].spare[round_rows.positions[TRAIN]]
             erase = partial(_erase_and_probe, work, may_validate, test_role, _class_numbers(experiment, test_role))
             shares = _moment_pass(work).shares(work.gpu, work.spread)
-            yield Job(erase, shares, uses_every_core=True), partial(self._record, result)
+            reads = work.reads(work.layers[0], rereads_train=True)
+            yield Job(erase, shares, uses_every_core=True, reads=reads), partial(self._record, result)
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         return [eraser_path(key)]

@@ -27,6 +27,7 @@ from actstore.probes.fitting.statistics.covariance import CovariancePass
 from actstore.probes.fitting.statistics.passes import estimate_centre
 from actstore.probes.fitting.statistics.spectra import PERCENTS, Decomposition, Spectrum, decompose, decompose_few_rows
 from actstore.query.reading.features import Subset
+from actstore.query.reading.kept import LayerReads
 from actstore.query.reading.outliers import OUTLIER_FACTOR
 from actstore.query.store import Store
 from actstore.results.saved import components_path
@@ -68,13 +69,14 @@ class Pca(LayerAnalysis):
         first_subset = _first_rows(pieces, rows.site.plan.label)
         covariance = CovariancePass(rows.features, estimate_centre(rows.features, first_subset))
         pass_memory = covariance.moment_pass(first_subset).memory
+        reads = LayerReads(rows.features, [first_subset] if len(pieces) == 1 else [])
         if len(pieces) == 1 and len(first_subset) < rows.features.width(first_subset):
-            return Job(partial(decompose_few_rows, covariance, pieces[0], gpu), memory=pass_memory)
+            return Job(partial(decompose_few_rows, covariance, pieces[0], gpu), memory=pass_memory, reads=reads)
         pieces_by_worker = rows.population.split_among_workers(spread)
         shares = []
         if len(pieces_by_worker) > 1:
             shares = [partial(covariance.on_host, gpu, worker_pieces) for worker_pieces in pieces_by_worker]
-        return Job(partial(decompose, covariance, pieces, gpu), shares, 2 * pass_memory)
+        return Job(partial(decompose, covariance, pieces, gpu), shares, 2 * pass_memory, reads=reads)
 
     def output(self, planned: PlannedResult[LayerRows], result: Decomposition) -> Output:
         """Record each view's row of `dimensionality`, its curve of cumulative `variance`, and its components."""

@@ -29,12 +29,14 @@ from actstore.models.finding.names import untrained_label
 from actstore.options import Names, parse_names
 from actstore.probes.analyses.baselines import BASELINE_TABLES, baseline_job, check_applies, plan_baselines
 from actstore.probes.data.design import Design
+from actstore.probes.data.sample import Sample
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.bases.supervised import Curve, SupervisedAnalysis, by_curve
 from actstore.probes.fitting.evaluation.recording import CurveRecorder, record_design
 from actstore.probes.fitting.experiments.experiment import Experiment
 from actstore.probes.fitting.kinds import PROBES, probes_of
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Target
+from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Target, Work
+from actstore.probes.methods import ridge
 from actstore.probes.methods.finding import jobs_of
 from actstore.probes.methods.online_code import with_description_length
 from actstore.probes.saved import SavedProbe
@@ -154,18 +156,22 @@ class Probing(SupervisedAnalysis):
         lost = {(result.run, result.subject.experiment.design.data.task.name) for result in planned if result.is_lost}
         with_examples = set(folder.read(self.table)[["run", "task"]].itertuples(index=False, name=None)) - lost
 
+        unmerged: dict[str, list[Sample]] = defaultdict(list)  # by run, those whose texts this call has written
         for (run, design), experiments in experiments_by_design.items():
             task = design.data.task.name
             validates = _validation_mask(experiments)
             if (run, task) in lost or not _has_splits(folder, run, design, needs_validation=bool(validates.any())):
-                record_design(folder, run, design, validates, with_examples=(run, task) not in with_examples)
-                with_examples.add((run, task))
+                lacks_examples = (run, task) not in with_examples
+                record_design(folder, run, design, validates, lacks_examples, unmerged[run])
+                if lacks_examples:
+                    with_examples.add((run, task))
+                    unmerged[run] += design.data.samples
 
     def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
         """Yield each job with the function that records its output. `missing` is all baselines, or all probes.
 
-        Folds of curves that have the same probe, site, rows and missing layers share their jobs, so that a layer is
-        read once for all of them.
+        Folds of curves that have the same probe, site, rows and missing layers are one `Work`, and share all sums.
+        Ridge also shares a pass among works whose rows only overlap. The driver joins the other jobs on a layer.
         """
         if missing[0].tables == BASELINE_TABLES:
             for result in missing:
@@ -180,8 +186,24 @@ class Probing(SupervisedAnalysis):
                 sharing.setdefault(key, []).append(_CurveFold(recorder, fold))
         n_layers_to_read = sum(len(folds[0].recorder.missing) for folds in sharing.values())
         spread = math.ceil(cluster.n_workers / n_layers_to_read)
+        n_layers = len({(id(result.subject.site), result.places[0]["layer"]) for result in missing})
+        # With fewer layers than workers, a shared pass would leave some of them idle.
+        may_share_passes = n_layers >= cluster.n_workers and not self.settings.mdl
+        overlapping: dict[object, list[tuple[Work, list[_Destination]]]] = defaultdict(list)
         for folds in sharing.values():
-            yield from self._shared_jobs(folds, cluster, spread)
+            recorder = folds[0].recorder
+            probe = recorder.curve.experiment.probe
+            for work, destinations in self._works(folds, cluster, spread):
+                if may_share_passes and probe.name == "ridge" and ridge.can_share_pass(work):
+                    overlapping[id(recorder.curve.site), tuple(recorder.missing)].append((work, destinations))
+                    continue
+                for job in jobs_of(probe, work):
+                    if self.settings.mdl:
+                        job = replace(job, finish=partial(with_description_length, probe, work, job.finish))
+                    yield job, partial(_record_fits, destinations)
+        for members in overlapping.values():
+            for joint_job, indices in ridge.jobs_together([work for work, _ in members]):
+                yield joint_job, partial(_record_fits_of_works, [members[index][1] for index in indices])
 
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         return [] if "baseline" in key else [probe_path(key)]
@@ -192,7 +214,8 @@ class Probing(SupervisedAnalysis):
         It is if its saved probe, run on the activations that are in the store now, gives its saved predictions.
         """
         if planned.tables == BASELINE_TABLES:
-            return True  # it depends only on its task's examples, which the driver has compared
+            # It depends only on its task's examples, which the driver has compared. One of numbers was not refitted.
+            return planned.subject.experiment.design.data.labels.kind != "number"
         site = planned.subject.site
         experiment = planned.subject.experiment
         key = {**planned.keys[0], "run": run}
@@ -244,25 +267,25 @@ class Probing(SupervisedAnalysis):
             if 0 in plan.components[site.component].layers and 0 not in site.layers and plan.recipe.backend != "array":
                 notify("The store has layer 0. Add it to --layers, and it serves as a baseline too.")
 
-    def _shared_jobs(self, folds: Sequence[_CurveFold], cluster: Cluster, spread: int) -> Iterator[JobAndRecorder]:
-        """Yield the jobs of folds that share their probe, rows and layers. `spread` is the workers for each layer."""
+    def _works(
+        self, folds: Sequence[_CurveFold], cluster: Cluster, spread: int
+    ) -> Iterator[tuple[Work, list[_Destination]]]:
+        """Yield the works of folds that share their probe, rows and layers. `spread` is the workers for each layer."""
         recorder, fold = folds[0]
-        experiment = recorder.curve.experiment
-        subsets = experiment.rounds[fold].subsets
+        fold_rows = recorder.curve.experiment.rounds[fold]
+        subsets = fold_rows.subsets
         without_targets = self.work(recorder.curve, list(recorder.missing), subsets, [], cluster, spread)
         features = without_targets.layers[0]
         for group in _group_targets(folds, features.width(subsets[TRAIN]), features.views):
-            work = replace(without_targets, targets=group.targets)
-            for job in jobs_of(experiment.probe, work):
-                if self.settings.mdl:
-                    job = replace(job, finish=partial(with_description_length, experiment.probe, work, job.finish))
-                yield job, partial(_record_fits, group.destinations)
+            yield replace(without_targets, targets=group.targets, refits=fold_rows.refits), group.destinations
 
     def _can_be_confirmed(self, experiment: Experiment) -> bool:
         """Tell whether matching predictions would be enough to show that a result of format 1 is this experiment's."""
         data = experiment.design.data
         # Neither the columns of a filter on tokens nor a calibration store were recorded, and no test row shows them.
         if data.samples[0].token_filter or any(other.calibrates for other in self.stores.others):
+            return False
+        if experiment.rounds[0].refits:  # which format 1 never did
             return False
         # Labels that are sets have no score to compare.
         return _is_scored_as_in_format_1(experiment) and data.labels.kind != "set"
@@ -318,9 +341,16 @@ def _group_targets(folds: Sequence[_CurveFold], width: int, n_views: int) -> lis
 
 
 def _record_fits(destinations: list[_Destination], fits: list[FitResult]) -> Output:
+    return _record_fits_of_works([destinations], [fits])
+
+
+def _record_fits_of_works(
+    destinations_by_work: list[list[_Destination]], fits_by_work: list[list[FitResult]]
+) -> Output:
     """Hand each of a job's fits to its curve's recorder, and return the rows and files that the recorders make."""
     output = Output()
-    for fit in fits:
-        recorder, fold, is_control = destinations[fit.target]
-        recorder.receive(fit, fold, is_control, output)
+    for destinations, fits in zip(destinations_by_work, fits_by_work, strict=True):
+        for fit in fits:
+            recorder, fold, is_control = destinations[fit.target]
+            recorder.receive(fit, fold, is_control, output)
     return output

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from actstore.corpus.tables import digest_of
-from actstore.groups import Groups, blocks
+from actstore.groups import blocks
 from actstore.messages import notify, without_notices
 from actstore.probes.data.filters import no_examples_error
 from actstore.probes.data.reading import read_sample
@@ -64,11 +64,7 @@ class Population:
     def whole_subset(self) -> Subset:
         """Load every piece, and join them into one subset."""
         subsets = [piece.load()[0] for piece in self.pieces]
-        if len(subsets) == 1:
-            return subsets[0]
-        # Only words and texts come in several pieces, and those have one part.
-        rows = Groups.joined([subset.parts[0].rows for subset in subsets])
-        return Subset((Pooling(rows, subsets[0].parts[0].pool),))
+        return Subset.joined(subsets)
 
 
 def sample_for(

@@ -8,6 +8,7 @@ from actstore.messages import ActstoreError
 from actstore.options import parse_names
 from actstore.probes.settings import Selection
 from actstore.query.reading.features import LayerFeatures
+from actstore.query.reading.kept import KeepingLayer
 from actstore.query.selecting.selection import HeadChoice, choose_heads, choose_layers, choose_models
 from actstore.query.sources.base import StoreSource
 from actstore.store.activations.plan import ModelPlan
@@ -42,6 +43,7 @@ class Site:
         features = []
         for layer in layers:
             readers = [readers_by_layer[layer] for readers_by_layer in readers_by_store]
+            readers[0] = KeepingLayer(readers[0], (copies[0][0].location, self.plan.label, self.component, layer))
             features.append(LayerFeatures(layer, readers, self.heads, views=len(self.head_names)))
         return features
 

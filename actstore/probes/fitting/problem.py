@@ -14,6 +14,7 @@ import numpy as np
 from actstore.compute.arrays import Array, ArrayBackend
 from actstore.probes.settings import ProbeSettings
 from actstore.query.reading.features import LayerFeatures, Subset
+from actstore.query.reading.kept import LayerReads
 
 # A role says what some examples are used for in a fit. Besides these three, each test set has a role of its own.
 TRAIN = "train"
@@ -61,10 +62,18 @@ class Work:
     n_workers: int
     depth: int  # how many layers the component has
     estimator: Any = None  # the unfitted scikit-learn estimator, if the probe is one
+    refits: bool = False  # as in `Round`
 
     def at(self, layers: list[LayerFeatures]) -> Work:
         """Return the same request for these layers only."""
         return replace(self, layers=layers)
+
+    def reads(self, features: LayerFeatures, *, rereads_train: bool = False) -> LayerReads:
+        """Describe a job that makes a pass over a layer's training rows, and then reads those of the other roles."""
+        later = [subset for role, subset in self.subsets.items() if role != TRAIN]
+        if rereads_train:
+            later.append(self.subsets[TRAIN])
+        return LayerReads(features, [self.subsets[TRAIN]], later)
 
 
 class ProbeOutput(NamedTuple):

@@ -45,7 +45,8 @@ def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
         # The scatter matrix only preconditions, so float32 is exact enough.
         moment_pass = MomentPass(features, work.subsets[TRAIN], work.targets, allow_float32=True)
         kept_bytes = min(4 * features.width(moment_pass.subset) * n_rows, 2 * _KEPT_BYTES)
-        yield Job(partial(_fit, work.at([features]), moment_pass), memory=2 * moment_pass.memory + kept_bytes)
+        reads = work.reads(features, rereads_train=True)
+        yield Job(partial(_fit, work.at([features]), moment_pass), (), 2 * moment_pass.memory + kept_bytes, reads=reads)
 
 
 def _fit(work: Work, moment_pass: MomentPass) -> list[FitResult]:

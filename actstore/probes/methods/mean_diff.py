@@ -19,7 +19,9 @@ def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         moment_pass = MomentPass(features, work.subsets[TRAIN], work.targets, gram=False)
         shares = moment_pass.shares(work.gpu, work.spread)
-        yield Job(partial(_fit, work.at([features]), moment_pass), shares, moment_pass.memory)
+        yield Job(
+            partial(_fit, work.at([features]), moment_pass), shares, moment_pass.memory, reads=work.reads(features)
+        )
 
 
 def _fit(work: Work, moment_pass: MomentPass, *shares: PartialSums) -> list[FitResult]:

@@ -5,7 +5,7 @@ which are in `ridge_systems.py`. This module makes the jobs and chooses `alpha`.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,13 +18,30 @@ from actstore.messages import ActstoreError
 from actstore.probes.fitting.experiments.validation import ValidationScore, index_of_best, validation_score
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult, Work, real_targets
 from actstore.probes.fitting.statistics.moments import Moments
+from actstore.probes.fitting.statistics.overlaps import group_passes, memory_together, sum_together
 from actstore.probes.fitting.statistics.passes import MomentPass, PartialSums
 from actstore.probes.methods.linear import Predictor, ViewAndTarget, add_class_means, evaluate_predictors, predict_all
 from actstore.probes.methods.ridge_systems import ColumnSystem, PrecisionError, RidgeSystem, RowSystem
+from actstore.query.reading.features import Subset
+from actstore.query.reading.kept import LayerReads
 from actstore.query.reading.outliers import find_outliers
 
 # The penalties to try, as powers of ten around a typical column's scatter. The largest is first, so that it wins ties.
 ALPHA_STEPS = range(1, -6, -1)
+_FINE_ALPHA_STEPS = (
+    2,
+    1.5,
+    1,
+    0.5,
+    0,
+    -0.5,
+    -1,
+    -1.5,
+    -2,
+    -3,
+    -4,
+    -5,
+)  # for a fit that is refitted, to match `RidgeCV`
 _MOST_WEIGHTS_TOGETHER = 1 << 20  # with more weights for each penalty, the penalties are validated one at a time
 _KEPT_VALIDATION_BYTES = 128 << 20
 
@@ -34,7 +51,31 @@ def jobs(work: Work) -> Iterator[Job[list[FitResult]]]:
     for features in work.layers:
         moment_pass = MomentPass(features, work.subsets[TRAIN], work.targets, allow_float32=True)
         shares = () if _has_few_rows(moment_pass) else moment_pass.shares(work.gpu, work.spread)
-        yield Job(partial(_fit, work.at([features]), moment_pass), shares, moment_pass.memory)
+        yield Job(
+            partial(_fit, work.at([features]), moment_pass), shares, moment_pass.memory, reads=work.reads(features)
+        )
+
+
+def jobs_together(works: Sequence[Work]) -> Iterator[tuple[Job[list[list[FitResult]]], list[int]]]:
+    """Yield jobs that each fit several works at one layer from one pass, with those works' indices.
+
+    All the works are of the same layers, and `can_share_pass` holds for each. A job returns a list of fits for each.
+    """
+    for features in works[0].layers:
+        passes = [MomentPass(features, work.subsets[TRAIN], work.targets, allow_float32=True) for work in works]
+        for group in group_passes(passes):
+            group_works = [works[index].at([features]) for index in group]
+            grouped = [passes[index] for index in group]
+            held_out = [subset for work in group_works for subset in work.reads(features).later]
+            reads = LayerReads(features, [moment_pass.subset for moment_pass in grouped], held_out)
+            memory = memory_together(grouped) + grouped[0].memory
+            yield Job(partial(_fit_together, group_works, grouped), (), memory, reads=reads), group
+
+
+def can_share_pass(work: Work) -> bool:
+    """Tell whether the work needs a Gram matrix of the columns that is costly enough to be worth sharing."""
+    moment_pass = MomentPass(work.layers[0], work.subsets[TRAIN], work.targets)
+    return moment_pass.is_costly and not _has_few_rows(moment_pass)
 
 
 def _has_few_rows(moment_pass: MomentPass) -> bool:
@@ -47,28 +88,89 @@ def _has_few_rows(moment_pass: MomentPass) -> bool:
 
 
 def _fit(work: Work, moment_pass: MomentPass, *shares: PartialSums) -> list[FitResult]:
-    """Fit a probe for each view and target of one layer. `shares` are the workers' sums, if they made any.
-
-    If float32 products prove too inexact, the layer is read again in float64.
-    """
+    """Fit a probe for each view and target of one layer. `shares` are the workers' sums, if they made any."""
     with array_backend(work.gpu) as backend:
-        solution = None
-        with suppress(PrecisionError):
-            solution = _solve(backend, work, moment_pass, shares)
-        if solution is None:  # not in an `except` block, where the traceback would keep the first attempt's arrays
-            solution = _solve(backend, work, replace(moment_pass, allow_float32=False), ())
-        moments, predictors, details = solution
-        results = evaluate_predictors(backend, work, moment_pass.features, predictors)
-        add_class_means(backend, work, moments, results.values())
+        return _fit_on(backend, work, moment_pass, shares)
+
+
+def _fit_together(works: Sequence[Work], passes: Sequence[MomentPass]) -> list[list[FitResult]]:
+    """Sum the training rows of several works in one pass, and then fit each work."""
+    if len(works) == 1:
+        return [_fit(works[0], passes[0])]
+    with array_backend(works[0].gpu) as backend:
+        each = zip(works, passes, sum_together(backend, passes), strict=True)
+        return [_fit_on(backend, work, moment_pass, [sums]) for work, moment_pass, sums in each]
+
+
+def _fit_on(
+    backend: ArrayBackend, work: Work, moment_pass: MomentPass, shares: Sequence[PartialSums]
+) -> list[FitResult]:
+    """Solve and evaluate the probes of one work at one layer."""
+    if work.refits:
+        return _tune_and_refit(backend, work, moment_pass, shares)
+    return list(_solve_and_evaluate(backend, work, moment_pass, shares).values())
+
+
+def _tune_and_refit(
+    backend: ArrayBackend, work: Work, moment_pass: MomentPass, shares: Sequence[PartialSums]
+) -> list[FitResult]:
+    """Choose the penalties on the validation rows, and then fit with those rows too.
+
+    The predictions for the validation rows are those of the first fit, which has not seen them.
+    """
+    train = work.subsets[TRAIN]
+    validation = work.subsets[VALIDATION]
+    all_shares: list[PartialSums] = []
+    if not _has_few_rows(moment_pass):
+        shares = shares or [moment_pass.sum_rows(backend)]
+        origin = backend.to_host(backend.xp.asarray(shares[0].accumulator.origin))
+        on_validation = [replace(target, train=np.asarray(target.validation)) for target in work.targets]
+        validation_pass = replace(moment_pass, subset=validation, targets=on_validation, origin=origin)
+        all_shares = [*shares, validation_pass.sum_rows(backend)]
+    tuning = replace(work, subsets={TRAIN: train, VALIDATION: validation})
+    tuned = _solve_and_evaluate(backend, tuning, moment_pass, shares)
+
+    both = Subset.joined([train, validation])
+    targets = [replace(target, train=np.append(target.train, np.asarray(target.validation))) for target in work.targets]
+    subsets = {role: subset for role, subset in work.subsets.items() if role != VALIDATION} | {TRAIN: both}
+    alphas = {key: result.details["alpha"] for key, result in tuned.items()}
+    whole_work = replace(work, subsets=subsets, targets=targets)
+    whole_pass = replace(moment_pass, subset=both, targets=targets)
+    results = _solve_and_evaluate(backend, whole_work, whole_pass, all_shares, alphas)
     for key, result in results.items():
-        result.details |= details[key]
+        result.predictions |= tuned[key].predictions
     return list(results.values())
 
 
+def _solve_and_evaluate(
+    backend: ArrayBackend,
+    work: Work,
+    moment_pass: MomentPass,
+    shares: Sequence[PartialSums],
+    alphas: Mapping[ViewAndTarget, float] | None = None,
+) -> dict[ViewAndTarget, FitResult]:
+    """Fit every view and target. If float32 products prove too inexact, the layer is summed again in float64."""
+    solution = None
+    with suppress(PrecisionError):
+        solution = _solve(backend, work, moment_pass, shares, alphas)
+    if solution is None:  # not in an `except` block, where the traceback would keep the first attempt's arrays
+        solution = _solve(backend, work, replace(moment_pass, allow_float32=False), (), alphas)
+    moments, predictors, details = solution
+    results = evaluate_predictors(backend, work, moment_pass.features, predictors)
+    add_class_means(backend, work, moments, results.values())
+    for key, result in results.items():
+        result.details |= details[key]
+    return results
+
+
 def _solve(
-    backend: ArrayBackend, work: Work, moment_pass: MomentPass, shares: Sequence[PartialSums]
+    backend: ArrayBackend,
+    work: Work,
+    moment_pass: MomentPass,
+    shares: Sequence[PartialSums],
+    alphas: Mapping[ViewAndTarget, float] | None,
 ) -> tuple[Moments, dict[ViewAndTarget, Predictor], dict[ViewAndTarget, dict[str, float]]]:
-    """Compute the moments, choose the penalties, and solve for every view and target.
+    """Compute the moments, choose the penalties unless they are given, and solve for every view and target.
 
     Return the moments without their large scatter matrices, the predictors, and each one's columns for `scores.csv`.
     """
@@ -79,7 +181,7 @@ def _solve(
     else:
         moments, norms = moment_pass.moments(backend, shares)
         system = ColumnSystem(backend, work, moments)
-    alphas = _choose_alphas(backend, work, system)
+    alphas = alphas or _choose_alphas(backend, work, system)
 
     # Targets with the same view and penalty share a factorisation.
     views_and_alphas = {(view, alpha) for (view, _), alpha in alphas.items()}
@@ -138,13 +240,14 @@ def _validate_alphas(
 
     scores: dict[ViewAndTarget, dict[float, ValidationScore]] = defaultdict(dict)
     unscored: dict[tuple[int, int, float], Predictor] = {}  # by view, target and penalty
-    for step in ALPHA_STEPS:
+    steps: Sequence[float] = _FINE_ALPHA_STEPS if work.refits else ALPHA_STEPS
+    for step in steps:
         for view, scale in enumerate(system.scales):
             exponent = round(np.log10(scale if scale > 0 else 1)) + step
-            alpha = float(f"1e{exponent}")
+            alpha = float(f"{10.0**exponent:.3g}")
             with suppress(np.linalg.LinAlgError):
                 unscored |= {(view, index, alpha): solved for index, solved in system.solve(view, alpha, real).items()}
-        if one_at_a_time or step == ALPHA_STEPS[-1]:
+        if one_at_a_time or step == steps[-1]:
             row_blocks = kept_blocks or features.blocks(validation, backend)
             for (view, index, alpha), prediction in predict_all(unscored, row_blocks).items():
                 scores[view, index][alpha] = validation_score(work.targets[index], prediction)

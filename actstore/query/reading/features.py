@@ -6,7 +6,7 @@ A `Subset` says which stored rows make up each example, whatever the layer. `Lay
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,6 +48,14 @@ class Subset:
     def of_rows(cls, rows: np.ndarray, store: int = 0) -> Subset:
         """Make a subset in which each of these stored rows is an example."""
         return cls((Pooling(Groups.of_singles(rows), "last"),), store)
+
+    @classmethod
+    def joined(cls, subsets: Sequence[Subset]) -> Subset:
+        """Concatenate subsets that have the same store and poolings."""
+        parts = []
+        for same_part in zip(*(subset.parts for subset in subsets), strict=True):
+            parts.append(Pooling(Groups.joined([part.rows for part in same_part]), same_part[0].pool))
+        return cls(tuple(parts), subsets[0].store)
 
     def __len__(self) -> int:
         return len(self.parts[0].rows)

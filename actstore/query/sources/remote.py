@@ -5,7 +5,7 @@ import os
 import time
 import urllib.parse
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,11 +14,14 @@ import httpx
 import numpy as np
 import pandas as pd
 
+from actstore.compute.buffers import BufferPool
 from actstore.compute.checksums import checksum
+from actstore.compute.widening import copy_rows
 from actstore.groups import Groups, blocks
 from actstore.messages import ActstoreError, DamagedStoreError, require_choice
 from actstore.query.sources.base import Layer, StoreSource
 from actstore.query.sources.connection import Connection, read_into
+from actstore.query.sources.pooling import only_picks
 from actstore.store.activations.plan import ModelPlan, plan_from
 from actstore.store.activations.records import Progress, require_finished
 from actstore.store.corpus.manifest import Manifest
@@ -34,6 +37,7 @@ MAX_SEARCH_BYTES = 32 << 20
 _REPLY_BYTES = 64 << 20  # about how much one request for rows asks for
 _JSON_BYTES_PER_NUMBER = 32  # at most
 _STATE_SECONDS = 1
+_buffers = BufferPool()
 
 
 class RemoteSource(StoreSource):
@@ -70,8 +74,13 @@ class RemoteSource(StoreSource):
         for layer in layers:
             require_finished(plan, component, layer, partitions_done[str(layer)])
         parameters = {"model": plan.label, "version": plan.versions[-1], "component": component}
-        width = plan.components[component].width
-        return {layer: _RemoteLayer(self._connection, {**parameters, "layer": layer}, width) for layer in layers}
+        stored = plan.components[component]
+        # A server of an earlier release sends only float32.
+        dtype = np.dtype(stored.value_dtype if "dtype" in self._state().get("can", ()) else np.float32)
+        return {
+            layer: _RemoteLayer(self._connection, {**parameters, "layer": layer}, stored.width, dtype)
+            for layer in layers
+        }
 
     def presence_check(self) -> Callable[[], bool]:
         """Return a function that tells whether the process that calls it finds this store at this address."""
@@ -136,15 +145,16 @@ class _RemoteLayer:
     connection: Connection
     parameters: dict[str, Any]  # those of the route `rows` that name this layer
     width: int
-    dtype = np.dtype(np.float32)
+    dtype: np.dtype  # in which the server can send rows that need no pooling
 
     def read(self, groups: Groups, pool: str, out: np.ndarray | None = None) -> np.ndarray:
         """Fetch one pooled vector for each group of stored rows, in as many requests as it takes."""
         groups = groups.needed_for(pool)
+        sent_dtype = self.dtype if only_picks(groups, pool) else np.dtype(np.float32)
         values = out
         if values is None or not values.flags.c_contiguous:  # replies are received straight into this array
             values = np.empty((len(groups), self.width), np.float32)
-        row_bytes = 4 * self.width
+        row_bytes = sent_dtype.itemsize * self.width
         # A request has one number for each group's size and one for each member. This is their running total.
         numbers_before = groups.offsets + np.arange(len(groups) + 1)
         n_done = 0
@@ -161,22 +171,34 @@ class _RemoteLayer:
         def receive(reply: httpx.Response) -> None:
             """Read a reply into `values`. If it is cut off, keep its whole rows, so that a retry starts after them."""
             nonlocal n_done
-            buffer = values[n_done:].reshape(-1).view(np.uint8).data
-            n_bytes = 0
-            try:
-                for size in read_into(reply, buffer):
-                    n_bytes += size
-            finally:
-                n_done += n_bytes // row_bytes
-            if n_bytes == 0 or n_bytes % row_bytes != 0:
-                raise httpx.RemoteProtocolError("The reply does not hold whole rows.")
+            for n_rows in _receive_rows(reply, sent_dtype, values[n_done:]):
+                n_done += n_rows
 
-        route = "rows?" + urllib.parse.urlencode({**self.parameters, "pool": pool})
+        route = "rows?" + urllib.parse.urlencode({**self.parameters, "pool": pool, "dtype": sent_dtype.name})
         while n_done < len(groups):
             self.connection.request(route, receive, make_body)
         if out is not None and values is not out:
             out[:] = values
         return values
+
+
+def _receive_rows(reply: httpx.Response, sent_dtype: np.dtype, out: np.ndarray) -> Iterator[int]:
+    """Read a reply's rows into the start of `out`, and yield how many more are there as they arrive."""
+    row_bytes = sent_dtype.itemsize * out.shape[1]
+    received = out
+    if out.dtype != sent_dtype:
+        received = _buffers.empty((min(len(out), _REPLY_BYTES // row_bytes + 1), out.shape[1]), sent_dtype)
+    n_bytes = 0
+    n_rows = 0
+    for size in read_into(reply, received.reshape(-1).view(np.uint8).data):
+        n_bytes += size
+        new_rows = slice(n_rows, n_bytes // row_bytes)
+        if received is not out:  # now, while they are in the processor's cache
+            copy_rows(received[new_rows], out[new_rows])
+        yield new_rows.stop - n_rows
+        n_rows = new_rows.stop
+    if n_bytes == 0 or n_bytes % row_bytes != 0:
+        raise httpx.RemoteProtocolError("The reply does not hold whole rows.")
 
 
 def _fetch_state(connection: Connection) -> dict[str, Any]:

@@ -6,8 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from actstore.compute.widening import converted, copy_rows
-from actstore.groups import runs_worth_copying
+from actstore.compute.widening import copy_between, is_consecutive
 from actstore.store.activations.plan import ModelPlan
 from actstore.store.activations.records import PartitionRecord, require_finished
 from actstore.store.activations.shards import Shard
@@ -64,7 +63,7 @@ class LayerReader:
         # Chunks that are wanted whole, in order and in their stored type, go straight into the result.
         whole_chunks = range(math.ceil(int(rows[0]) / chunk_rows), (int(rows[-1]) + 1) // chunk_rows)
         is_as_stored = stored.is_plain and out.dtype == stored.dtype and out.flags.c_contiguous
-        if whole_chunks and is_as_stored and _is_consecutive(rows) and _is_consecutive(targets):
+        if whole_chunks and is_as_stored and is_consecutive(rows) and is_consecutive(targets):
             direct = slice(whole_chunks.start * chunk_rows - rows[0], whole_chunks.stop * chunk_rows - rows[0])
             shard.read_into(record, whole_chunks, out[targets[0] :][direct])
             rows = np.delete(rows, direct)
@@ -77,31 +76,7 @@ class LayerReader:
         for first_chunk, values in shard.read_chunks(record, chunks):
             first_row = first_chunk * chunk_rows
             start, stop = rows.searchsorted((first_row, first_row + len(values)))
-            _copy(values, rows[start:stop] - first_row, out, targets[start:stop])
-
-
-def _copy(values: np.ndarray, rows: np.ndarray, out: np.ndarray, targets: np.ndarray) -> None:
-    """Do `out[targets] = values[rows]`, with slices where possible, since that statement copies each row twice."""
-    if _is_consecutive(targets):
-        destination = out[targets[0] : targets[-1] + 1]
-        if _is_consecutive(rows):
-            copy_rows(values[rows[0] : rows[-1] + 1], destination)
-        elif values.dtype == out.dtype:
-            values.take(rows, axis=0, out=destination, mode="clip")  # any other mode makes a buffer
-        else:
-            copy_rows(values[rows], destination)
-        return
-    runs = runs_worth_copying(rows, targets, values.shape[1])
-    if runs is None:
-        out[targets] = converted(values[rows], out.dtype)
-    else:
-        for source, target in runs:
-            copy_rows(values[source], out[target])
-
-
-def _is_consecutive(numbers: np.ndarray) -> bool:
-    """Tell whether each number is one more than the one before it."""
-    return bool(numbers[-1] - numbers[0] == len(numbers) - 1 and (numbers[1:] > numbers[:-1]).all())
+            copy_between(values, rows[start:stop] - first_row, out, targets[start:stop])
 
 
 def _runs_of_equal_values(ascending: np.ndarray) -> list[slice]:

@@ -164,10 +164,18 @@ def predictions_table(key: dict[str, Any], test: TestSet, results: Sequence[FitR
     return table_with_key(key, {"example": test.positions, "predicted": predicted_names, "score": predictions.score})
 
 
-def record_design(folder: ResultsFolder, run: str, design: Design, validates: np.ndarray, with_examples: bool) -> None:
+def record_design(
+    folder: ResultsFolder,
+    run: str,
+    design: Design,
+    validates: np.ndarray,
+    with_examples: bool,
+    unmerged: Sequence[Sample] = (),
+) -> None:
     """Write a design's rows of the `splits` table and, if `with_examples`, of the `examples` and `texts` tables.
 
-    `validates` is an `(examples, folds)` mask of the examples that validate in each fold.
+    `validates` is an `(examples, folds)` mask of the examples that validate in each fold. `unmerged` are the
+    samples whose texts have been written for this run since the last merge. The folder cannot show those yet.
     """
     data = design.data
     key = {"run": run, "task": data.task.name}
@@ -193,7 +201,7 @@ def record_design(folder: ResultsFolder, run: str, design: Design, validates: np
             **locations,
         }
         tables["examples"] = table_with_key(key, example_columns)
-        tables["texts"] = _texts_table(folder, run, data.samples)
+        tables["texts"] = _texts_table(folder, run, [*data.samples, *unmerged])
     folder.add(**tables)
 
 

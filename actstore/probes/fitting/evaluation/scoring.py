@@ -66,7 +66,7 @@ class TestSet:
         data = self.experiment.design.data
         by_fold = []
         for fold, groups in zip(self.experiment.rounds, groups_by_fold, strict=True):
-            predicted, score = predict_group_majority(data, groups, fold.positions[TRAIN])
+            predicted, score = predict_group_majority(data, groups, fold.fitted_on)
             tested = fold.positions[self.role]
             by_fold.append(ProbeOutput(predicted[tested], score[tested]))
         return self._pair_with_labels(by_fold, data.labels.values, self.role)
@@ -101,7 +101,7 @@ class TestSet:
         row["positive"] = ""
         row |= _combine_details(real)
         row[main_metric] = measure(main_metric, predictions).value
-        row["n_train"] = round(np.mean([len(fold.positions[TRAIN]) for fold in self.experiment.rounds]))
+        row["n_train"] = round(np.mean([len(fold.fitted_on) for fold in self.experiment.rounds]))
         row["n_test"] = len(predictions.truth)
         row["chosen_by"] = chosen_by
         row["p_chance"] = chosen_score.less(self.chance).p_if_better

@@ -44,16 +44,25 @@ class Round:
     positions: dict[str, np.ndarray]  # the examples, as indices into the design's arrays
     subsets: dict[str, Subset]  # their stored rows
     part_sizes: dict[str, np.ndarray]  # with `--unit`, how many rows (subwords or words) each example has; else empty
+    refits: bool = False  # whether the probe, once tuned, is fitted again on its training and validation rows together
 
     @cached_property
     def digest(self) -> str:
         """Return a key that is equal for rounds with the same rows, which can therefore share their statistics."""
-        return repr({role: subset.digest() for role, subset in self.subsets.items()})
+        rows = repr({role: subset.digest() for role, subset in self.subsets.items()})
+        return f"{rows} refitted" if self.refits else rows
 
     @property
     def tests(self) -> dict[str, str]:
         """Map each test set's name to its role."""
         return {role.removeprefix(_TEST_PREFIX): role for role in self.positions if role.startswith(_TEST_PREFIX)}
+
+    @property
+    def fitted_on(self) -> np.ndarray:
+        """Return the examples that the probe which is tested has been fitted on."""
+        if self.refits:
+            return np.concatenate([self.positions[TRAIN], self.positions[VALIDATION]])
+        return self.positions[TRAIN]
 
     def row_labels(self, labels: np.ndarray, role: str) -> np.ndarray:
         """Return the label of each row of `role`, given the label of every example of the design."""
@@ -108,7 +117,8 @@ class Experiment:
             validate_on_spare = needs_validation and not fold.validation.any()
             masks = _masks_by_role(self.design, fold, validate_on_spare)
             positions = {role: np.flatnonzero(mask) for role, mask in masks.items() if mask.any()}
-            rounds.append(Round(positions, subsets={}, part_sizes={}))
+            refits = validate_on_spare and self.design.data.labels.kind == "number" and not settings.unit
+            rounds.append(Round(positions, subsets={}, part_sizes={}, refits=refits))
         return replace(self, rounds=rounds)
 
     def targets(self, fold: int, first: int, keep_weights: bool) -> list[Target]:
@@ -238,7 +248,7 @@ def _make_round(design: Design, fold: Fold, rows: Sequence[Rows], probe: Probe, 
     has_rows = np.concatenate([store_rows.has_rows for store_rows in rows])
     validate_on_spare = needs_validation and not (fold.validation & has_rows).any()
     if validate_on_spare:
-        notify("No dev split is free, so an eighth of train validates instead of training.")
+        notify("No dev split is free, so an eighth of train validates instead.")
     optional_roles = {CALIBRATION} if needs_validation else {CALIBRATION, VALIDATION}
 
     positions = {}
@@ -269,7 +279,11 @@ def _make_round(design: Design, fold: Fold, rows: Sequence[Rows], probe: Probe, 
             f"Warning: {task} is validated on only {n_validation} examples, so what is chosen on them "
             "(the best layer, a penalty, when to stop) is close to chance."
         )
-    return Round(positions, subsets, part_sizes)
+    # A classifier's threshold is set on its validation rows, so it must never train on them.
+    predicts_numbers = design.data.labels.kind == "number" and not part_sizes
+    return Round(
+        positions, subsets, part_sizes, refits=validate_on_spare and predicts_numbers and probe.name == "ridge"
+    )
 
 
 def _no_examples_error(task: str, role: str, n_examples: int) -> ActstoreError:

@@ -62,49 +62,28 @@ class MomentPass:
         sums = _merge_shares(backend, shares) if shares else self.sum_rows(backend)
         return sums.accumulator.finish(backend), sums.norms
 
+    @property
+    def is_costly(self) -> bool:
+        """Tell whether the Gram matrix needs enough arithmetic for any saving to matter."""
+        width = self.features.width(self.subset)
+        return self.gram and len(self.subset) * self.features.views * width**2 >= MIN_FLOAT32_MULTIPLICATIONS
+
+    def product_type(self, backend: ArrayBackend) -> type:
+        """Return the type in which to multiply each block."""
+        return np.float32 if self.allow_float32 and self.is_costly and backend.prefers_float32 else np.float64
+
     def sum_rows(self, backend: ArrayBackend, rows: slice = slice(None)) -> PartialSums:
-        """Read these rows of the subset, and return their sums.
-
-        When products are float32, rows with a large norm are set aside, and added in float64 in blocks of their own.
-        """
-        xp = backend.xp
+        """Read these rows of the subset, and return their sums."""
         subset = self.subset.take(rows)
-        labels = [target.train[rows] for target in self.targets]
         origin = estimate_centre(self.features, self.subset) if self.origin is None else self.origin
-        accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, self._encodings())
-
-        n_multiplications = len(self.subset) * len(origin) * self.features.width(subset)
-        is_costly = self.gram and n_multiplications >= MIN_FLOAT32_MULTIPLICATIONS
-        uses_float32 = self.allow_float32 and is_costly and backend.prefers_float32
-        scratch_shape = (min(len(subset), block_rows(backend)), len(origin))
-        scratch = xp.empty(scratch_shape, np.float32 if uses_float32 else np.float64)
-
-        def add(positions: slice | np.ndarray, values: Array, scratch: Array = None) -> None:
-            accumulator.update(backend, values, [target_labels[positions] for target_labels in labels], scratch)
-
+        accumulator = Accumulator.empty(backend, origin, self.features.views if self.gram else 0, self.encodings())
+        scratch = backend.xp.empty((min(len(subset), block_rows(backend)), len(origin)), self.product_type(backend))
+        summer = RowSummer(backend, accumulator, [target.train[rows] for target in self.targets], scratch)
         norms = []
-        large_positions: list[np.ndarray] = []
-        large_values: list[Array] = []
         for block in self.features.blocks(subset, backend):
-            block_norms = backend.to_host(block.norms)
-            norms.append(block_norms)
-            is_large = block_norms > _LARGE_NORM_FACTOR * np.median(block_norms)
-            if uses_float32 and is_large.any():
-                large_rows = np.flatnonzero(is_large)
-                large_positions.append(block.rows.start + large_rows)
-                large_values.append(block.values[xp.asarray(large_rows)])
-                usual_rows = np.flatnonzero(~is_large)
-                add(block.rows.start + usual_rows, _take_rows(backend, block.values, usual_rows, scratch), scratch)
-            else:
-                add(block.rows, block.values, scratch)
-
-            n_set_aside = sum(map(len, large_positions))
-            is_last_block = block.rows.stop == len(subset)
-            if large_positions and (is_last_block or n_set_aside > BLOCK_ROWS // 2):
-                add(np.concatenate(large_positions), xp.concatenate(large_values))
-                large_positions.clear()
-                large_values.clear()
-        return PartialSums(accumulator, np.concatenate(norms))
+            norms.append(backend.to_host(block.norms))
+            summer.add(np.arange(block.rows.start, block.rows.stop), block.values, norms[-1])
+        return PartialSums(summer.finish(), np.concatenate(norms))
 
     def load_centred(self, backend: ArrayBackend) -> tuple[Array, Moments, np.ndarray]:
         """Read all rows into memory, which suits only few of them.
@@ -119,12 +98,12 @@ class MomentPass:
         rows = backend.xp.concatenate(value_blocks) if len(value_blocks) > 1 else value_blocks[0]
         norms = backend.to_host(backend.xp.concatenate(norm_blocks))
         mean = backend.to_host(rows.sum(axis=0)) / len(rows)
-        accumulator = Accumulator.empty(backend, mean, 0, self._encodings())
+        accumulator = Accumulator.empty(backend, mean, 0, self.encodings())
         # With the rows as their own scratch space, this also centres them in place.
         accumulator.update(backend, rows, [target.train for target in self.targets], scratch=rows)
         return rows, accumulator.finish(backend), norms
 
-    def _encodings(self) -> list[LabelEncoding]:
+    def encodings(self) -> list[LabelEncoding]:
         return [LabelEncoding(target.kind, target.n_outputs) for target in self.targets]
 
     def _sum_on_worker(self, gpu: int | None, rows: slice) -> PartialSums:
@@ -132,6 +111,50 @@ class MomentPass:
         with array_backend(gpu) as backend:
             accumulator, norms = self.sum_rows(backend, rows)
             return PartialSums(accumulator.copied(backend.to_host), norms)
+
+
+class RowSummer:
+    """Adds blocks of rows to an accumulator, with products in the type of `scratch`, which must hold any block.
+
+    When that is float32, rows with a large norm are set aside, and added in float64 in blocks of their own.
+    """
+
+    def __init__(
+        self, backend: ArrayBackend, accumulator: Accumulator, labels: Sequence[np.ndarray], scratch: Array
+    ) -> None:
+        """Take over the accumulator. `labels` has each of its targets' labels for all rows."""
+        self._backend = backend
+        self._accumulator = accumulator
+        self._labels = labels
+        self._scratch = scratch
+        self._large_positions: list[np.ndarray] = []
+        self._large_values: list[Array] = []
+
+    def add(self, positions: np.ndarray, values: Array, norms: np.ndarray) -> None:
+        """Add the rows that have these positions in the labels."""
+        is_large = norms > _LARGE_NORM_FACTOR * np.median(norms)
+        if self._scratch.dtype == np.float32 and is_large.any():
+            self._large_positions.append(positions[is_large])
+            self._large_values.append(values[self._backend.xp.asarray(np.flatnonzero(is_large))])
+            positions = positions[~is_large]
+            values = _take_rows(self._backend, values, np.flatnonzero(~is_large), self._scratch)
+        self._update(positions, values, self._scratch)
+        if sum(map(len, self._large_positions)) > BLOCK_ROWS // 2:
+            self._add_large_rows()
+
+    def finish(self) -> Accumulator:
+        """Return the sums of all rows."""
+        self._add_large_rows()
+        return self._accumulator
+
+    def _add_large_rows(self) -> None:
+        if self._large_positions:
+            self._update(np.concatenate(self._large_positions), self._backend.xp.concatenate(self._large_values), None)
+            self._large_positions.clear()
+            self._large_values.clear()
+
+    def _update(self, positions: np.ndarray, values: Array, scratch: Array) -> None:
+        self._accumulator.update(self._backend, values, [labels[positions] for labels in self._labels], scratch)
 
 
 def estimate_centre(features: LayerFeatures, subset: Subset) -> np.ndarray:
