@@ -16,6 +16,11 @@ def is_path(component: str) -> bool:
     return component not in (*COMPONENTS, *OUTPUTS) and bool(re.fullmatch(r"\w[\w.\[\]]*", component))
 
 
+def dotted(path: str) -> str:
+    """Spell a module's path as PyTorch does, with `h.3` for `h[3]`."""
+    return re.sub(r"\[([0-9]+)\]", r".\1", path)
+
+
 def require_editable(component: str) -> str:
     """Return a component, or refuse it if it cannot be a place where a running model is changed."""
     if component not in COMPONENTS and not is_path(component):

@@ -150,6 +150,9 @@ def score() -> Command:
         model: Annotated[
             str | None, option("The model's label, or where its weights are now.", "NAME", group=WHICH_PROBE)
         ] = None,
+        sae: Annotated[
+            str | None, option("For a probe of features, where the autoencoder is now.", "FOLDER", group=WHICH_PROBE)
+        ] = None,
         component: ProbeComponent = None,
         head: ProbeHead = None,
         run: ProbeRun = None,
@@ -177,7 +180,7 @@ def score() -> Command:
         from actstore.workflows import score
 
         settings |= {"task": task, "probe": probe, "component": component, "head": head, "run": run, "seed": seed}
-        settings |= {"model": model, "layer": layer, "unit": unit, "aggregate": aggregate, "where": where}
+        settings |= {"model": model, "layer": layer, "unit": unit, "aggregate": aggregate, "where": where, "sae": sae}
         given = all_data(data, more_data) or []
         source = given[0] if len(given) == 1 else given  # only a path on its own can be a store
         table = score(results, source, out, **settings)

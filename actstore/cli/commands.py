@@ -30,6 +30,7 @@ GROUPS = {
     "Making and keeping a store": {
         "extract": Entry(stores.extract, "Run a model over a corpus and store its activations."),
         "generate": Entry(stores.generate, "Have a model reply to prompts, and store both with their activations."),
+        "encode": Entry(lambda: stores.encode, "Store the features that a trained autoencoder gives for a layer."),
         "annotate": Entry(stores.annotate, "Add labels for texts that a store holds, without running a model."),
         "copy": Entry(stores.copy, "Write a store from part of one, or join several, without running a model."),
         "info": Entry(lambda: stores.info, "Describe a store's corpus, tasks and models."),

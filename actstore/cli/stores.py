@@ -82,6 +82,28 @@ def generate() -> Command:
     return with_flags(command, GenerateSettings, leave_out=("spacing", "context", "backend"))
 
 
+def encode(
+    store: StoreArgument,
+    sae: Annotated[
+        str, option("A folder of SAELens or sparsify, RELEASE/ID, or OWNER/REPOSITORY/FOLDER.", "FOLDER|HUB_ID")
+    ],
+    name: Annotated[str, option("The label to store the features under.", "LABEL")],
+    model: Annotated[str | None, option("The stored model, if the autoencoder may suit several.", "LABEL")] = None,
+    component: Annotated[str | None, option("What to encode. Default: from its hook name.", "NAME")] = None,
+    layer: Annotated[int | None, option("The layer to encode. Default: from its hook name.", "N")] = None,
+    any_model: Annotated[bool, option("Allow another model than the one it names.", None, "--any-model")] = False,
+    gpus: Annotated[str | None, option("A GPU's number, or none. Default: one GPU, if one works.", "N|none")] = None,
+) -> None:
+    """Store an autoencoder's features, and print what they are."""
+    from actstore import workflows
+
+    opened = workflows.encode(
+        store, sae, name=name, model=model, component=component, layer=layer, any_model=any_model, gpus=gpus
+    )
+    (features,) = opened.info()["models"][name]["components"].values()
+    print(f"{store} holds {name}: {features['meaning']}.")
+
+
 def models() -> None:
     """Print each short model name with its Hub id."""
     from actstore.models.finding.names import SHORT_NAMES

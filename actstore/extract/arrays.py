@@ -1,7 +1,7 @@
 """Adds activations that were computed elsewhere to a store, where they can be selected and probed like a model's."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -110,7 +110,7 @@ def add_activations(
             for index, tables in enumerate(_segment_tables(pending, plan, model, array)):
                 identity = pending.manifest.segments[index].identity
                 plan = with_segment(locked, plan, index, tables, identity, array.digests[index])
-            _write_missing_rows(locked, plan, array)
+            write_missing_rows(locked, plan, array.read)
             write_tree(locked, plan, pending.manifest)
         pending.commit()
     return open_store(store)
@@ -178,8 +178,8 @@ def _segment_tables(
             yield lay_out_rows(corpus, alignment, plan.recipe).tables
 
 
-def _write_missing_rows(files: Files, plan: ModelPlan, array: LayeredArray) -> None:
-    """Save the plan, and write those of the array's rows that the store does not have yet."""
+def write_missing_rows(files: Files, plan: ModelPlan, read: Callable[[int, slice], Any]) -> None:
+    """Save the plan, and write the rows that the store does not have yet. `read` gives a slice of a layer's rows."""
     save_plan(files, plan)
     inventory = Inventory.of(files, plan)
     missing = inventory.lacking(planned_points(plan), range(plan.n_rows))
@@ -191,7 +191,7 @@ def _write_missing_rows(files: Files, plan: ModelPlan, array: LayeredArray) -> N
                 first_row = rows.start
                 if point in written:  # an append continues a partition that was not full
                     first_row += written[point].rows
-                values = array.read(point[1], slice(first_row, rows.stop))
+                values = read(point[1], slice(first_row, rows.stop))
                 writer.submit(first_row, point, nullcontext(values), points)
 
 

@@ -129,6 +129,14 @@ class SavedProbe:
         return scoring.table(tables, plan, examples, make_predictor(self, source, plan))
 
 
+def record_of_model(probe: SavedProbe) -> ProbeRecord:
+    """Return a probe's record with what the model itself must compute: for an autoencoder's features, its input."""
+    record = probe.record
+    if not record.origin.autoencoder:
+        return record
+    return ProbeRecord.from_json(probe.description | record.origin.autoencoder["reads"])
+
+
 def score_vectors(probe: SavedProbe, heads: HeadChoice | None, *values_by_layer: np.ndarray) -> np.ndarray:
     """Score vectors as `SavedProbe.apply` does, from `(rows, dim)` values at each layer that the probe reads.
 

@@ -104,11 +104,22 @@ def _describe_model(source: StoreSource, manifest: Manifest, plan: ModelPlan) ->
                 "dtype": component.dtype,
                 "sparse": component.sparse,
                 "error": packing_errors(plan, progress).get(name),
-                "meaning": COMPONENT_MEANINGS.get(name, f"from the {plan.recipe.backend} backend"),
+                "meaning": _meaning_of(plan, name),
             }
             for name, component in plan.components.items()
         },
     }
+
+
+def _meaning_of(plan: ModelPlan, component: str) -> str:
+    """Say in a few words what one of a model's components holds."""
+    autoencoder = plan.provenance.autoencoder
+    if not autoencoder:
+        return COMPONENT_MEANINGS.get(component, f"from the {plan.recipe.backend} backend")
+    reads = autoencoder["reads"]
+    explained = autoencoder.get("variance_explained")
+    fit = "" if explained is None else f", with {explained:.1%} of the variance explained"
+    return f"an autoencoder's features of {reads['model']}'s {reads['component']}{fit}"
 
 
 def _histogram(numbers: np.ndarray) -> dict[int, int]:

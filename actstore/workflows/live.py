@@ -5,7 +5,7 @@ applies the probe, and sends back only the predictions.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -26,7 +26,7 @@ from actstore.models.sources import ModelSource
 from actstore.models.text.batching import Batching
 from actstore.models.text.windows import Window, Windows
 from actstore.probes.fitting.problem import ProbeOutput
-from actstore.probes.saved import SavedProbe
+from actstore.probes.saved import SavedProbe, record_of_model
 from actstore.probes.using.tables import Scoring
 from actstore.query.reading.features import InMemoryRows, LayerFeatures, Subset
 from actstore.query.selecting.segments import Tables
@@ -35,24 +35,34 @@ from actstore.query.sources.base import PoolingLayer
 from actstore.store.activations.plan import ModelPlan
 from actstore.store.activations.provenance import Provenance
 from actstore.tasks.examples import Examples
+from actstore.workflows.autoencoders.inputs import Encoder
 
 _BUFFER_BYTES = 256 << 20  # for the activations of one group of examples
 
 
 def score_live(
-    probe: SavedProbe, source: ModelSource, settings: ExtractSettings, examples: Examples, scoring: Scoring
+    probe: SavedProbe,
+    source: ModelSource,
+    settings: ExtractSettings,
+    examples: Examples,
+    scoring: Scoring,
+    encoder: Encoder | None,
 ) -> pd.DataFrame:
-    """Run the model on the examples' corpus, and return the table of the probe's predictions and scores."""
+    """Run the model on the examples' corpus, and return the table of the probe's predictions and scores.
+
+    `encoder` is the autoencoder between the two, if the probe reads features.
+    """
+    record = record_of_model(probe)
     corpus = examples.corpus
     template = (source.tokenizer.chat_template or "") if TURNS in corpus.spans else None
-    if template != probe.record.origin.chat_template:
+    if template != record.origin.chat_template:
         raise ActstoreError("The model's chat template is no longer the one that this probe was fitted with.")
-    probe.record.require_compute_dtype(source.compute_dtype)
-    source.require_components([probe.record.component])
+    record.require_compute_dtype(source.compute_dtype)
+    source.require_components([record.component])
     alignment = source.align(corpus)
     # This plan pretends that every token is stored, so that an example's rows are the numbers of its tokens.
     plan = ModelPlan(source.label, None, None, settings.recipe(source.backend, "float32"), Provenance(), 1)
-    predict = partial(_predict, probe, source, source.windows(alignment))
+    predict = partial(_predict, probe, encoder, source, source.windows(alignment))
     return scoring.table(_InMemoryTables(corpus, alignment), plan, examples, predict)
 
 
@@ -83,24 +93,27 @@ class _ExampleGroup:
     windows: list[Window]  # the windows that the model must read for those tokens
 
 
-def _predict(probe: SavedProbe, source: ModelSource, windows: Windows, subset: Subset) -> ProbeOutput:
+def _predict(
+    probe: SavedProbe, encoder: Encoder | None, source: ModelSource, windows: Windows, subset: Subset
+) -> ProbeOutput:
     """Load the model, check that the probe was fitted on it, and predict for the subset's examples in their order."""
-    record = probe.record
+    record = record_of_model(probe)
     component = record.component
     tokens = subset.parts[0].rows.members
     results: list[tuple[np.ndarray, ProbeOutput]] = []
     workload = Workload(source.architecture.width, int(windows.lengths.max()), may_change_dtype=False)
     with open_model(source, workload) as model:
         trial = model.run_trial(windows, tokens[:1], components=[component], layers=record.layers)
-        require_fitted_on(source, trial.identity, probe.record)
+        require_fitted_on(source, trial.identity, record)
         row_format = RowFormat(None, trial.widths, {component: record.dtype})
         batching = model.batching(trial)
         heads = parse_heads(record.head, trial.heads)
 
-        bytes_per_token = 4 * trial.widths[component] * len(record.layers)
+        n_features = encoder.autoencoder.n_features if encoder else 0
+        bytes_per_token = 4 * (trial.widths[component] + n_features) * len(record.layers)
         tokens_per_worker = -(-len(tokens) // model.cluster.n_workers)  # rounded up
         max_tokens = min(_BUFFER_BYTES // bytes_per_token, tokens_per_worker)
-        work = partial(_predict_groups, probe, heads, row_format, batching)
+        work = partial(_predict_groups, probe, encoder, heads, row_format, batching)
         model.engine.work_through(work, _group_examples(subset, windows, max_tokens), results.append)
 
     order = np.argsort(np.concatenate([examples for examples, _ in results]))
@@ -136,6 +149,7 @@ def _group_examples(subset: Subset, windows: Windows, max_tokens: int) -> Iterat
 
 def _predict_groups(
     probe: SavedProbe,
+    encoder: Encoder | None,
     heads: HeadChoice | None,
     row_format: RowFormat,
     batching: Batching,
@@ -144,13 +158,16 @@ def _predict_groups(
     on_result: OnResult,
 ) -> None:
     """Run the model on each group, and pass its examples and their predictions to `on_result`. Workers run this."""
-    component = probe.record.component
+    if encoder:
+        encoder = replace(encoder, autoencoder=encoder.autoencoder.on(str(model.runner.device)))
+    component = record_of_model(probe).component
     points = [(component, layer) for layer in probe.record.layers]
     for group in groups:
         request = RowRequest(0, points, Groups.of_singles(group.tokens))
         values = gather_in_memory(model, group.windows, request, row_format, batching)
         features = []
         for layer in probe.record.layers:
-            rows = InMemoryRows(group.tokens, values[component, layer])
+            vectors = values[component, layer]
+            rows = InMemoryRows(group.tokens, encoder.features(vectors).toarray() if encoder else vectors)
             features.append(LayerFeatures(layer, [PoolingLayer(rows)], heads))
         on_result((group.examples, probe.predict(features, group.subset)))

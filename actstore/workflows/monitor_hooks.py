@@ -22,7 +22,9 @@ from actstore.models.sources import CallersModel
 from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Windows
 from actstore.points import OUTPUTS, Point
-from actstore.probes.saved import SavedProbe, score_vectors
+from actstore.probes.saved import SavedProbe, record_of_model, score_vectors
+from actstore.workflows.autoencoders.inputs import Encoder
+from actstore.workflows.autoencoders.live import encoder_for
 from actstore.workflows.live import parse_heads
 
 _TRIAL_IDS = np.arange(5, 17)  # arbitrary tokens to check the model on
@@ -39,7 +41,7 @@ class Scorer(NamedTuple):
 
 def prepare_scorers(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) -> tuple[HookRunner, list[Scorer]]:
     """Check that every probe was fitted on this model. Return the runner that hooks it, and a scorer for each probe."""
-    records = [probe.record for probe in probes]
+    records = [record_of_model(probe) for probe in probes]
     points_by_probe = []
     for record in records:
         points_by_probe.append([(record.component, layer) for layer in record.layers])
@@ -69,11 +71,16 @@ def prepare_scorers(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) ->
         runner: Any = opened.engine.call(lambda loaded: loaded.runner)
 
     scorers = []
-    for probe, points in zip(probes, points_by_probe, strict=True):
-        require_fitted_on(source, trial.identity, probe.record)
-        heads = parse_heads(probe.record.head, trial.heads)
-        scorers.append(Scorer(points, partial(score_vectors, probe, heads)))
+    for probe, record, points in zip(probes, records, points_by_probe, strict=True):
+        require_fitted_on(source, trial.identity, record)
+        score = partial(score_vectors, probe, parse_heads(record.head, trial.heads))
+        encoder = encoder_for(probe.record)
+        scorers.append(Scorer(points, partial(_score_features, encoder, score) if encoder else score))
     return runner, scorers
+
+
+def _score_features(encoder: Encoder, score: Callable[..., np.ndarray], vectors: np.ndarray) -> np.ndarray:
+    return score(encoder.features(vectors).toarray())
 
 
 class ScoringHooks:

@@ -20,7 +20,14 @@ from actstore.extract.models import Models
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.probes.records import ProbeRecord
-from actstore.probes.saved import SavedProbe, load_probe, make_predictor, model_settings_for, stored_model
+from actstore.probes.saved import (
+    SavedProbe,
+    load_probe,
+    make_predictor,
+    model_settings_for,
+    record_of_model,
+    stored_model,
+)
 from actstore.probes.using.tables import Scoring
 from actstore.query.selecting.segments import SegmentTables
 from actstore.query.selecting.where import parse_where
@@ -66,6 +73,7 @@ def score(
         task: Which probe to load, if the folder has several. `probe`, `component`, `head`, `run` and `seed` narrow
             the choice in the same way.
         **settings: How to read the files and where to run, such as `encoding` or `gpus`, as in `ExtractSettings`.
+            For a probe of an autoencoder's features, `sae` is where that is now, or the loaded one.
     """
     if out is not None:
         require_choice("file ending", Path(out).suffix.lower(), ENDINGS)
@@ -125,7 +133,8 @@ def _score_new_text(
     probe: SavedProbe, data: Data, scoring: Scoring, model: Any, settings: dict[str, Any]
 ) -> tuple[Corpus, pd.DataFrame]:
     """Read the data with the probe's own settings, and run the model on it. Return the corpus and the scores."""
-    record = probe.record
+    record = record_of_model(probe)
+    sae = settings.pop("sae", None)
     tokenizer = settings.pop("tokenizer", None)
     adapter = settings.pop("adapter", None)
     from_probe: dict[str, Any] = {"components": record.component, "layers": record.layers, "dtype": record.dtype}
@@ -148,9 +157,12 @@ def _score_new_text(
         corpus = with_words_split(corpus, record.word_rules)
     examples = scoring.examples_in(corpus)
     _require_same_kind_of_text(record, corpus)
-    from actstore.workflows.live import score_live  # not before now, so that a mistake does not wait for torch
+    # Not before now, so that a mistake does not wait for torch.
+    from actstore.workflows.autoencoders.live import encoder_for
+    from actstore.workflows.live import score_live
 
-    return corpus, score_live(probe, models.sources[0], options, examples, scoring)
+    encoder = encoder_for(probe.record, sae)
+    return corpus, score_live(probe, models.sources[0], options, examples, scoring, encoder)
 
 
 def _as_store(data: Data) -> StoreSource | None:

@@ -92,7 +92,11 @@ def build(model_type):
     with torch.device("meta"):
         assert loader.from_config(config_class(**tiny_settings(config_class))).num_parameters() < MOST_WEIGHTS, "large"
     torch.manual_seed(0)
-    return loader.from_config(config).float().eval()
+    model = loader.from_config(config).float().eval()
+    for name, weight in model.named_parameters():
+        if "router" in name and weight.ndim == 2 and not weight.any():  # zeros would equal any hook's
+            torch.nn.init.normal_(weight, std=0.2)
+    return model
 
 
 def hidden_states(model, ids):
@@ -189,7 +193,7 @@ def _check_by_hooks(model, stored, ending, pick):
         candidates = [
             torch.cat(calls if len(calls) == len(TEXTS) else calls[layer - 1 :: LAYERS]).numpy()
             for (name, _), calls in seen.items()
-            if f".{layer - 1}." in name or len(calls) > len(TEXTS)
+            if (f".{layer - 1}." in name and len(calls) == len(TEXTS)) or len(calls) == LAYERS * len(TEXTS)
         ]
         values = stored.sel(layer=layer).values
         errors = [relative_error(values, hooked) for hooked in candidates if hooked.shape == values.shape]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from actstore.messages import ActstoreError, unknown_choice
-from actstore.points import COMPONENTS, OUTPUTS
+from actstore.points import COMPONENTS, OUTPUTS, dotted
 
 
 class ModuleSide(NamedTuple):
@@ -24,10 +24,10 @@ class ModuleSide(NamedTuple):
 def find_below(parent: torch.nn.Module, path: str) -> ModuleSide | None:
     """Look up a path below a module, or return None."""
     modules = dict(parent.named_modules(remove_duplicate=False))
-    dotted = re.sub(r"\[([0-9]+)\]", r".\1", path)
-    if dotted in modules:  # first, since a module may itself be named `output`
-        return ModuleSide(modules[dotted], "output")
-    name, _, side = dotted.rpartition(".")
+    path = dotted(path)
+    if path in modules:  # first, since a module may itself be named `output`
+        return ModuleSide(modules[path], "output")
+    name, _, side = path.rpartition(".")
     if name and name in modules and side in ("input", "output"):
         return ModuleSide(modules[name], side)
     return None

@@ -18,7 +18,7 @@ def fingerprints(model: torch.nn.Module, absent: Collection[str] = ()) -> tuple[
     the base model and of the whole, which stores of the first release recorded. `absent` names the weights to leave
     out because the checkpoint lacks them, so that they are random.
     """
-    checksums = {name: value for name, value in _checksums(model).items() if name not in absent}
+    checksums = {name: value for name, value in weight_checksums(model).items() if name not in absent}
     paths = {module: path for path, module in model.named_modules()}
 
     def within(module: torch.nn.Module, leave_out: tuple[str, ...] = ()) -> dict[str, int]:
@@ -36,7 +36,7 @@ def fingerprints(model: torch.nn.Module, absent: Collection[str] = ()) -> tuple[
     return tuple(dict.fromkeys(hashes))
 
 
-def _checksums(model: torch.nn.Module) -> dict[str, int]:
+def weight_checksums(model: torch.nn.Module) -> dict[str, int]:
     """Return a checksum of each parameter's bytes as loaded, by name. Offloaded ones are read back for it."""
     checksums = {}
     for path, module in model.named_modules():

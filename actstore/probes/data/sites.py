@@ -95,6 +95,8 @@ def describe_model(site: Site, layers: Sequence[int]) -> dict[str, Any]:
     origin = {
         name: getattr(plan.provenance, name) for name in ("model", "adapter", "commit", "random_init", "chat_template")
     }
+    if plan.provenance.autoencoder:
+        origin["autoencoder"] = plan.provenance.autoencoder
     points = [("resid", 1), *((site.component, layer) for layer in layers)]
     identity = plan.provenance.identity.only_at(points)
     return {

@@ -107,7 +107,7 @@ class ModelCopy:
         An array has no weights to be known by, so the rows that an earlier copy wrote are compared with the sources'.
         """
         stored = stored_plan(files, self.label)
-        if stored is None or stored.recipe.backend != "array":
+        if stored is None or not stored.is_imported:
             return
         # For each row of the copy, these give its source store and its number there.
         pieces = list(self._source_rows())
@@ -240,7 +240,7 @@ class ModelCopy:
             provenance = replace(provenance, stamp=None)
         if any(other.tokenizer != first.tokenizer for other in others):
             provenance = replace(provenance, tokenizer=None)
-        if others and self._source_plans[0].recipe.backend == "array":
+        if others and self._source_plans[0].is_imported:
             fingerprint = digest_of([source.fingerprint for source in (first, *others)])
             provenance = replace(provenance, fingerprint=fingerprint)
         errors = [

@@ -265,8 +265,10 @@ def require_segment(plan: ModelPlan, manifest: Manifest, index: int) -> None:
         return
     n_extracted = manifest.first_texts[len(plan.segments)]
     n_texts = manifest.first_texts[-1]
-    if plan.recipe.backend == "array":
+    if plan.is_imported:
         advice = "Give add_activations its rows for every text"
+    elif plan.provenance.autoencoder:
+        advice = "Run its encode command again to catch up"
     else:
         advice = "Run its extract command again to catch up"
     raise UnfinishedStoreError(

@@ -16,9 +16,9 @@ def same_model_in(source: StoreSource, plan: ModelPlan, must_match: Collection[s
     identity = plan.provenance.identity
     plans = [source.plan(label) for label in source.labels()]
     plans.sort(key=lambda other: other.label != plan.label)
-    if plan.recipe.backend == "array":
+    if plan.is_imported:
         # An imported array has no weights, and its fingerprint is of its values. So only its label can identify it.
-        same_weights = [other for other in plans if other.label == plan.label and other.recipe.backend == "array"]
+        same_weights = [other for other in plans if other.label == plan.label and other.is_imported]
     else:
         same_weights = [other for other in plans if identity.has_weights_of(other.provenance.identity)]
     if not same_weights:

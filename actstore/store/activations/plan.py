@@ -147,6 +147,11 @@ class ModelPlan:
         return math.ceil(self.n_rows / self.partition_rows)
 
     @property
+    def is_imported(self) -> bool:
+        """Tell whether its values came as an array, so that nothing but they themselves identifies it."""
+        return self.recipe.backend == "array" and not self.provenance.autoencoder
+
+    @property
     def folder(self) -> str:
         return f"models/{self.label}"
 

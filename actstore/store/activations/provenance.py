@@ -9,7 +9,7 @@ from typing import Any
 from actstore.models.identity import Identity
 
 # A new record leaves out these keys unless they have a value.
-_ONLY_WHERE_SET = frozenset({"edits", "absent_layers", "earlier_errors", "copied_from"})
+_ONLY_WHERE_SET = frozenset({"edits", "absent_layers", "earlier_errors", "copied_from", "autoencoder"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,7 @@ class Provenance:
     absent_layers: dict[str, list[int]] = field(default_factory=dict)
     earlier_errors: dict[str, dict[str, float]] | None = None  # in a copy, by component and layer
     copied_from: list[str] | None = None
+    autoencoder: dict[str, Any] | None = None  # for its features: which it is, what it `reads`, and how well it fits
 
     # These two let a record of any release be written back as it was read.
     missing_keys: frozenset[str] = field(default=_ONLY_WHERE_SET, compare=False)

@@ -88,9 +88,10 @@ def value_digests(plan: ModelPlan, records: list[PartitionRecord]) -> dict[str, 
 def require_finished(plan: ModelPlan, component: str, layer: int, partitions: int) -> None:
     """Raise unless `partitions`, the number that a layer has finished, is all that the plan has."""
     if partitions < plan.n_partitions:
+        command = "encode" if plan.provenance.autoencoder else "extract"
         raise UnfinishedStoreError(
             f"The extraction of {plan.label} is unfinished: {component} layer {layer} has {partitions} of "
-            f"{plan.n_partitions} partitions. Run the same extract command again to finish it, "
+            f"{plan.n_partitions} partitions. Run the same {command} command again to finish it, "
             "or name the models and layers that are finished."
         )
 
