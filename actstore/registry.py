@@ -36,6 +36,7 @@ ANALYSES = {
         "Regression",
         "Fit ridge from each layer onto many targets, such as brain recordings.",
     ),
+    "lens": Listed("actstore.lenses.analysis", "Lens", "Read each layer through the model's final norm and head."),
     "steer": Listed(
         "actstore.probes.analyses.steering",
         "Steering",

@@ -13,6 +13,7 @@ ON_REQUEST = [
     "regression",
     "batches",
     "passes",
+    "lens",
     "trained",
     "service",
     "search",

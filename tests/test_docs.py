@@ -123,11 +123,14 @@ def test_the_chat_monitor_stops_as_a_number_begins():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("after_tutorial")
-def test_the_autoencoder_learns_and_its_features_are_stored_and_probed():
+def test_the_autoencoder_learns_and_its_features_are_stored_probed_and_scored():
     names = run_page("autoencoders.md")
-    assert names["losses"][-1] < names["losses"][0] / 2
+    assert names["unexplained"][-1] < 0.5
+    neurons = names["store"].select("pythia-70m", "mlp_hidden", unit="subword").values[0, 0]
+    strengths = names["sae"].encode(names["torch"].tensor(neurons)).top_acts
     stored = names["store"].select("sae", unit="subword").values[0, 0]
-    assert (stored == names["scipy"].sparse.vstack(names["blocks"]).toarray()).all()
+    assert stored.sum(1) == pytest.approx(strengths.sum(1).detach().numpy(), rel=1e-3)
+    assert names["scored"].set_index("form")["predicted"][["dogs", "cat"]].tolist() == ["Plur", "Sing"]
     best = names["sparsity"].query("model == 'sae'").nlargest(1, "accuracy").iloc[0]
     assert best["accuracy"] > best["majority_accuracy"] + 0.1
     assert names["found"]["score"].iloc[0] > 0

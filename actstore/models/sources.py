@@ -285,6 +285,10 @@ class SavedModel(ModelSource):
         return self._outline[0]
 
     @property
+    def checkpoint(self) -> Checkpoint:
+        return self._checkpoint
+
+    @property
     def download_bytes(self) -> int:  # type: ignore[override]
         return self._footprint.download_bytes if self._needs_download else 0
 

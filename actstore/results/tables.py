@@ -19,7 +19,8 @@ SUPERSEDED = "superseded"
 
 # These are so large that each is a folder of Parquet files, which a merge adds a file to.
 APPENDED = ("predictions", "variance", "regression_targets")
-PARQUET = ("texts", "examples", "splits", "checks", "baseline_predictions", *APPENDED)  # all other tables are CSV
+# All other tables are CSV.
+PARQUET = ("texts", "examples", "splits", "checks", "baseline_predictions", "lens_tokens", *APPENDED)
 # The tables that any folder may have. Other analyses name their table in their run's entry in `runs.json`.
 STANDARD_TABLES = (*PARQUET, "mixing", "scores", "summary", "dimensionality", "similarity", "analogies", "steering")
 OPTIONAL_PROBE_TABLES = ("baselines", "sparsity")
@@ -29,7 +30,7 @@ _TEXT_COLUMNS = {
     *("extraction_where", "layers", "tied_layers", "best_by", "metric", "outlier_examples"),
     *("other_model", "other_component", "other_head", "a", "b", "c", "d"),
     *("edit", "control", "where", "token", "preferred", "p_by", "chosen_by", "baseline", "dimensions"),
-    *("edit_id", "source", "source_run", "onto"),
+    *("edit_id", "source", "source_run", "onto", "map", "likeliest"),
 }
 _INTEGER_COLUMNS = re.compile(
     r"k|step|seed|position|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_(test_)?rows|width"

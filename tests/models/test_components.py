@@ -176,6 +176,7 @@ def test_routers_are_patched_where_a_model_has_them():
     assert table["effect"].abs().max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_probe_of_neurons_scores_new_text_and_watches_a_model(tiny, sample, store, tmp_path):
     opened = extract_activations(tiny("gpt2"), sample, store, components="mlp_hidden", layers=2, limit=60)
     fit_probes(opened, "upos", out=tmp_path / "r", component="mlp_hidden", positive="NOUN", control="none")

@@ -116,6 +116,7 @@ def test_the_features_are_sparsify_own(hook, settings, reads, predicts, store, t
     assert variance_explained(store) == pytest.approx(1 - coder(rows, targets).fvu.item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_heads_centring_and_transcoders_of_sae_lens(store):
     centring = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
     resid, heads = rows_of(store, layer=1), rows_of(store, "attn")
@@ -134,6 +135,7 @@ def test_heads_centring_and_transcoders_of_sae_lens(store):
         assert variance_explained(store, name) is not None
 
 
+@pytest.mark.slow
 def test_a_wrong_layer_or_a_missing_bos_is_noticed(store, tiny, notices):
     sae = sae_lens_sae(metadata={"prepend_bos": True})
     trained(sae, sae, rows_of(store))
@@ -148,6 +150,7 @@ def test_a_wrong_layer_or_a_missing_bos_is_noticed(store, tiny, notices):
     np.testing.assert_allclose(words, expected.detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_it_resumes_and_follows_appends_and_copies(store, tiny, tmp_path, monkeypatch, notices):
     sae = sae_lens_sae()
     features, encoded = inputs.Encoder.features, []
@@ -240,6 +243,7 @@ def test_an_autoencoder_that_does_not_fit_is_refused(make, settings, message, ex
     assert open_store(extracted).models == ["gpt2"]
 
 
+@pytest.mark.slow
 def test_pooled_rows_and_a_final_norm_are_refused(tiny, tmp_path):
     for name, settings, message in (
         ("pooled", {"unit": "word", "pool": "mean"}, "reads single tokens"),

@@ -3,7 +3,7 @@
 import copy
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -159,6 +159,32 @@ def load_weights(
         raise ActstoreError(f"{checkpoint.location} lacks weights that its language-model output needs.")
     _refuse_untrained_layers(checkpoint, model, missing)
     return model.eval(), missing
+
+
+def load_part(checkpoint: Checkpoint, config: Any, settings: ModelSettings, prune: Callable[[Any], None]) -> Any:
+    """Load a language model in float32 on the CPU, without reading the weights of the modules that `prune` removes."""
+    is_quantised = bool(quantisation_of(config))
+    config = copy.deepcopy(config)
+    with explaining_failures(checkpoint), _without_adapter(checkpoint) as location:
+        whole = type(empty_model(model_class(config, with_head=True), config, settings.trust_remote_code))
+
+        def build_pruned(model: Any, *args: Any, **kwargs: Any) -> None:
+            whole.__init__(model, *args, **kwargs)
+            prune(model)
+
+        # transformers renames a checkpoint's weights by the name and module of the class, so those are kept.
+        pruned: Any = type(whole.__name__, (whole,), {"__init__": build_pruned, "__module__": whole.__module__})
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        model, report = pruned.from_pretrained(
+            location, revision=checkpoint.commit, config=config, dtype=torch.float32, output_loading_info=True
+        )
+    # Quantisers nearly always leave the head as it is. If one did not, the head has further weights, such as scales.
+    has_quantised_head = any(name.startswith("lm_head.") for name in report["unexpected_keys"]) and is_quantised
+    is_missing = any("pooler" not in name for name in report["missing_keys"])
+    if model.get_output_embeddings() is None or is_missing or has_quantised_head:
+        raise ActstoreError(f"{checkpoint.location} lacks the plain weights that its language-model output needs.")
+    return model.eval()
 
 
 def _needs_eager_attention(config: Any, settings: ModelSettings) -> bool:

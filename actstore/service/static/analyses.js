@@ -50,6 +50,7 @@ const KINDS = {
     draw: (rows) => [byLayer(rows, { accuracy_before: "before", accuracy_after: "after", mlp_accuracy_after: "MLP after", majority_accuracy: "majority" }, "accuracy")],
   },
   regression: { by: [...SITE, "seed"], draw: (rows) => [byLayer(rows, { r2: "R²", correlation: "correlation" }, "mean over the targets")] },
+  lens: { by: ["model", "component", "map"], draw: (rows) => [byLayer(rows, { kl: "KL", loss: "loss" }, "nats")] },
   steering: {
     by: [...SITE, "seed", "method", "strength"],
     draw: (rows) => [byLayer(rows, { flip_rate: "flip rate", probability_change: "probability change" }, "share")],
