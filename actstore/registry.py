@@ -53,9 +53,11 @@ ANALYSES = {
     "intervene": Listed(
         "actstore.causal.interventions",
         "Interventions",
-        "Edit the running model along saved probes or erasers.",
+        "Edit the running model, and measure the effect or write replies.",
         reads_store=False,
     ),
+    # This one has no command of its own.
+    "replies": Listed("actstore.causal.steered_replies", "SteeredReplies", "intervene --generate", reads_store=False),
     "patch": Listed(
         "actstore.causal.patching",
         "Patching",

@@ -34,10 +34,20 @@ def run_analysis(make_analysis: Callable[[], Analysis], out: Location | None) ->
 
     Return only this call's results, which are the same as they would be in an empty folder.
     """
+    return run_analyses([make_analysis], out)
+
+
+def run_analyses(makers: Sequence[Callable[[], Analysis]], out: Location | None) -> Results:
+    """Run the analyses that one call asks for, as `run_analysis` runs one, and return the results of them all."""
     with without_repeated_notices():
-        driver = _Driver(make_analysis(), ResultsFolder(out))
-        _bring_into_folder([driver])
-        return driver.finish()
+        analyses = [make_analysis() for make_analysis in makers]
+        folder = ResultsFolder(out)
+        drivers = [_Driver(analysis, folder) for analysis in analyses]
+        _bring_into_folder(drivers)
+        places_by_run = {}
+        for driver in drivers:
+            places_by_run |= driver.finish()
+        return Results(folder, places_by_run, [name for analysis in analyses for name in analysis.baselines])
 
 
 def run_together(analyses: Sequence[Analysis], out: Location) -> list[list[Receipt]]:
@@ -94,15 +104,14 @@ class _Driver:
             self._copy_from(found_in[results[0]], results)
         return [result for result in planned if result not in found_in]
 
-    def finish(self) -> Results:
-        """Record that the results are complete, and return them."""
+    def finish(self) -> dict[str, pd.DataFrame]:
+        """Record that the results are complete, and return their places by run."""
         for ledger_name, ledger_results in self._results_by_ledger.items():
             self._mark_complete(ledger_name, ledger_results)
         by_run = _group_by(self._main_results, lambda result: result.run)
         places_by_run = {run: _places_table(results) for run, results in by_run.items()}
-        call_results = Results(self.folder, places_by_run, self.analysis.baselines)
-        self.analysis.remark_on(call_results)
-        return call_results
+        self.analysis.remark_on(Results(self.folder, places_by_run, self.analysis.baselines))
+        return places_by_run
 
     def _assign_run(self, planned: Sequence[PlannedResult]) -> dict[PlannedResult, str]:
         """Choose or begin one run for results that have the same settings, save its ledger, and set their `run`.

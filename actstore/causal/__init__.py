@@ -1,21 +1,26 @@
-"""Interventions and activation patching, which change a running model and measure what that does to its output.
+"""Changes a running model, and measures what that does to its output.
 
-`interventions.py` and `patching.py` are the two analyses. `prompts.py` reads their data, `answers.py` and
-`inputs.py` turn it into model inputs, and `session.py` runs those through a loaded model. `measures.py`
-and `passes.py` do the work on each batch.
+`intervening.py`, `patching.py`, `live_edits.py` and `patterns.py` have the public functions. `interventions.py` and
+`steered_replies.py` are the two analyses of `intervene`, and `edit_sweeps.py` has what those share.
+
+`prompts.py` reads the data. `answers.py`, `inputs.py` and `requests.py` turn it into token ids, and `session.py` runs
+those through a loaded model. `measures.py`, `direct.py` and `passes.py` do the work on each batch.
 """
 
 from typing import TYPE_CHECKING
 
 from actstore.exports import on_first_use
-from actstore.models.edits import Ablate, Add, Erase, Remove
+from actstore.models.edits import Ablate, Add, Clamp, Erase, Remove, Together, load_edit
 
 if TYPE_CHECKING:
-    from actstore.causal.interventions import intervene
+    from actstore.causal.intervening import intervene
+    from actstore.causal.live_edits import editing
     from actstore.causal.patching import patch
+    from actstore.causal.patterns import attention
     from actstore.causal.session import preview_prompts
 
-__all__ = ["Ablate", "Add", "Erase", "Remove", "intervene", "patch", "preview_prompts"]
+__all__ = ["Ablate", "Add", "Clamp", "Erase", "Remove", "Together", "attention", "editing", "intervene", "load_edit", "patch", "preview_prompts"]
 __getattr__ = on_first_use(
-    __name__, {"intervene": ".interventions", "patch": ".patching", "preview_prompts": ".session"}
+    __name__,
+    {"attention": ".patterns", "editing": ".live_edits", "intervene": ".intervening", "patch": ".patching", "preview_prompts": ".session"},
 )

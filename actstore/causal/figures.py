@@ -1,16 +1,22 @@
-"""Plots and tables of the results of interventions and patching, for the report and the terminal.
+"""Plots and tables of interventions, patching and attention, for the report and the terminal.
 
 In `interventions.csv`, the unedited model's row has the `edit` "none". An edit's own row has an empty `control`, and
 the row that sums up its random controls has the `control` "random".
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from actstore.causal.settings import BIAS, EMBEDDING
+from actstore.figures.layout import fix_layout
+from actstore.messages import ActstoreError
+from actstore.points import head_name
 from actstore.figures.curves import series_names
-from actstore.figures.drawing import Plot, heatmap, label_layer_axes, legend_below, panels
+from actstore.figures.drawing import STYLE, Plot, heatmap, label_layer_axes, legend_below, panels
 from actstore.figures.listing import Listing, format_intervals, number
 from actstore.figures.styles import line_styles
 from actstore.results.view import without_superseded
@@ -50,6 +56,8 @@ def intervention_listings(table: pd.DataFrame) -> Iterator[Listing]:
         if "source" in edits and edits["source"].ne("").any():
             cells["along"] = edits["source"]
         cells["at"] = (edits["component"] + " " + edits["layers"]).str.strip()
+        if "heads" in edits and edits["heads"].ne("").any():
+            cells["heads in papers"] = edits["heads"]
         cells["strength"] = edits["strength"].map("{:g}".format)
         cells[metric] = edits[metric].map(number)
         cells["95% interval"] = _interval_cells(edits, metric)
@@ -65,37 +73,103 @@ def intervention_listings(table: pd.DataFrame) -> Iterator[Listing]:
 
 
 def patching_figures(table: pd.DataFrame) -> Iterator[Plot]:
-    """Draw a heatmap of the effects for each model and component: layers against positions, or heads for `attn`."""
-    for (model, component), rows in table.groupby(["model", "component"], sort=False):
-        by_head = component == "attn"
-        columns = rows["head" if by_head else "position"].astype(int)
-        grid = rows.assign(column=columns).pivot(index="layer", columns="column", values="effect")
-        caption = f"By {rows['method'].iloc[0]} patching: 0 is the corrupted run, and 1 the clean one."
-        if not by_head:
-            tokens = rows.groupby("position")["token"].first()
-            grid.columns = [f"{tokens[position]} ({position})" for position in grid.columns]
-            caption += " Tokens are one pair's, as clean / corrupted."
-        grid = grid.rename_axis(columns="head" if by_head else "token (position)")[::-1]
+    """Draw a heatmap of the effects for each model and component: layers against positions, or heads for `attn`.
 
-        width = max(5.0, min(0.42 * grid.shape[1] + 1.6, 14))
-        height = min(0.24 * len(grid) + (1.0 if by_head else 2.2), 12)
+    Direct effects get one for each model, with the MLPs beside the heads.
+    """
+    for (model, component), rows in _patch_groups(table):
+        method = rows["method"].iloc[0]
+        caption = f"By {method} patching: 0 is the corrupted run, and 1 the clean one."
+        quantity = "effect"
+        if method == "direct":
+            rows = rows[~rows["component"].isin([EMBEDDING, BIAS])]
+            caption = "What each part adds to logit_diff through the final norm alone."
+            quantity = "effect in logits"
+        by_position = rows["position"].notna().all()
+        by_head = rows["head"].ne("").any()
+        if by_position:
+            labels = rows["token"] + " (" + rows["position"].astype(str) + ")"
+            caption += " Tokens are one pair's, as clean / corrupted."
+        else:
+            labels = rows["head"].where(rows["head"] != "", rows["component"])
+        if _filter_of(rows):
+            caption += f" Only tokens where {_filter_of(rows)} are patched."
+        grid = rows.assign(column=labels).pivot(index="layer", columns="column", values="effect")
+        grid = grid[list(dict.fromkeys(labels))][::-1]
+        grid = grid.rename_axis(columns="token (position)" if by_position else "head" if by_head else None)
+        if by_head:
+            grid.index = pd.Index([f"{layer} ({layer - 1}.x)" for layer in grid.index], name="layer (in papers)")
+
+        width = max(5.0, min(0.42 * grid.shape[1] + 2.0, 14))
+        height = min(0.24 * len(grid) + (2.2 if by_position else 1.4), 12)
         figure, (axes,) = panels(1, width=width, height=height)
-        limit = max(grid.abs().max().max(), 1e-3)
-        heatmap(axes, grid, f"{model} {component}", "effect", cmap="RdBu_r", vmin=-limit, vmax=limit)
-        yield Plot(f"patching-{model}-{component}", f"Patching {component} of {model}", caption, figure)
+        limit = max(np.nan_to_num(grid.abs().max().max()), 1e-3)
+        heatmap(axes, grid, f"{model} {component}".strip(), quantity, cmap="RdBu_r", vmin=-limit, vmax=limit)
+        title = f"Direct effects in {model}" if method == "direct" else f"Patching {component} of {model}"
+        yield Plot(f"patching-{model}-{component or method}", title, caption, figure, rows)
 
 
 def patching_listings(table: pd.DataFrame) -> Iterator[Listing]:
     """Yield a table for each model and component, of the patches with the largest absolute effects."""
-    for (model, component), rows in table.groupby(["model", "component"], sort=False):
+    for (model, component), rows in _patch_groups(table):
         largest = rows.loc[rows["effect"].abs().nlargest(_PATCHES_LISTED).index]
-        label_columns = ["layer", "head"] if component == "attn" else ["layer", "position", "token"]
-        numbers = {"effect": largest["effect"].map(number), "95% interval": _interval_cells(largest, "effect")}
-        cells = largest[label_columns].assign(**numbers)
-        first = rows.iloc[0]
-        caption = f"logit_diff is {first['clean']:.3f} clean and {first['corrupted']:.3f} corrupted."
-        caption += " patching.csv has every site."
-        yield Listing(f"Largest effects of patching {component} in {model}", caption, cells)
+        cells = largest[["layer"] if component else ["component", "layer"]].copy()
+        if rows["head"].ne("").any():
+            cells["head"] = largest["head"]
+            pairs = zip(largest["layer"], largest["head"], strict=True)
+            cells["in papers"] = [head_name(layer, head) if head else "" for layer, head in pairs]
+        if rows["position"].notna().all():
+            cells[["position", "token"]] = largest[["position", "token"]]
+        cells["effect"] = largest["effect"].map(number)
+        cells["95% interval"] = _interval_cells(largest, "effect")
+        if rows["n_texts"].nunique() > 1:
+            cells["texts"] = largest["n_texts"]
+        widest = rows.loc[rows["n_texts"].idxmax()]
+        if component:
+            title = f"Largest effects of patching {component} in {model}"
+            caption = f"logit_diff is {widest['clean']:.3f} clean and {widest['corrupted']:.3f} corrupted."
+        else:
+            title = f"Largest direct effects in {model}"
+            caption = f"In logits, of a logit_diff of {widest['clean']:.3f}."
+        if _filter_of(rows):
+            caption += f" Patched where {_filter_of(rows)}, in {widest['n_texts']:,} texts."
+        yield Listing(title, f"{caption} patching.csv has every site.", cells)
+
+
+def attention_figure(arrays: Sequence[Any], path: Path) -> None:
+    """Save a heatmap of each head's weights for each text, from the arrays that `attention` returns."""
+    import matplotlib
+
+    patterns = [
+        (text, array.sel(layer=layer, head=head))
+        for text, array in enumerate(arrays)
+        for layer in array["layer"].values
+        for head in array["head"].values
+    ]
+    side = min(2.2 + 0.13 * max(array.sizes["key"] for array in arrays), 12)
+    with matplotlib.rc_context(STYLE):
+        figure, axes_list = panels(len(patterns), columns=max(int(16 / side), 1), width=side + 0.5, height=side)
+        for axes, (text, pattern) in zip(axes_list, patterns, strict=False):
+            title = f"layer {pattern['layer'].item()}, head {pattern['head'].item()} ({pattern['name'].item()})"
+            if len(arrays) > 1:
+                title = f"text {text}, {title}"
+            heatmap(axes, pattern.to_pandas(), title, "weight", write=False, cmap="Blues", vmin=0, vmax=1)
+        fix_layout(figure)
+        try:
+            figure.savefig(path, dpi=150)
+        except OSError as error:
+            raise ActstoreError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _patch_groups(table: pd.DataFrame) -> Any:
+    """Group the rows by model and component. Direct effects belong together, so their component is left empty."""
+    components = table["component"].where(table["method"] != "direct", "")
+    return table.groupby([table["model"], components], sort=False)
+
+
+def _filter_of(rows: pd.DataFrame) -> str:
+    """Return the filter that chose the patched tokens, if any. Older tables have no such column."""
+    return str(rows["where"].iloc[0]) if "where" in rows else ""
 
 
 def _interval_cells(rows: pd.DataFrame, name: str) -> pd.Series:

@@ -58,9 +58,11 @@ class ModelInput:
 
 @dataclass(frozen=True)
 class PairedInput(ModelInput):
-    """A corrupted text's input, with the ids that the clean text has at the same positions."""
+    """A corrupted text's input. Each further field has an entry for each of its tokens."""
 
     clean_ids: np.ndarray
+    sites: np.ndarray  # which of a layer's patches replaces the token, or -1 if none does
+    patches_heads: np.ndarray  # whether a head is patched at the token
 
 
 def make_inputs(prompts: Prompts, source: ModelSource, filters: Sequence[str] = ()) -> list[ModelInput]:

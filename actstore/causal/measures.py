@@ -41,14 +41,27 @@ def measure_edits(
     totals = torch.zeros((1 + len(edits), 3, len(inputs)), device=runner.device)
 
     # These are rows of `totals`. An edit of strength 0 changes nothing, so it is not run.
-    active_rows = [row for row, bound in enumerate(edits, start=1) if bound.edit.strength]
-    inactive_rows = [row for row, bound in enumerate(edits, start=1) if not bound.edit.strength]
+    active_rows = [row for row, bound in enumerate(edits, start=1) if not bound.changes_nothing]
+    inactive_rows = [row for row, bound in enumerate(edits, start=1) if bound.changes_nothing]
     n_active = max(len(active_rows), 1)  # so that the unedited model is measured even if no edit is run
     for block in blocks(n_active, _BUFFER_BYTES // unedited.nbytes):
         rows = active_rows[block]
         edited = passes.each_changed([edits[row - 1] for row in rows], batch_tokens)
         totals[[0, *rows]] = _metrics(passes, torch.stack([unedited, *edited]))
     totals[inactive_rows] = totals[0].clone()
+    return totals.cpu().numpy()
+
+
+@torch.inference_mode()
+def measure_loss(runner: HookRunner, batch: Batch, inputs: Sequence[ModelInput], _batch_tokens: int) -> np.ndarray:
+    """Return the unedited model's loss, summed over each input's `text_targets`."""
+    targets = BatchPasses(runner, batch, inputs).text_targets
+    vectors = run_to_head(runner, batch)[targets.positions]
+    totals = torch.zeros(len(inputs), device=targets.ids.device)
+    for piece in runner.head.pieces(vectors):
+        logits = runner.head.logits(vectors[piece]).to(totals.device)
+        losses = torch.nn.functional.cross_entropy(logits, targets.ids[piece], reduction="none")
+        totals.index_add_(0, targets.inputs[piece], losses)
     return totals.cpu().numpy()
 
 
@@ -146,7 +159,7 @@ def measure_patches(
     """Patch clean values into a batch of corrupted texts, and return an array of shape `(2 + patches, inputs)`.
 
     Its rows are the clean `logit_diff`, the corrupted one, and then the change that each patch makes to the corrupted
-    one. Each point has a patch for each head if it is `attn`, and otherwise for each position.
+    one. Each point has a patch for each head if it is `attn`, and otherwise for each of the inputs' `sites`.
 
     The `method` "exact" runs the model for each patch. "attribution" estimates the change to first order, as the
     gradient times the difference between the clean and the corrupted values.
@@ -154,10 +167,12 @@ def measure_patches(
     passes = BatchPasses(runner, batch, inputs)
     points = list(patches_per_point)
     clean_ids = batch.ids.copy()
-    text_positions = np.full(batch.ids.shape, -1)
+    sites = np.full(batch.ids.shape, -1)
+    is_in_reach = np.zeros(batch.ids.shape, bool)  # of a head's patch
     for start, model_input in zip(passes.starts, inputs, strict=True):
         clean_ids.flat[start : start + len(model_input.window)] = model_input.clean_ids
-        text_positions.flat[start : start + len(model_input.window)] = model_input.positions
+        sites.flat[start : start + len(model_input.window)] = model_input.sites
+        is_in_reach.flat[start : start + len(model_input.window)] = model_input.patches_heads
 
     def logit_diffs(head_input: torch.Tensor) -> torch.Tensor:
         return passes.logit_diffs(head_input[passes.answer_targets.positions])
@@ -174,7 +189,7 @@ def measure_patches(
     for point, n_patches in patches_per_point.items():
         difference = (clean[point] - corrupted[point]).float()
         for index in range(n_patches):
-            is_patched = _patch_mask(point, index, n_patches, text_positions, difference)
+            is_patched = _patch_mask(point, index, n_patches, sites, is_in_reach, difference)
             if method == "attribution":
                 by_token = (gradients[point] * difference * is_patched).sum(2).flatten().cpu().numpy()
                 # Padding has the input number -1, so it is summed into a first bin that is dropped.
@@ -189,18 +204,20 @@ def measure_patches(
     return torch.stack([clean_diffs, corrupted_diffs, *changes]).cpu().numpy()
 
 
-def _patch_mask(point: Point, index: int, n_patches: int, positions: np.ndarray, values: torch.Tensor) -> torch.Tensor:
+def _patch_mask(
+    point: Point, index: int, n_patches: int, sites: np.ndarray, is_in_reach: np.ndarray, values: torch.Tensor
+) -> torch.Tensor:
     """Mark what one patch replaces, in a mask that broadcasts against the `(rows, length, dim)` values.
 
-    For `attn`, that is the dimensions of head `index` of `n_patches`. Otherwise it is the tokens at position `index`.
+    For `attn`, that is head `index` of `n_patches` at the tokens in reach. Otherwise it is the tokens of site `index`.
     """
     component, _ = point
     if component == "attn":
         width = values.shape[2]
         head_width = width // n_patches
-        mask = np.arange(width) // head_width == index
+        mask = is_in_reach[..., None] & (np.arange(width) // head_width == index)
     else:
-        mask = (positions == index)[..., None]
+        mask = (sites == index)[..., None]
     return torch.as_tensor(mask, device=values.device)
 
 

@@ -6,7 +6,7 @@ as `(tokens, dim)`, where `tokens` runs over the flattened batch, padding includ
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,7 +20,7 @@ from actstore.groups import blocks
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.backends.replay import Replay
 from actstore.models.backends.runner import HEAD_INPUT
-from actstore.models.text.batching import Batch, Change
+from actstore.models.text.batching import Batch, Change, ChangeToRows
 from actstore.points import Point
 
 _replay_works: WeakKeyDictionary[HookRunner, bool] = WeakKeyDictionary()
@@ -76,11 +76,12 @@ class BatchPasses:
 
         Copies of a small batch run together, up to `batch_tokens` tokens, each copy under its own change.
         """
+        rows = np.arange(len(self.batch.ids))
         most_copies = batch_tokens // self.batch.ids.size
         for depth, group in groupby(changes, _unchanged_blocks):
             at_depth = list(group)
             for block in blocks(len(at_depth), most_copies):
-                copies = [_ChangeToCopy(change, copy, self.batch) for copy, change in enumerate(at_depth[block])]
+                copies = [ChangeToRows(change, copy * len(rows) + rows) for copy, change in enumerate(at_depth[block])]
                 with self._replay.skipping(depth, len(copies)):
                     head_input = run_to_head(self.runner, replace(self.batch.repeated(len(copies)), changes=copies))
                 yield from head_input.chunk(len(copies))
@@ -116,27 +117,6 @@ class BatchPasses:
             ids=torch.as_tensor(targets[:, 1], device=device),
             signs=torch.as_tensor(targets[:, -1], device=device),
         )
-
-
-@dataclass(frozen=True)
-class _ChangeToCopy:
-    """A `Change` that acts on only one of the copies in a repeated batch."""
-
-    change: Change
-    copy: int  # which copy, from 0
-    batch: Batch  # the batch before it was repeated
-
-    @property
-    def points(self) -> Sequence[Point]:
-        return self.change.points
-
-    def applied(self, point: Point, values: Any, batch: Batch) -> Any:
-        """Return the repeated batch's `(rows, length, dim)` values, with this copy's rows changed."""
-        n_rows = len(self.batch.ids)
-        start = self.copy * n_rows
-        stop = start + n_rows
-        changed = self.change.applied(point, values[start:stop], self.batch)
-        return values.slice_scatter(changed, 0, start, stop)
 
 
 def run_to_head(runner: HookRunner, batch: Batch) -> torch.Tensor:

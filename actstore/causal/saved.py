@@ -1,14 +1,15 @@
-"""The command `actstore intervene`, which makes its edits from the probes or erasers in a results folder."""
+"""Makes the edits of the command `actstore intervene`: from a saved edit, or from a folder's probes or erasers."""
 
 from typing import Any
 
 import pandas as pd
 
-from actstore.causal.interventions import intervene
-from actstore.causal.settings import SavedEditSettings
+from actstore.causal.intervening import intervene
+from actstore.causal.settings import SavedEditSettings, parse_strengths
 from actstore.corpus.load import Data
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.models.edits import Add, Edit, Erase, Remove
+from actstore.models.edits import Add, Edit, Erase, Remove, load_edit
+from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.options import parse_numbers
 from actstore.probes.erasers import Eraser
 from actstore.probes.fitting.kinds import PROBES
@@ -60,6 +61,31 @@ def edits_from_results(
     model_settings = model_settings | {"backend": None, "name": None}
     edits = _make_edits(fitted, choice)
     return weights or record.origin.model, edits, model_settings | settings
+
+
+def edits_from_file(path: str, model: str | None, **settings: Any) -> tuple[Any, list[Edit], dict[str, Any]]:
+    """Return what `edits_from_results` does, for a saved edit at each of the `strengths` and under any `where`.
+
+    If the edit came from a probe, the model is loaded and reads the data as it did then, unless the settings differ.
+    """
+    strengths = settings.pop("strengths", None)
+    where = settings.pop("where", None)
+    unused = [name for name in SavedEditSettings.names() if name in settings]
+    if unused:
+        raise ActstoreError(f"--vector is a whole edit, with its own layers, so leave out --{unused[0]}.")
+    if not model:
+        raise ActstoreError("--vector needs --model: the model to edit.")
+    edit = load_edit(path)
+    if where:
+        edit = edit.with_filter(where)
+    if strengths is not None and not edit.adds_vectors:
+        raise ActstoreError(f"The edit in {path} adds no vector, so it has no --strengths.")
+    edits = [edit.scaled(strength) for strength in parse_strengths(1 if strengths is None else strengths)]
+    if edit.source and not edit.source.is_from_array:
+        extraction = edit.source.extraction
+        names = [name for name in (*HOW_TEXT_IS_READ, "compute_dtype") if name in extraction]
+        settings = {name: extraction[name] for name in names} | settings
+    return model, edits, settings
 
 
 def _rows_to_choose_from(results: Results, location: Location, edit: str) -> pd.DataFrame:

@@ -17,9 +17,11 @@ from actstore.causal.inputs import ModelInput, describe_first_input, make_inputs
 from actstore.causal.prompts import Prompts
 from actstore.causal.settings import CausalSettings
 from actstore.corpus.load import Data
-from actstore.messages import without_repeated_notices
+from actstore.messages import ActstoreError, notify, without_repeated_notices
+from actstore.models.editing import require_edits_fit
+from actstore.models.edits import Edit, parts_of
 from actstore.models.memory.capacity import Workload
-from actstore.models.settings import how_text_is_read
+from actstore.models.settings import HOW_TEXT_IS_READ, how_text_is_read
 from actstore.models.text.batching import Batch, Batching, cut_into_buckets
 from actstore.models.text.windows import Windows
 from actstore.options import Numbers
@@ -56,7 +58,7 @@ class Session:
     def measure_by_text(self, measure: MeasureBatch, inputs: Sequence[ModelInput]) -> np.ndarray:
         """Run `measure` on batches of the inputs, and sum its numbers over the inputs of each text.
 
-        The result has the shape of what `measure` returns, but with a last axis for the prompts' texts.
+        The result has the shape of what `measure` returns, but with a last axis for the texts, whose inputs are in order.
         """
         lengths = [len(model_input.window) for model_input in inputs]
         tokens_per_worker = math.ceil(sum(lengths) / self.n_workers)
@@ -67,7 +69,7 @@ class Session:
         self.engine.work_through(partial(_measure_buckets, measure, self.batching), buckets, measured.append)
 
         _, first_numbers = measured[0]
-        totals = np.zeros((len(self.prompts.cells), *first_numbers.shape[:-1]))
+        totals = np.zeros((inputs[-1].text + 1, *first_numbers.shape[:-1]))
         for texts, numbers in measured:
             np.add.at(totals, texts, np.moveaxis(numbers, -1, 0))
         return np.moveaxis(totals, 0, -1)
@@ -142,6 +144,34 @@ def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> Mod
     source = one_model(model, settings, tokenizer)
     source.require_head()
     return source
+
+
+def require_edits_suit(source: ModelSource, edits: Sequence[Edit]) -> None:
+    """Refuse edits that do not fit a model, or that were made for another, as far as that needs no weights."""
+    require_edits_fit(edits, source.architecture, source.backend)
+    for edit in parts_of(edits):
+        if edit.source and not edit.source.is_from_array:
+            edit.source.require_compute_dtype(source.compute_dtype)
+            if not edit.source.has_tokenizer(source.token_sketch):
+                raise ActstoreError(f"Cannot {edit}: it was fitted on a model with another tokenizer than {source.label}.")
+
+
+def take_over_from_probes(source: ModelSource, edits: Sequence[Edit]) -> None:
+    """Warn if the model now reads text in another way than when an edit's probe or eraser was fitted.
+
+    Unless the user named the model, also give it the label that it had then, so that its rows stand beside the probe's.
+    """
+    for edit in parts_of(edits):
+        fitted_on = edit.source
+        if not fitted_on or fitted_on.is_from_array:
+            continue
+        for name in HOW_TEXT_IS_READ:
+            fitted = fitted_on.extraction.get(name)
+            if fitted != getattr(source.settings, name):
+                notify(f"Warning: an edit was fitted with {name}={fitted!r}, and the texts are not read that way now.")
+        if not source.settings.name:
+            source.label = fitted_on.model
+            source.step = fitted_on.step
 
 
 def preview_prompts(model: Any, data: Data, *, tokenizer: Any = None, **settings: Any) -> str:

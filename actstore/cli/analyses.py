@@ -28,6 +28,7 @@ from actstore.cli.flags import (
     with_flags,
 )
 from actstore.cli.help import WHICH_PROBE
+from actstore.messages import ActstoreError
 from actstore.registry import analyse, analysis_named
 
 if TYPE_CHECKING:
@@ -69,28 +70,51 @@ def analogies() -> Command:
 
 
 def intervene() -> Command:
-    """Build `actstore intervene`, which edits a running model along saved probes or erasers."""
+    """Build `actstore intervene`, which edits a running model with a saved edit, or along saved probes or erasers."""
     from actstore.causal.settings import InterventionSettings, SavedEditSettings
     from actstore.corpus.settings import FileSettings
 
     def command(
-        results: Annotated[str, typer.Argument(metavar="RESULTS", help="A results folder, which is added to.")],
         data: Annotated[list[str], option("Texts, with any answer and distractor columns; repeatable.", "FILE")],
-        model: Annotated[str | None, option("The model's label, or where its weights are now.", "NAME")] = None,
+        results: Annotated[
+            str | None, typer.Argument(metavar="[RESULTS]", help="A results folder with probes or erasers to edit along.")
+        ] = None,
+        edit: Annotated[
+            str | None, option("Add or remove a probe's direction, or apply an eraser.", "add|remove|erase")
+        ] = None,
+        vector: Annotated[
+            str | None, option("A saved edit or a control vector, in place of RESULTS and --edit.", "FILE")
+        ] = None,
+        model: Annotated[
+            str | None, option("The model to edit. With RESULTS: its label, or where its weights are now.", "NAME")
+        ] = None,
+        out: Annotated[str | None, option("The folder to add to. Default: RESULTS, or else results.", "DIR")] = None,
         dry_run: DryRun = False,
         **settings: Any,
     ) -> None:
+        if edit:
+            settings["edit"] = edit
+        if not vector and not (results and edit):
+            raise ActstoreError("Give a results folder and --edit, or else --vector and --model.")
         from actstore.causal import intervene
-        from actstore.causal.saved import edits_from_results
+        from actstore.causal.saved import edits_from_file, edits_from_results
 
-        weights, edits, settings = edits_from_results(results, model, **settings)
+        if vector:
+            weights, edits, settings = edits_from_file(vector, model, **settings)
+        else:
+            weights, edits, settings = edits_from_results(results or "", model, **settings)
         if dry_run:
             _show_first_prompt(weights, all_data(data, None), settings)
         else:
-            _show(intervene(weights, all_data(data, None), edits, out=results, **settings))
+            _show(intervene(weights, all_data(data, None), edits, out=out or results or "results", **settings))
 
     model_flags = (
         "controls",
+        "generate",
+        "temperature",
+        "top_p",
+        "bos",
+        "compute_dtype",
         "limit",
         "exact_answers",
         "template_options",
@@ -104,6 +128,7 @@ def intervene() -> Command:
         command,
         [SavedEditSettings, InterventionSettings],
         (*SavedEditSettings.names(), *FileSettings.names(), *model_flags),
+        leave_out=["edit"],
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from actstore.corpus.settings import CorpusSettings
 from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
-from actstore.models.edits import require_edits
+from actstore.models.edits import parts_of, require_edits
 from actstore.models.settings import ModelSettings
 from actstore.options import Names, Numbers, parse_names, parse_numbers
 from actstore.query.selecting.units import UNITS
@@ -54,7 +54,7 @@ class ExtractSettings(CorpusSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "edits", tuple(require_edits(self.edits)))
+        object.__setattr__(self, "edits", tuple(parts_of(require_edits(self.edits))))
         if self.edits and not self.name:
             raise ActstoreError("An edited model needs a `name` of its own in the store.")
         require_choice("unit", self.unit, UNITS)

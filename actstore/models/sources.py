@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
@@ -57,6 +57,7 @@ from actstore.points import OUTPUTS, STREAM_WIDE, is_path
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
 _loaded_weights: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # those that are not yet freed
+BEING_EDITED: WeakSet[torch.nn.Module] = WeakSet()  # users' models on which `editing` has edits in force
 _FIXED_TEXT = "The Cat sat on a mat, and then she slept."
 
 
@@ -72,6 +73,7 @@ class ModelSource(ABC):
     step: int | None = None
     download_bytes = 0  # of weights that are not yet in the cache
     with_head = False  # load the language-model head too
+    reads_text = True  # False where it is given only token ids, and so needs no tokenizer
     with_gradients = False  # keep PyTorch's own kernels, which can be differentiated
 
     @abstractmethod
@@ -460,6 +462,8 @@ class CallersModel(ModelSource):
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
         """Yield the model in evaluation mode, and restore each module's own mode afterwards."""
         modes = {module: module.training for module in self._module.modules()}
+        if self._module in BEING_EDITED:
+            raise ActstoreError("actstore cannot run a model within `editing`. Give the edits to the command instead.")
         self._module.eval()  # dropout would make every value random
         try:
             runner = _RUNNERS[self.backend](self._model, self.architecture, self.settings.final_norm)

@@ -10,6 +10,7 @@ from actstore.compute.placement import Placement
 from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, parse_names, parse_numbers
+from actstore.points import layer_and_heads
 from actstore.query.selecting.where import parse_where
 from actstore.results.measures import TITLES
 from actstore.settings import setting
@@ -59,7 +60,7 @@ class Selection(Placement):
     layers: Numbers | None = setting(None, "Layer numbers and inclusive ranges. Default: all that are stored.", "0,4-8")
     heads: Numbers | None = setting(
         None,
-        "For `attn`: head numbers, taken side by side; their `mean`; or `each` for a result per head.",
+        "For `attn`: head numbers, or names such as `9.9`, taken side by side; their `mean`; or `each` in turn.",
         "0,3|mean|each",
     )
     where: str | None = setting(None, "Keep only what passes this filter, such as `upos == 'VERB'`.", "EXPR")
@@ -74,6 +75,9 @@ class Selection(Placement):
         require_choice("pool", self.pool or "last", POOLS)
         where = parse_where(self.where)
         object.__setattr__(self, "where", str(where) if where else None)
+        layers, heads = layer_and_heads(self.layers, self.heads)
+        object.__setattr__(self, "layers", layers)
+        object.__setattr__(self, "heads", heads)
 
     def spelt_out(self, *, defaults: bool) -> dict[str, Any]:
         """Return the settings that define a run. Unless `defaults`, leave out those that have their default value.

@@ -12,6 +12,7 @@ import pandas as pd
 from actstore.messages import ActstoreError
 from actstore.notebooks import as_html
 from actstore.options import Names, Numbers, format_numbers, parse_names
+from actstore.points import layer_and_heads
 from actstore.query.describe import describe
 from actstore.query.reading.batches import Batches, Shuffling
 from actstore.query.reading.batching import StoredPoint, aligned_reader, choose_points, choose_rows, shuffle_sizes
@@ -81,7 +82,7 @@ class Store:
             model: One label or several. Default: every stored model.
             component: A stored component, such as `resid`, `attn` or `mlp_hidden`.
             layers: Layer numbers, such as `6`, `[0, 6]` or `"0,4-8"`. Default: every stored layer.
-            heads: The heads of `attn` to keep, by number, or `"mean"` for their average.
+            heads: The heads of `attn` to keep, by number or as papers name them (`"9.9"`), or `"mean"` for their average.
             unit: `subword`, `word` or `text`. Default: `word`, or `text` if only texts were stored.
             pool: How a unit's tokens make its vector: `last`, `first`, `mean`, `max` or `sum`. Default: `last`, or the
                 pooling that was stored.
@@ -91,6 +92,7 @@ class Store:
         # xarray takes a while to load, and probes do without it.
         from actstore.query.arrays.labelled import SelectOptions, select
 
+        layers, heads = layer_and_heads(layers, heads)
         return select(self._source.now(), SelectOptions(model, component, layers, heads, unit, pool, where, join))
 
     def batches(

@@ -31,6 +31,7 @@ _TEXT_COLUMNS = {
     *("other_model", "other_component", "other_head", "a", "b", "c", "d"),
     *("edit", "control", "where", "token", "preferred", "p_by", "chosen_by", "baseline", "dimensions"),
     *("edit_id", "source", "source_run", "onto", "map", "likeliest"),
+    *("heads", "name", "prompt", "reply", "stop_reason"),
 }
 _INTEGER_COLUMNS = re.compile(
     r"k|step|seed|position|(best_|other_|mixed_)?layer|n_.*|rank_.*|id[0-9]+.*|outlier_(test_)?rows|width"

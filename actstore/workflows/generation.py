@@ -20,6 +20,7 @@ from actstore.extract.inheriting import with_stored_settings
 from actstore.extract.models import Models
 from actstore.extract.run import DEFAULT_STORE, plan_extraction, run_extraction
 from actstore.messages import ActstoreError, DamagedStoreError, notify, without_repeated_notices
+from actstore.models.edits import filters_of
 from actstore.models.text.previews import describe_first_text
 from actstore.query.store import Store, open_store
 from actstore.store.activations.plan import stored_labels
@@ -86,11 +87,9 @@ class _Generation:
         self._source, *others = models.sources
         if others:
             raise ActstoreError(f"This model has {1 + len(others)} checkpoints. Name one with --revisions.")
-        if not self._source.architecture.causal:
-            raise ActstoreError(f"{self._source.label} cannot generate: it does not predict the next token.")
-        self._source.require_head()
         self.label = self._source.label
-        self._asked = ReplyRequests(prompts, self._source, settings)
+        self._asked = ReplyRequests(prompts, self._source, settings.decoding, filters_of(settings.edits))
+        self._source.require_head()
         self._fingerprint: str | None = None  # known once the model has been loaded
         self._find_missing()
         if not self._stored.was_removed:
@@ -207,7 +206,7 @@ class _Generation:
     def _load_generator(self, plan: ExtractionPlan) -> _Generator:
         """Load and check the model as `plan` would, note its fingerprint, and return it ready to generate."""
         from actstore.extract.execution import run_plan_trial
-        from actstore.models.running.generating import Sampling, batch_requests, generate_batches
+        from actstore.models.running.generating import Sampling, generate_replies
 
         source = self._source
         settings = self._settings
@@ -226,12 +225,7 @@ class _Generation:
             trial.allowed_batching.changes,
         )
         batching = model.batching(trial, plan.buffer_bytes_per_token)
-
-        def generate_replies(requests: list[GenerationRequest], on_batch: Callable[[dict[str, Reply]], None]) -> None:
-            batches = batch_requests(requests, settings.max_new_tokens, batching, model.cluster.n_workers)
-            model.engine.work_through(partial(generate_batches, sampling, batching), batches, on_batch)
-
-        return _Generator(generate_replies, folder)
+        return _Generator(partial(generate_replies, model.engine, model.cluster.n_workers, sampling, batching), folder)
 
     def _generate_missing(self) -> tuple[dict[str, Reply], list[str]]:
         """Generate the missing replies, saving each batch to a file as it finishes. Return them and the files."""

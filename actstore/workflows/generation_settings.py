@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
+from actstore.causal.settings import Decoding
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError
 from actstore.settings import setting
-
-MAX_SAMPLES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +22,10 @@ class GenerateSettings(ExtractSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.max_new_tokens >= 1:
-            raise ActstoreError("--max-new-tokens must be at least 1.")
-        if not (self.temperature == 0 or 1e-6 <= self.temperature <= 100):
-            raise ActstoreError("--temperature must be from 0 to 100.")
-        if not 0 < self.top_p <= 1:
-            raise ActstoreError("--top-p must be above 0, and at most 1.")
-        if not 1 <= self.samples <= MAX_SAMPLES:
-            raise ActstoreError(f"--samples must be from 1 to {MAX_SAMPLES:,}.")
-        if self.temperature == 0 and (self.samples != 1 or self.top_p != 1):
-            raise ActstoreError("--samples and --top-p need a --temperature.")
+        self.decoding.check()
         if self.spacing != "natural" or self.context != "text":
             raise ActstoreError("Prompts take no --spacing or --context.")
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.max_new_tokens, self.temperature, self.top_p, self.samples, self.seed)

@@ -14,6 +14,7 @@ from transformers import StoppingCriteriaList
 from actstore.messages import ActstoreError
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.checking.trial import require_fitted_on
+from actstore.models.hooking import checked_runner, count_cached_tokens, effective_config, require_one_token_at_a_time, wrap_generate
 from actstore.models.memory.capacity import Workload
 from actstore.models.opening import IN_THIS_PROCESS, open_model
 from actstore.models.running.generating import end_ids
@@ -27,9 +28,6 @@ from actstore.workflows.autoencoders.inputs import Encoder
 from actstore.workflows.autoencoders.live import encoder_for
 from actstore.workflows.live import parse_heads
 
-_TRIAL_IDS = np.arange(5, 17)  # arbitrary tokens to check the model on
-# Above 1, each of these settings stops generation from taking one token at a time in fixed rows.
-_UNSUPPORTED_SETTINGS = ("num_beams", "prompt_lookup_num_tokens", "assistant_early_exit", "prefill_chunk_size")
 
 
 class Scorer(NamedTuple):
@@ -63,12 +61,7 @@ def prepare_scorers(probes: Sequence[SavedProbe], model: Any, tokenizer: Any) ->
             raise ActstoreError(f"The probe for {record.task} was fitted on a different model: {record.model}.")
         record.require_compute_dtype(source.compute_dtype)
 
-    trial_tokens = pd.DataFrame({"text": 0, "token_id": _TRIAL_IDS % source.vocabulary.size, "special": False})
-    windows = Windows(trial_tokens, source.max_length, True)
-    all_points = [point for points in points_by_probe for point in points]
-    with open_model(source, Workload(source.architecture.width, 0), cluster=IN_THIS_PROCESS) as opened:
-        trial = opened.run_trial(windows, np.arange(1), points=all_points)
-        runner: Any = opened.engine.call(lambda loaded: loaded.runner)
+    runner, trial = checked_runner(source, [point for points in points_by_probe for point in points])
 
     scorers = []
     for probe, record, points in zip(probes, records, points_by_probe, strict=True):
@@ -108,20 +101,15 @@ class ScoringHooks:
         model = self._runner.model
         undo = ExitStack()
         undo.enter_context(self._runner.in_each_pass(self._hook_pass))
-        if hasattr(model, "generate"):
-            if "generate" in vars(model):  # something else has wrapped it already
-                undo.callback(setattr, model, "generate", model.generate)
-            else:
-                undo.callback(delattr, model, "generate")
-            model.generate = partial(self._generate, model.generate)
+        undo.enter_context(wrap_generate(model, self._generate))
         return undo
 
     def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the model's own `generate` with a further stopping criterion, which follows the rows that have ended."""
-        config = self._effective_config(args, kwargs)
-        has_unsupported_setting = any((getattr(config, name, None) or 1) > 1 for name in _UNSUPPORTED_SETTINGS)
-        if kwargs.get("assistant_model") is not None or has_unsupported_setting:
-            raise ActstoreError("Monitor follows one token at a time, so no beams, assistant or chunked prefill.")
+        config = effective_config(self._runner.model, args, kwargs)
+        require_one_token_at_a_time(config, "Monitor")
+        if (config.num_beams or 1) > 1:
+            raise ActstoreError("Monitor follows one token at a time in fixed rows, so no beams.")
         self._generation = _GenerationState(end_ids(config), config.pad_token_id, kwargs.get("attention_mask"))
         self._scores_by_pass = []
         given_criteria = kwargs.pop("stopping_criteria", None) or ()
@@ -130,17 +118,6 @@ class ScoringHooks:
             return generate(*args, stopping_criteria=criteria, **kwargs)
         finally:
             self._generation = None
-
-    def _effective_config(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Return the model's generation config, overridden by any config and keywords in a call of `generate`."""
-        config = copy.copy(self._runner.model.generation_config)
-        given = kwargs.get("generation_config")
-        if not given and len(args) > 1:
-            given = args[1]
-        if given:
-            vars(config).update({name: value for name, value in vars(given).items() if value is not None})
-        vars(config).update(kwargs)
-        return config
 
     def _hook_pass(self, shape: tuple[int, int], kwargs: dict[str, Any]) -> ExitStack:
         """Hook the points for one forward pass, given its `(batch, token)` shape and its keyword arguments.
@@ -153,7 +130,7 @@ class ScoringHooks:
             n_cached = 0
             new_tokens = slice(-1, None)  # without a cache, every pass reads all tokens again
         else:
-            n_cached = _count_cached_tokens(kwargs, shape[1])  # counted before this pass adds to the cache
+            n_cached = count_cached_tokens(kwargs, shape[1])  # counted before this pass adds to the cache
             new_tokens = slice(0, None)
 
         def capture(point: Point, tensor: torch.Tensor) -> None:
@@ -198,17 +175,6 @@ class ScoringHooks:
         should_stop = self._on_scores(scores) if self._on_scores else None
         if generation and should_stop is not None:
             generation.stop(np.asarray(should_stop), n_rows)
-
-
-def _count_cached_tokens(kwargs: dict[str, Any], n_new: int) -> int:
-    """Count the tokens that earlier calls left in the cache of a pass with these arguments and `n_new` tokens."""
-    cache = kwargs.get("past_key_values")
-    if cache is None:
-        return 0
-    mask: Any = kwargs.get("attention_mask")
-    if torch.is_tensor(mask) and mask.ndim == 2:
-        return max(int(mask.shape[1]) - n_new, 0)
-    return int(cache.get_seq_length())
 
 
 class _GenerationState:

@@ -9,7 +9,7 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from actstore.causal.prompts import CORRUPTED, Prompts
+from actstore.causal.prompts import Prompts
 from actstore.causal.settings import SavedEditSettings
 from actstore.compute.placement import Placement
 from actstore.corpus.datafile import DataFile
@@ -220,7 +220,7 @@ def _check_arguments(analysis: str, arguments: dict[str, Any]) -> None:
         own_arguments = {key: value for key, value in arguments.items() if key in settings_type.names()}
         settings.append(settings_type(**own_arguments))  # this refuses bad values
     if analysis in CAUSAL:
-        required_columns = [CORRUPTED, "answer"] if analysis == "patch" else []
+        required_columns = settings[0].required_columns if analysis == "patch" else []
         Prompts.read(arguments["data"], settings[0], required_columns)
 
 

@@ -83,6 +83,25 @@ class Head:
         # Calling `forward` bypasses the layer's hooks, one of which may have given these rows.
         return self._cap_and_scale(self._layer.forward(rows).float())
 
+    def as_linear(self, rows: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return `(n, width)` weights and `(n,)` biases that give each of `(n, width)` rows its logit for one id.
+
+        A soft cap is taken as the constant factor that it amounts to for that very logit.
+        """
+        weights = []
+        biases = []
+        for piece in self.pieces(rows):
+            with torch.enable_grad():
+                inputs = rows[piece].clone().requires_grad_()
+                raw = self._layer.forward(inputs).gather(1, ids[piece, None])[:, 0]
+                gradient = torch.autograd.grad(raw.sum(), inputs)[0].float()
+            raw = raw.detach().float()
+            factor = (self._cap_and_scale(raw) / raw).where(raw != 0, self._factor)
+            bias = self._layer.forward(torch.zeros_like(rows[:1])).detach()[0, ids[piece]].float()
+            weights.append(factor[:, None] * gradient)
+            biases.append(factor * bias)
+        return torch.cat(weights), torch.cat(biases)
+
     def logits_in_blocks(self, rows: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
         """Yield slices of the vocabulary, each with the logits of all the rows for those ids. Expect no gradient.
 

@@ -103,24 +103,37 @@ class HookRunner(Runner):
         return hooks
 
     @contextmanager
-    def in_each_pass(self, attach: Callable[[tuple[int, int], dict[str, Any]], ExitStack]) -> Iterator[None]:
+    def in_each_pass(
+        self, attach: Callable[[tuple[int, int], dict[str, Any]], ExitStack], *, edits: bool = False
+    ) -> Iterator[None]:
         """Hook every forward pass that other code makes within this context, as `generate` does.
 
         Before each pass, `attach` is called with its `(rows, length)` and its keyword arguments. It returns that pass's
-        hooks, which are removed when the pass ends.
+        hooks, which are removed when the pass ends. Hooks that make `edits` come before any others, which then see the
+        edited values, and they also act when only the base model is called.
         """
         pass_hooks = ExitStack()
+        running: list[Any] = []  # the outermost of the hooked modules, while it runs
 
-        def before_pass(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            candidates = (kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args)
+        def before_pass(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if running:
+                return
+            running.append(module)
+            names = inspect.signature(module.forward).parameters if args else ()
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            candidates = (arguments.get("input_ids"), arguments.get("inputs_embeds"), *args)
             model_input = next(value for value in candidates if value is not None)
-            pass_hooks.push(attach(tuple(model_input.shape[:2]), kwargs))
+            pass_hooks.push(attach(tuple(model_input.shape[:2]), arguments))
 
-        with (
-            pass_hooks,
-            self.model.register_forward_pre_hook(before_pass, with_kwargs=True),
-            self.model.register_forward_hook(lambda *_: pass_hooks.close(), always_call=True),
-        ):
+        def after_pass(module: Any, *_: Any) -> None:
+            if running == [module]:
+                running.clear()
+                pass_hooks.close()
+
+        with pass_hooks, ExitStack() as hooks:
+            for module in dict.fromkeys([self.model, self.root] if edits else [self.model]):
+                hooks.enter_context(module.register_forward_pre_hook(before_pass, with_kwargs=True, prepend=edits))
+                hooks.enter_context(module.register_forward_hook(after_pass, always_call=True))
             yield
 
     def native_layers(self, component: str) -> range:

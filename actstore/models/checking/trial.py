@@ -16,7 +16,7 @@ from actstore.models.backends.runner import Runner
 from actstore.models.checking.components import Values, check_components, points_for_checks
 from actstore.models.checking.neighbours import NeighbourTrial, pack_widths, points_to_compare
 from actstore.models.editing import BoundEdit, bind
-from actstore.models.edits import Edit, FittedOn
+from actstore.models.edits import Edit, FittedOn, parts_of
 from actstore.models.identity import Identity, sketch, sketch_name
 from actstore.models.loaded import LoadedModel
 from actstore.models.running.engines import Engine
@@ -76,6 +76,8 @@ def try_model(
         raise _different_weights_error(source, trial.identity, str(source.settings.fingerprint))
     for notice in trial.notices:
         notify(notice)
+    if not source.reads_text:
+        return trial
     return replace(trial, identity=replace(trial.identity, token_sketch=source.token_sketch))
 
 
@@ -94,7 +96,7 @@ def bound_edits(source: ModelSource, trial: Trial, edits: Sequence[Edit]) -> lis
 
     The trial must have included the edits' points.
     """
-    for edit in edits:
+    for edit in parts_of(edits):
         if edit.source and not edit.source.is_from_array:
             require_fitted_on(source, trial.identity, edit.source)
     return bind(edits, trial.widths, trial.heads)

@@ -13,8 +13,8 @@ from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCr
 
 from actstore.messages import ActstoreError
 from actstore.models.loaded import LoadedModel, PendingBatch
-from actstore.models.running.engines import OnResult
-from actstore.models.text.batching import Batch, Batching, Change
+from actstore.models.running.engines import Engine, OnResult
+from actstore.models.text.batching import Batch, Batching, Change, ChangeToRows
 from actstore.models.text.tokenising import special_ids
 
 _MAX_PROMPTS_PER_BATCH = 256
@@ -50,6 +50,7 @@ class GenerationRequest(NamedTuple):
     seed: int
     edited: np.ndarray  # for each token of the prompt and of the longest reply, a bit for each filter of the edits
     edited_if_special: np.ndarray  # the same, for a reply's token that turns out to be special and so has no role
+    change: Change | None = None  # an edit for this reply alone
 
 
 class Reply(NamedTuple):
@@ -68,6 +69,19 @@ class Sampling:
     top_p: float
     tokenizer: Any
     changes: Sequence[Change]  # the edits to apply in every forward pass
+
+
+def generate_replies(
+    engine: Engine,
+    n_workers: int,
+    sampling: Sampling,
+    batching: Batching,
+    requests: Sequence[GenerationRequest],
+    on_batch: OnResult,
+) -> None:
+    """Generate a reply to each request wherever the model is, and pass each batch of them to `on_batch` by key."""
+    batches = batch_requests(requests, sampling.max_new_tokens, batching, n_workers)
+    engine.work_through(partial(generate_batches, sampling, batching), batches, on_batch)
 
 
 def batch_requests(
@@ -180,6 +194,7 @@ def _generate(sampling: Sampling, runner: Any, requests: Sequence[GenerationRequ
     edited = _padded_on_left([request.edited for request in requests], padding)
     edited_if_special = _padded_on_left([request.edited_if_special for request in requests], padding)
     specials = special_ids(sampling.tokenizer) if (edited != edited_if_special).any() else []
+    changes = [*sampling.changes, *_own_changes(requests)]
     prompt_length = ids.shape[1]
     length_at_each_pass = iter(range(prompt_length, edited.shape[1]))
 
@@ -191,7 +206,7 @@ def _generate(sampling: Sampling, runner: Any, requests: Sequence[GenerationRequ
         if specials:
             is_special = np.isin(arguments["input_ids"].cpu().numpy(), specials)
             bits = np.where(is_special, edited_if_special[:, columns], bits)
-        return runner.attached(replace(Batch.blank(shape), edited=bits, changes=sampling.changes), (), None)
+        return runner.attached(replace(Batch.blank(shape), edited=bits, changes=changes), (), None)
 
     is_prompt = np.arange(prompt_length) >= padding[:, None]
     ends = _ReplyEnds(eos_ids, config.stop_strings, sampling.tokenizer, padding)
@@ -217,6 +232,15 @@ def _generate(sampling: Sampling, runner: Any, requests: Sequence[GenerationRequ
         length = ends.lengths.get(row)
         replies.append(Reply(sequence[prompt_length:length], "length" if length is None else "stop"))
     return replies
+
+
+def _own_changes(requests: Sequence[GenerationRequest]) -> list[Change]:
+    """Return each edit that some of a batch's requests have for themselves, as a change to just their rows."""
+    rows_by_change: dict[Change, list[int]] = {}
+    for row, request in enumerate(requests):
+        if request.change:
+            rows_by_change.setdefault(request.change, []).append(row)
+    return [ChangeToRows(change, np.array(rows)) for change, rows in rows_by_change.items()]
 
 
 def _padded_on_left(rows: Sequence[np.ndarray], padding: np.ndarray) -> np.ndarray:

@@ -80,6 +80,11 @@ class Batch:
         }
         return replace(self, **arrays)
 
+    def take(self, rows: np.ndarray) -> Batch:
+        """Return a batch of only these rows."""
+        arrays: dict[str, Any] = {name: array[rows] for name, array in vars(self).items() if name != "changes"}
+        return replace(self, **arrays)
+
     @property
     def is_packed(self) -> bool:
         """Tell whether any row holds more than one window."""
@@ -89,6 +94,24 @@ class Batch:
     def n_tokens(self) -> int:
         """Count the places that are not padding."""
         return int(np.count_nonzero(self.segments >= 0))
+
+
+@dataclass(frozen=True)
+class ChangeToRows:
+    """A `Change` that acts on only some rows of a batch, so that one pass can try several."""
+
+    change: Change
+    rows: np.ndarray
+
+    @property
+    def points(self) -> Sequence[Point]:
+        return self.change.points
+
+    def applied(self, point: Point, values: Any, batch: Batch) -> Any:
+        """Return the batch's `(rows, length, dim)` values, with these rows changed."""
+        changed = values.clone()
+        changed[self.rows] = self.change.applied(point, values[self.rows], batch.take(self.rows))
+        return changed
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,174 @@
+"""The edits that act along directions: `Add`, `Remove`, `Erase` and `Clamp`."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from actstore.compute.arrays import on_host
+from actstore.messages import ActstoreError
+from actstore.models.edits.base import Alternatives, Edit, as_matrix, as_vector
+from actstore.options import Numbers
+
+
+class Add(Edit):
+    """Adds `strength * vector` to the activations.
+
+    A saved probe can be given as the vector. It stands for its direction, scaled to the distance between its two class
+    means along that direction.
+    """
+
+    kind = "add"
+
+    def __init__(
+        self,
+        vector: Any,
+        layer: Numbers | None = None,
+        strength: float = 1.0,
+        *,
+        component: str | None = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(vector, layer, component, where, name)
+        if np.size(on_host(strength)) != 1:
+            raise ActstoreError("An Add has one strength. For several, give a list with an Add for each.")
+        self.arrays = {"vector": as_vector(getattr(vector, "class_step", vector))}
+        self.strength = float(strength)
+        if not np.isfinite(self.strength):
+            raise ActstoreError(f"A strength must be a number, not {strength}.")
+
+    def scaled(self, factor: float) -> Edit:
+        stronger = copy.copy(self)
+        stronger.strength = self.strength * factor
+        return stronger
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        return rows + self.strength * arrays["vector"]
+
+    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+        """Return an edit that adds a random vector of the same length."""
+        length = np.linalg.norm(self.arrays["vector"])
+        return self._with_arrays(vector=length * _random_basis(random, 1, self.width)[0])
+
+
+class Remove(Edit):
+    """Projects out the span of `directions`: a vector, `(count, dim)` rows such as principal components, or a probe."""
+
+    kind = "remove"
+
+    def __init__(
+        self,
+        directions: Any,
+        layer: Numbers | None = None,
+        *,
+        component: str | None = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(directions, layer, component, where, name)
+        rows = as_matrix(getattr(directions, "direction", directions)).astype(np.float64)
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        if not lengths.all():
+            raise ActstoreError("A direction to remove is all zeros.")
+        # The SVD gives an orthonormal basis of their span, even if some directions repeat others.
+        _, singular_values, basis = np.linalg.svd(rows / lengths, full_matrices=False)
+        self.arrays = {"basis": basis[singular_values > 1e-5].astype(np.float32)}
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        """Subtract the rows' projection onto the orthonormal `(rank, dim)` basis."""
+        return rows - rows @ arrays["basis"].T @ arrays["basis"]
+
+    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+        """Return an edit that projects out a random subspace of the same rank."""
+        return self._with_arrays(basis=_random_basis(random, len(self.arrays["basis"]), self.width))
+
+
+class Erase(Edit):
+    """Applies an eraser from `fit_eraser`, by default at the component and layer that it was fitted on."""
+
+    kind = "erase"
+
+    def __init__(
+        self,
+        eraser: Any,
+        layer: Numbers | None = None,
+        *,
+        component: str | None = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not {"mean", "read", "write"} <= set(getattr(eraser, "arrays", ())):
+            raise ActstoreError("Erase takes an eraser from fit_eraser. Remove takes directions.")
+        super().__init__(eraser, layer, component, where, name)
+        self.arrays = {name: eraser.arrays[name].astype(np.float32) for name in ("mean", "read", "write")}
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        """Apply the eraser's affine map. `read` and `write` are the `(rank, dim)` factors of what it removes."""
+        return rows - (rows - arrays["mean"]) @ arrays["read"].T @ arrays["write"]
+
+    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+        """Return an edit that projects out a random subspace of the same rank, around the same mean."""
+        basis = _random_basis(random, len(self.arrays["read"]), self.width)
+        return self._with_arrays(read=basis, write=basis)
+
+
+class Clamp(Edit):
+    """Holds the activations' value along a direction between `low` and `high`. Either bound may be left out.
+
+    The direction is a vector or a saved probe, and is scaled to length 1. Equal bounds set the value.
+    """
+
+    kind = "clamp"
+
+    def __init__(
+        self,
+        direction: Any,
+        layer: Numbers | None = None,
+        low: float | None = None,
+        high: float | None = None,
+        *,
+        component: str | None = None,
+        where: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(direction, layer, component, where, name)
+        self.options = _checked_bounds(low, high)
+        unit = _unit_vector(getattr(direction, "direction", direction))
+        self.arrays = {"read": unit, "write": unit}
+
+    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
+        """Move each row along `write` by as much as its value along `read` is out of bounds."""
+        values = rows @ arrays["read"]
+        excess = values - values.clamp(self.options["low"], self.options["high"])
+        return rows - excess[..., None] * arrays["write"]
+
+    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+        """Return an edit that moves the same tokens just as far, but along a random direction."""
+        return self._with_arrays(write=_random_basis(random, 1, self.width)[0])
+
+
+def _checked_bounds(low: Any, high: Any) -> dict[str, float | None]:
+    """Return a clamp's bounds by name, with None for one that is left out or infinite."""
+    try:
+        lowest = -np.inf if low is None else float(low)
+        highest = np.inf if high is None else float(high)
+    except (TypeError, ValueError) as error:
+        raise ActstoreError(f"A clamp's bounds must be numbers, not {low!r} and {high!r}.") from error
+    if not lowest <= highest or not (np.isfinite(lowest) or np.isfinite(highest)):
+        raise ActstoreError("A Clamp needs `low`, `high` or both, and `low` cannot be above `high`.")
+    return {"low": lowest if np.isfinite(lowest) else None, "high": highest if np.isfinite(highest) else None}
+
+
+def _unit_vector(values: Any) -> np.ndarray:
+    vector = as_vector(values).astype(np.float64)
+    if not vector.any():
+        raise ActstoreError("A direction to clamp is all zeros.")
+    return (vector / np.linalg.norm(vector)).astype(np.float32)
+
+
+def _random_basis(random: np.random.Generator, rank: int, width: Any) -> np.ndarray:
+    """Return `(rank, width)` orthonormal rows that span a random subspace, by QR of a Gaussian matrix."""
+    return np.linalg.qr(random.normal(size=(width, rank)))[0].T
