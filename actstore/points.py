@@ -58,7 +58,9 @@ def layer_and_heads(layers: Any, heads: Any) -> tuple[Any, Any]:
         raise ActstoreError("Heads that are read side by side must be of one layer. Take each layer's in turn.")
     ((layer, numbers),) = heads_by_layer.items()
     if layers is not None and parse_numbers("layers", layers) != [layer]:
-        raise ActstoreError(f"The head {head_name(layer, numbers[0])} is in our layer {layer}, so leave out the layers.")
+        raise ActstoreError(
+            f"The head {head_name(layer, numbers[0])} is in our layer {layer}, so leave out the layers."
+        )
     return [layer], numbers
 
 

@@ -44,7 +44,7 @@ def run_analyses(makers: Sequence[Callable[[], Analysis]], out: Location | None)
         folder = ResultsFolder(out)
         drivers = [_Driver(analysis, folder) for analysis in analyses]
         _bring_into_folder(drivers)
-        places_by_run = {}
+        places_by_run: dict[str, pd.DataFrame] = {}
         for driver in drivers:
             places_by_run |= driver.finish()
         return Results(folder, places_by_run, [name for analysis in analyses for name in analysis.baselines])

@@ -19,8 +19,27 @@ if TYPE_CHECKING:
     from actstore.causal.patterns import attention
     from actstore.causal.session import preview_prompts
 
-__all__ = ["Ablate", "Add", "Clamp", "Erase", "Remove", "Together", "attention", "editing", "intervene", "load_edit", "patch", "preview_prompts"]
+__all__ = [
+    "Ablate",
+    "Add",
+    "Clamp",
+    "Erase",
+    "Remove",
+    "Together",
+    "attention",
+    "editing",
+    "intervene",
+    "load_edit",
+    "patch",
+    "preview_prompts",
+]
 __getattr__ = on_first_use(
     __name__,
-    {"attention": ".patterns", "editing": ".live_edits", "intervene": ".intervening", "patch": ".patching", "preview_prompts": ".session"},
+    {
+        "attention": ".patterns",
+        "editing": ".live_edits",
+        "intervene": ".intervening",
+        "patch": ".patching",
+        "preview_prompts": ".session",
+    },
 )

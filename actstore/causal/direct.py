@@ -64,7 +64,8 @@ def measure_direct_effects(
         effects[point] = _head_effects(runner, point, values[point], direction, parts_per_point[point])
         bias = bias + effect_of(("attn_out", point[1])) - effects[point].sum(0)
     effects[BIAS, n_layers] = bias[None]
-    if (BIAS, n_layers) in parts_per_point and runner.layers_with_other_mixers():
+    lacks_heads = any(component == "attn_out" and ("attn", layer) not in heads for component, layer in added)
+    if (BIAS, n_layers) in parts_per_point and (lacks_heads or runner.layers_with_other_mixers()):
         raise ActstoreError("Not all this model's mixing is by heads, so choose --component attn_out,mlp_out.")
     return torch.cat([logit_diff[None], *(effects[point] for point in parts_per_point)]).cpu().numpy()
 

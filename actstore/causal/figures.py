@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 
 from actstore.causal.settings import BIAS, EMBEDDING
-from actstore.figures.layout import fix_layout
-from actstore.messages import ActstoreError
-from actstore.points import head_name
 from actstore.figures.curves import series_names
 from actstore.figures.drawing import STYLE, Plot, heatmap, label_layer_axes, legend_below, panels
+from actstore.figures.layout import fix_layout
 from actstore.figures.listing import Listing, format_intervals, number
 from actstore.figures.styles import line_styles
+from actstore.messages import ActstoreError
+from actstore.points import head_name
 from actstore.results.view import without_superseded
 
 _PATCHES_LISTED = 10

@@ -86,16 +86,20 @@ def make_inputs(prompts: Prompts, source: ModelSource, filters: Sequence[str] = 
         else:
             inputs += _masked_inputs(text, tokens, answers, source.tokenizer)
 
-    all_bits = np.bitwise_or.reduce(np.concatenate([np.ravel(model_input.window.edited) for model_input in inputs]))
-    for bit, where in enumerate(filters):
-        if not (all_bits >> bit) & 1:
-            raise ActstoreError(f"No token passes where {where}, so nothing would change.")
     longest = max(inputs, key=lambda model_input: len(model_input.window))
     if len(longest.window) > source.max_length:
         raise ActstoreError(
             f"Text {longest.text} has {len(longest.window):,} tokens, over the limit of {source.max_length:,}."
         )
     return inputs
+
+
+def require_chosen_tokens(inputs: Sequence[ModelInput], filters: Sequence[str]) -> None:
+    """Refuse a filter that chooses no token of any of these inputs."""
+    all_bits = np.bitwise_or.reduce(np.concatenate([np.ravel(model_input.window.edited) for model_input in inputs]))
+    for bit, where in enumerate(filters):
+        if not (all_bits >> bit) & 1:
+            raise ActstoreError(f"No token passes where {where}, so nothing would change.")
 
 
 def digest_of_inputs(inputs: Sequence[ModelInput]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from actstore.analysis.base import Analysis
 from actstore.analysis.driver import run_analyses
 from actstore.causal.edit_sweeps import with_distinct_names
-from actstore.causal.inputs import make_inputs
+from actstore.causal.inputs import make_inputs, require_chosen_tokens
 from actstore.causal.interventions import Interventions
 from actstore.causal.prompts import Prompts
 from actstore.causal.session import model_with_head, open_session, require_edits_suit, take_over_from_probes
@@ -65,6 +65,7 @@ def intervene(
             makers.append(partial(SteeredReplies, asked=asked))
             all_inputs += inputs_of_longest_replies(asked, options.generate)
 
+        require_chosen_tokens(all_inputs, filters_of(edits))
         points = [point for edit in edits for point in edit.points]
         with open_session(source, prompts, all_inputs, points) as session:
             return run_analyses([partial(make, session, edits=edits, settings=options) for make in makers], out)

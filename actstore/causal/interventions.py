@@ -6,40 +6,30 @@ The results go to `interventions.csv`.
 
 from __future__ import annotations
 
-import copy
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
-from actstore.analysis.driver import run_analysis
+from actstore.analysis.base import Analysis, JobAndRecorder, Output
 from actstore.causal.edit_sweeps import UNEDITED_COLUMNS, PlannedEdits, controls_of, edit_columns, plan_edits
 from actstore.causal.figures import intervention_figures, intervention_listings
-from actstore.causal.inputs import ModelInput, digest_of_inputs, make_inputs
+from actstore.causal.inputs import ModelInput, digest_of_inputs
 from actstore.causal.prompts import Prompts
-from actstore.causal.session import Session, model_with_head, open_session
+from actstore.causal.session import Session
 from actstore.causal.settings import InterventionSettings
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
-from actstore.corpus.load import Data
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
-from actstore.messages import ActstoreError, notify, without_repeated_notices
-from actstore.models.editing import BoundEdit, require_edits_fit
-from actstore.models.edits import Edit, FittedOn, filters_of, require_edits
-from actstore.models.settings import HOW_TEXT_IS_READ
-from actstore.options import format_numbers
-from actstore.probes.data.splits import random_for
+from actstore.messages import notify
+from actstore.models.editing import BoundEdit
+from actstore.models.edits import Edit
 from actstore.results.bootstrap import Bootstrap
-from actstore.results.ledger import digest
 from actstore.results.measures import SIGNIFICANCE
 from actstore.results.view import Results
-from actstore.store.io.files import Location
 
 METRICS = ("logit_diff", "kl", "loss")  # in the order that `measure_edits` gives them
 _LOGIT_DIFF, _KL, _LOSS = range(len(METRICS))

@@ -102,7 +102,7 @@ class _EditHooks:
         batch = replace(Batch.blank(shape), changes=self._changes)
         if self._filters:
             batch = replace(batch, edited=self._filter_bits(shape, arguments))
-        return self._runner.attached(batch, (), None)
+        return self._runner.attached(batch, (), emit=lambda *_: None)
 
     def _filter_bits(self, shape: tuple[int, int], arguments: dict[str, Any]) -> np.ndarray:
         """Return a bit mask for each token of a pass, with a bit for each filter that chooses it."""
@@ -134,7 +134,7 @@ class _EditHooks:
         The columns after those of the mask hold generated tokens. A pass reads the last columns of the sequences.
         """
         n_rows, n_new = shape
-        mask = arguments.get("attention_mask")
+        mask: Any = arguments.get("attention_mask")
         has_plain_mask = torch.is_tensor(mask) and mask.ndim == 2
         generation = self._generation
         if generation is None:

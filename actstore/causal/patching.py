@@ -19,7 +19,7 @@ import pandas as pd
 from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import run_analysis
 from actstore.causal.figures import patching_figures, patching_listings
-from actstore.causal.inputs import ModelInput, PairedInput, digest_of_inputs, make_inputs
+from actstore.causal.inputs import ModelInput, PairedInput, digest_of_inputs, make_inputs, require_chosen_tokens
 from actstore.causal.prompts import Prompts
 from actstore.causal.session import Session, model_with_head, open_session
 from actstore.causal.settings import BIAS, EMBEDDING, PatchSettings
@@ -31,7 +31,6 @@ from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
 from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.models.structure.layers import wanted_points
-from actstore.options import parse_names
 from actstore.points import Point, head_name
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.view import Results
@@ -59,7 +58,9 @@ def patch(model: Any, data: Data, *, out: Location | None = None, tokenizer: Any
         source = model_with_head(model, options, tokenizer)
         source.with_gradients = options.method != "exact"
         points = wanted_points({name: source.layers_of(name) for name in options.components}, options.layers)
-        clean = make_inputs(prompts, source, [options.where] if options.where else [])
+        filters = [options.where] if options.where else []
+        clean = make_inputs(prompts, source, filters)
+        require_chosen_tokens(clean, filters)
         analysis_type: Any = Patching
         if options.method == "direct":
             _require_one_token_each(clean, source.architecture.causal)
@@ -177,7 +178,9 @@ class Patching(Analysis[Point]):
                 low, high = Bootstrap(groups[texts], 0).ratio_interval(change, gap[texts])
                 effect = change.sum() / gap[texts].sum() if _is_gap(gap[texts], clean[texts]) else np.nan
                 row = {**self._site_columns(result, index), "effect": effect, "effect_low": low, "effect_high": high}
-                rows.append(row | {"clean": clean[texts].mean(), "corrupted": corrupted[texts].mean(), "n_texts": texts.sum()})
+                rows.append(
+                    row | {"clean": clean[texts].mean(), "corrupted": corrupted[texts].mean(), "n_texts": texts.sum()}
+                )
         return Output({self.table: [pd.DataFrame(rows)]})
 
     def _check_gap(self, gap: np.ndarray, clean: np.ndarray) -> None:
@@ -295,7 +298,7 @@ def _pair_inputs(
             shift = longest - clean_input.n_text_tokens if settings.align == "end" else 0
             sites = np.where(positions >= 0, positions + shift, -1)
         window = replace(corrupted_input.window, edited=clean_input.window.edited)
-        fields = vars(corrupted_input) | {"window": window}
+        fields: dict[str, Any] = vars(corrupted_input) | {"window": window}
         pairs.append(PairedInput(**fields, clean_ids=clean_input.window.ids, sites=sites, patches_heads=patches_heads))
     return pairs
 

@@ -63,7 +63,9 @@ def attention(
     with without_repeated_notices():
         corpus = apply_context_and_limit(read_corpus(texts, options, options.limit), "text", options.limit)
         if len(corpus.texts) > MAX_TEXTS:
-            raise ActstoreError(f"attention takes at most {MAX_TEXTS:,} texts, not {len(corpus.texts):,}. Give `limit`.")
+            raise ActstoreError(
+                f"attention takes at most {MAX_TEXTS:,} texts, not {len(corpus.texts):,}. Give `limit`."
+            )
         from actstore.models.opening import open_model
         from actstore.models.sources import one_model
 
@@ -97,7 +99,9 @@ def _require_room(source: ModelSource, lengths: np.ndarray, n_heads_kept: int) -
     """Refuse a text that the model cannot read in one piece, or whose patterns would not fit in memory."""
     if not lengths.all() or lengths.max() > source.max_length:
         text = int(lengths.argmax() if lengths.all() else lengths.argmin())
-        raise ActstoreError(f"Text {text} has {lengths[text]:,} tokens, and the model takes 1 to {source.max_length:,}.")
+        raise ActstoreError(
+            f"Text {text} has {lengths[text]:,} tokens, and the model takes 1 to {source.max_length:,}."
+        )
     architecture = source.architecture
     hardware = source.survey()
     # transformers keeps every layer's pattern until the pass ends.

@@ -58,7 +58,7 @@ class Session:
     def measure_by_text(self, measure: MeasureBatch, inputs: Sequence[ModelInput]) -> np.ndarray:
         """Run `measure` on batches of the inputs, and sum its numbers over the inputs of each text.
 
-        The result has the shape of what `measure` returns, but with a last axis for the texts, whose inputs are in order.
+        The result has the shape of what `measure` returns, with a last axis for the texts. Their inputs are in order.
         """
         lengths = [len(model_input.window) for model_input in inputs]
         tokens_per_worker = math.ceil(sum(lengths) / self.n_workers)
@@ -153,7 +153,9 @@ def require_edits_suit(source: ModelSource, edits: Sequence[Edit]) -> None:
         if edit.source and not edit.source.is_from_array:
             edit.source.require_compute_dtype(source.compute_dtype)
             if not edit.source.has_tokenizer(source.token_sketch):
-                raise ActstoreError(f"Cannot {edit}: it was fitted on a model with another tokenizer than {source.label}.")
+                raise ActstoreError(
+                    f"Cannot {edit}: it was fitted on a model with another tokenizer than {source.label}."
+                )
 
 
 def take_over_from_probes(source: ModelSource, edits: Sequence[Edit]) -> None:

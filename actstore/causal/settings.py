@@ -63,7 +63,9 @@ class CausalSettings(FileSettings, ModelSettings):
 class InterventionSettings(CausalSettings):
     """The settings of `intervene`."""
 
-    controls: int = setting(20, "How many random controls each edit is compared with. Replies get one, or none for 0.", "N")
+    controls: int = setting(
+        20, "How many random controls each edit is compared with. Replies get one, or none for 0.", "N"
+    )
     generate: int | None = setting(None, "Write a reply of up to this many tokens under each edit.", "TOKENS")
     temperature: float = setting(0.0, "The replies' sampling temperature. 0 always takes the likeliest token.", "T")
     top_p: float = setting(1.0, "Sample only from the likeliest tokens whose probabilities add up to this.", "SHARE")

@@ -7,6 +7,7 @@ sign that the edit has damaged it.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,9 +25,8 @@ from actstore.compute.jobs import Job
 from actstore.corpus.replies import prompt_and_reply, with_replies
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
-from actstore.messages import ActstoreError
 from actstore.models.editing import BoundEdit
-from actstore.models.edits import Edit, filters_of
+from actstore.models.edits import Edit
 from actstore.models.text.windows import Window
 from actstore.results.ledger import digest
 from actstore.results.view import Results
@@ -55,17 +55,15 @@ class SteeredReplies(Analysis[list[BoundEdit]]):
     has_cluster = True
     settings: InterventionSettings
 
-    def __init__(self, session: Session, asked: Requests, edits: Sequence[Edit], settings: InterventionSettings) -> None:
+    def __init__(
+        self, session: Session, asked: Requests, edits: Sequence[Edit], settings: InterventionSettings
+    ) -> None:
         from actstore.models.checking.trial import bound_edits
 
         self.settings = settings
         self._session = session
         self._asked = asked
         self._edits = bound_edits(session.source, session.trial, edits)
-        all_bits = np.bitwise_or.reduce(np.concatenate([request.edited for request in asked.requests]))
-        for bit, where in enumerate(filters_of(edits)):
-            if not (all_bits >> bit) & 1:
-                raise ActstoreError(f"No token passes where {where}, so nothing would change.")
 
     def planned_results(self) -> list[PlannedEdits]:
         settings: dict[str, Any] = {"generate": self.settings.generate}
@@ -153,9 +151,11 @@ class SteeredReplies(Analysis[list[BoundEdit]]):
 
 def inputs_of_longest_replies(asked: Requests, n_tokens: int) -> list[ModelInput]:
     """Return an input for each prompt with a placeholder reply of full length, to plan memory and run the trial on."""
-    return [
-        _input_of_reply(number, request.ids, request.ids[-1:] * n_tokens) for number, request in enumerate(asked.requests)
-    ]
+    inputs = []
+    for number, request in enumerate(asked.requests):
+        model_input = _input_of_reply(number, request.ids, request.ids[-1:] * n_tokens)
+        inputs.append(replace(model_input, window=replace(model_input.window, edited=request.edited[:-1])))
+    return inputs
 
 
 def _input_of_reply(number: int, prompt: Sequence[int], reply: Sequence[int]) -> ModelInput:

@@ -130,8 +130,8 @@ def _require_heads(edit: Edit, n_heads: int, layers: Sequence[int]) -> None:
         for head in edit.heads or ():
             if layer not in layers or not 0 <= head < n_heads:
                 raise ActstoreError(
-                    f"Cannot {edit}: there is no head {head_name(layer, head)}, which is our layer {layer}, head {head}. "
-                    f"This model has the heads {format_numbers(range(n_heads))}."
+                    f"Cannot {edit}: there is no head {head_name(layer, head)}, which is our layer {layer}, "
+                    f"head {head}. This model has the heads {format_numbers(range(n_heads))}."
                 )
 
 

@@ -82,7 +82,7 @@ class Store:
             model: One label or several. Default: every stored model.
             component: A stored component, such as `resid`, `attn` or `mlp_hidden`.
             layers: Layer numbers, such as `6`, `[0, 6]` or `"0,4-8"`. Default: every stored layer.
-            heads: The heads of `attn` to keep, by number or as papers name them (`"9.9"`), or `"mean"` for their average.
+            heads: The heads of `attn` to keep, by number or by name, such as `"9.9"`, or `"mean"` for their average.
             unit: `subword`, `word` or `text`. Default: `word`, or `text` if only texts were stored.
             pool: How a unit's tokens make its vector: `last`, `first`, `mean`, `max` or `sum`. Default: `last`, or the
                 pooling that was stored.

@@ -1,33 +1,33 @@
 """Implements the hooks and the stopping criterion behind `Monitor`, which imports them late since they need PyTorch."""
 
-import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from transformers import StoppingCriteriaList
 
 from actstore.messages import ActstoreError
 from actstore.models.backends.hooks import HookRunner
 from actstore.models.checking.trial import require_fitted_on
-from actstore.models.hooking import checked_runner, count_cached_tokens, effective_config, require_one_token_at_a_time, wrap_generate
-from actstore.models.memory.capacity import Workload
-from actstore.models.opening import IN_THIS_PROCESS, open_model
+from actstore.models.hooking import (
+    checked_runner,
+    count_cached_tokens,
+    effective_config,
+    require_one_token_at_a_time,
+    wrap_generate,
+)
 from actstore.models.running.generating import end_ids
 from actstore.models.settings import ModelSettings
 from actstore.models.sources import CallersModel
 from actstore.models.text.batching import Batch
-from actstore.models.text.windows import Windows
 from actstore.points import OUTPUTS, Point
 from actstore.probes.saved import SavedProbe, record_of_model, score_vectors
 from actstore.workflows.autoencoders.inputs import Encoder
 from actstore.workflows.autoencoders.live import encoder_for
 from actstore.workflows.live import parse_heads
-
 
 
 class Scorer(NamedTuple):

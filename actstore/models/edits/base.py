@@ -201,10 +201,12 @@ class Edit:
         path = Path(path).expanduser()
         ending = require_edit_ending(path)
         parts = []
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for number, part in enumerate(self.parts):
             source = part.source.as_description() if part.source else None
-            parts.append(part.for_the_record() | {"name": part.name, "array_names": list(part.arrays), "source": source})
+            parts.append(
+                part.for_the_record() | {"name": part.name, "array_names": list(part.arrays), "source": source}
+            )
             arrays |= {f"{number}.{name}": array for name, array in part.arrays.items()}
         record = {"name": self.name, "strength": self.strength, "parts": parts}
         try:

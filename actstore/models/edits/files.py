@@ -1,8 +1,8 @@
 """Writes and reads the two kinds of file that hold an edit: safetensors, and llama.cpp's control vectors in GGUF.
 
 In a safetensors file, the metadata `actstore` describes the edit in JSON, and the array `vector` of its first part is
-named `0.vector`. A control vector has a tensor `direction.N` for each block N, counted from 0, to whose output llama.cpp
-adds it. That output is our `resid` layer N + 1. llama.cpp takes no vector for block 0.
+named `0.vector`. A control vector has a tensor `direction.N` for each block N, counted from 0, to whose output
+llama.cpp adds it. That output is our `resid` layer N + 1. llama.cpp takes no vector for block 0.
 """
 
 import json
