@@ -178,3 +178,12 @@ def test_links_lead_somewhere():
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, (page, anchor)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_empty_folder")
+def test_the_steering_how_to_changes_the_replies_in_under_twenty_lines():
+    steered = run_page("steering.md")["steered"].query("control == ''")
+    assert steered.groupby("text")["reply"].nunique().tolist() == [3, 3]
+    assert len(open_results("results").table("replies")) == 5
+    assert len(blocks_of(DOCS / "steering.md")[0][1].splitlines()) < 20

@@ -34,6 +34,14 @@ class TextAnswers(NamedTuple):
     answers: list[Answer]
 
 
+class _Rendered(NamedTuple):
+    """A prompt as the string that is tokenised."""
+
+    text: str
+    awaits_reply: bool = False  # it is a chat that ends with its template's prompt for a reply
+    reply_takes_space: bool = False  # that template puts a space between its prompt and a reply
+
+
 def tokenise_answers(prompts: Prompts, source: ModelSource) -> list[TextAnswers]:
     """Return the answers of each text, and say where a space was added or a text's last token had to be replaced."""
     names = [name for name in ANSWER_SIGNS if name in prompts.cells]
@@ -78,44 +86,41 @@ def _texts_to_continue(
     prompts: Prompts, source: ModelSource, written: list[list[str]]
 ) -> Iterator[tuple[str, list[str]]]:
     """Yield each text as a causal model reads it, and its answers with any spaces that they need."""
-    for (text, before_reply), answers in zip(_rendered(prompts, source, continued=True), written, strict=True):
+    for prompt, answers in zip(_rendered(prompts, source, continued=True), written, strict=True):
         has_own_space = any(answer[0].isspace() for answer in answers)
         if prompts.exact_answers or has_own_space:
-            yield text, answers
-        elif before_reply is None:
-            yield text, with_spaces(text, answers)
+            yield prompt.text, answers
+        elif prompt.awaits_reply:
+            yield prompt.text, [f" {answer}" if prompt.reply_takes_space else answer for answer in answers]
         else:
-            yield text, [f" {answer}" if before_reply == " " else answer for answer in answers]
+            yield prompt.text, with_spaces(prompt.text, answers)
 
 
 def _texts_before_masks(
     prompts: Prompts, source: ModelSource, written: list[list[str]]
 ) -> Iterator[tuple[str, list[str]]]:
     """Yield what precedes each text's mask, and its answers. A space before the mask belongs to their first token."""
-    for (text, _), answers in zip(_rendered(prompts, source, continued=False), written, strict=True):
-        before_mask = text.partition(source.tokenizer.mask_token or "\0")[0]
+    for prompt, answers in zip(_rendered(prompts, source, continued=False), written, strict=True):
+        before_mask = prompt.text.partition(source.tokenizer.mask_token or "\0")[0]
         space = " " if before_mask.endswith(" ") else ""
         yield before_mask.rstrip(" "), [space + answer.strip() for answer in answers]
 
 
-def _rendered(prompts: Prompts, source: ModelSource, continued: bool) -> Iterator[tuple[str, str | None]]:
-    """Yield each prompt as the string that is tokenised.
-
-    For a chat that awaits a reply, also yield what its template writes before the reply's content, or else None.
-    """
+def _rendered(prompts: Prompts, source: ModelSource, continued: bool) -> Iterator[_Rendered]:
+    """Render each prompt, and warn of chats that do not end where the content of a reply would start."""
     corpus = prompts.corpus
     texts = corpus.texts["text"].tolist()
     if TURNS not in corpus.spans:
         for string in render(texts, corpus.words, source.settings.spacing).strings:
-            yield string, None
+            yield _Rendered(string)
         return
     template = Template(source.tokenizer, source.settings.options_for_template, continued)
     for number, turns in corpus.spans[TURNS].groupby("text"):
         with explaining_refusals(number):
             chat = template.adapt(rebuild_chat(texts[number], turns)[0])
             string = template.apply(chat)
-            before_reply = template.text_before_reply(chat) if continued and chat.awaits_reply else None
-        if before_reply and before_reply != " ":
+            before_reply = template.text_before_reply(chat) if continued and chat.awaits_reply else ""
+        if before_reply not in ("", " "):
             notify(
                 f"Warning: this model's replies start with {before_reply!r}, and the answers are read before that. "
                 "To read them after it, end each chat with an assistant's message whose content is empty."
@@ -125,4 +130,4 @@ def _rendered(prompts: Prompts, source: ModelSource, continued: bool) -> Iterato
                 "Warning: these chats end where the model's reasoning starts, so that is where the answers are read. "
                 "Turn it off with --template-options, or end each chat with the start of the assistant's reply."
             )
-        yield string, before_reply
+        yield _Rendered(string, chat.awaits_reply, before_reply == " ")

@@ -12,6 +12,7 @@ import pandas as pd
 
 from actstore.causal.settings import CausalSettings
 from actstore.corpus.formats.cells import spell
+from actstore.corpus.formats.chats import is_chat_cell
 from actstore.corpus.formats.rows import CHAT_CONTEXT
 from actstore.corpus.joining import Portion
 from actstore.corpus.load import Data, combine_portions, load_corpus, read_portions
@@ -77,11 +78,18 @@ class Prompts:
 
     def corrupted(self) -> Prompts:
         """Return the same prompts with their corrupted versions as the texts."""
+        cells = self.cells[CORRUPTED]
         if TURNS in self.corpus.spans:
-            with without_notices():  # they were given for the clean chats
-                corpus = load_corpus(self.chat_context.assign(messages=self.cells[CORRUPTED]))
-            return replace(self, corpus=corpus)
-        return replace(self, corpus=load_corpus(pd.DataFrame({"text": self.cells[CORRUPTED]})))
+            if not cells.map(is_chat_cell).all():
+                raise ActstoreError("The texts are chats, so each cell of the column corrupted must be a whole chat.")
+            table = self.chat_context.assign(messages=cells)
+        else:
+            # A CSV file's texts lose the spaces around them, so their corrupted versions must too.
+            clean = self.corpus.texts["text"]
+            texts = cells.where(clean != clean.str.strip(), cells.str.strip())
+            table = self.corpus.texts.filter(["subject"]).assign(text=texts)
+        with without_notices():  # they were given for the clean texts
+            return replace(self, corpus=load_corpus(table))
 
 
 def _check_cells(cells: pd.DataFrame, corpus: Corpus, needed: Sequence[str]) -> None:

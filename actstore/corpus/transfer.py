@@ -21,6 +21,8 @@ from actstore.corpus.tables import (
     SOURCE_FOLDER,
     SOURCE_ROW,
     SOURCE_STORE,
+    TEMPLATE_OPTIONS,
+    TURNS,
     WORD_COLUMNS,
     Corpus,
     as_strings,
@@ -128,10 +130,7 @@ def _merge_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: bo
     if range_columns != [column for column in RANGE_COLUMNS if column in stored]:
         raise ActstoreError("The store's targets and these cannot be joined: only one table has start2 and end2.")
 
-    # Where several targets have the same range, the first is matched with the first, and so on.
-    stored_keys = stored[range_columns].assign(repeat=stored.groupby(range_columns).cumcount())
-    given_keys = given[range_columns].assign(repeat=given.groupby(range_columns).cumcount())
-    stored_rows = given_keys.merge(stored_keys.reset_index(), how="left")["index"].to_numpy()
+    given, stored_rows = _match_targets(stored, given, range_columns)
     is_new = np.isnan(stored_rows)
 
     # A new target without a split takes that of its text.
@@ -145,6 +144,32 @@ def _merge_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: bo
     return replace(corpus, spans={**corpus.spans, name: table})
 
 
+def _match_targets(stored: pd.DataFrame, given: pd.DataFrame, keys: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return the given targets, and the row of the stored one that each matches by its range, or NaN if it is new.
+
+    Targets with the same range, such as several readers' rows for a word, are told apart by a column that both tables
+    have. Without one, a single given target is repeated for all of them, and several are matched in order.
+    """
+    stored_keys = stored[keys].reset_index(drop=True)
+    given_keys = given[keys].reset_index(drop=True)
+    if stored.duplicated(keys).any() or given.duplicated(keys).any():
+        shared = [name for name in given if name in stored and name not in (*keys, "split")]
+        telling = [name for name in shared if not any(table.duplicated([*keys, name]).any() for table in (stored, given))]
+        if telling:
+            # A reader's id has fewer values than a measurement, which may also differ from row to row.
+            name = min(telling, key=lambda name: stored[name].nunique())
+            notify(f"Targets at the same place are told apart by their {name}.")
+            stored_keys["repeat"] = np.asarray(as_strings(stored[name].array), object)
+            given_keys["repeat"] = np.asarray(as_strings(given[name].array), object)
+        elif given.duplicated(keys).any():
+            if len(stored):
+                notify("Warning: no shared column tells targets at the same place apart, so they are matched in order.")
+            stored_keys["repeat"] = stored_keys.groupby(keys).cumcount()
+            given_keys["repeat"] = given_keys.groupby(keys).cumcount()
+    pairs = given_keys.reset_index(names="given").merge(stored_keys.reset_index(names="stored"), how="left")
+    return given.iloc[pairs["given"]], pairs["stored"].to_numpy(float)
+
+
 def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
     """Pair the sentences of two corpora one to one, by each of `_MATCH_KEYS` in turn.
 
@@ -153,8 +178,15 @@ def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
     """
     base_left = _sentences_with_keys(base)
     given_left = _sentences_with_keys(given).add_suffix("_given")
+    always = []
+    if TURNS in base.spans and TURNS in given.spans:  # chats with the same words may differ in who says them
+        columns = ["role", *base.spans[TURNS].filter([TEMPLATE_OPTIONS])]
+        base_left["chat"] = _chat_keys(base, columns)[base_left["text"]]
+        given_left["chat_given"] = _chat_keys(given, columns)[given_left["text_given"]]
+        always = ["chat"]
     matches_by_key = []
-    for keys in _MATCH_KEYS:
+    for own_keys in _MATCH_KEYS:
+        keys = [*always, *own_keys]
         given_keys = [f"{key}_given" for key in keys]
         # Among copies of a sentence, the first is matched with the first, and so on.
         base_left["repeat"] = base_left.groupby(keys).cumcount()
@@ -168,6 +200,13 @@ def _match_sentences(base: Corpus, given: Corpus) -> pd.DataFrame:
     if copies:
         notify(f"{copies:,} stored sentences repeat one that is annotated, and get nothing. Give a row for each copy.")
     return matches
+
+
+def _chat_keys(corpus: Corpus, columns: list[str]) -> np.ndarray:
+    """Return a string for each chat that joins its messages' values in these columns of `TURNS`."""
+    turns = corpus.spans[TURNS]
+    values = turns.reindex(columns=columns, fill_value="").astype(str).sum(axis=1)
+    return values.groupby(turns["text"]).agg("\0".join).to_numpy(object)
 
 
 def _match_words(matches: pd.DataFrame, n_given_words: int) -> np.ndarray:

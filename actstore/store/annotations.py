@@ -13,7 +13,7 @@ import pandas as pd
 from actstore.corpus.formats.rows import plain_heading
 from actstore.corpus.load import Data, ParsedData, read_data
 from actstore.corpus.settings import FileSettings
-from actstore.corpus.tables import MODEL_INPUT_TABLES, REPLY_ID, TOKEN_IDS, WORD_COLUMNS, Corpus, with_columns
+from actstore.corpus.tables import MODEL_INPUT_TABLES, REPLY_ID, TOKEN_IDS, TURNS, WORD_COLUMNS, Corpus, with_columns
 from actstore.corpus.transfer import SentenceFinder, has_reply_id_of, transfer_by_id
 from actstore.messages import notify
 from actstore.options import Names
@@ -94,6 +94,8 @@ def _read_affected_texts(files: Files, manifest: Manifest, parsed: ParsedData, b
         columns |= {*given.texts, *given.words}
     for name in span_names:
         columns |= set(manifest.kinds.get(SPANS + name, ()))  # a target's columns are copied to its word
+    if given is not None and TURNS in given.spans and TURNS in manifest.span_names:
+        span_names.add(TURNS)  # by which chats are matched
     needed = Needed({"text", *columns}, {*WORD_COLUMNS, *columns}, span_names)
     if given is None or parsed.stand_offs:  # stand-off annotations count sentences through the whole corpus
         return AffectedTexts(files, manifest, lambda corpus: np.ones(len(corpus.texts), bool), Needed(), needed)

@@ -6,7 +6,7 @@ keeps receipts, which name results. The results' ledgers then say whether those 
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -31,6 +31,7 @@ class ModelStep:
     rows: dict[str, list[str]] = field(default_factory=dict)  # a filter for its rows of results, by corpus and model
     store_state: str | None = None  # a digest of the texts and labels in the step's store, if that exists
     is_stored: bool = False  # the model's activations are in that store
+    is_relabelled: Callable[[], bool] = lambda: False  # tells whether that store differs from the study's files
 
     @property
     def revisions(self) -> list[int]:
@@ -90,7 +91,7 @@ class Journal:
         """
         if not step.analyses:
             return True
-        if step.is_stored:  # the store may have been relabelled since, and the analysis itself can tell
+        if step.is_stored or step.is_relabelled():  # the analysis itself can then tell whether its labels changed
             return False
         rows = self._folder.read(analysis_named(step.analyses[0]).table, step.rows)
         return set(step.revisions) == {1} and len(without_superseded(rows)) > 0

@@ -29,6 +29,8 @@ from actstore.results.folder import REPORT, ResultsFolder
 from actstore.results.ledger import Receipt
 from actstore.results.receipts import collecting_receipts
 from actstore.store.activations.plan import stored_labels
+from actstore.store.annotations import with_annotations_of
+from actstore.store.corpus.root import read_manifest
 from actstore.store.io.files import Files, Location
 from actstore.store.writer import remove_model
 from actstore.workflows.analogies import rank_analogies
@@ -301,7 +303,18 @@ class _CorpusProgress:
             rows["corpus"] = [corpus_name]
         files = Files(self._store)
         is_stored = checkpoint.label in stored_labels(files)
-        return ModelStep(slot, key, _analyses_behind(step, self._part), rows, state_of_store(files), is_stored)
+        analyses = _analyses_behind(step, self._part)
+        return ModelStep(slot, key, analyses, rows, state_of_store(files), is_stored, self._is_relabelled)
+
+    def _is_relabelled(self) -> bool:
+        """Tell whether the corpus's store has other texts or labels than the study's files give."""
+        files = Files(self._store)
+        if state_of_store(files) is None:
+            return False
+        stored = read_manifest(files).read(files.read_table)
+        corpus = self._part.corpus
+        has_other_texts = (len(stored.texts), len(stored.words)) != (len(corpus.texts), len(corpus.words))
+        return has_other_texts or with_annotations_of(corpus, stored, announce=False) is not corpus
 
     def _is_done(self, step: Step | None, checkpoint: _Checkpoint) -> bool:
         """Tell whether the journal has this step as done. Extraction alone also needs its model to be stored still."""

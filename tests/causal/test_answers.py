@@ -30,6 +30,8 @@ def logit_diffs(rows, tokenizer, edits=None, **settings):
         ("It is Ann", ["'s", ","], ["'s", ","]),
         ('He said "no"', ["twice"], [" twice"]),
         ("The key", ["s", " is"], ["s", " is"]),
+        *[(text, ["Yes"], [" Yes"]) for text in ("Answer:", "Hi", "Ответ", "a ->")],
+        *[(text, ["Yes"], ["Yes"]) for text in ("So <answer>", "So **", 'So {"answer":"', "So x=")],
         *[(text, ["A"], ["A"]) for text in ("I choose (", 'He said "', "It is ", "Q: a\n", "It costs $", "A well-")],
         *[(text, ["4"], ["4"]) for text in ("2+2=", "Q: 首都是", "Q: 好。")],
     ],
@@ -98,6 +100,20 @@ def test_an_answer_that_is_read_before_a_replys_content_gets_a_warning(style, op
     rows = [{"messages": [ASKED], "answer": "yes"}]
     preview_prompts(tiny_model("llama"), rows, tokenizer=chat_tokenizer(style), template_options=options)
     assert warning in notices.text if warning else "Warning" not in notices.text
+
+
+def test_an_empty_begun_reply_keeps_the_templates_line_breaks():
+    rows = [{"messages": [ASKED, {"role": "assistant", "content": ""}], "answer": "yes"}]
+    assert r"assistant<|/header|>\n\n'" in preview_prompts(tiny_model("llama"), rows, tokenizer=chat_tokenizer("llama3"))
+
+
+def test_a_corrupted_text_is_read_as_its_clean_one_is(headed, write):
+    path = write("facts.csv", 'text,corrupted,subject,answer\n" {} was in"," {} was the ",It, a\n')
+    found = patch(headed("gpt2"), path, layers=0).table("patching")
+    plain = patch(headed("gpt2"), [{"text": "It was in", "corrupted": "It was the", "answer": " a"}], layers=0)
+    assert found["corrupted"].tolist() == pytest.approx(plain.table("patching")["corrupted"].tolist())
+    with pytest.raises(ActstoreError, match="must be a whole chat"):
+        patch(headed("gpt2"), [{"messages": [ASKED], "corrupted": "Is it blue?", "answer": "a"}])
 
 
 def test_a_chat_that_ends_with_a_tool_call_has_no_place_for_an_answer():

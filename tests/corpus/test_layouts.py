@@ -7,10 +7,13 @@ import shlex
 import pandas as pd
 import pytest
 
-from actstore import ActstoreError
+from actstore import ActstoreError, open_store
 from actstore.causal import preview_prompts
 from actstore.corpus import load_corpus
 from actstore.extract import extract_activations
+from actstore.store import annotate
+from actstore.store.corpus.root import read_manifest
+from actstore.store.io.files import Files
 from tests.support.models import byte_level_tokenizer, tiny_model
 from tests.support.reference import DOCS
 
@@ -51,8 +54,8 @@ def test_each_layout_in_the_manual_is_read_as_it_says(row, flags, messages, endi
 
 def test_alpaca_rows_with_and_without_an_input_and_a_history():
     rows = [{"instruction": "Add", "input": "1 2", "output": "3", "history": [["Hi", "Yes?"]], "system": "Count."}]
-    rows.append({"instruction": "Sing", "output": "La"})
-    said = "system: Count.; user: Hi; assistant: Yes?; user: Add\n\n1 2; assistant: 3; user: Sing; assistant: La"
+    rows.append({"instruction": "Sing", "context": "a song", "output": "La"})
+    said = "system: Count.; user: Hi; assistant: Yes?; user: Add\n\n1 2; assistant: 3; user: Sing\n\na song; assistant: La"
     assert messages_of(load_corpus(rows)) == said
 
 
@@ -73,6 +76,8 @@ def test_a_preference_that_has_its_own_prompt_does_not_get_it_twice():
         ({"messages": [{"role": "system", "content": "Be brief."}, *ASKED], "system": "Be brief."}, {}, []),
         ({"prompt": ASKED, "chosen": "Oh yes", "rejected": "Oh no"}, {}, ["chosen", "rejected"]),
         ({"prompt": "Hi there", "chosen": "Oh yes"}, {"text_column": "chosen"}, ["prompt"]),
+        ({"question": "Hi there", "chosen": "Oh yes"}, {"text_column": "chosen"}, ["question"]),
+        ({"messages": ASKED, "chosen": "Oh yes"}, {"text_column": "chosen"}, []),
         ({"prompt": ASKED, "completion": "Oh yes"}, {"text_column": "prompt"}, []),
         ({"text": "Hi there", "input_ids": [4, 5]}, {}, ["input_ids"]),
     ],
@@ -159,3 +164,41 @@ def test_rows_of_words_that_do_not_make_one_text_are_refused_or_named(write, not
     assert "zone skips a number in 1 places" in notices.text
     splits = load_corpus([{"word": "a", "item": item, "split": split} for item, split in ("1a", "1a", "2b")])
     assert splits.texts["split"].tolist() == ["a", "b"]
+
+
+def test_readers_rows_are_annotated_by_reader_and_never_replaced_by_an_append(store):
+    def rows(*readers):
+        words = list(enumerate(["The", "cat", "ran"]))
+        return [{"item": 1, "zone": n, "word": word, "reader": who, "rt": ord(who) + n} for who in readers for n, word in words]
+
+    def extract(data, **settings):
+        return extract_activations(tiny_model("llama"), data, store, tokenizer=byte_level_tokenizer(), layers=0, **settings)
+
+    extract(rows("a", "b"))
+    with pytest.raises(ActstoreError, match="an append adds only texts"):
+        extract(rows("c"), append=True)
+    annotate(store, [row | {"native": row["reader"] == "a"} for row in rows("c", "b", "a")])
+    annotate(store, [{"item": 1, "zone": row["zone"], "word": row["word"], "third": row["zone"] == 2} for row in rows("a")])
+    targets = read_manifest(Files(store)).read(Files(store).read_table).spans["target_words"].astype(str)
+    assert targets.query("native == 'True'")["reader"].tolist() == ["a"] * 3
+    assert sorted(targets.query("third == 'True'")["reader"]) == ["a", "b", "c"]
+    with pytest.raises(ActstoreError, match="every word has several rows"):
+        load_corpus(pd.DataFrame(rows("a", "b")).drop(columns="zone"))
+
+
+def test_chats_with_the_same_words_are_annotated_by_their_roles_and_options(store):
+    def chat(*roles, **row):
+        return {"messages": [{"role": role, "content": text} for role, text in zip(roles, "ab", strict=True)], **row}
+
+    rows = [chat("system", "user"), chat("user", "assistant"), chat("system", "user", chat_template_kwargs={"x": 1})]
+    extract_activations(tiny_model("llama"), rows, store, tokenizer=byte_level_tokenizer(), layers=0)
+    annotate(store, [row | {"number": n} for n, row in enumerate(rows)][::-1])
+    assert open_store(store).texts["number"].tolist() == [0, 1, 2]
+
+
+def test_a_tools_whole_numbers_stay_whole_in_parquet(write):
+    def calling(**arguments):
+        return {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]}
+
+    corpus = load_corpus(saved([calling(a=1), calling(b="x")], "parquet", write))
+    assert corpus.texts["text"].str.strip().tolist() == ['f {"a": 1}', 'f {"b": "x"}']

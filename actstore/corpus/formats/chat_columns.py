@@ -31,19 +31,20 @@ _ADVICE = {
     _COMPLETION: "Only extract and score read a completion, after a chat or with --text-column prompt+completion.",
     "output": "Only extract and score read an output, after an instruction.",
     "response": _AS_REPLY,
-    "prompt": "To read it before each reply, write --text-column prompt+chosen,prompt+rejected or the like.",
     "chosen": _AS_PREFERENCE,
     "rejected": _AS_PREFERENCE,
     INSTRUCTION: "It is read only where there is no other column of text.",
 }
+_PROMPT_HEADINGS = ("prompt", "messages", "conversations", "conversation", "question", INSTRUCTION)
+_BEFORE_REPLY = "To read it before each reply, write --text-column {name}+chosen,{name}+rejected or the like."
 _ALTERNATIVE_TEXTS = ("input_ids", _COMPLETION, "output", "response", "chosen", "rejected", INSTRUCTION)
 
 
 def with_instructions_as_chats(rows: UserTable) -> tuple[UserTable, str | None]:
     """Give a table in Alpaca's layout the column `messages`. Also return the heading of its replies, if it has any.
 
-    The user's message is the `instruction`, followed by any `input` after a blank line. Earlier exchanges come from
-    `history`, which is a list of pairs.
+    The user's message is the `instruction`, followed by any `input` or `context` after a blank line. Earlier exchanges
+    come from `history`, which is a list of pairs.
     """
     table = rows.table
     chats = []
@@ -53,7 +54,7 @@ def with_instructions_as_chats(rows: UserTable) -> tuple[UserTable, str | None]:
             if not isinstance(exchange, list) or len(exchange) != 2:
                 raise rows.error(number, "history must be a list of pairs, each an instruction and its reply.")
             messages += [_message("user", exchange[0]), _message("assistant", exchange[1])]
-        parts = [spell(row.get(name)) for name in (INSTRUCTION, "input") if _is_filled(row.get(name))]
+        parts = [spell(row.get(name)) for name in (INSTRUCTION, "input", "context") if _is_filled(row.get(name))]
         if not parts:
             raise rows.error(number, "the instruction is empty. Fill it in or delete the row.")
         chats.append([*messages, _message("user", "\n\n".join(parts))])
@@ -64,50 +65,65 @@ def with_instructions_as_chats(rows: UserTable) -> tuple[UserTable, str | None]:
 
 
 def has_chat_prompts(table: pd.DataFrame, heading: str) -> bool:
-    """Tell whether the texts under `heading` are replies, such as `chosen`, to chats in the column `prompt`."""
-    return _holds_replies(heading) and "prompt" in table and is_chat_cell(table["prompt"].iloc[0])
+    """Tell whether the texts under `heading` are replies, such as `chosen`, to chats in another column."""
+    prompt_heading = _prompt_heading(table, heading)
+    return _holds_replies(heading) and prompt_heading is not None and is_chat_cell(table[prompt_heading].iloc[0])
 
 
 def whole_chats(rows: UserTable, heading: str, reply_heading: str | None) -> tuple[list[Any], set[str]]:
-    """Return the chat of each row, and the headings of the other columns that went into them.
+    """Return the chat of each row, and the headings of the other columns that every chat has all of.
 
     That is the cell under `heading`, after any system prompt, and before any reply under `reply_heading`. If the cell
-    is only a reply, the row's `prompt` comes before it. A cell that is no chat is returned as it is, to be refused.
+    is only a reply, the row's prompt comes before it. A cell that is no chat is returned as it is, to be refused.
     """
     table = rows.table
     system_heading = next((name for name in SYSTEM_HEADINGS if name in table), None)
-    follows_prompt = has_chat_prompts(table, heading)
+    joins = {_prompt_heading(table, heading): _after_prompt, reply_heading: _before_reply, system_heading: _after_system}
+    are_replies = has_chat_prompts(table, heading)
     chats = []
-    used: set[str] = set()
-    unread: set[str] = set()
+    joined_headings: set[str] = set()
+    unread_headings: set[str] = set()
     for row in table.to_dict("records"):
-        messages = _as_messages(row[heading], "assistant") if follows_prompt else as_list(row[heading])
-        if not messages:
-            chats.append(row[heading])
-            continue
-        if heading != "prompt" and role_of(messages[0]) == "assistant" and _is_filled(row.get("prompt")):
-            messages = [*_as_messages(row["prompt"], "user"), *messages]
-            used.add("prompt")
-        if reply_heading and _is_filled(row[reply_heading]):
-            reply = _as_messages(row[reply_heading], "assistant")
-            if role_of(messages[-1]) == "assistant" and role_of(reply[0]) == "assistant":
-                unread.add(reply_heading)  # the chat has a reply of its own
-            else:
-                messages = [*messages, *reply]
-                used.add(reply_heading)
-        if system_heading and _is_filled(row[system_heading]):
-            system = _message("system", row[system_heading])
-            if role_of(messages[0]) != "system":
-                messages = [system, *messages]
-                used.add(system_heading)
-            elif system["content"] in messages[0].values():
-                used.add(system_heading)
-            else:
-                unread.add(system_heading)
-        chats.append(messages)
-    for name in sorted(used - unread):
+        messages = _as_messages(row[heading], "assistant") if are_replies else as_list(row[heading])
+        for name, join in joins.items():
+            if name is None or not messages or not _is_filled(row[name]):
+                continue
+            joined = join(messages, row[name])
+            if joined is None:
+                unread_headings.add(name)
+            elif joined != messages:
+                joined_headings.add(name)
+                messages = joined
+        chats.append(messages or row[heading])
+    for name in sorted(joined_headings):
         notify(f"{rows.source}: the column {name} is read as a part of each chat.")
-    return chats, used - unread
+    return chats, {name for name in joins if name} - unread_headings
+
+
+def _after_prompt(messages: Messages, prompt: Any) -> Messages:
+    """Put a prompt before messages that start with the assistant's. Any others have their prompt already."""
+    return [*_as_messages(prompt, "user"), *messages] if role_of(messages[0]) == "assistant" else messages
+
+
+def _before_reply(messages: Messages, cell: Any) -> Messages | None:
+    """Put a reply after some messages, or return None if they end with a reply of their own."""
+    reply = _as_messages(cell, "assistant")
+    has_own_reply = role_of(messages[-1]) == role_of(reply[0]) == "assistant"
+    return None if has_own_reply else [*messages, *reply]
+
+
+def _after_system(messages: Messages, cell: Any) -> Messages | None:
+    """Put a system prompt before some messages, or return None if they start with another one."""
+    system = _message("system", cell)
+    if role_of(messages[0]) != "system":
+        return [system, *messages]
+    return messages if system["content"] in messages[0].values() else None
+
+
+def _prompt_heading(table: pd.DataFrame, heading: str) -> str | None:
+    """Find the column that may hold what the texts under `heading` reply to."""
+    candidates = _PROMPT_HEADINGS if _holds_replies(heading) else ["prompt"]
+    return next((name for name in candidates if name in table and name != heading), None)
 
 
 def name_unread_columns(rows: UserTable, read: Collection[str], is_text_chosen: bool) -> None:
@@ -115,10 +131,11 @@ def name_unread_columns(rows: UserTable, read: Collection[str], is_text_chosen: 
 
     A user who has chosen the text column is not told of the other texts that they could have chosen.
     """
-    for name, advice in _ADVICE.items():
-        if name in read or name not in rows.table or (is_text_chosen and name in _ALTERNATIVE_TEXTS):
-            continue
-        if name == "prompt" and not any(map(_holds_replies, read)):
+    advice_by_name = {name: advice for name, advice in _ADVICE.items() if not (is_text_chosen and name in _ALTERNATIVE_TEXTS)}
+    if is_text_chosen and any(map(_holds_replies, read)):
+        advice_by_name |= dict.fromkeys(_PROMPT_HEADINGS, _BEFORE_REPLY)
+    for name, advice in advice_by_name.items():
+        if name in read or name not in rows.table:
             continue
         if any(map(_is_more_than_a_label, rows.table[name])):
             notify(f"{rows.source}: the model does not read the column {name}. {advice.format(name=name)}")

@@ -130,6 +130,9 @@ def _without_typed_blocks(message: Any) -> list[Any]:
     A block that is a tool's result becomes a message of its own, before whatever is left of this one.
     """
     fields = _fields_of(message)
+    if isinstance(fields.get("function_call"), dict) and "tool_calls" not in fields:  # OpenAI's earlier layout
+        fields["tool_calls"] = [{"type": "function", "function": fields.pop("function_call")}]
+        message = fields
     blocks = fields.get("content")
     if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
         return [message]

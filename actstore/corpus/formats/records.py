@@ -99,6 +99,8 @@ def _table_from_python(data: Any, source: str) -> UserTable:
     """Make one table of a DataFrame, an Arrow table, a dict of columns, or a list of texts, chats or records."""
     if isinstance(data, list):
         data = pd.DataFrame([_as_record(entry) for entry in data], dtype=object)
+    if isinstance(data, pa.Table):
+        data = data.to_pandas(integer_object_nulls=True)  # or a tool's argument 1 would become 1.0 beside a gap
     table = data.to_pandas() if hasattr(data, "to_pandas") else pd.DataFrame(data)
     # A named index holds data, so it becomes a column, unless there is one of that name already.
     index_adds_nothing = all(name is None or name in table for name in table.index.names)

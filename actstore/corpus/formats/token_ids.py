@@ -73,8 +73,8 @@ def corpus_from_token_ids(
     """Make a corpus with a text for each reply: its prompt, and then its ids as the model's vocabulary decodes them."""
     if get_vocabulary is None:
         raise ActstoreError(
-            f"{rows.source} holds token ids, which only a model can read. Give it to `extract` or `score`, "
-            f"or rename the column {TOKEN_IDS}."
+            f"{rows.source} holds token ids, which only `extract` and `score` read. Give the texts instead, or rename "
+            f"the column of ids if it is only a label."
         )
     numbered = [(number, record) for number, row in _rows_as_dicts(rows.table) for record in _flatten_replies(row)]
     vocabulary = get_vocabulary()

@@ -17,7 +17,7 @@ from actstore.messages import ActstoreError, notify
 
 _TEXT_ID = "text_id"
 _TEXT_ID_HEADINGS = ("item", "story", "story_id", "sent_id", "sentence_id", "document")
-_POSITION_HEADINGS = ("word_index", "word_id", "zone", "position")
+_POSITION_HEADINGS = ("word_index", "word_id", "word_number", "word_position", "zone", "position")
 
 
 def corpus_from_word_rows(rows: UserTable, name: str) -> Corpus:
@@ -29,6 +29,7 @@ def corpus_from_word_rows(rows: UserTable, name: str) -> Corpus:
     if position_heading:
         positions = whole_numbers(rows, position_heading)
     else:
+        _require_one_row_each(rows, text_of_row, forms)
         positions = pd.Series(text_of_row).groupby(text_of_row).cumcount().to_numpy()
 
     words, first_rows, word_of_row = np.unique(
@@ -53,6 +54,15 @@ def corpus_from_word_rows(rows: UserTable, name: str) -> Corpus:
         builder.add_words(text_forms.tolist(), {})
     corpus = builder.build(name)
     return replace(corpus, spans={TARGET_WORDS: corpus.span_of_words(word_of_row, word_of_row)})
+
+
+def _require_one_row_each(rows: UserTable, text_of_row: np.ndarray, forms: np.ndarray) -> None:
+    """Say that the words are read in the order of their rows. Refuse a table in which every word has several rows."""
+    advice = "Name a column of the words' positions with --columns word_index=NAME."
+    counts = pd.DataFrame({"text": text_of_row, "form": forms}).value_counts()
+    if counts.min() > 1:
+        raise ActstoreError(f"In {rows.source}, every word has several rows, as if for several readers. {advice}")
+    notify(f"{rows.source}: each text's words are read in the order of their rows. If that is wrong: {advice}")
 
 
 def _text_id_heading(rows: UserTable) -> str:

@@ -78,6 +78,8 @@ def render_chats(
             if is_moved_forward:  # the words of such a part get no tokens
                 continue
             original = texts[text][part.start : part.end]
+            if "</think>" in original and "</think>" not in string[start:end]:
+                left_out.add("the reasoning of some messages")
             for rendered_at, original_at, length in _matching_runs(string[start:end], original, part.kind):
                 matches.append((offset + start + rendered_at, length, text, part.start + original_at))
             matched_until = end

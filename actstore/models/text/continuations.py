@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import regex
 
-# A text that ends like this is in the middle of a word, or is in a script that has no spaces between words.
-_TAKES_NO_SPACE_AFTER = regex.compile(
-    r"""(?:\s|[\p{Ps}\p{Pi}\p{Sc}/#@]|(?<=^|\s)["']|(?<=\w)-|\p{Han}|\p{Hiragana}|\p{Katakana}|\p{Thai}|"""
-    r"[\u3000-\u303f\uff00-\uffef])\Z",
-    regex.REVERSE,
+# The end of a word in a script that has spaces, of a clause or of a quotation, or an operator that stands alone.
+_TAKES_SPACE_AFTER = regex.compile(
+    r"(?:[[\w\p{M}]--[_\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\u30fc]]"
+    r"""|[.,:;!?)\]%\p{Pf}]|[\w.,!?]["']|\s(?:[-=+/<>→]|[-=]>))\Z""",
+    regex.REVERSE | regex.V1,
 )
 _TAKES_NO_SPACE_BEFORE = regex.compile(r"[\p{Pe}\p{Pf},;:!?%]|\.(?![0-9])|'\p{Ll}{1,2}\Z")
 
@@ -34,10 +34,10 @@ class Continuations(NamedTuple):
 def with_spaces(text: str, answers: Sequence[str]) -> list[str]:
     """Put a space before each of a text's answers that would otherwise run into its last word.
 
-    That is so if the text has spaces and ends at a word, and the answer is not closing punctuation. If any of the
+    That is so if the text ends at a word or a clause, and the answer is not closing punctuation. If any of the
     answers starts with a space of its own, they are all left as they are written.
     """
-    if " " not in text or _TAKES_NO_SPACE_AFTER.search(text) or any(answer[0].isspace() for answer in answers):
+    if not _TAKES_SPACE_AFTER.search(text[-3:]) or any(answer[0].isspace() for answer in answers):
         return list(answers)
     return [answer if _TAKES_NO_SPACE_BEFORE.match(answer) else f" {answer}" for answer in answers]
 

@@ -80,7 +80,7 @@ def _reasoning_end(before: str, message: str) -> int:
 def _split_channels(header_so_far: str, message: str) -> list[MessagePart]:
     """Cut a message into the headers and bodies of its channels. Its first header may have begun before it."""
     parts = []
-    start = -len(header_so_far)
+    start = 0
     for piece in re.split(f"(?={re.escape(_START)})", header_so_far + message):
         header, marker, _ = piece.partition(_BODY)
         recipient = re.search(r"\bto=", header)
@@ -91,7 +91,8 @@ def _split_channels(header_so_far: str, message: str) -> list[MessagePart]:
             body_start = start + len(header) + len(marker)
             kind = "reasoning" if f"{_CHANNEL}analysis" in header else "content"
         end = start + len(piece)
-        parts.append(MessagePart(max(start, 0), max(body_start, 0), ""))
-        parts.append(MessagePart(max(body_start, 0), end, kind))
+        parts += [MessagePart(start, body_start, ""), MessagePart(body_start, end, kind)]
         start = end
-    return parts
+    # So far the ranges count from the start of the header, and they must count from that of the message.
+    shift = len(header_so_far)
+    return [MessagePart(max(start - shift, 0), max(end - shift, 0), kind) for start, end, kind in parts]

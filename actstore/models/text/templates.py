@@ -62,7 +62,12 @@ class Template:
 
     def apply(self, chat: Chat) -> str:
         """Render a chat."""
-        return self._render(chat, self._continued)
+        *earlier, last = chat.messages
+        if not self._continued or chat.awaits_reply or _content_text(last["content"]):
+            return self._render(chat, self._continued)
+        # For an empty message, transformers would trim the line breaks that end the template's own header.
+        marked = self._adapt_content({**last, "content": _PLACEHOLDER})
+        return self._render(replace(chat, messages=[*earlier, marked]), True).removesuffix(_PLACEHOLDER).rstrip(" ")
 
     def text_before_reply(self, chat: Chat) -> str:
         """Return what the template writes between its prompt for a reply and that reply's content, such as a space."""
