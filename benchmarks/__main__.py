@@ -26,6 +26,7 @@ ON_REQUEST = [
     "int8",
     "causal",
     "generation",
+    "steering",
     "sequences",
     "offload",
     "host",

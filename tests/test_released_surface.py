@@ -22,8 +22,10 @@ def by_position(parameters):
 def test_every_name_takes_its_parameters_with_their_defaults():
     names = surface.names()
     for name, released in RELEASED["names"].items():
-        assert set(released) <= set(names[name]), name
-        assert by_position(names[name])[: len(by_position(released))] == by_position(released), name
+        # A parameter that had to be given may gain a default.
+        present = [each.partition(" = ")[0] if each.partition(" = ")[0] in released else each for each in names[name]]
+        assert set(released) <= set(present), name
+        assert by_position(present)[: len(by_position(released))] == by_position(released), name
         assert all(" = " in added or " var_" in added for added in set(names[name]) - set(released)), name
 
 
@@ -31,7 +33,7 @@ def test_every_name_takes_its_parameters_with_their_defaults():
 def test_every_flag_and_route_is_there_and_none_is_newly_required(kind, tiny_store):
     present = surface.flags(build_app(COMMANDS)) if kind == "flags" else surface.routes(tiny_store)
     for name, released in RELEASED[kind].items():
-        assert set(released) <= set(present[name]), name
+        assert set(released) <= {*present[name], *(f"{each} required" for each in present[name])}, name
         assert not any(added.endswith("required") for added in set(present[name]) - set(released)), name
 
 

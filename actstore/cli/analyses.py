@@ -78,7 +78,7 @@ def intervene() -> Command:
         data: Annotated[list[str], option("Texts, with any answer and distractor columns; repeatable.", "FILE")],
         results: Annotated[
             str | None,
-            typer.Argument(metavar="[RESULTS]", help="A results folder with probes or erasers to edit along."),
+            typer.Argument(metavar="RESULTS", help="A results folder with probes or erasers to edit along."),
         ] = None,
         edit: Annotated[
             str | None, option("Add or remove a probe's direction, or apply an eraser.", "add|remove|erase")

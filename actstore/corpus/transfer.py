@@ -140,7 +140,10 @@ def _merge_targets(corpus: Corpus, name: str, given: pd.DataFrame, overwrite: bo
 
     labels = given.drop(columns=range_columns)
     updated = _merge_columns(stored, labels[~is_new], stored_rows[~is_new].astype(int), overwrite)
-    table = stack_tables([updated, added]).sort_values("text", kind="stable", ignore_index=True)
+    # Even an empty table that lacks a column would turn that column's integers and booleans into floats.
+    table = stack_tables([updated, added] if len(added) else [updated]).sort_values(
+        "text", kind="stable", ignore_index=True
+    )
     return replace(corpus, spans={**corpus.spans, name: table})
 
 
@@ -154,7 +157,9 @@ def _match_targets(stored: pd.DataFrame, given: pd.DataFrame, keys: list[str]) -
     given_keys = given[keys].reset_index(drop=True)
     if stored.duplicated(keys).any() or given.duplicated(keys).any():
         shared = [name for name in given if name in stored and name not in (*keys, "split")]
-        telling = [name for name in shared if not any(table.duplicated([*keys, name]).any() for table in (stored, given))]
+        telling = [
+            name for name in shared if not any(table.duplicated([*keys, name]).any() for table in (stored, given))
+        ]
         if telling:
             # A reader's id has fewer values than a measurement, which may also differ from row to row.
             name = min(telling, key=lambda name: stored[name].nunique())

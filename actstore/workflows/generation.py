@@ -103,7 +103,9 @@ class _Generation:
             self._finish_extraction()
             return
         if self._found:
-            notify(f"{len(self._found):,} of these replies are already in {self._files.location}, with their own labels.")
+            notify(
+                f"{len(self._found):,} of these replies are already in {self._files.location}, with their own labels."
+            )
         self._extract_earlier_texts()
         replies, batch_files = self._generate_missing()
         with replies_lock(self._files):

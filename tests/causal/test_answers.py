@@ -104,7 +104,9 @@ def test_an_answer_that_is_read_before_a_replys_content_gets_a_warning(style, op
 
 def test_an_empty_begun_reply_keeps_the_templates_line_breaks():
     rows = [{"messages": [ASKED, {"role": "assistant", "content": ""}], "answer": "yes"}]
-    assert r"assistant<|/header|>\n\n'" in preview_prompts(tiny_model("llama"), rows, tokenizer=chat_tokenizer("llama3"))
+    assert r"assistant<|/header|>\n\n'" in preview_prompts(
+        tiny_model("llama"), rows, tokenizer=chat_tokenizer("llama3")
+    )
 
 
 def test_a_corrupted_text_is_read_as_its_clean_one_is(headed, write):

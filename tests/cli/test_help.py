@@ -55,7 +55,7 @@ def test_help_lists_each_flag_once_under_a_title(name, commands, help_of):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_usage_line_shows_only_named_arguments(name, help_of):
     usage = help_of(name).splitlines()[0]
-    assert re.fullmatch(rf"Usage: actstore {name} \[OPTIONS\]( \{{?[A-Z][\w.]*\}}?\.*)?", usage)
+    assert re.fullmatch(rf"Usage: actstore {name} \[OPTIONS\]( [\[{{]?[A-Z][\w.]*[\]}}]?\.*)?", usage)
 
 
 def test_the_extract_program_has_the_same_help(help_of):

@@ -55,7 +55,9 @@ def test_each_layout_in_the_manual_is_read_as_it_says(row, flags, messages, endi
 def test_alpaca_rows_with_and_without_an_input_and_a_history():
     rows = [{"instruction": "Add", "input": "1 2", "output": "3", "history": [["Hi", "Yes?"]], "system": "Count."}]
     rows.append({"instruction": "Sing", "context": "a song", "output": "La"})
-    said = "system: Count.; user: Hi; assistant: Yes?; user: Add\n\n1 2; assistant: 3; user: Sing\n\na song; assistant: La"
+    said = (
+        "system: Count.; user: Hi; assistant: Yes?; user: Add\n\n1 2; assistant: 3; user: Sing\n\na song; assistant: La"
+    )
     assert messages_of(load_corpus(rows)) == said
 
 
@@ -159,26 +161,34 @@ def test_rows_of_words_that_do_not_make_one_text_are_refused_or_named(write, not
     with pytest.raises(ActstoreError, match="--columns text_id=NAME"):
         load_corpus([{"word": "a", "story": 1, "sent_id": 1}])
     with pytest.raises(ActstoreError, match="the same split"):
-        load_corpus([{"word": "a", "item": 1, "split": split} for split in ("train", "test")])
+        load_corpus([{"word": split, "item": 1, "split": split} for split in ("train", "test")])
     load_corpus(write("gap.tsv", WORD_ROWS + "1\t5\tlate\t4\n"))
     assert "zone skips a number in 1 places" in notices.text
-    splits = load_corpus([{"word": "a", "item": item, "split": split} for item, split in ("1a", "1a", "2b")])
+    splits = load_corpus([{"word": word, "item": item, "split": split} for item, split, word in ("1ax", "1ay", "2bx")])
     assert splits.texts["split"].tolist() == ["a", "b"]
 
 
 def test_readers_rows_are_annotated_by_reader_and_never_replaced_by_an_append(store):
     def rows(*readers):
         words = list(enumerate(["The", "cat", "ran"]))
-        return [{"item": 1, "zone": n, "word": word, "reader": who, "rt": ord(who) + n} for who in readers for n, word in words]
+        return [
+            {"item": 1, "zone": n, "word": word, "reader": who, "rt": ord(who) + n}
+            for who in readers
+            for n, word in words
+        ]
 
     def extract(data, **settings):
-        return extract_activations(tiny_model("llama"), data, store, tokenizer=byte_level_tokenizer(), layers=0, **settings)
+        return extract_activations(
+            tiny_model("llama"), data, store, tokenizer=byte_level_tokenizer(), layers=0, **settings
+        )
 
     extract(rows("a", "b"))
     with pytest.raises(ActstoreError, match="an append adds only texts"):
         extract(rows("c"), append=True)
     annotate(store, [row | {"native": row["reader"] == "a"} for row in rows("c", "b", "a")])
-    annotate(store, [{"item": 1, "zone": row["zone"], "word": row["word"], "third": row["zone"] == 2} for row in rows("a")])
+    annotate(
+        store, [{"item": 1, "zone": row["zone"], "word": row["word"], "third": row["zone"] == 2} for row in rows("a")]
+    )
     targets = read_manifest(Files(store)).read(Files(store).read_table).spans["target_words"].astype(str)
     assert targets.query("native == 'True'")["reader"].tolist() == ["a"] * 3
     assert sorted(targets.query("third == 'True'")["reader"]) == ["a", "b", "c"]
@@ -198,7 +208,9 @@ def test_chats_with_the_same_words_are_annotated_by_their_roles_and_options(stor
 
 def test_a_tools_whole_numbers_stay_whole_in_parquet(write):
     def calling(**arguments):
-        return {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]}
+        return {
+            "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+        }
 
     corpus = load_corpus(saved([calling(a=1), calling(b="x")], "parquet", write))
     assert corpus.texts["text"].str.strip().tolist() == ['f {"a": 1}', 'f {"b": "x"}']

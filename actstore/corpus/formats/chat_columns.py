@@ -78,7 +78,11 @@ def whole_chats(rows: UserTable, heading: str, reply_heading: str | None) -> tup
     """
     table = rows.table
     system_heading = next((name for name in SYSTEM_HEADINGS if name in table), None)
-    joins = {_prompt_heading(table, heading): _after_prompt, reply_heading: _before_reply, system_heading: _after_system}
+    joins = {
+        _prompt_heading(table, heading): _after_prompt,
+        reply_heading: _before_reply,
+        system_heading: _after_system,
+    }
     are_replies = has_chat_prompts(table, heading)
     chats = []
     joined_headings: set[str] = set()
@@ -131,7 +135,9 @@ def name_unread_columns(rows: UserTable, read: Collection[str], is_text_chosen: 
 
     A user who has chosen the text column is not told of the other texts that they could have chosen.
     """
-    advice_by_name = {name: advice for name, advice in _ADVICE.items() if not (is_text_chosen and name in _ALTERNATIVE_TEXTS)}
+    advice_by_name = {
+        name: advice for name, advice in _ADVICE.items() if not (is_text_chosen and name in _ALTERNATIVE_TEXTS)
+    }
     if is_text_chosen and any(map(_holds_replies, read)):
         advice_by_name |= dict.fromkeys(_PROMPT_HEADINGS, _BEFORE_REPLY)
     for name, advice in advice_by_name.items():

@@ -27,7 +27,7 @@ class Ablate(Edit):
     def __init__(
         self,
         layer: Numbers | None = None,
-        component: str | None = None,
+        component: str = "attn",
         *,
         heads: Any = None,
         neurons: Any = None,
@@ -35,9 +35,10 @@ class Ablate(Edit):
         where: str | None = None,
         name: str | None = None,
     ) -> None:
-        component = component or ("attn" if neurons is None else "mlp_hidden")
         if heads is not None and component != "attn":
             raise ActstoreError(f"{component} has no heads. Ablate them in the component attn.")
+        if neurons is not None and component == "attn":
+            component = "mlp_hidden"
         if heads is not None and neurons is not None:
             raise ActstoreError("An Ablate takes heads or neurons. For both, put two of them in a Together.")
         kind = "heads" if neurons is None else "neurons"
