@@ -109,6 +109,8 @@ def test_the_causal_how_to_finds_what_it_says():
     assert erasure["accuracy_after"] == pytest.approx(0.66, abs=0.01)
     assert erasure["mlp_accuracy_after"] > 0.8
     assert open_results("patched").table("patching")["effect"].max() > 0.9
+    assert (names["movers"], names["inhibitors"]) == (["9.9", "9.6", "10.0"], ["8.10", "8.6", "7.9"])
+    assert names["ablated"]["logit_diff"].tolist() == pytest.approx([4.7, 2.7, 4.6, 5.5, 4.7], abs=0.06)
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def patching_figures(table: pd.DataFrame) -> Iterator[Plot]:
             labels = rows["token"] + " (" + rows["position"].astype(str) + ")"
             caption += " Tokens are one pair's, as clean / corrupted."
         else:
-            labels = rows["head"].where(rows["head"] != "", rows["component"])
+            labels = rows["head"].where(rows["head"] != "", rows["component"].replace("mlp_out", "MLP"))
         if _filter_of(rows):
             caption += f" Only tokens where {_filter_of(rows)} are patched."
         grid = rows.assign(column=labels).pivot(index="layer", columns="column", values="effect")

@@ -44,6 +44,9 @@ def editing(model: Any, edits: Sequence[Edit], *, tokenizer: Any = None) -> Iter
         tokenizer: The model's tokenizer, if the model does not say where that is and an edit comes from a probe.
     """
     edits = require_edits(edits)
+    if not edits:  # so that a loop can try the plain model too
+        yield
+        return
     filters = filters_of(edits)
     require_known_names(filters, _COLUMNS, "Since `editing` sees only token ids")
     if isinstance(model, str):

@@ -46,7 +46,7 @@ def reply_listings(table: pd.DataFrame) -> Iterator[Listing]:
                 }
             )
         lines.sort(key=lambda line: line["edit"] != "none")
-        caption = f"{rows['text'].nunique():,} prompts. {_LOSS_CAPTION} replies.csv has every reply."
+        caption = f"{_LOSS_CAPTION} replies.csv has every reply."
         yield Listing(f"Replies of {model}", caption, pd.DataFrame(lines))
 
 
@@ -64,7 +64,7 @@ def _side_by_side(plain: pd.DataFrame, edited: pd.DataFrame, n_prompts: int) -> 
             line["random control" if row["control"] else "edited"] = _with_loss(row)
         lines.append(line)
     first = edited.iloc[0]
-    caption = f"Each reply is followed by its loss. {_LOSS_CAPTION}"
+    caption = f"Losses are in brackets. {_LOSS_CAPTION}"
     if len(plain) > n_prompts:
         caption += f" These are the first {n_prompts} of {len(plain):,} prompts."
     return Listing(f"{first['model']} under {_title(first)}", caption, pd.DataFrame(lines))
@@ -81,7 +81,9 @@ def _plot_losses(model: str, plain: pd.DataFrame, edited: pd.DataFrame) -> Plot:
         axes.axhline(plain["loss"].mean(), color="black", linewidth=0.8, linestyle=":", label="plain model")
         for control, curve in rows.groupby("control"):
             style = {"color": "#999999", "label": "random control"} if control else {"color": colour, "label": "edit"}
-            axes.plot(curve["strength"], curve["loss"], marker="o", **style)
+            losses = curve.set_index("strength")["loss"]
+            losses[0.0] = losses.get(0.0, plain["loss"].mean())  # at strength 0, every edit is the plain model
+            axes.plot(losses.sort_index(), marker="o", **style)
     legend_below(figure)
     unedited = pd.DataFrame({"edit": ["none"], "loss": [plain["loss"].mean()]})
     numbers = pd.concat([unedited, means], ignore_index=True)

@@ -90,7 +90,7 @@ class Ablate(Edit):
         """Return the mean, or else zeros, in the shape of the rows."""
         return rows.new_zeros(rows.shape) + arrays.get("mean", 0)
 
-    def control(self, random: np.random.Generator, others: Alternatives) -> Edit | None:
+    def _control_among(self, random: np.random.Generator, others: Alternatives) -> Edit | None:
         """Return the ablation of as many other heads or neurons, drawn from the same layers.
 
         There is none if a whole component is ablated, if too few others are left, or if their mean is not known.

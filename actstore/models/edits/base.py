@@ -241,9 +241,13 @@ class Edit:
         """Return the edited form of `(..., dim)` float32 values. `arrays` are its own, as tensors on their device."""
         raise TypeError("Only the parts of this edit act on values.")
 
-    def control(self, random: np.random.Generator, others: Alternatives) -> Edit | None:
-        """Return the same simple edit along random directions or on other heads, or None if it has no such control."""
+    def control(self, random: np.random.Generator, width: int) -> Edit | None:
+        """Return the same simple edit along random directions of this width, or None if it has no direction."""
         return None
+
+    def _control_among(self, random: np.random.Generator, others: Alternatives) -> Edit | None:
+        """Return a simple edit's random control, which may take any of these other heads and neurons."""
+        return self.control(random, self.width or 0)
 
     def _with_arrays(self, **arrays: np.ndarray) -> Self:
         """Return a copy of the edit in which these arrays replace those of the same names."""
@@ -277,7 +281,7 @@ def control_of(edit: Edit, random: np.random.Generator, widths: Mapping[str, int
     A part that has none, such as the ablation of a whole layer, stays as it is.
     """
     others = Alternatives(edit, widths, n_heads)
-    controls = [part.control(random, others) for part in edit.parts]
+    controls = [part._control_among(random, others) for part in edit.parts]
     if not any(controls):
         return None
     return edit.with_parts(parts_of([control or part for control, part in zip(controls, edit.parts, strict=True)]))

@@ -9,7 +9,7 @@ import numpy as np
 
 from actstore.compute.arrays import on_host
 from actstore.messages import ActstoreError
-from actstore.models.edits.base import Alternatives, Edit, as_matrix, as_vector
+from actstore.models.edits.base import Edit, as_matrix, as_vector
 from actstore.options import Numbers
 
 
@@ -48,10 +48,10 @@ class Add(Edit):
     def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
         return rows + self.strength * arrays["vector"]
 
-    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+    def control(self, random: np.random.Generator, width: int) -> Edit:
         """Return an edit that adds a random vector of the same length."""
         length = np.linalg.norm(self.arrays["vector"])
-        return self._with_arrays(vector=length * _random_basis(random, 1, self.width)[0])
+        return self._with_arrays(vector=length * _random_basis(random, 1, width)[0])
 
 
 class Remove(Edit):
@@ -81,9 +81,9 @@ class Remove(Edit):
         """Subtract the rows' projection onto the orthonormal `(rank, dim)` basis."""
         return rows - rows @ arrays["basis"].T @ arrays["basis"]
 
-    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+    def control(self, random: np.random.Generator, width: int) -> Edit:
         """Return an edit that projects out a random subspace of the same rank."""
-        return self._with_arrays(basis=_random_basis(random, len(self.arrays["basis"]), self.width))
+        return self._with_arrays(basis=_random_basis(random, len(self.arrays["basis"]), width))
 
 
 class Erase(Edit):
@@ -109,9 +109,9 @@ class Erase(Edit):
         """Apply the eraser's affine map. `read` and `write` are the `(rank, dim)` factors of what it removes."""
         return rows - (rows - arrays["mean"]) @ arrays["read"].T @ arrays["write"]
 
-    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+    def control(self, random: np.random.Generator, width: int) -> Edit:
         """Return an edit that projects out a random subspace of the same rank, around the same mean."""
-        basis = _random_basis(random, len(self.arrays["read"]), self.width)
+        basis = _random_basis(random, len(self.arrays["read"]), width)
         return self._with_arrays(read=basis, write=basis)
 
 
@@ -145,9 +145,9 @@ class Clamp(Edit):
         excess = values - values.clamp(self.options["low"], self.options["high"])
         return rows - excess[..., None] * arrays["write"]
 
-    def control(self, random: np.random.Generator, others: Alternatives) -> Edit:
+    def control(self, random: np.random.Generator, width: int) -> Edit:
         """Return an edit that moves the same tokens just as far, but along a random direction."""
-        return self._with_arrays(write=_random_basis(random, 1, self.width)[0])
+        return self._with_arrays(write=_random_basis(random, 1, width)[0])
 
 
 def _checked_bounds(low: Any, high: Any) -> dict[str, float | None]:
@@ -169,6 +169,6 @@ def _unit_vector(values: Any) -> np.ndarray:
     return (vector / np.linalg.norm(vector)).astype(np.float32)
 
 
-def _random_basis(random: np.random.Generator, rank: int, width: Any) -> np.ndarray:
+def _random_basis(random: np.random.Generator, rank: int, width: int) -> np.ndarray:
     """Return `(rank, width)` orthonormal rows that span a random subspace, by QR of a Gaussian matrix."""
     return np.linalg.qr(random.normal(size=(width, rank)))[0].T
