@@ -1,4 +1,4 @@
-"""Fills in an append's settings from the stored model, so that new texts are read as the stored ones were."""
+"""Fills in the settings that depend on the stored model: an append's, and the pooling of `logprob`."""
 
 import os
 from dataclasses import asdict
@@ -7,13 +7,36 @@ from typing import Any
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import notify
 from actstore.models.finding.names import is_untrained, stored_label
+from actstore.options import parse_names
+from actstore.points import OUTPUTS
 from actstore.store.activations.plan import Recipe, as_flags, read_plan, stored_labels
 from actstore.store.corpus.root import is_store
 from actstore.store.io.files import Files
 
 
 def with_stored_settings(model: Any, files: Files, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the keyword arguments of an extraction, with those of the stored model filled in if it is an append."""
+    """Return the keyword arguments of an extraction, with those filled in that the stored model decides."""
+    return _with_pool_of_logprob(model, files, _with_settings_of_append(model, files, given))
+
+
+def _with_pool_of_logprob(model: Any, files: Files, given: dict[str, Any]) -> dict[str, Any]:
+    """Sum `logprob` over each word or text if no pooling is named, or warn where other components rule that out."""
+    components = parse_names(given.get("components", ()))
+    if "logprob" not in components or given.get("pool") or given.get("unit") not in ("word", "text"):
+        return given
+    stored = _stored_recipe(model, files, given) if is_store(files) else None
+    can_sum = stored.pool == "sum" if stored else set(components) <= set(OUTPUTS)
+    if can_sum:
+        return given | {"pool": "sum"}
+    notify(
+        f"Warning: a model's components share one pooling, so logprob is only that of each {given['unit']}'s last "
+        "token. For the sum, extract it alone under another --name, or with --unit subword."
+    )
+    return given
+
+
+def _with_settings_of_append(model: Any, files: Files, given: dict[str, Any]) -> dict[str, Any]:
+    """Fill in an append's settings from the stored model, so that new texts are read as the stored ones were."""
     if not given.get("append") or not is_store(files):
         return given
     recipe = _stored_recipe(model, files, given)

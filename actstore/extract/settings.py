@@ -35,7 +35,11 @@ class ExtractSettings(CorpusSettings, ModelSettings):
     unit: str = setting(
         "subword", "`subword` stores every token. `word` and `text` pool before writing.", "subword|word|text"
     )
-    pool: str | None = setting(None, "How words and texts are pooled. Default: `last`.", "last|first|mean|max|sum")
+    pool: str | None = setting(
+        None,
+        "How words and texts are pooled. Default: `last`, or `sum` for `logprob` alone.",
+        "last|first|mean|max|sum",
+    )
     where: str | None = setting(None, "Store only the rows that pass this filter.", "EXPR")
     dtype: str = setting(
         "auto", "How values are stored. `int8` takes about half of float16's size.", "auto|float32|float16|int8"

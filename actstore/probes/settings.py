@@ -66,7 +66,8 @@ class Selection(Placement):
     where: str | None = setting(None, "Keep only what passes this filter, such as `upos == 'VERB'`.", "EXPR")
     pool: str | None = setting(
         None,
-        "How to combine an example's token vectors. Default: `last` for words and texts, `mean` for spans.",
+        "How to combine an example's token vectors. Default: `last` for words and texts, `mean` for spans, "
+        "and `sum` for `logprob`.",
         "last|first|mean|max|sum",
     )
 
@@ -137,7 +138,7 @@ class ProbeSettings(Selection):
         "given|text|example",
     )
     group_by: str | None = setting(
-        None, "A column whose groups stay together in splits, folds and the bootstrap.", "COLUMN"
+        None, "A column whose groups stay together in splits, folds, intervals and tests.", "COLUMN"
     )
     folds: int | None = setting(None, "Cross-validate over all examples in this many folds.", "K")
     seeds: Numbers = setting(0, "Each seed draws its own splits, control labels and initial weights.", "0-4")

@@ -15,7 +15,14 @@ from actstore.options import Names, Numbers, format_numbers, parse_names
 from actstore.points import layer_and_heads
 from actstore.query.describe import describe
 from actstore.query.reading.batches import Batches, Shuffling
-from actstore.query.reading.batching import StoredPoint, aligned_reader, choose_points, choose_rows, shuffle_sizes
+from actstore.query.reading.batching import (
+    StoredPoint,
+    aligned_reader,
+    choose_points,
+    choose_rows,
+    pool_of,
+    shuffle_sizes,
+)
 from actstore.query.reading.row_index import RowIndex
 from actstore.query.selecting.selection import choose_layer, choose_models
 from actstore.query.sources.base import FileSource, StoreSource
@@ -139,7 +146,7 @@ class Store:
         else:
             chosen = choose_points(source, model, points)
         first = next(iter(chosen.values()))
-        choice = choose_rows(source, first.plan, unit, pool, where)
+        choice = choose_rows(source, first.plan, unit, pool_of(list(chosen.values()), unit, pool), where)
         units = RowIndex.of(choice)
         run_rows, buffer_rows = shuffle_sizes(source, list(chosen.values()), buffer_bytes)
         shuffling = Shuffling(batch_size, seed, rank, world_size, drop_last, run_rows, buffer_rows)

@@ -8,7 +8,6 @@ from actstore.figures.curves import is_earlier_checkpoint, series_names, with_be
 from actstore.figures.listing import number
 from actstore.figures.score_listings import chosen_cells
 from actstore.results import Results
-from actstore.results.audit import audit_lines
 
 _MOST_ROWS_OF_A_TASK = 8
 
@@ -16,12 +15,10 @@ _MOST_ROWS_OF_A_TASK = 8
 def answers_of(results: Results, run: str) -> list[dict[str, Any]]:
     """Return an entry of the opening table for each of a run's tasks, as data that can be saved in JSON.
 
-    An entry has a row for each of the first few curves, at its first seed, the number of curves that are left out, and
-    the task's lines of the audit.
+    An entry has a row for each of the first few curves, at its first seed, and the number of curves that are left out.
     """
     summary = results.table("summary", run=run)
     baselines = results.table("baselines", run=run)
-    audit = list(audit_lines(results.audit))
     curves = with_best_heads(summary[~is_earlier_checkpoint(summary)])
     curves = curves.assign(series=series_names(curves, ("probe", "model", "component", "head", "test")))
     answers = []
@@ -33,7 +30,6 @@ def answers_of(results: Results, run: str) -> list[dict[str, Any]]:
                 "task": task,
                 "rows": [_format_row(row, baselines) for _, row in shown.iterrows()],
                 "left_out": int((summary["task"] == task).sum() - len(shown)),
-                "audit": [(line, is_finding) for line_task, line, is_finding in audit if line_task == task],
             }
         )
     return answers

@@ -23,6 +23,7 @@ from actstore.report.html import template
 from actstore.report.naming import distinct_titles, run_subject, run_title, unusual_settings
 from actstore.report.sections import FIGURES, Content, Section, SectionCache
 from actstore.results import Results, open_results
+from actstore.results.audit import audit_lines
 from actstore.results.folder import REPORT
 from actstore.results.ledger import digest
 from actstore.results.naming import date_of, describe_settings
@@ -132,7 +133,8 @@ def _content(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFra
         "Seeds": f"{format_numbers(seeds)}. Curves and their tables are means over these." if len(seeds) > 1 else "",
     }
     answers = answers_of(results, run) if analysis.table == "scores" else []
-    return Content(facts, analysis.figures(results, run, in_full), rows, details, answers)
+    audit = list(audit_lines(results.audit)) if answers else []
+    return Content(facts, analysis.figures(results, run, in_full), rows, details, answers, audit)
 
 
 def _digest_of(rows: pd.DataFrame) -> str:

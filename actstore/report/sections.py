@@ -33,6 +33,7 @@ class Content:
     rows: pd.DataFrame  # the numbers of any figure that has none of its own
     details: Sequence[Listing] = ()  # folded away at its end
     answers: list[dict[str, Any]] = field(default_factory=list)  # its entries in the table that opens the report
+    audit: list[tuple[str, bool]] = field(default_factory=list)  # the lines below those, from `audit_lines`
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Section:
     title: str
     html: str
     answers: list[dict[str, Any]]
+    audit: list[tuple[str, bool]]
     files: list[str]  # in `figures/`
 
 
@@ -111,7 +113,7 @@ class SectionCache:
             )
             notify(facts["Fonts"])
         html = template("section.html").render(run=run, title=title, facts=facts, items=items, details=content.details)
-        return Section(key, run, title, html, content.answers, files)
+        return Section(key, run, title, html, content.answers, content.audit, files)
 
     def _save(self, plot: Plot, stem: str, rows: pd.DataFrame) -> list[str]:
         """Save a figure as PDF and PNG, and its numbers or else `rows` as CSV. Return the files' names."""

@@ -58,7 +58,7 @@ def print_results(results: Results) -> None:
             listings = [*curves, *further_listings(results, run), summary_listing(results.table("summary", run=run))]
         print_listings(listings)
         print(f"Run {named_runs(results.runs, [run])[0]}\n")
-    lines = [line for _, line, _ in audit_lines(results.audit)]
+    lines = [line for line, _ in audit_lines(results.audit)]
     if lines:
         print("Audit", *lines, "", sep="\n")
 

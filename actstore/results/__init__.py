@@ -2,7 +2,8 @@
 
 - `folder.py` writes a folder, through `tables.py`, `parquet.py` and `saved.py`. `view.py` reads it for users.
 - `runs.py`, `ledger.py`, `questions.py` and `receipts.py` decide which results are done, and which are superseded.
-- `measures.py`, `metrics.py` and `bootstrap.py` compute metrics and their intervals.
+- `measures.py` and `metrics.py` compute metrics, and `estimates.py` and `bootstrap.py` their intervals.
+- `chance.py` and `independence.py` test a result against chance.
 - `summary.py`, `differences.py`, `errors.py` and `audit.py` draw conclusions from saved scores and predictions.
 """
 

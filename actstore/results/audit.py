@@ -4,7 +4,7 @@ It works on curves. A curve is the rows of `scores.csv` that differ only in thei
 reads the saved predictions, and the `checks` table that was recorded when the probes were fitted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from actstore.models.finding.names import is_untrained, untrained_label
 from actstore.options import format_numbers
 from actstore.query.reading.outliers import OUTLIER_FACTOR
 from actstore.results.differences import ReadTable, SavedPredictions, paired_difference
-from actstore.results.measures import SIGNIFICANCE, TITLES
+from actstore.results.measures import FEWEST_GROUPS, SIGNIFICANCE, TITLES
 from actstore.results.summary import best_row, is_at_chance, measure_of
 from actstore.results.tables import KEY
 
@@ -47,6 +47,12 @@ _PROBLEM_CHECKS = {
     "massive rows": "massive row",
     "convergence": "unconverged fit",
 }
+# The checks, from the one whose failure most undermines a result to the one whose failure least does.
+_WORST_FIRST = (
+    *("leak", "the majority class", "chance", "word", "length", "ngrams", "control", "untrained", "layer 0"),
+    *("convergence", "massive rows", "small validation", "small classes"),
+)
+_MOST_NAMED = 6  # tasks or curves, in one line
 
 
 class Verdict(NamedTuple):
@@ -83,42 +89,66 @@ def audit(scores: pd.DataFrame, baselines: pd.DataFrame, runs: dict[str, Any], r
     return pd.DataFrame(rows, columns=_AUDIT_COLUMNS)
 
 
-def audit_lines(table: pd.DataFrame) -> Iterator[tuple[str, str, bool]]:
-    """Put the table that `audit` returns into sentences. Yield each line as `(task, text, is_finding)`.
+def audit_lines(table: pd.DataFrame) -> Iterator[tuple[str, bool]]:
+    """Put the table that `audit` returns into sentences. Yield each line as `(text, is_finding)`.
 
-    A finding that several curves share gets one line. A task with no findings gets one line that says what it passed.
+    A finding gets one line for all the tasks and curves that share it, and the worst comes first. Then come the checks
+    that each task passed in all its curves, with one line for the tasks that passed the same ones.
     """
+    failed = table[~table["passed"].astype(bool)]
+    findings = [failures for _, failures in failed.groupby(["check", "remedy"], sort=False)]
+    for failures in sorted(findings, key=lambda failures: _WORST_FIRST.index(failures["check"].iloc[0])):
+        yield _describe_failures(failures, table), True
+
+    tasks_by_passes: dict[tuple[str, ...], list[str]] = {}
     for task, rows in table.groupby("task", sort=False):
-        failed = rows[~rows["passed"]]
-        for _, failures in failed.groupby(["check", "remedy"], sort=False):
-            yield task, _describe_failures(task, failures, rows), True
-        if not len(failed):
-            yield task, _describe_passes(task, list(rows["check"].unique())), False
+        always_passed = rows.groupby("check", sort=False)["passed"].all()
+        tasks_by_passes.setdefault(tuple(always_passed.index[always_passed]), []).append(task)
+    for checks, tasks in tasks_by_passes.items():
+        if checks:
+            yield f"{_list_names(tasks)}: {_describe_passes(checks)}.", False
 
 
-def _describe_failures(task: str, failures: pd.DataFrame, task_rows: pd.DataFrame) -> str:
-    """Give the first of a check's failures, say which curve it is of, and count the other curves that failed too."""
+def _describe_failures(failures: pd.DataFrame, table: pd.DataFrame) -> str:
+    """Give the first of a check's failures, say where it holds, and name the other tasks and curves that failed too."""
     first = failures.iloc[0]
-    advice = f"{first['finding']} {first['remedy']}"
-    n_curves = len(task_rows.drop_duplicates(_AUDITED_CURVE_KEY))
-    n_others = len(failures) - 1
-    is_same_for_every_curve = len(failures) == n_curves and failures["finding"].nunique() == 1
-    if n_others and is_same_for_every_curve:
-        return f"{task}: {advice}"
-
-    # Name the curve only by the columns in which the task's curves differ.
-    curve_words = []
-    for name in _AUDITED_CURVE_KEY:
-        if task_rows[name].nunique() > 1 and first[name]:
-            curve_words.append(f"{name} {first[name]}" if name in ("head", "test") else first[name])
-    line = f"{task} ({' '.join(curve_words)}): {advice}" if curve_words else f"{task}: {advice}"
-    if n_others:
-        line += f" The same goes for {n_others:,} more of its {n_curves:,} curves."
-    return line
+    is_same = failures["finding"] == first["finding"]
+    line = f"{_name_curves(failures[is_same], table)}: {first['finding']}"
+    if not is_same.all():
+        line += f" The same check fails for {_name_curves(failures[~is_same], table)}."
+    return f"{line} {first['remedy']}"
 
 
-def _describe_passes(task: str, checks: list[str]) -> str:
-    """Say which baselines a task's best layer beats, and which problems were looked for and not found."""
+def _name_curves(rows: pd.DataFrame, table: pd.DataFrame) -> str:
+    """Name the curves of some rows of the audit. A task stands for all of its curves."""
+    names = []
+    for task, task_rows in rows.groupby("task", sort=False):
+        all_curves = table[table["task"] == task].drop_duplicates(_AUDITED_CURVE_KEY)
+        curves = task_rows.drop_duplicates(_AUDITED_CURVE_KEY)
+        if len(curves) == len(all_curves):
+            names.append(task)
+            continue
+        # A curve is named only by the columns in which the task's curves differ.
+        columns = [name for name in _AUDITED_CURVE_KEY if all_curves[name].nunique() > 1]
+        described = []
+        for _, curve in curves.iterrows():
+            words = [
+                f"{name} {curve[name]}" if name in ("head", "test") else curve[name] for name in columns if curve[name]
+            ]
+            described.append(" ".join(words))
+        names.append(f"{task} ({_list_names(described)})")
+    return _list_names(names)
+
+
+def _list_names(names: list[str]) -> str:
+    """Join the first few names, and count the rest."""
+    if len(names) > _MOST_NAMED:
+        names = [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1:,} more"]
+    return _join_words(names, "and")
+
+
+def _describe_passes(checks: Sequence[str]) -> str:
+    """Say which baselines the best layer beats, and which problems were looked for and not found."""
     beaten = []
     absent = []
     for check in checks:
@@ -134,7 +164,7 @@ def _describe_passes(task: str, checks: list[str]) -> str:
         clauses.append(f"the best layer beats {_join_words(beaten, 'and')}")
     if absent:
         clauses.append(f"no {_join_words(absent, 'or')} was found")
-    return f"{task}: {'; '.join(clauses)}."
+    return "; ".join(clauses)
 
 
 class _TaskAudit:
@@ -186,7 +216,8 @@ class _TaskAudit:
                 continue
             title, remedy = _BASELINE_CHECKS[name]
             if p < SIGNIFICANCE:
-                yield Verdict(name)
+                if not at_chance:  # beating a baseline that is worse than chance shows nothing
+                    yield Verdict(name)
             elif name == "layer 0" and best["layer"] == 0:
                 finding = f"{_describe_best(best)} is the best, so the model does no better than layer 0."
                 yield Verdict(name, finding, remedy)
@@ -255,9 +286,13 @@ def _check_chance(best: pd.Series, checks: pd.Series, at_chance: bool) -> Verdic
         finding = f"{_describe_best(best)} {_not_better(best[metric], chance)} {check} ({chance:.3f})."
         remedy = "Claim nothing from this probe. Try more examples, another --pool or another --component."
         return Verdict(check, finding, remedy)
-    has_interval = pd.notna(best.get(f"{metric}_low"))
-    if not has_interval:
-        finding = f"{_describe_best(best)} cannot be tested on so few texts or groups."
+    # Format 1 has no p-values, and is judged by its intervals.
+    is_tested = pd.notna(best.get("p_chance" if len(checks) else f"{metric}_low"))
+    if pd.isna(best[metric]):
+        finding = f"The test examples of each split or fold have a single label, which gives no {TITLES[metric]}."
+        return Verdict(check, finding, "Use fewer folds or more examples, or --choose-by another metric.")
+    if not is_tested:
+        finding = f"{_describe_best(best)} cannot be tested on under {FEWEST_GROUPS} texts or groups, or on one label."
         return Verdict(check, finding, "Add more, or use --folds.")
     return Verdict(check)
 

@@ -1,19 +1,20 @@
-"""Bootstrap confidence intervals for means, ratios and R², from resampling whole texts or groups."""
+"""Bootstrap confidence intervals for means and ratios of unbounded numbers, from resampling whole texts or groups."""
 
 from functools import lru_cache
 
 import numpy as np
 
+from actstore.results.measures import FEWEST_GROUPS
+
 BOOTSTRAP_DRAWS = 1000
-FEWEST_BOOTSTRAP_GROUPS = 5
 _MOST_BOOTSTRAP_GROUPS = 5000
 
 
 class Bootstrap:
-    """Computes 95% percentile intervals by the cluster bootstrap.
+    """Computes 95% intervals by the studentised cluster bootstrap, which holds in small and skewed samples.
 
     Whole groups are resampled, because the examples of one text are not independent. Every array that its methods
-    take has one value for each example. An interval is `(low, high)`, and is NaN if there are too few groups.
+    take has one value for each example. An interval is `(low, high)`, and is NaN if too few groups vary.
     """
 
     def __init__(self, groups: np.ndarray, seed: int) -> None:
@@ -27,35 +28,32 @@ class Bootstrap:
 
     def mean_interval(self, values: np.ndarray) -> tuple[float, float]:
         """Return the interval of the mean of `values`."""
-        n_examples = self._resampled_sums(np.ones(len(values)))
-        return self._percentile_interval(self._resampled_sums(values) / n_examples)
+        return self.ratio_interval(values, np.ones(len(values)))
 
     def ratio_interval(self, numerators: np.ndarray, denominators: np.ndarray) -> tuple[float, float]:
         """Return the interval of `numerators.sum() / denominators.sum()`."""
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return self._percentile_interval(self._resampled_sums(numerators) / self._resampled_sums(denominators))
-
-    def r2_interval(self, truth: np.ndarray, predicted: np.ndarray) -> tuple[float, float]:
-        """Return the interval of R². Each resample's variance is taken about that resample's own mean."""
-        centred = truth - truth.mean()
-        n_examples = self._resampled_sums(np.ones(len(truth)))
-        total_squares = self._resampled_sums(centred**2) - self._resampled_sums(centred) ** 2 / n_examples
-        with np.errstate(divide="ignore", invalid="ignore"):
-            residual_squares = self._resampled_sums((truth - predicted) ** 2)
-            return self._percentile_interval(1 - residual_squares / total_squares)
-
-    def _resampled_sums(self, values: np.ndarray) -> np.ndarray:
-        """Return the sum of `values` in each resample, with shape `(BOOTSTRAP_DRAWS,)`."""
-        group_sums = np.bincount(self._groups, weights=values, minlength=self._n_groups)
-        return _draw_counts(self._n_groups, self._seed) @ group_sums
-
-    def _percentile_interval(self, estimates: np.ndarray) -> tuple[float, float]:
-        """Return the middle 95% of the resamples' estimates, ignoring those that are not finite."""
-        finite = estimates[np.isfinite(estimates)]
-        if self._n_groups < FEWEST_BOOTSTRAP_GROUPS or not len(finite):
+        tops = np.bincount(self._groups, weights=numerators)
+        bottoms = np.bincount(self._groups, weights=denominators)
+        if self._n_groups < FEWEST_GROUPS or bottoms.sum() == 0 or not np.isfinite(tops.sum()):
             return np.nan, np.nan
-        low, high = np.quantile(finite, [0.025, 0.975])
-        return float(low), float(high)
+        ratio = float(tops.sum() / bottoms.sum())
+        residuals = tops - ratio * bottoms
+        if np.abs(residuals).max() <= 1e-9 * np.abs(tops).max():  # every group has the same ratio
+            return ratio, ratio
+
+        # These sums give each resample's ratio and its standard error.
+        by_group = np.stack([residuals, bottoms, residuals**2, residuals * bottoms, bottoms**2], axis=1)
+        residual, bottom, squares, products, bottom_squares = (_draw_counts(self._n_groups, self._seed) @ by_group).T
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shift = residual / bottom
+            sum_of_squares = squares - 2 * shift * products + shift**2 * bottom_squares
+            sum_of_squares[sum_of_squares < 1e-12 * squares] = 0  # nothing but rounding error
+            t = shift * np.abs(bottom) / np.sqrt(sum_of_squares)
+        lowest_t, highest_t = np.quantile(t[~np.isnan(t)], [0.025, 0.975], method="nearest")
+        if np.isinf([lowest_t, highest_t]).any():
+            return np.nan, np.nan
+        error = np.sqrt(residuals @ residuals) / abs(bottoms.sum())
+        return float(ratio - highest_t * error), float(ratio - lowest_t * error)
 
 
 @lru_cache(maxsize=4)

@@ -1,6 +1,6 @@
 """Loads results' saved predictions, and runs paired tests between them.
 
-`Results.difference`, the audit and the `tied_layers` of the summary use it. The test itself is in `measures.py`.
+`Results.difference`, the audit and the `tied_layers` of the summary use it. The test itself is in `estimates.py`.
 """
 
 from collections.abc import Callable, Hashable, Iterator
@@ -15,8 +15,9 @@ from actstore.corpus.tables import parse_set
 from actstore.groups import linked
 from actstore.messages import ActstoreError, notify
 from actstore.options import format_numbers
-from actstore.results.measures import Difference, Measurement, Predictions, holm_rejections, measure
-from actstore.results.summary import best_row, measure_of
+from actstore.results.estimates import Difference, Estimate
+from actstore.results.measures import Predictions, holm_rejections
+from actstore.results.summary import best_row, measure_of, was_chosen_on_test
 from actstore.results.tables import KEY
 
 # A function like `ResultsFolder.read`, which takes a table's name and the values to keep in some of its columns.
@@ -24,7 +25,7 @@ ReadTable = Callable[..., pd.DataFrame]
 # The columns that tell results apart within one run, task and seed.
 _RESULT_COLUMNS = ("model", "component", "head", "probe", "baseline", "test", "layer")
 # The columns that identify an example in any run.
-_EXAMPLE_COLUMNS = ("string", "text", "start", "end", "start2", "end2", "label")
+_EXAMPLE_COLUMNS = ("string", "start", "end", "start2", "end2", "label")
 _PREDICTIONS_PER_READ = 2_000_000
 
 
@@ -46,7 +47,7 @@ class ResultPredictions:
         """Return a key for each test example, by which the same example can be found in another run.
 
         A key has the example's text, character offsets and label, and a counter for examples that share all those.
-        The text is given by its number and a hash of its string, which both stay the same as its store grows.
+        The text is given by a hash of its string, and not by its number, which is another one in a copy.
         """
         examples = self.task_examples.iloc[self.examples]
         strings = examples[["corpus_identity", "text"]].merge(self.read_texts(), how="left")["string"]
@@ -94,11 +95,11 @@ class SavedPredictions:
         """
         to_test = [curve for curve in curves if len(curve) > 1]
         rows = pd.concat(to_test) if to_test else pd.DataFrame(columns=[*KEY, "n_test"])
-        measurements = {}
+        estimates = {}
         for index, result in self.load(rows):
             metric = measure_of(rows.loc[index])
-            measurements[index] = measure(metric, result.predictions).by_group(result.groups)
-        return [_layers_tied_with_best(curve, measurements) for curve in curves]
+            estimates[index] = Estimate.of(metric, result.predictions, result.groups)
+        return [_layers_tied_with_best(curve, estimates) for curve in curves]
 
     def _examples(self, design: dict[str, list]) -> pd.DataFrame:
         """Return the examples of one run, task and seed, each with its `split` and its resampling `group`."""
@@ -139,21 +140,26 @@ def paired_difference(
 
     # Examples that either result groups together stay together.
     groups = linked(first.groups[first_rows], second.groups[second_rows])
-    first_score = measure(metric, first.predictions.take(first_rows)).by_group(groups)
-    second_score = measure(metric, second.predictions.take(second_rows)).by_group(groups)
-    return first_score.less(second_score)
+    first_score = Estimate.of(metric, first.predictions.take(first_rows), groups)
+    second_score = Estimate.of(metric, second.predictions.take(second_rows), groups)
+    difference = first_score.less(second_score)
+    if np.isnan(difference.p) and not quietly:
+        notify("The shared test examples, or those of their rarest class, are in too few texts or groups for a test.")
+    return difference
 
 
-def _layers_tied_with_best(curve: pd.DataFrame, measurements: dict[Hashable, Measurement]) -> str:
+def _layers_tied_with_best(curve: pd.DataFrame, estimates: dict[Hashable, Estimate]) -> str:
     """List the best layer, and those that do not differ from it significantly after Holm's correction.
 
-    `measurements` are keyed by the index of the curve's rows. Return "" if one that is needed is missing.
+    `estimates` are keyed by the index of the curve's rows. Return "" if one that is needed is missing.
     """
     best = best_row(curve)
     others = curve.drop(index=best.name)
-    if len(others) and not all(index in measurements for index in curve.index):
+    if len(others) and not all(index in estimates for index in curve.index):
         return ""
-    p_values = np.array([measurements[best.name].less(measurements[index]).p for index in others.index])
+    p_values = np.array([estimates[best.name].less(estimates[index]).p for index in others.index])
+    if was_chosen_on_test(best):
+        p_values = p_values * len(curve) / 2  # any two layers might then have been compared
     tied = others["layer"][~holm_rejections(p_values)]
     return format_numbers([best["layer"], *tied])
 

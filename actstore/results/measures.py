@@ -1,22 +1,20 @@
-"""The metrics that probes are chosen and compared by, with their intervals and the paired test between two results.
+"""The metrics that probes are chosen and compared by.
 
 Each metric comes with every example's influence: how far the metric would move, to first order, if that example
-counted twice (the infinitesimal jackknife). Summed within texts or groups, the influences give the standard error
-that a cluster bootstrap would, in closed form. The same holds for the difference between two results.
+counted twice (the infinitesimal jackknife). `estimates.py` turns the influences into intervals and paired tests.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from actstore.results.bootstrap import FEWEST_BOOTSTRAP_GROUPS
 from actstore.results.metrics import ratio
 
 SIGNIFICANCE = 0.05
+FEWEST_GROUPS = 5  # with fewer independent texts or groups, no interval or p-value is given
 RANKING = ("auroc", "average_precision")  # the metrics that are computed from scores, and not from predicted labels
 TITLES = {
     "accuracy": "accuracy",
@@ -42,6 +40,10 @@ class Predictions:
     positive: int | None = None  # the number of the positive class, if there is one
     folds: np.ndarray | None = None  # each example's fold, under cross-validation
 
+    @property
+    def n_folds(self) -> int:
+        return 1 if self.folds is None else int(np.count_nonzero(np.bincount(self.folds)))
+
     def take(self, rows: np.ndarray) -> Predictions:
         """Return the predictions for only these examples."""
         folds = None if self.folds is None else self.folds[rows]
@@ -49,62 +51,25 @@ class Predictions:
             self, truth=self.truth[rows], predicted=self.predicted[rows], score=self.score[rows], folds=folds
         )
 
-
-class Difference(NamedTuple):
-    """One result's metric minus another's, with its 95% interval and its two-sided p-value."""
-
-    difference: float
-    low: float
-    high: float
-    p: float
-
-    @property
-    def p_if_better(self) -> float:
-        """Return `p` if the first result is the better one, and 1 if it is not. An undefined `p` stays NaN."""
-        if self.difference > 0 or np.isnan(self.p):
-            return self.p
-        return 1.0
+    def rankable_folds(self) -> list[np.ndarray]:
+        """List the examples of each fold that has both positive and negative ones. A single test set is one fold."""
+        if self.positive is None:
+            return []
+        folds = np.zeros(len(self.truth), int) if self.folds is None else self.folds
+        sizes = np.bincount(folds)
+        n_positive = np.bincount(folds, weights=self.truth == self.positive)
+        return [np.flatnonzero(folds == fold) for fold in np.flatnonzero((n_positive > 0) & (n_positive < sizes))]
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """A metric's value, and the influence on it of each example or, after `by_group`, of each group."""
+    """A metric's value, and the influence on it of each example."""
 
     value: float
     influence: np.ndarray
-
-    def by_group(self, groups: np.ndarray) -> Measurement:
-        """Sum the influences within groups, as `less` and `interval` need. Groups are numbered from 0 without gaps."""
-        return Measurement(self.value, np.bincount(groups, weights=self.influence))
-
-    def less(self, other: Measurement) -> Difference:
-        """Subtract another measurement of the same groups, and test the difference with a paired t-test."""
-        difference = self.value - other.value
-        error, degrees_of_freedom = _standard_error(self.influence - other.influence)
-        if error == 0:
-            p = 1.0 if abs(difference) < 1e-12 else 0.0
-            return Difference(difference, difference, difference, p)
-        from scipy.special import stdtr  # the distribution function of Student's t
-
-        margin = _margin_of_error(error, degrees_of_freedom)
-        p = float(2 * stdtr(degrees_of_freedom, -abs(difference) / error))
-        return Difference(difference, difference - margin, difference + margin, p)
-
-    def interval(self) -> tuple[float, float]:
-        """Return the 95% interval of a metric that lies between 0 and 1.
-
-        The interval is symmetric in log odds, because such a metric's spread shrinks toward either end.
-        """
-        from scipy.special import expit, logit
-
-        error, degrees_of_freedom = _standard_error(self.influence)
-        if np.isnan(error):
-            return np.nan, np.nan
-        if error == 0 or not 0 < self.value < 1:
-            return self.value, self.value
-        log_odds = logit(self.value)
-        margin = _margin_of_error(error, degrees_of_freedom) / (self.value * (1 - self.value))  # by the delta method
-        return float(expit(log_odds - margin)), float(expit(log_odds + margin))
+    # For a mean over folds: each fold's distance from that mean, shared out among its examples. Their influences sum
+    # to 0 within a fold, so those alone would hide a group that is a whole fold, or a fold's only positive example.
+    between_folds: np.ndarray | None = None
 
 
 def measure(name: str, predictions: Predictions) -> Measurement:
@@ -112,6 +77,14 @@ def measure(name: str, predictions: Predictions) -> Measurement:
     if name in RANKING:
         return _mean_over_folds(_auroc if name == "auroc" else _average_precision, predictions)
     return _LABEL_METRICS[name](predictions.truth, predictions.predicted)
+
+
+def variance_inflation(n_folds: int) -> float:
+    """Return Nadeau and Bengio's factor on a variance, which allows for folds that train on each other's examples.
+
+    The variance of a mean over K folds is `1/K + 1/(K - 1)` times that of one fold, and not `1/K` times.
+    """
+    return 1.0 if n_folds < 2 else 1 + n_folds / (n_folds - 1)
 
 
 def holm_rejections(p_values: np.ndarray) -> np.ndarray:
@@ -129,45 +102,20 @@ def _mean_over_folds(metric: Callable[[np.ndarray, np.ndarray], Measurement], pr
     The folds cannot be pooled, because each fold's probe gives scores on a scale of its own.
     """
     n_examples = len(predictions.truth)
-    undefined = Measurement(np.nan, np.full(n_examples, np.nan))
-    if predictions.positive is None:
-        return undefined
-    folds = np.zeros(n_examples, int) if predictions.folds is None else predictions.folds
-    values = []
+    folds = predictions.rankable_folds()
+    if not folds:
+        return Measurement(np.nan, np.full(n_examples, np.nan))
+    is_positive = predictions.truth == predictions.positive
+    by_fold = [metric(is_positive[rows], predictions.score[rows]) for rows in folds]
+    mean = float(np.mean([measured.value for measured in by_fold]))
     influence = np.zeros(n_examples)
-    for fold in np.unique(folds):
-        in_fold = folds == fold
-        is_positive = predictions.truth[in_fold] == predictions.positive
-        if is_positive.any() and not is_positive.all():
-            measured = metric(is_positive, predictions.score[in_fold])
-            values.append(measured.value)
-            influence[in_fold] = measured.influence
-    if not values:
-        return undefined
-    return Measurement(float(np.mean(values)), influence / len(values))
-
-
-def _standard_error(group_influences: np.ndarray) -> tuple[float, float]:
-    """Return a metric's standard error and its degrees of freedom, or NaNs if there are too few groups.
-
-    The degrees of freedom follow Satterthwaite, so they are fewer where a few groups make most of the variance.
-    """
-    n_groups = len(group_influences)
-    squares = group_influences**2
-    if n_groups < FEWEST_BOOTSTRAP_GROUPS or np.isnan(squares).any():
-        return np.nan, np.nan
-    sum_of_squares = squares.sum()
-    if sum_of_squares < 1e-28:  # nothing but rounding error
-        return 0.0, n_groups - 1
-    degrees_of_freedom = min(n_groups - 1, 3 * sum_of_squares**2 / (squares @ squares))
-    return float(np.sqrt(sum_of_squares * n_groups / (n_groups - 1))), degrees_of_freedom
-
-
-def _margin_of_error(standard_error: float, degrees_of_freedom: float) -> float:
-    """Return half the width of a 95% interval from Student's t distribution."""
-    from scipy.special import stdtrit
-
-    return float(standard_error * stdtrit(degrees_of_freedom, 1 - SIGNIFICANCE / 2))
+    between_folds = np.zeros(n_examples)
+    for rows, measured in zip(folds, by_fold, strict=True):
+        influence[rows] = measured.influence
+        n_positive = np.count_nonzero(is_positive[rows])
+        shares = 1 / np.where(is_positive[rows], n_positive, len(rows) - n_positive) ** 2  # most to the rarer class
+        between_folds[rows] = (measured.value - mean) * shares / shares.sum()
+    return Measurement(mean, influence / len(folds), between_folds / len(folds))
 
 
 def _accuracy(truth: np.ndarray, predicted: np.ndarray) -> Measurement:

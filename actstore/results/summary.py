@@ -41,15 +41,21 @@ def best_row(curve: pd.DataFrame) -> pd.Series:
     return curve.iloc[int(np.argmax(curve[column].fillna(-np.inf)))]
 
 
+def was_chosen_on_test(best: pd.Series) -> bool:
+    """Tell whether test examples helped to choose a best layer. Those that validate in one fold test in another."""
+    return pd.isna(best["validation_score"]) or best["test"] == "folds"
+
+
 def is_at_chance(best: pd.Series, n_candidates: int) -> bool:
     """Tell whether a row of scores, the best of `n_candidates`, fails to beat chance significantly."""
     p = best.get("p_chance", np.nan)
     if pd.notna(p):
-        was_chosen_on_test = pd.isna(best["validation_score"])
-        if was_chosen_on_test:
+        if was_chosen_on_test(best):
             p = p * n_candidates  # Bonferroni's correction
         return bool(p >= SIGNIFICANCE)
-    # With no p-value, as in format 1, see whether the interval reaches down to chance.
+    if best.get("chosen_by"):  # the examples could not support a test
+        return False
+    # Format 1 has no p-value, so see whether the interval reaches down to chance.
     metric = measure_of(best)
     if metric == "r2":
         return best["r2_low"] <= 0

@@ -77,7 +77,7 @@ class Results:
                 tables["summary"] = summary[columns]
         for name in sorted(names - {"scores"}):
             tables[name] = without_superseded(self.table(name))
-        return as_html(repr(self), tables, [line for _, line, _ in audit_lines(self.audit)])
+        return as_html(repr(self), tables, [line for line, _ in audit_lines(self.audit)])
 
     @property
     def path(self) -> Path:

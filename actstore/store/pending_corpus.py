@@ -294,7 +294,7 @@ class PendingCorpus:
         updated = with_annotations_of(corpus, annotations, announce=announce)
         if updated is corpus:
             return stored
-        return staging.stage(updated, opens_addition=stored.opens_addition)
+        return staging.named_like(staging.stage(updated, opens_addition=stored.opens_addition), stored)
 
 
 def _spelt_like(given: Corpus, others: list[Segment]) -> Corpus:

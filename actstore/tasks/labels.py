@@ -15,6 +15,7 @@ from actstore.messages import ActstoreError
 
 MOST_NUMERIC_CLASSES = 20  # with more different numbers, the user must say whether they are classes
 _MOST_CHARACTERS_SHOWN = 60
+_NUMBER_STRATA = 10  # numbers are stratified by this many quantiles
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,27 @@ class Labels:
     def spell(self, values: np.ndarray) -> pd.Categorical:
         """Turn values that are encoded like these labels, such as predictions, back into strings."""
         return spell_labels(self.kind, self.names, values)
+
+    def strata(self, additions: np.ndarray) -> np.ndarray:
+        """Return each example's stratum: its class, its quantile of a number, or its combination of properties.
+
+        `additions` says which extraction or append brought each example. Strata are worked out within each of those,
+        so that a later one cannot change them.
+        """
+        strata = np.zeros(len(additions), np.int64)
+        for addition in np.unique(additions):
+            in_addition = additions == addition
+            values = self.values[in_addition]
+            if self.kind == "number":
+                inner_quantiles = np.linspace(0, 1, _NUMBER_STRATA + 1)[1:-1]
+                strata[in_addition] = np.searchsorted(np.quantile(values, inner_quantiles), values)
+            elif self.kind == "set":
+                strata[in_addition] = np.unique(values, axis=0, return_inverse=True)[1].ravel()
+            elif additions.any():  # the classes that only other additions have are not counted
+                strata[in_addition] = np.unique(values, return_inverse=True)[1]
+            else:
+                strata[in_addition] = values
+        return strata
 
 
 def spell_labels(kind: str, names: list[str], values: np.ndarray) -> pd.Categorical:

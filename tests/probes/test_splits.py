@@ -9,7 +9,7 @@ from sklearn.linear_model import RidgeClassifier
 from actstore import ActstoreError
 from actstore.extract import add_activations, extract_activations
 from actstore.probes import ProbeSettings, fit_probes
-from actstore.probes.data.splits import split_examples
+from actstore.probes.data.splits import DrawInputs, split_examples
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.measures import Predictions, measure
 from actstore.results.summary import depth_statistics
@@ -17,12 +17,28 @@ from actstore.tasks.labels import Labels
 from tests.support.data import given_splits, planted_classes, text_store
 
 
+def drawn(additions, strata, seed, **settings):
+    inputs = DrawInputs(np.arange(len(strata)), strata, additions)
+    return split_examples(pd.Categorical([""] * len(strata)), inputs, ProbeSettings(**settings), seed, [], []).names
+
+
+@pytest.mark.parametrize("settings", [{}, {"folds": 5}])
+@pytest.mark.parametrize(("first", "each"), [(1, 1), (2, 2), (23, 1), (13, 3)])
+def test_small_appends_are_drawn_by_the_seed_in_the_right_shares_and_stay_put(first, each, settings):
+    additions = np.append(np.zeros(first, int), np.arange(60 - first) // each + 1)
+    strata = np.zeros(60, int)
+    by_seed = np.array([drawn(additions, strata, seed, **settings) for seed in range(30)])
+    assert all(len(set(of_text)) > 1 for of_text in by_seed.T[first:])
+    expected = [12] * 5 if settings else [6, 12, 42]
+    assert all(np.unique(names, return_counts=True)[1].tolist() == expected for names in by_seed)
+    earlier = additions < 10
+    assert drawn(additions[earlier], strata[earlier], 0, **settings).tolist() == by_seed[0, earlier].tolist()
+
+
 @given(st.lists(st.integers(0, 5), min_size=10, max_size=200), st.integers(0, 3))
 def test_drawn_splits_are_stratified(classes, seed):
-    labels, count = Labels("class", [], np.array(classes)), len(classes)
-    names = split_examples(
-        pd.Categorical([""] * count), np.arange(count), np.zeros(count, int), labels, ProbeSettings(), seed, [], []
-    ).names
+    labels = Labels("class", [], np.array(classes))
+    names = drawn(np.zeros(len(classes), int), labels.values, seed)
     for of_class in (names, *(names[labels.values == label] for label in set(classes))):
         for name, share in (("train", 0.7), ("dev", 0.1), ("test", 0.2)):
             assert abs(np.sum(of_class == name) - share * len(of_class)) <= 1.5
@@ -190,3 +206,23 @@ def test_another_store_changes_neither_the_task_nor_its_own_scores(store, tmp_pa
         fit_probes(probed, "label", test=text_store(tmp_path / "c.zarr", values, label=np.char.upper(labels)))
     with pytest.raises(ActstoreError, match="Did you mean 'task'"):
         fit_probes(probed, "label").table("scores", tsak="label")
+
+
+def test_one_speaker_a_fold_has_the_majority_and_the_control_of_all_speakers(store):
+    speaker = np.arange(120) // 10
+    values = np.random.default_rng(0).normal(size=(1, 120, 4)) + 5 * (speaker % 2)[:, None]
+    opened = text_store(store, values, label=speaker % 2, speaker=speaker)
+    results = fit_probes(opened, "label", "mean-diff", folds=12, group_by="speaker")
+    row = results.scores.iloc[0]
+    assert (row["accuracy"], row["majority_accuracy"]) == (1, 0.5)
+    assert row["control_accuracy"] < 0.7
+    assert row["p_chance"] < 0.05
+
+
+def test_a_test_set_that_is_mostly_of_trains_rarer_class_does_not_flatter_noise(store):
+    labels = np.append(np.arange(200) % 5 < 2, np.arange(200) % 10 < 9)
+    values = np.random.default_rng(0).normal(size=(8, 400, 4))
+    opened = text_store(store, values, label=labels, split=["train"] * 200 + ["test"] * 200)
+    scores = fit_probes(opened, "label", "mean-diff").scores
+    assert (scores["accuracy"] > scores["majority_accuracy"] + 0.2).all()
+    assert (scores["p_chance"] > 0.01).all()

@@ -35,7 +35,7 @@ def findings(results):
 @pytest.mark.parametrize("seed", range(5))
 def test_clean_data_gets_one_line(store, seed, notices):
     results = fit_probes(stored(store, *clean(seed)), "label", "ridge,logistic", baselines="ngrams,length")
-    assert [line for _, line, _ in audit_lines(results.audit)] == [notices.messages[-1]]
+    assert [line for line, _ in audit_lines(results.audit)] == [notices.messages[-1]]
     assert notices.messages[-1] == (
         "label: the best layer beats the majority class, its control task, length and n-grams; "
         "no leak, small class, small validation set, massive row or unconverged fit was found."
@@ -144,3 +144,27 @@ def test_checks_without_the_size_of_validation_open_beside_new_ones(store, tmp_p
     audit = open_results(out).audit
     assert audit["passed"].all()
     assert audit.query("check == 'small validation'")["probe"].tolist() == ["logistic"]
+
+
+def test_a_finding_is_said_once_for_all_tasks_and_the_worst_comes_first(store):
+    table, values = clean()
+    table.loc[8, "text"] = table["text"][0]
+    table = table.assign(again=table["label"], coin=np.random.default_rng(1).integers(2, size=ROWS))
+    values[1, 0] *= 30
+    results = fit_probes(stored(store, table, values), "label,again,coin", "ridge,mean-diff")
+    lines, are_findings = zip(*audit_lines(results.audit), strict=True)
+    assert are_findings == (True, True, True, False, False)
+    assert lines[0].startswith("again, coin and label: 1 identical texts")
+    assert lines[1].startswith("coin (mean-diff): Layer")
+    assert "The same check fails for coin (ridge). Claim nothing" in lines[1]
+    assert lines[2].startswith("again, coin and label: At layers 1")
+    assert lines[3].startswith("again and label: the best layer beats the majority class and its control task; no")
+    assert lines[4].startswith("coin: no small class")
+
+
+def test_folds_that_each_have_one_label_give_no_auroc_and_the_audit_says_why(store):
+    table, values = clean()
+    table["speaker"] = table["label"] + (table.index % 3).astype(str)
+    settings = {"folds": 6, "group_by": "speaker", "choose_by": "auroc"}
+    found = findings(fit_probes(stored(store, table, values), "label", "mean-diff", **settings))
+    assert "a single label, which gives no AUROC" in found["chance"]

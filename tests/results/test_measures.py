@@ -1,9 +1,14 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
-from scipy.stats import norm
+from scipy.stats import binomtest, fisher_exact, mannwhitneyu, norm
 from sklearn import metrics
 
 from actstore.results.bootstrap import Bootstrap
+from actstore.results.chance import chance_level
+from actstore.results.estimates import Estimate
+from actstore.results.independence import independence_p
 from actstore.results.measures import Predictions, holm_rejections, measure
 
 BY_SCIKIT_LEARN = {
@@ -48,11 +53,11 @@ def test_intervals_cover_the_truth_and_equal_layers_are_seldom_told_apart():
         intervals = [
             (bootstrap.mean_interval(one.truth == one.predicted), norm.cdf(1)),
             (bootstrap.ratio_interval(is_positive & (one.score > 0), is_positive), norm.cdf(1)),
-            (measure("auroc", one).by_group(groups).interval(), norm.cdf(np.sqrt(2))),
-            (measure("balanced_accuracy", one).by_group(groups).interval(), norm.cdf(1)),
+            (Estimate.of("auroc", one, groups).interval(), norm.cdf(np.sqrt(2))),
+            (Estimate.of("balanced_accuracy", one, groups).interval(), norm.cdf(1)),
         ]
         tests = [
-            measure(name, one).by_group(groups).less(measure(name, other).by_group(groups))
+            Estimate.of(name, one, groups).less(Estimate.of(name, other, groups))
             for name in ("accuracy", "auroc", "average_precision")
         ]
         assert all((test.p < 0.05) != (test.low <= 0 <= test.high) for test in tests)
@@ -65,3 +70,51 @@ def test_intervals_cover_the_truth_and_equal_layers_are_seldom_told_apart():
 def test_several_tests_are_allowed_for():
     assert holm_rejections(np.array([0.04, 0.001, 0.03, 0.014])).tolist() == [False, True, False, True]
     assert holm_rejections(np.array([np.nan, 0.02])).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("n_right", "count"), [(20, 20), (0, 7), (19, 20), (3, 5), (700, 1000)])
+@pytest.mark.parametrize("copies", [1, 4])
+def test_the_interval_of_independent_texts_is_the_exact_one(n_right, count, copies):
+    predicted = (np.arange(count) < n_right).astype(int).repeat(copies)
+    predictions = Predictions(np.ones_like(predicted), predicted, predicted)
+    found = Estimate.of("accuracy", predictions, np.arange(count).repeat(copies)).interval()
+    assert found == pytest.approx(tuple(binomtest(n_right, count).proportion_ci()))
+
+
+def test_results_that_never_disagree_may_still_differ_and_too_few_groups_give_nothing():
+    truth = np.arange(20) % 2
+    perfect = Estimate.of("accuracy", Predictions(truth, truth, truth), np.arange(20))
+    assert perfect.less(perfect) == pytest.approx((0, -0.205, 0.205, 1), abs=1e-3)
+    few = Estimate.of("accuracy", Predictions(truth, truth, truth), np.arange(20) // 5)
+    assert np.isnan([*few.interval(), *few.less(few)[1:]]).all()
+
+
+@pytest.mark.parametrize(("n_positive", "count"), [(1, 40), (3, 40), (7, 12), (36, 40), (150, 400)])
+def test_the_test_against_chance_is_mann_and_whitneys_or_fishers(n_positive, count):
+    truth = (np.arange(count) < n_positive).astype(int)
+    score = np.random.default_rng(1).normal(truth * 2 / np.sqrt(min(n_positive, count - n_positive)))
+    predictions = Predictions(truth, (score > 0.3).astype(int), score, 1)
+    ranked = mannwhitneyu(score[truth == 1], score[truth == 0], alternative="greater").pvalue
+    assert independence_p("auroc", predictions, np.arange(count)) == pytest.approx(2 * ranked, abs=0.025)
+    if count < 400:
+        counted = fisher_exact(metrics.confusion_matrix(truth, predictions.predicted), "greater").pvalue
+        found = independence_p("accuracy", predictions, np.arange(count))
+        assert found == pytest.approx(min(2 * counted, 1), abs=0.025)
+
+
+@pytest.mark.parametrize("size", [1, 6])
+def test_many_classes_are_tested_as_their_one_hot_columns_are(size):
+    random = np.random.default_rng(0)
+    groups = np.arange(120) // size
+    truth = random.integers(4, size=120)[groups]
+    predicted = np.where(random.random(120) < 0.2, truth, random.integers(5, size=120)[groups])
+    one_hot = np.eye(5, dtype=bool)
+    by_columns = independence_p("accuracy", Predictions(one_hot[truth], one_hot[predicted], truth), groups)
+    assert 0 < by_columns < 1
+    assert independence_p("accuracy", Predictions(truth, predicted, truth), groups) == pytest.approx(by_columns)
+
+
+def test_chance_is_the_mean_average_precision_of_every_ranking():
+    truth = np.array([1, 1, 0, 0, 0])
+    expected = np.mean([metrics.average_precision_score(truth, order) for order in permutations(range(5))])
+    assert chance_level("average_precision", Predictions(truth, truth, truth, 1), 0) == pytest.approx(expected)

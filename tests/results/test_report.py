@@ -46,7 +46,7 @@ def test_the_report_answers_first_and_names_each_run(planted, tmp_path):
         f"{best['accuracy_low']:.3f} to {best['accuracy_high']:.3f} {best['selectivity']:.3f} "
         f"majority {best['majority_accuracy']:.3f}, length"
     ) in first
-    assert all(line in first for _, line, _ in audit_lines(results.audit))
+    assert all(line in first for line, _ in audit_lines(results.audit))
     assert "Probes of corpus: mlp on planted resid (max-steps 100" in first
     assert list(out.glob("figures/accuracy-corpus-mlp-on-planted-resid-max-steps-100-*.pdf"))
 

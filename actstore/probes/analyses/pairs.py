@@ -24,7 +24,7 @@ from actstore.probes.fitting.bases.by_layer import LayerAnalysis, LayerRows
 from actstore.probes.settings import RowSelection
 from actstore.query.reading.features import LayerFeatures, Subset
 from actstore.query.sources.base import StoreSource
-from actstore.results.bootstrap import Bootstrap
+from actstore.results.estimates import Estimate
 from actstore.results.view import Results
 from actstore.store.corpus.manifest import Needed
 
@@ -47,6 +47,7 @@ class Pairs(LayerAnalysis):
     name = "pairs"
     title = "Minimal pairs"
     table = "pairs"
+    revision = 2
     settings_type: ClassVar[type[PairSettings]] = PairSettings
     not_flags = (*_FIXED_SETTINGS, "heads")
 
@@ -135,8 +136,8 @@ def _compare_texts(features: LayerFeatures, subset: Subset, texts: pd.DataFrame)
         raise ActstoreError(
             f"No row has both its {headings or 'first text'} and another text among those that pass the filter."
         )
-    wins = (margins > 0).to_numpy(float)
-    low, high = Bootstrap(np.arange(len(wins)), 0).mean_interval(wins)
+    wins = (margins > 0).to_numpy()
+    low, high = Estimate.of_proportion(wins, np.ones(len(wins), bool), np.arange(len(wins))).interval()
     row = {
         "preferred": headings,
         "n_pairs": len(wins),

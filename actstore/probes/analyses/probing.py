@@ -90,7 +90,7 @@ def fit_probes(
     if isinstance(probes, Iterator):  # they are read twice
         probes = list(probes)
     results = analyse_store(Probing, store, out, tasks=parse_names(tasks), probes=probes, **settings)
-    for _, line, _ in audit_lines(results.audit):
+    for line, _ in audit_lines(results.audit):
         notify(line)
     return results
 
@@ -128,6 +128,7 @@ class Probing(SupervisedAnalysis):
     name = "probe"
     title = "Probes"
     table = "scores"
+    revision = 2
     detail_tables = ("predictions", "mixing", "checks", "sparsity")
     further_tables = (BASELINE_TABLES.main,)
     shared_tables = ("splits", "examples", "texts")
@@ -236,6 +237,10 @@ class Probing(SupervisedAnalysis):
             expected = saved_for_test["score"].to_numpy()[sample]
             if not np.allclose(scores, expected, rtol=0, atol=1e-3 * np.std(expected)):
                 return False
+        notify(
+            "Warning: results of format 1 are reused with their own intervals, which are too narrow on few texts and "
+            "near 0 or 1, and with no p-values. Give another --out to compute them anew."
+        )
         return True
 
     @classmethod

@@ -48,7 +48,6 @@ from actstore.probes.settings import ProbeSettings, Selection
 from actstore.query.sources.base import StoreSource
 from actstore.query.store import Store
 from actstore.results.folder import ResultsFolder
-from actstore.results.measures import Measurement
 from actstore.results.saved import regression_path
 from actstore.results.view import Results
 from actstore.settings import setting
@@ -286,7 +285,7 @@ class Regression(Analysis[_LayerRegression]):
         data = RegressionData.read(
             source, plan, self._onto, self._covariates, settings.task, settings, settings.group_by
         )
-        subset = data.sample.rows_in(source, plan, settings.pool)
+        subset = data.sample.rows_in(source, plan, site.pool)
         examples = np.flatnonzero(subset.has_rows & data.targets.is_known & data.covariates.is_known)
         if len(examples) < len(subset):
             notify(
@@ -332,7 +331,7 @@ class Regression(Analysis[_LayerRegression]):
                 row |= dict.fromkeys((metric, f"{metric}_low", f"{metric}_high"), np.nan)
                 by_target[metric] = np.full(len(values), np.nan)
             else:
-                row |= _with_interval(metric, scores.mean(metric, folds.cells))
+                row |= scores.mean(metric, folds.cells)
                 by_target[metric] = values
         by_target["alpha"] = ridge_map.alpha
         training_sizes = [np.isin(folds.parts, train).sum() for train in folds.training_sets[: folds.n_folds]]
@@ -381,12 +380,6 @@ def _fit_and_score(
 def _join_batches(*batches: tuple[TargetScores, RidgeMap]) -> tuple[TargetScores, RidgeMap]:
     scores, maps = zip(*batches, strict=True)
     return TargetScores.joined(scores), RidgeMap.joined(maps)
-
-
-def _with_interval(metric: str, mean: Measurement) -> dict[str, float]:
-    """Return the columns of a mean score and of its 95% interval."""
-    difference = mean.less(Measurement(0.0, np.zeros(len(mean.influence))))
-    return {metric: mean.value, f"{metric}_low": difference.low, f"{metric}_high": difference.high}
 
 
 def _metrics_in(table: pd.DataFrame) -> list[str]:

@@ -21,7 +21,7 @@ from actstore.probes.data.sites import Site
 from actstore.probes.fitting.variables import HeldVariable, StoredVariable, Variable
 from actstore.probes.settings import Selection
 from actstore.query.selecting.segments import outline_of
-from actstore.query.selecting.selection import choose_layers, default_unit
+from actstore.query.selecting.selection import choose_layers, default_unit, pool_for
 from actstore.query.sources.base import StoreSource
 from actstore.store.activations.plan import ModelPlan
 from actstore.tasks.catalogue import Definition, Task, available_tasks, find_task, plain_task_name
@@ -68,7 +68,9 @@ class Named:
         assert self.site is not None
         plan = self.site.plan
         (features,) = self.site.features([(source, plan)], self.site.layers)
-        return StoredVariable(features, sample.rows_in(source, plan, plan.recipe.pool or pool))
+        return StoredVariable(
+            features, sample.rows_in(source, plan, pool_for(plan, self.site.component, plan.recipe.pool or pool))
+        )
 
 
 @dataclass(frozen=True)

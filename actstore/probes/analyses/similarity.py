@@ -110,7 +110,7 @@ class Similarity(Analysis[_Pair]):
             first, second = sorted(unordered, key=_sort_key)
             task = first.place["task"]
             # Rows depend on every model that is compared, so they are an input of each pair and not of each model.
-            rows_name = f"{first.site.plan.label} {second.site.plan.label} {task}"
+            rows_name = f"{first.site.rows_name} {second.site.rows_name} {task}"
             rows_digests = {rows_name: first.rows_digest + second.rows_digest}
             layers_read = [
                 LayersRead(layer.site, [(source, layer.site.plan)], [layer.features.layer]) for layer in (first, second)
@@ -182,9 +182,7 @@ class Similarity(Analysis[_Pair]):
             raise ActstoreError(
                 "These models were extracted with other filters or units. Choose like ones with --model."
             )
-        subsets = [
-            sample.rows_in(source, site.plan, settings.pool) for sample, site in zip(samples, sites, strict=True)
-        ]
+        subsets = [sample.rows_in(source, site.plan, site.pool) for sample, site in zip(samples, sites, strict=True)]
         examples = self._shared_examples(subsets, samples[0].examples.shape)
 
         layers = []

@@ -16,9 +16,10 @@ from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, TOKEN_I
 from actstore.corpus.word_splitting import WordRules
 from actstore.groups import linked
 from actstore.messages import ActstoreError, notify, require_choice
+from actstore.probes.data.lineage import original_draw_inputs
 from actstore.probes.data.reading import read_sample
 from actstore.probes.data.sample import Sample
-from actstore.probes.data.splits import Fold, Splits, random_for, split_examples
+from actstore.probes.data.splits import DrawInputs, Fold, Splits, random_for, split_examples
 from actstore.probes.data.stores import HeldOut, Stores
 from actstore.probes.data.unseen import without_unseen_in_splits, without_unseen_in_store
 from actstore.probes.settings import ProbeSettings
@@ -206,7 +207,9 @@ class Design:
             folds.append(Fold(padded(fold.train), padded(fold.validation), padded(fold.spare), tests | further_tests))
         calibration = mask_of(stores.calibration) if stores.calibration else np.zeros(n_examples, bool)
         ever_trains = np.any([fold.train for fold in folds], axis=0)
-        control = _control_labels(data, ever_trains, split, settings.control, seed)
+        # Shuffling within folds that each have a single label, as with one speaker a fold, would change nothing.
+        shuffled_within = np.zeros(n_examples) if len(folds) > 1 and _has_one_label_each(data, split) else split
+        control = _control_labels(data, ever_trains, shuffled_within, settings.control, seed)
         return cls(data, seed, split, folds, calibration, control)
 
     @cached_property
@@ -238,15 +241,23 @@ def _split_probed_store(data: TaskData, stores: Stores, settings: ProbeSettings,
         groups = data.text_strings
     sample = data.samples[0]
     calibration = stores.calibration
+    additions = stores.probed.manifest().additions_of(sample.texts)
+    strata = replace(data.labels, values=data.labels.values[is_probed]).strata(additions)
+    inputs = DrawInputs(groups[is_probed], strata, additions)
+    original = None
+    if settings.split_by != "example":
+        is_stratified = data.labels.names != [""]  # `regress` has no labels to stratify by
+        original = original_draw_inputs(
+            stores.probed, data.task.name, settings.group_by, sample.texts, inputs, is_stratified
+        )
     return split_examples(
         sample.column("split"),
-        groups[is_probed],
-        stores.probed.manifest().additions_of(sample.texts),
-        replace(data.labels, values=data.labels.values[is_probed]),
+        inputs,
         settings,
         seed,
         tests=[held_out.name for held_out in stores.tests if held_out.store == 0],
         reserved=[calibration.name] if calibration and calibration.store == 0 else [],
+        original=original,
     )
 
 
@@ -306,6 +317,13 @@ def _column_if_present(sample: Sample, name: str) -> pd.Categorical | None:
         return sample.column(name)
     except ActstoreError:
         return None
+
+
+def _has_one_label_each(data: TaskData, split: np.ndarray) -> bool:
+    """Tell whether the examples of each split or fold all have the same label."""
+    codes = pd.factorize(split)[0]
+    _, firsts = np.unique(codes, return_index=True)
+    return np.array_equal(data.labels.values[firsts][codes], data.labels.values)
 
 
 def _control_labels(data: TaskData, train: np.ndarray, split: np.ndarray, control: str, seed: int) -> np.ndarray | None:

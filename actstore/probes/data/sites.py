@@ -9,7 +9,7 @@ from actstore.options import parse_names
 from actstore.probes.settings import Selection
 from actstore.query.reading.features import LayerFeatures
 from actstore.query.reading.kept import KeepingLayer
-from actstore.query.selecting.selection import HeadChoice, choose_heads, choose_layers, choose_models
+from actstore.query.selecting.selection import HeadChoice, choose_heads, choose_layers, choose_models, pool_for
 from actstore.query.sources.base import StoreSource
 from actstore.store.activations.plan import ModelPlan
 
@@ -23,6 +23,12 @@ class Site:
     layers: list[int]
     heads: HeadChoice | None
     each_head: bool  # whether each head is a view, which gets results of its own
+    pool: str | None = None  # None for the default of each example's shape
+
+    @property
+    def rows_name(self) -> str:
+        """Return the name of this site's rows in a ledger. A model's components share one, unless they pool apart."""
+        return f"{self.plan.label} logprob" if self.component == "logprob" else self.plan.label
 
     @property
     def head_names(self) -> list[str]:
@@ -84,7 +90,7 @@ def choose_sites(source: StoreSource, selection: Selection) -> list[Site]:
             if plan.components[name].heads or not any_has_heads:  # if none has any, a choice of heads is an error
                 heads = choose_heads(plan, name, selection.heads)
             each_head = heads is not None and str(selection.heads) == "each"
-            sites.append(Site(plan, name, layers[name], heads, each_head))
+            sites.append(Site(plan, name, layers[name], heads, each_head, pool_for(plan, name, selection.pool)))
             source.readers(plan, name, layers[name])  # refuses an unfinished layer before anything is written
     return sites
 

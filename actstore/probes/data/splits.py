@@ -5,23 +5,31 @@ The groups are then assigned to splits or folds in rotation, so that each stratu
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from actstore.messages import ActstoreError, notify
 from actstore.probes.settings import ProbeSettings
-from actstore.tasks.labels import Labels
 
 # These are assigned in rotation, so that any run of groups is split as near to 70/10/20 as it can be.
 _SEVENTY_TEN_TWENTY = ["train", "train", "test", "train", "train", "dev", "train", "test", "train", "train"]
 _SHARES = (0.7, 0.1, 0.2)
 _SHARE_TOLERANCE = 0.08  # a split whose share of the examples is further off than this is reported
 _SPARE_ONE_IN = 8
-_NUMBER_STRATA = 10  # numeric labels are stratified by this many quantiles
-# Given which examples take part and the name of a random stream, this returns the rank of each one's group.
-DrawRanks = Callable[[np.ndarray | slice, str], np.ndarray]
+# Given a mask of the examples that take part, the name of a random stream, and what to assign in rotation, this returns
+# what each of those examples gets.
+Draw = Callable[[np.ndarray, str, np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class DrawInputs:
+    """All that a draw reads, with an entry for each example."""
+
+    groups: np.ndarray  # no draw separates examples that have the same number
+    strata: np.ndarray  # from `Labels.strata`
+    additions: np.ndarray  # the extraction or append that brought it. A later one never changes an earlier one's draw
 
 
 @dataclass(frozen=True)
@@ -44,32 +52,46 @@ class Splits:
 
 def split_examples(
     given: pd.Categorical,
-    groups: np.ndarray,
-    additions: np.ndarray,
-    labels: Labels,
+    inputs: DrawInputs,
     settings: ProbeSettings,
     seed: int,
     tests: Collection[str],
     reserved: Collection[str],
+    original: DrawInputs | None = None,
 ) -> Splits:
     """Draw folds if they are asked for. Otherwise use the data's own splits if possible, or else draw 70/10/20.
 
     Args:
         given: The name of each example's split in the data, which may be empty.
-        groups: A number for each example. No draw separates examples that have the same number.
-        additions: The extraction or append that brought each example. A later one never changes an earlier one's draw.
         tests: Given splits to test on, which must not train or validate.
         reserved: Given splits that must not train, validate or test, such as one that sets the threshold.
+        original: In a copy, the same examples as the original store had them, followed by those that were left out.
     """
-    strata = _strata_by_addition(labels, groups, additions)
+    strata = _strata_of_whole_groups(inputs)
 
-    def draw_ranks(among: np.ndarray | slice, purpose: str) -> np.ndarray:
-        return _ranks_by_addition(groups[among], strata[among], additions[among], seed, purpose)
+    def draw(among: np.ndarray, purpose: str, rotation: np.ndarray) -> np.ndarray:
+        drawn_from = DrawInputs(inputs.groups[among], strata[among], inputs.additions[among])
+        return _assign_in_rotation(drawn_from, rotation, seed, purpose)
+
+    def draw_as_original(among: np.ndarray, purpose: str, rotation: np.ndarray) -> np.ndarray:
+        if original is None:
+            return draw(among, purpose, rotation)
+        rows = np.pad(among, (0, len(original.groups) - len(among)), constant_values=True)
+        drawn_from = DrawInputs(
+            original.groups[rows], _strata_of_whole_groups(original)[rows], original.additions[rows]
+        )
+        drawn = _assign_in_rotation(drawn_from, rotation, seed, purpose)[: np.count_nonzero(among)]
+        if set(pd.unique(drawn)) == set(rotation):
+            return drawn
+        notify(
+            "The splits or folds of the store that this one was copied from would leave one empty, so it has its own."
+        )
+        return draw(among, purpose, rotation)
 
     if settings.folds:
-        return _draw_folds(settings.folds, _drawn_by(settings), draw_ranks)
+        return _draw_folds(settings.folds, _drawn_by(settings), len(strata), draw_as_original, draw)
     if settings.split_by in (None, "given"):
-        splits = _use_given_splits(given, tests, reserved, draw_ranks)
+        splits = _use_given_splits(given, tests, reserved, draw)
         if splits is not None:
             return splits
     if settings.split_by == "given":
@@ -77,7 +99,7 @@ def split_examples(
         raise ActstoreError(
             f"--split-by given needs a train or dev split and a test split. These examples have: {found}."
         )
-    return _draw_splits(given, settings, tests, reserved, draw_ranks)
+    return _draw_splits(given, settings, tests, reserved, draw_as_original, draw)
 
 
 def random_for(seed: int, purpose: str) -> np.random.Generator:
@@ -85,23 +107,23 @@ def random_for(seed: int, purpose: str) -> np.random.Generator:
     return np.random.default_rng([seed, *purpose.encode()])
 
 
-def _draw_folds(n_folds: int, drawn_by: str, draw_ranks: DrawRanks) -> Splits:
+def _draw_folds(n_folds: int, drawn_by: str, n_examples: int, draw: Draw, draw_spare: Draw) -> Splits:
     """Assign all examples to cross-validation folds. Each fit tests on one fold, and trains on the others."""
-    fold_numbers = draw_ranks(slice(None), "folds") % n_folds
-    if fold_numbers.max() + 1 < n_folds:
+    fold_numbers = draw(np.ones(n_examples, bool), "folds", np.arange(n_folds))
+    if len(np.unique(fold_numbers)) < n_folds:
         raise ActstoreError(f"There are too few examples or groups for --folds {n_folds}.")
     notify(f"Splits: {n_folds} folds drawn by {drawn_by} over all examples.")
     folds = []
     for number in range(n_folds):
         is_test = fold_numbers == number
         no_validation = np.zeros(len(fold_numbers), bool)
-        folds.append(_make_fold(~is_test, no_validation, {"folds": is_test}, draw_ranks))
+        folds.append(_make_fold(~is_test, no_validation, {"folds": is_test}, draw_spare))
     fold_names = np.array([f"fold{number}" for number in range(n_folds)], object)
     return Splits(fold_names[fold_numbers], folds)
 
 
 def _use_given_splits(
-    given: pd.Categorical, tests: Collection[str], reserved: Collection[str], draw_ranks: DrawRanks
+    given: pd.Categorical, tests: Collection[str], reserved: Collection[str], draw_spare: Draw
 ) -> Splits | None:
     """Use the data's own splits, or return None if it has none to train on or none to test on.
 
@@ -121,7 +143,7 @@ def _use_given_splits(
         notify(f"{n_unused:,} examples are in none of those splits and are not used. --test adds a split by name.")
     names = np.asarray(given, object)
     test_masks = {name: names == name for name in test_names}
-    return Splits(names, [_make_fold(names == train_name, names == validation_name, test_masks, draw_ranks)])
+    return Splits(names, [_make_fold(names == train_name, names == validation_name, test_masks, draw_spare)])
 
 
 def _draw_splits(
@@ -129,7 +151,8 @@ def _draw_splits(
     settings: ProbeSettings,
     tests: Collection[str],
     reserved: Collection[str],
-    draw_ranks: DrawRanks,
+    draw: Draw,
+    draw_spare: Draw,
 ) -> Splits:
     """Draw `train`, `dev` and `test` as 70/10/20 from the examples that are in none of `tests` and `reserved`."""
     held_out = {*tests, *reserved}
@@ -137,7 +160,7 @@ def _draw_splits(
         raise ActstoreError("train, dev and test are being drawn anew, so --test and --calibrate cannot name them.")
     names = np.asarray(given, object)
     is_free = ~given.isin(held_out)
-    names[is_free] = np.take(np.array(_SEVENTY_TEN_TWENTY, object), draw_ranks(is_free, "split"), mode="wrap")
+    names[is_free] = draw(is_free, "split", np.array(_SEVENTY_TEN_TWENTY, object))
     cause = "" if settings.split_by else ", since the data has no train and test pair"
     notify(f"Splits drawn 70/10/20 by {_drawn_by(settings)}{cause}.")
 
@@ -147,7 +170,7 @@ def _draw_splits(
         listed = " / ".join(f"{size:,}" for size in sizes)
         notify(f"Those differ in size, so the splits have {listed} examples.")
     test_masks = {name: names == name for name in ["test", *tests]}
-    return Splits(names, [_make_fold(names == "train", names == "dev", test_masks, draw_ranks)])
+    return Splits(names, [_make_fold(names == "train", names == "dev", test_masks, draw_spare)])
 
 
 def _drawn_by(settings: ProbeSettings) -> str:
@@ -157,58 +180,60 @@ def _drawn_by(settings: ProbeSettings) -> str:
     return "example" if settings.split_by == "example" else "text"
 
 
-def _make_fold(train: np.ndarray, validation: np.ndarray, tests: dict[str, np.ndarray], draw_ranks: DrawRanks) -> Fold:
+def _make_fold(train: np.ndarray, validation: np.ndarray, tests: dict[str, np.ndarray], draw_spare: Draw) -> Fold:
     """Make a fold from its masks, and draw one in `_SPARE_ONE_IN` of the training groups as its `spare`."""
     spare = np.zeros(len(train), bool)
-    spare[train] = draw_ranks(train, "carve") % _SPARE_ONE_IN == 1
+    spare[train] = draw_spare(train, "carve", np.arange(_SPARE_ONE_IN) == 1)
     return Fold(train, validation, spare, tests)
 
 
-def _strata_by_addition(labels: Labels, groups: np.ndarray, additions: np.ndarray) -> np.ndarray:
-    """Return each example's stratum, worked out within its own addition so that later additions cannot change it."""
-    strata = np.zeros(len(groups), np.int64)
-    for addition in np.unique(additions):
-        in_addition = additions == addition
-        own_strata = _strata(replace(labels, values=labels.values[in_addition]), groups[in_addition])
-        if labels.kind == "class" and additions.any():
-            # Renumber the classes without those that only other additions have.
-            _, own_strata = np.unique(own_strata, return_inverse=True)
-        strata[in_addition] = own_strata
+def _strata_of_whole_groups(inputs: DrawInputs) -> np.ndarray:
+    """Return each example's stratum, or 0 throughout an addition in which some group lies in several strata."""
+    strata = inputs.strata.copy()
+    stratum_of_group = np.zeros(inputs.groups.max() + 1, strata.dtype)
+    for addition in np.unique(inputs.additions):
+        in_addition = inputs.additions == addition
+        groups = inputs.groups[in_addition]
+        stratum_of_group[groups] = strata[in_addition]
+        if not np.array_equal(stratum_of_group[groups], strata[in_addition]):
+            strata[in_addition] = 0
     return strata
 
 
-def _strata(labels: Labels, groups: np.ndarray) -> np.ndarray:
-    """Return each example's stratum: its class, its quantile of a number, or its combination of properties.
+def _assign_in_rotation(inputs: DrawInputs, rotation: np.ndarray, seed: int, purpose: str) -> np.ndarray:
+    """Rank the groups at random, and give each example the entry of `rotation` that its group's rank comes round to.
 
-    Groups can be stratified only if each lies in one stratum. If any does not, every example gets stratum 0.
+    An addition's new groups are ranked after all earlier ones. The few groups of a small append would then get the
+    same entries under every seed, so they take theirs from a shuffled round, as in block randomisation.
     """
-    if labels.kind == "number":
-        inner_quantiles = np.linspace(0, 1, _NUMBER_STRATA + 1)[1:-1]
-        strata = np.searchsorted(np.quantile(labels.values, inner_quantiles), labels.values)
-    elif labels.kind == "set":
-        strata = np.unique(labels.values, axis=0, return_inverse=True)[1].ravel()
-    else:
-        strata = labels.values
-    stratum_of_group = np.zeros(groups.max() + 1, strata.dtype)
-    stratum_of_group[groups] = strata
-    if np.array_equal(stratum_of_group[groups], strata):
-        return strata
-    return np.zeros(len(groups), np.int64)
-
-
-def _ranks_by_addition(
-    groups: np.ndarray, strata: np.ndarray, additions: np.ndarray, seed: int, purpose: str
-) -> np.ndarray:
-    """Return the random rank of each example's group. An addition's new groups are ranked after all earlier ones."""
-    rank_of_group = np.full(groups.max(initial=0) + 1, -1)
+    groups = inputs.groups
+    period = len(rotation)
+    place_of_group = np.full(groups.max(initial=0) + 1, -1)
     n_ranked = 0
-    for addition in np.unique(additions):
-        is_new = (additions == addition) & (rank_of_group[groups] < 0)
+    n_in_order = 0  # the rank at which the latest run of small appends began
+    for addition in np.unique(inputs.additions):
+        is_new = (inputs.additions == addition) & (place_of_group[groups] < 0)
         stream = f"{purpose} {addition}" if addition else purpose
-        ranks = _stratified_ranks(groups[is_new], strata[is_new], random_for(seed, stream))
-        rank_of_group[groups[is_new]] = n_ranked + ranks
-        n_ranked += ranks.max(initial=-1) + 1
-    return rank_of_group[groups]
+        ranks = n_ranked + _stratified_ranks(groups[is_new], inputs.strata[is_new], random_for(seed, stream))
+        n_new = len(np.unique(ranks))
+        n_ranked += n_new
+        if addition and n_new < period:
+            places = _shuffled_places(ranks, n_in_order, period, seed, purpose)
+        else:
+            places = ranks % period
+            n_in_order = n_ranked
+        place_of_group[groups[is_new]] = places
+    return rotation[place_of_group[groups]]
+
+
+def _shuffled_places(ranks: np.ndarray, first_free: int, period: int, seed: int, purpose: str) -> np.ndarray:
+    """Return each rank's place in its round of `period`, with the places from the rank `first_free` on shuffled."""
+    rounds, places = np.divmod(ranks, period)
+    for number in np.unique(rounds):
+        n_taken = max(first_free - number * period, 0)
+        shuffled = n_taken + random_for(seed, f"{purpose} round {number}").permutation(period - n_taken)
+        places[rounds == number] = shuffled[places[rounds == number] - n_taken]
+    return places
 
 
 def _stratified_ranks(groups: np.ndarray, strata: np.ndarray, random: np.random.Generator) -> np.ndarray:

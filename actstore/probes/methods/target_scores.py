@@ -14,7 +14,8 @@ import numpy as np
 from actstore.compute.arrays import ArrayBackend
 from actstore.probes.fitting.statistics.moments import add_class_sums
 from actstore.probes.methods.many_targets import RidgeFit, RidgeProblem
-from actstore.results.measures import Measurement
+from actstore.results.estimates import jackknife_interval
+from actstore.results.measures import variance_inflation
 
 METRICS = ("r2", "correlation", "r2_gain")
 _MOST_BUNDLES = 100
@@ -60,13 +61,15 @@ class TargetScores:
             np.sum([batch.counts_without for batch in batches], axis=0),
         )
 
-    def mean(self, metric: str, cells: Cells) -> Measurement:
-        """Return a metric's mean over the targets that have it, with the influence of each bundle of groups."""
+    def mean(self, metric: str, cells: Cells) -> dict[str, float]:
+        """Return the columns of a metric's mean over the targets that have it, and of that mean's 95% interval."""
         index = METRICS.index(metric)
         value = float(_mean_of_defined(self.by_target[index]))
         without = _divide(self.sums_without[index], self.counts_without[index])
         influence = (without.mean() - without) * (len(without) - 1) / len(without)
-        return Measurement(value, influence).by_group(cells.bundle)
+        by_bundle = np.bincount(cells.bundle, weights=influence)
+        low, high = jackknife_interval(value, by_bundle, variance_inflation(len(np.unique(cells.fold))))
+        return {metric: value, f"{metric}_low": low, f"{metric}_high": high}
 
 
 def score_targets(

@@ -20,6 +20,7 @@ from actstore.query.selecting.selection import (
     choose_models,
     choose_units,
     default_unit,
+    pool_for,
 )
 from actstore.query.sources.base import StoreSource
 from actstore.store.activations.plan import ModelPlan
@@ -127,7 +128,7 @@ def _choose_comparable_units(
     if unit == "subword" and not all(_have_same_tokens(source, plans[0], plan) for plan in plans[1:]):
         raise ActstoreError(f"These models read the corpus as different subwords. {advice}, or with unit='word'.")
     stored_pools = (plan.recipe.pool for plan in plans if plan.recipe.pool)
-    pool = options.pool or next(stored_pools, None)
+    pool = pool_for(plans[0], options.component, options.pool or next(stored_pools, None))
     return [choose_units(source, plan, unit, pool, options.where) for plan in plans]
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 from actstore.corpus.load import first_of_each_split
 from actstore.corpus.tables import SOURCE_STORE, Corpus, as_strings, map_categories, repeated, stack_tables
 from actstore.messages import ActstoreError, with_common_notices
+from actstore.query.copying.lineage import lineage_of_copy
 from actstore.query.selecting.segments import SegmentTables, is_about_texts, passing_texts
 from actstore.query.selecting.units import Columns
 from actstore.query.selecting.where import Where, parse_where
@@ -124,8 +125,20 @@ def stage_excerpts(staging: Staging, sources: Sequence[StoreSource], excerpts: S
         segments.append(staging.stage(corpus, opens_addition=starts_store or addition != previous_addition))
         previous_store = excerpt.store
         previous_addition = addition
+    lineage = lineage_of_copy(sources, [_kept_texts(excerpts, store) for store in range(len(sources))])
+    if lineage is not None:
+        segments[0] = staging.with_lineage(segments[0], lineage)
     corpus_names = dict.fromkeys(source.manifest().name for source in sources)
     return Manifest("_".join(corpus_names), tuple(segments))
+
+
+def _kept_texts(excerpts: Sequence[Excerpt], store: int) -> np.ndarray:
+    """Return the numbers that the copied texts of one store have there."""
+    kept = [np.zeros(0, np.int64)]
+    for excerpt in excerpts:
+        if excerpt.store == store:
+            kept.append(excerpt.source.manifest().first_texts[excerpt.segment] + np.flatnonzero(excerpt.keep))
+    return np.concatenate(kept)
 
 
 def _with_source_store(corpus: Corpus, store_name: str) -> Corpus:

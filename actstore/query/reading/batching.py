@@ -7,7 +7,7 @@ from actstore.messages import ActstoreError
 from actstore.query.reading.batches import Aligned
 from actstore.query.reading.columns import write_columns
 from actstore.query.reading.row_index import RowIndex
-from actstore.query.selecting.selection import UnitChoice, choose_layer
+from actstore.query.selecting.selection import UnitChoice, choose_layer, pool_for
 from actstore.query.selecting.where import parse_where
 from actstore.query.sources.base import Layer, StoreSource
 from actstore.store.activations.plan import MODEL_TABLES, Component, ModelPlan, power_of_two_below
@@ -53,6 +53,16 @@ def choose_points(source: StoreSource, model: str | None, points: Any) -> dict[t
                 "They need the same tokens, texts, --unit, --pool and --where."
             )
     return chosen
+
+
+def pool_of(points: Sequence[StoredPoint], unit: str | None, pool: str | None) -> str | None:
+    """Return the one pooling of all points. Refuse to choose between the sum of `logprob` and another default."""
+    if (unit or points[0].plan.recipe.unit) == "subword":
+        return pool
+    pools = {pool_for(point.plan, point.component, pool) for point in points}
+    if len(pools) > 1:
+        raise ActstoreError("By default logprob is summed and other components are not. Name one pool for all points.")
+    return pools.pop()
 
 
 def choose_rows(

@@ -24,7 +24,14 @@ from actstore.options import Numbers
 from actstore.query.reading.features import BLOCK_ROWS, FeatureBlock, LayerFeatures, Pooling, Subset
 from actstore.query.searching.contexts import in_context
 from actstore.query.selecting.segments import groups_for
-from actstore.query.selecting.selection import UnitChoice, choose_heads, choose_layer, choose_pool, default_unit
+from actstore.query.selecting.selection import (
+    UnitChoice,
+    choose_heads,
+    choose_layer,
+    choose_pool,
+    default_unit,
+    pool_for,
+)
 from actstore.query.selecting.units import UNITS
 from actstore.query.sources.base import StoreSource
 
@@ -68,7 +75,7 @@ class Search:
         self.options = options
         self.plan, layer = choose_layer(source, options.model, options.component, options.layer, "A search")
         self.unit = require_choice("unit", options.unit or default_unit(self.plan), UNITS)
-        self.pool = choose_pool(self.plan, options.pool)
+        self.pool = choose_pool(self.plan, pool_for(self.plan, options.component, options.pool))
         if str(options.heads) == "each":
             raise ActstoreError("A search takes heads side by side or their mean, not each.")
         reader = source.readers(self.plan, options.component, [layer])[layer]

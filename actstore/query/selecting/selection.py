@@ -179,6 +179,16 @@ def default_unit(plan: ModelPlan) -> str:
     return "text" if plan.recipe.unit == "text" else "word"
 
 
+def pool_for(plan: ModelPlan, component: str, pool: str | None) -> str | None:
+    """Return the requested pooling, or else the one that the component calls for, or else None for the unit's default.
+
+    The log-probability of a word or a text is the sum of its tokens'.
+    """
+    if pool is None and component == "logprob" and plan.recipe.unit == "subword":
+        return "sum"
+    return pool
+
+
 def choose_pool(plan: ModelPlan, pool: str | None) -> str:
     """Return the requested pooling. The default is the one that the model was stored with, or else `last`."""
     return require_choice("pool", pool or plan.recipe.pool or "last", POOLS)

@@ -32,6 +32,7 @@ from actstore.store.corpus.tables import ReadTable, SegmentedTable
 from actstore.store.io.files import encode_table
 
 SPANS = "spans_"  # the prefix of the names of tables of spans
+LINEAGE = "lineage"  # a table that the first segment of a copy has, if the copy left texts out
 # A group of small segments holds at most about half as much as a full segment.
 _CHARACTERS_PER_GROUPED_WORD = 12
 _CHARACTERS_PER_GROUPED_TEXT = 300
@@ -69,15 +70,7 @@ class Segment:
     def of(cls, corpus: Corpus, write: Callable[[str, bytes], object], *, opens_addition: bool = True) -> Segment:
         """Encode a corpus's tables, pass each one's path and bytes to `write`, and return their segment."""
         tables = {"texts": corpus.texts[TEXT_COLUMNS], "words": corpus.words[WORD_COLUMNS], **_label_tables(corpus)}
-        entries = {}
-        for name, table in tables.items():
-            if len(table.columns):
-                data = encode_table(table)
-                # Named by content, so the tables of the previous manifest stay whole until the new one replaces it.
-                # Earlier releases take the end of a name for its checksum.
-                path = f"corpus/{name}-{hashlib.sha256(data).hexdigest()[:24]}{checksum(data):08x}.parquet"
-                entries[name] = {"path": path, "checksum": checksum(data)}
-                write(path, data)
+        entries = {name: write_table(name, table, write) for name, table in tables.items() if len(table.columns)}
         return cls(corpus.identity, entries, opens_addition=opens_addition).with_summary_of(corpus)
 
     def with_summary_of(self, corpus: Corpus) -> Segment:
@@ -287,6 +280,16 @@ class Manifest:
     def _known_values(self) -> dict[tuple[str, str], pd.Index]:
         """Return the cache of `_distinct_values`, by unit and column."""
         return {}
+
+
+def write_table(name: str, table: pd.DataFrame, write: Callable[[str, bytes], object]) -> dict[str, Any]:
+    """Encode a table, pass its path and bytes to `write`, and return its entry in a segment's `tables`."""
+    data = encode_table(table)
+    # Named by content, so the tables of the previous manifest stay whole until the new one replaces it.
+    # Earlier releases take the end of a name for its checksum.
+    path = f"corpus/{name}-{hashlib.sha256(data).hexdigest()[:24]}{checksum(data):08x}.parquet"
+    write(path, data)
+    return {"path": path, "checksum": checksum(data)}
 
 
 def _label_tables(corpus: Corpus) -> dict[str, pd.DataFrame]:

@@ -17,7 +17,7 @@ import pandas as pd
 from actstore.corpus.kinds import conflicting_kinds
 from actstore.corpus.tables import PAIRS, RANGE_COLUMNS, SOURCE_ROW, TOKEN_IDS, TURNS, Corpus, shifted
 from actstore.messages import ActstoreError, DamagedStoreError
-from actstore.store.corpus.manifest import SPANS, Manifest, Segment, counting_columns
+from actstore.store.corpus.manifest import LINEAGE, SPANS, Manifest, Segment, counting_columns, write_table
 from actstore.store.io.files import Files, decode_table
 
 
@@ -30,11 +30,11 @@ class Staging:
 
     def stage(self, corpus: Corpus, *, opens_addition: bool = True) -> Segment:
         """Write a corpus's tables to the temporary folder, and return the segment that they make."""
+        return Segment.of(corpus, self._write, opens_addition=opens_addition)
 
-        def write(path: str, data: bytes) -> None:
-            self._staged_path(path).write_bytes(data)
-
-        return Segment.of(corpus, write, opens_addition=opens_addition)
+    def with_lineage(self, segment: Segment, lineage: pd.DataFrame) -> Segment:
+        """Write a copy's lineage to the temporary folder, and return the segment with that table added."""
+        return replace(segment, tables={**segment.tables, LINEAGE: write_table(LINEAGE, lineage, self._write)})
 
     def stage_addition(self, corpora: Iterable[Corpus]) -> Manifest:
         """Stage corpora as the segments of one addition, and return their manifest, which is named after the first."""
@@ -46,13 +46,18 @@ class Staging:
         return Manifest(names[0], tuple(segments))
 
     def named_like(self, staged: Segment, stored: Segment) -> Segment:
-        """Give staged tables the paths of stored ones with equal content, which an earlier release named otherwise."""
+        """Give staged tables the paths of stored ones with equal content, which an earlier release named otherwise.
+
+        The stored segment's lineage is kept too, since no data can bring it again.
+        """
         tables = dict(staged.tables)
         for name, entry in staged.tables.items():
             known = stored.tables.get(name)
             if known and known != entry and known["checksum"] == entry["checksum"]:
                 shutil.copyfile(self._staged_path(entry["path"]), self._staged_path(known["path"]))
                 tables[name] = known
+        if LINEAGE in stored.tables:
+            tables[LINEAGE] = stored.tables[LINEAGE]
         return replace(staged, tables=tables)
 
     def read_table(self, path: str, checksum: int, columns: Collection[str] | None = None) -> pd.DataFrame:
@@ -79,6 +84,9 @@ class Staging:
             self._staged_path(entry["path"]).exists() or _is_whole(self.files, entry)
             for entry in segment.tables.values()
         )
+
+    def _write(self, path: str, data: bytes) -> None:
+        self._staged_path(path).write_bytes(data)
 
     def _staged_path(self, path: str) -> Path:
         return self._folder / Path(path).name

@@ -65,7 +65,7 @@ class LayerAnalysis(Analysis[LayerRows]):
             population = self.population(source, site)
             task = population.task
             copies = [(source, site.plan)]
-            row_digests = {f"{site.plan.label} {task}": population.rows_digest}
+            row_digests = {f"{site.rows_name} {task}": population.rows_digest}
             for features in site.features(copies, site.layers):
                 places = [{**place, "layer": features.layer} for place in site.places(source, task)]
                 layers_read = LayersRead(site, copies, [features.layer])
@@ -81,4 +81,4 @@ class LayerAnalysis(Analysis[LayerRows]):
     def population(self, source: StoreSource, site: Site) -> Population:
         """Return the examples to analyse: those of `--task`, or else every word or text, that pass the filter."""
         settings = self.settings
-        return population_for(source, site.plan, settings.task, settings.pool, settings.where, self.name)
+        return population_for(source, site.plan, settings.task, site.pool, settings.where, self.name)

@@ -56,7 +56,7 @@ class SupervisedAnalysis(Analysis[Curve]):
             copies = stores.matching_plans(site.plan)
             probe_column: dict[str, Any] = {"probe": probe.name} if name_probe else {}
             places = [{**place, **probe_column, "seed": design.seed} for place in site.places(source, task)]
-            row_digests = {f"{site.plan.label} {task} {probe.name} {design.seed}": experiment.digest}
+            row_digests = {f"{site.rows_name} {task} {probe.name} {design.seed}": experiment.digest}
             for layer in site.layers:
                 layers = site.layers_up_to(layer) if probe.mixes_layers else [layer]
                 cache_key = key_maker.cache_key(

@@ -14,7 +14,7 @@ from actstore.probes.fitting.evaluation.scoring import TestSet
 from actstore.probes.fitting.evaluation.shortcuts import group_by_length, group_by_word
 from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult
 from actstore.results.audit import FEWEST_IN_TEST, FEWEST_IN_TRAIN
-from actstore.results.measures import Measurement
+from actstore.results.estimates import Estimate
 
 _MAX_NAMES_QUOTED = 3
 _SHORTCUT_SIGNIFICANCE = 0.001  # the p-value below which a shortcut feature counts as better than chance
@@ -36,11 +36,12 @@ class Checks:
         baseline. Both are NaN for a baseline that does not apply.
         """
         test = self._test
-        row = dict(self._example_columns)
-        probe_score = test.measure(test.predictions(real))
+        predictions = test.predictions(real)
+        row = {"chance": test.chance_level(predictions), **self._example_columns}
+        probe_score = test.estimate(predictions)
         baselines = dict(self._shortcut_baselines)
         if control:
-            baselines["control"] = test.measure(test.predictions(control, of_control=True))
+            baselines["control"] = test.estimate(test.predictions(control, of_control=True))
         for name in ("control", "word", "length"):
             if name in baselines:
                 row[name] = baselines[name].value
@@ -56,7 +57,7 @@ class Checks:
         return [group_by_word(self._data, train) for train in self._train_by_fold]
 
     @cached_property
-    def _shortcut_baselines(self) -> dict[str, Measurement]:
+    def _shortcut_baselines(self) -> dict[str, Estimate]:
         """Score the baselines that see only a word or the length, and return those that beat chance."""
         test = self._test
         groupings = {"word": [groups for groups, _ in self._word_groupings]}
@@ -64,16 +65,17 @@ class Checks:
             groupings["length"] = [group_by_length(self._data, train) for train in self._train_by_fold]
         baselines = {}
         for name, groups_by_fold in groupings.items():
-            score = test.measure(test.group_majority_predictions(groups_by_fold))
-            if score.less(test.chance).p_if_better < _SHORTCUT_SIGNIFICANCE:
+            predictions = test.group_majority_predictions(groups_by_fold)
+            score = test.estimate(predictions)
+            if test.against_chance(score, predictions).p < _SHORTCUT_SIGNIFICANCE:
                 baselines[name] = score
         return baselines
 
     @cached_property
     def _example_columns(self) -> dict[str, Any]:
-        """Return the columns that are the same at every layer: chance, leaks, small classes and predictive words."""
+        """Return the columns that are the same at every layer: leaks, small classes and predictive words."""
         experiment = self._test.experiment
-        row: dict[str, Any] = {"chance": self._test.chance.value, "group_by": self._data.group_by or ""}
+        row: dict[str, Any] = {"group_by": self._data.group_by or ""}
         for what, leak in find_leaks(experiment.design, self._test_name).items():
             row[f"shared_{what}"] = leak.distinct
             row[f"share_in_shared_{what}"] = leak.share

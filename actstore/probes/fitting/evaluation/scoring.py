@@ -13,10 +13,10 @@ from actstore.probes.fitting.experiments.experiment import Experiment, Round
 from actstore.probes.fitting.problem import CALIBRATION, TRAIN, VALIDATION, FitResult, ProbeOutput
 from actstore.probes.settings import DEFAULT_FPR, ProbeSettings
 from actstore.results import metrics
-from actstore.results.bootstrap import FEWEST_BOOTSTRAP_GROUPS, Bootstrap
-from actstore.results.measures import Measurement, Predictions, measure
+from actstore.results.chance import Chance, against_chance, chance_level
+from actstore.results.estimates import FEWEST_GROUPS_FOR_R2, FEWEST_POSITIVES_IN_FOLD, Estimate
+from actstore.results.measures import FEWEST_GROUPS, Predictions, measure
 
-_MIN_TRUSTED_GROUPS = 15
 SCORE_COLUMNS = [
     *("accuracy", "accuracy_low", "accuracy_high", "macro_f1", "micro_f1", "control_accuracy", "selectivity"),
     *("accuracy_unseen", "majority_accuracy", "type_accuracy", "auroc", "positive", "recall", "fpr", "threshold"),
@@ -31,7 +31,7 @@ SCORE_COLUMNS = [
 class TestSet:
     """One test set of an experiment, with the examples of all folds end to end. It scores every layer's results.
 
-    What is the same at every layer, such as the baselines and the bootstrap's draws, is computed once.
+    What is the same at every layer, such as the baselines, is computed once.
     """
 
     experiment: Experiment
@@ -71,23 +71,17 @@ class TestSet:
             by_fold.append(ProbeOutput(predicted[tested], score[tested]))
         return self._pair_with_labels(by_fold, data.labels.values, self.role)
 
-    def measure(self, predictions: Predictions, metric: str | None = None) -> Measurement:
-        """Compute a metric, by default the experiment's, ready for intervals and tests that resample whole groups."""
-        return measure(metric or self.experiment.measure, predictions).by_group(self._resampling_groups)
+    def estimate(self, predictions: Predictions, metric: str | None = None) -> Estimate:
+        """Compute a metric, by default the experiment's, ready for intervals and tests that take groups as wholes."""
+        return Estimate.of(metric or self.experiment.measure, predictions, self._resampling_groups)
 
-    @cached_property
-    def chance(self) -> Measurement:
+    def against_chance(self, estimate: Estimate, predictions: Predictions) -> Chance:
+        """Test whether these predictions, whose metric is `estimate`, beat chance."""
+        return against_chance(estimate, predictions, self._resampling_groups, self._majority)
+
+    def chance_level(self, predictions: Predictions) -> float:
         """Return the experiment's metric for a predictor that knows nothing about an example."""
-        metric = self.experiment.measure
-        no_influence = np.zeros(self._resampling_groups.max() + 1)
-        if metric == "r2":
-            return Measurement(0.0, no_influence)
-        if metric == "macro_f1":
-            # By this metric, guessing each label as often as it occurs beats always guessing the majority.
-            truth = self._majority_predictions.truth
-            label_shares = truth.mean(axis=0) if truth.ndim == 2 else np.bincount(truth) / len(truth)
-            return Measurement(metrics.share(label_shares[label_shares > 0]), no_influence)
-        return self.measure(self._majority_predictions)
+        return chance_level(self.experiment.measure, predictions, self._majority)
 
     def scores(self, real: Sequence[FitResult], control: Sequence[FitResult] = ()) -> dict[str, Any]:
         """Return one layer's row of scores, from each fold's result for the task and for its control task."""
@@ -95,18 +89,19 @@ class TestSet:
         main_metric = "r2" if is_regression else "accuracy"
         chosen_by = self.experiment.measure
         predictions = self.predictions(real)
-        chosen_score = self.measure(predictions)
+        chosen_score = self.estimate(predictions)
+        main_score = chosen_score if chosen_by == main_metric else self.estimate(predictions, main_metric)
 
         row: dict[str, Any] = dict.fromkeys(SCORE_COLUMNS, np.nan)
         row["positive"] = ""
         row |= _combine_details(real)
-        row[main_metric] = measure(main_metric, predictions).value
+        row[main_metric] = main_score.value
+        row[f"{main_metric}_low"], row[f"{main_metric}_high"] = main_score.interval()
         row["n_train"] = round(np.mean([len(fold.fitted_on) for fold in self.experiment.rounds]))
         row["n_test"] = len(predictions.truth)
         row["chosen_by"] = chosen_by
-        row["p_chance"] = chosen_score.less(self.chance).p_if_better
+        row["p_chance"] = self.against_chance(chosen_score, predictions).p
         if is_regression:
-            row["r2_low"], row["r2_high"] = self._bootstrap.r2_interval(predictions.truth, predictions.predicted)
             row["spearman"] = metrics.spearman(predictions.truth, predictions.predicted)
         else:
             row |= self._classification_scores(predictions)
@@ -114,6 +109,11 @@ class TestSet:
             row |= self._detection_scores(real, predictions)
         if f"{chosen_by}_low" not in row:
             row[f"{chosen_by}_low"], row[f"{chosen_by}_high"] = chosen_score.interval()
+        if chosen_score.is_biased:
+            notify(
+                f"Warning: a fold of {self.experiment.design.data.task.name} has under {FEWEST_POSITIVES_IN_FOLD} "
+                "positive examples, so its average precision is too high and gets no interval. Use fewer folds."
+            )
         if control:
             control_score = measure(main_metric, self.predictions(control, of_control=True)).value
             row[f"control_{main_metric}"] = control_score
@@ -123,12 +123,11 @@ class TestSet:
         return row
 
     def _classification_scores(self, predictions: Predictions) -> dict[str, float]:
-        """Return the columns for classes or sets: accuracy's interval, F1, accuracy on unseen forms and baselines."""
+        """Return the columns for classes or sets: F1, accuracy on unseen forms and baselines."""
         truth = predictions.truth
         # For a set, this is the share of an example's properties that are right.
         correct = (truth == predictions.predicted).reshape(len(truth), -1).mean(axis=1)
-        low, high = self._bootstrap.mean_interval(correct)
-        scores = {"accuracy_low": low, "accuracy_high": high, "macro_f1": measure("macro_f1", predictions).value}
+        scores = {"macro_f1": measure("macro_f1", predictions).value}
         if truth.ndim == 2:
             scores["micro_f1"] = metrics.micro_f1(truth, predictions.predicted)
         else:
@@ -140,7 +139,7 @@ class TestSet:
         """Return the positive class's AUROC and average precision and, if each fold has a threshold, recall and FPR."""
         data = self.experiment.design.data
         folds = self.experiment.rounds
-        auroc = self.measure(predictions, "auroc")
+        auroc = self.estimate(predictions, "auroc")
         scores: dict[str, Any] = {"positive": data.labels.names[data.positive or 0], "auroc": auroc.value}
         scores["auroc_low"], scores["auroc_high"] = auroc.interval()
         scores["average_precision"] = measure("average_precision", predictions).value
@@ -150,8 +149,9 @@ class TestSet:
             return scores
         is_positive = predictions.truth == data.positive
         flagged = predictions.score > thresholds[predictions.folds]
-        scores["recall_low"], scores["recall_high"] = self._bootstrap.ratio_interval(flagged & is_positive, is_positive)
-        scores["recall"] = metrics.share(flagged[is_positive])
+        recall = Estimate.of_proportion(flagged, is_positive, self._resampling_groups, len(folds))
+        scores["recall"] = recall.value
+        scores["recall_low"], scores["recall_high"] = recall.interval()
         scores["fpr"] = metrics.share(flagged[~is_positive])
         scores["threshold"] = thresholds[0] if len(folds) == 1 else np.nan
         return scores
@@ -183,15 +183,13 @@ class TestSet:
         design = self.experiment.design
         distinct, groups = np.unique(design.resampled[self.positions], return_inverse=True)
         n_groups = len(distinct)
-        if n_groups < _MIN_TRUSTED_GROUPS:
-            effect = "missing" if n_groups < FEWEST_BOOTSTRAP_GROUPS else "likely too narrow"
-            task = design.data.task.name
-            notify(f"Warning: {task} is tested on only {n_groups} texts or groups, so its intervals are {effect}.")
+        fewest = FEWEST_GROUPS_FOR_R2 if design.data.labels.kind == "number" else FEWEST_GROUPS
+        if n_groups < fewest:
+            notify(
+                f"Warning: {design.data.task.name} is tested on only {n_groups} texts or groups, so its intervals are "
+                f"missing. They need {fewest}."
+            )
         return groups
-
-    @cached_property
-    def _bootstrap(self) -> Bootstrap:
-        return Bootstrap(self._resampling_groups, self.experiment.design.seed)
 
     @cached_property
     def _has_unseen_form(self) -> np.ndarray:
@@ -203,10 +201,14 @@ class TestSet:
         return np.concatenate(by_fold)
 
     @cached_property
-    def _majority_predictions(self) -> Predictions:
-        """Predict train's commonest label for every test example."""
-        one_group = np.zeros_like(self.experiment.design.data.types)
-        return self.group_majority_predictions([one_group] * len(self.experiment.rounds))
+    def _majority(self) -> np.ndarray:
+        """Return the commonest label of the examples that any fold trains on.
+
+        Each fold's own would be worse than chance, since a class that is common in a fold is rare in the others.
+        """
+        data = self.experiment.design.data
+        train = np.unique(np.concatenate([fold.fitted_on for fold in self.experiment.rounds]))
+        return predict_group_majority(data, np.zeros(len(data.store), np.int64), train).predicted[0]
 
     @cached_property
     def _baseline_columns(self) -> dict[str, float]:
@@ -217,7 +219,7 @@ class TestSet:
         by_form = self.group_majority_predictions([data.types] * len(folds))
         return {
             "n_classes": len(classes),
-            "majority_accuracy": measure("accuracy", self._majority_predictions).value,
+            "majority_accuracy": float(np.mean(by_form.truth == self._majority)),
             "type_accuracy": measure("accuracy", by_form).value,
         }
 

@@ -173,10 +173,11 @@ def plan_experiments(
         extraction_filter = site.plan.recipe.where
         if extraction_filter not in designs_by_filter:
             designs_by_filter[extraction_filter] = _make_designs(stores, site.plan, tasks, settings)
-        layout = repr([(plan.recipe, [segment.tables for segment in plan.segments]) for _, plan in copies])
+        tokens = [(plan.recipe, [segment.tables for segment in plan.segments]) for _, plan in copies]
+        layout = repr([site.pool, tokens])
         if layout not in experiments_by_layout:
             designs = designs_by_filter[extraction_filter]
-            experiments_by_layout[layout] = _make_experiments(designs, probes, copies, settings)
+            experiments_by_layout[layout] = _make_experiments(designs, probes, copies, site.pool, settings)
         for experiment in experiments_by_layout[layout]:
             yield site, experiment
 
@@ -201,7 +202,7 @@ def _make_designs(stores: Stores, plan: ModelPlan, tasks: Sequence[str], setting
 
 
 def _make_experiments(
-    designs: Sequence[Design], probes: Sequence[Probe], copies: ModelCopies, settings: ProbeSettings
+    designs: Sequence[Design], probes: Sequence[Probe], copies: ModelCopies, pool: str | None, settings: ProbeSettings
 ) -> list[Experiment]:
     """Return an experiment for each design and probe. A task's rows are found once for each unit and pooling."""
     find_rows = cache(partial(_find_rows, copies=copies))
@@ -211,7 +212,7 @@ def _make_experiments(
             # Mean pooling takes every subword, so it finds the rows that a sequence is read from.
             rows = find_rows(design.data, None, "mean")
         else:
-            rows = find_rows(design.data, settings.unit, settings.pool)
+            rows = find_rows(design.data, settings.unit, pool)
         experiments.append(Experiment.of(design, probe, rows, settings))
     return experiments
 
