@@ -51,6 +51,15 @@ def parse_numbers(kind: str, numbers: Numbers) -> list[int]:
     return list(dict.fromkeys(parsed))
 
 
+def counted_from_start(layers: Iterable[int], last_layer: int) -> list[int]:
+    """Replace each negative layer by the one that it stands for, where -1 is a model's `last_layer`.
+
+    One that lies before layer 0 is kept, so that the error about it shows what the user wrote.
+    """
+    numbers = [last_layer + 1 + layer if -last_layer - 1 <= layer < 0 else layer for layer in layers]
+    return list(dict.fromkeys(numbers))
+
+
 def parse_size(flag: str, size: str | int) -> int:
     """Turn a size such as `20GB` into bytes. `flag` names the option in the error."""
     from dask.utils import parse_bytes
@@ -83,7 +92,9 @@ def _whole_number(kind: str, value: Any) -> int:
 
 
 def _parse_range(kind: str, part: str) -> range:
-    """Parse one number such as `4`, or one inclusive range such as `4-8`."""
+    """Parse one number such as `4`, or one inclusive range such as `4-8`. A layer may be negative, such as `-1`."""
+    if kind == "layers" and re.fullmatch(r"-[1-9][0-9]{0,9}", part):
+        return range(int(part), int(part) + 1)
     match = re.fullmatch(r"([0-9]{1,10})(?:\s*-\s*([0-9]{1,10}))?", part)
     if match:
         first = int(match[1])

@@ -14,6 +14,13 @@ STREAM_WIDE = ("resid", "attn_out", "mlp_out", "resid_mid")  # those that are as
 OUTPUTS = ("logprob", "entropy")  # one number for each token, from the output head
 
 
+class DefaultComponent(str):
+    """The type of `DEFAULT_COMPONENT`, by which a `resid` that was left out is told from one that was asked for."""
+
+
+DEFAULT_COMPONENT = DefaultComponent("resid")
+
+
 def is_path(component: str) -> bool:
     """Tell whether a component is spelt as a module path or a hook name. Only a model can tell whether it has it."""
     return component not in (*COMPONENTS, *OUTPUTS) and bool(re.fullmatch(r"\w[\w.\[\]]*", component))

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from actstore.messages import ActstoreError, nearest_hint
 from actstore.options import WrongTypeError
+from actstore.spellings import respelt
 
 
 class UnknownSettingError(ActstoreError, TypeError):
@@ -30,8 +31,15 @@ def setting(
     return field(default=default, metadata=metadata)
 
 
+class _EitherSpelling(type):
+    """The metaclass of settings. It respells keywords, since `__new__` cannot change those that `__init__` gets."""
+
+    def __call__(cls, **given: Any) -> Any:
+        return super().__call__(**respelt(given, cls.names()))  # type: ignore[attr-defined]
+
+
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(metaclass=_EitherSpelling):
     """A frozen dataclass of settings, which refuses unknown keywords and values of the wrong shape."""
 
     def __new__(cls, **given: Any) -> Self:

@@ -42,6 +42,6 @@ def test_every_flag_and_route_is_there_and_none_is_newly_required(kind, tiny_sto
     [(fit_probes, ["upos"]), (fit_pca, []), (compare, []), (steer, ["upos"]), (extract_activations, [])],
 )
 def test_an_unknown_keyword_names_the_nearest(function, arguments, tiny_store):
-    with pytest.raises(ActstoreError, match=r"^Unknown setting 'layer'\. Did you mean 'layers'\?$") as refusal:
-        function(tiny_store, *arguments, layer=1)
+    with pytest.raises(ActstoreError, match=r"^Unknown setting 'laiers'\. Did you mean 'layers'\?$") as refusal:
+        function(tiny_store, *arguments, laiers=1)
     assert isinstance(refusal.value, TypeError)

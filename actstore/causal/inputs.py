@@ -24,6 +24,7 @@ from actstore.models.text.previews import describe_first_text, spell_tokens
 from actstore.models.text.tokenising import special_ids
 from actstore.models.text.windows import Window
 from actstore.query.selecting.units import last_given_tokens, with_edited_tokens
+from actstore.query.selecting.where import FROM_END
 
 if TYPE_CHECKING:
     from actstore.models.sources import ModelSource
@@ -217,6 +218,8 @@ class _TokenTable:
         is_generated[np.concatenate(self._text_rows)] = False
         tokens[GENERATED] = is_generated
         tokens[LAST] = last_given_tokens(tokens)
+        text_lengths = np.array([len(text_rows) for text_rows in self._text_rows])
+        tokens[FROM_END] = tokens["position"] - text_lengths[tokens["text"]]
         corpus = replace(corpus, texts=corpus.texts.assign(text=texts))
         return with_edited_tokens(corpus, Alignment(tokens, alignment.words), filters).tokens[EDITED].to_numpy()
 

@@ -10,16 +10,18 @@ from actstore.causal.edit_sweeps import with_distinct_names
 from actstore.causal.inputs import make_inputs, require_chosen_tokens
 from actstore.causal.interventions import Interventions
 from actstore.causal.prompts import Prompts
-from actstore.causal.session import model_with_head, open_session, require_edits_suit, take_over_from_probes
+from actstore.causal.session import model_with_head, open_session, suitable_edits, take_over_from_probes
 from actstore.causal.settings import InterventionSettings
 from actstore.causal.steered_replies import SteeredReplies, inputs_of_longest_replies
 from actstore.corpus.load import Data
 from actstore.messages import ActstoreError, without_repeated_notices
 from actstore.models.edits import Edit, filters_of, require_edits
 from actstore.results.view import Results
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 
+@singular_or_plural
 def intervene(
     model: Any,
     data: Data,
@@ -49,7 +51,7 @@ def intervene(
     with without_repeated_notices():
         prompts = Prompts.read(data, options)
         source = model_with_head(model, options, tokenizer)
-        require_edits_suit(source, edits)
+        edits = suitable_edits(source, edits)
         take_over_from_probes(source, edits)
 
         makers: list[Callable[..., Analysis]] = []

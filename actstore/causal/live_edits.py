@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from actstore.causal.session import require_edits_suit
+from actstore.causal.session import suitable_edits
 from actstore.corpus.tables import GENERATED, LAST
 from actstore.messages import ActstoreError, without_repeated_notices
 from actstore.models.backends.hooks import HookRunner
@@ -27,7 +27,7 @@ from actstore.models.settings import ModelSettings
 from actstore.models.sources import BEING_EDITED, CallersModel
 from actstore.models.text.batching import Batch
 from actstore.query.selecting.units import require_known_names
-from actstore.query.selecting.where import Where, parse_where
+from actstore.query.selecting.where import FROM_END, Where, parse_where
 
 _COLUMNS = {GENERATED, LAST, "position", "token_id"}
 
@@ -56,7 +56,7 @@ def editing(model: Any, edits: Sequence[Edit], *, tokenizer: Any = None) -> Iter
         raise ActstoreError("`editing` takes a model with one stack of layers, and not an encoder with a decoder.")
     source.reads_text = any(part.source for part in parts_of(edits))
     with without_repeated_notices():
-        require_edits_suit(source, edits)
+        edits = suitable_edits(source, edits)
         runner, trial = checked_runner(source, [point for edit in edits for point in edit.points])
     hooks = _EditHooks(runner, bound_edits(source, trial, edits), filters)
     with (
@@ -114,10 +114,12 @@ class _EditHooks:
         n_reply = length - is_given.shape[1]
         is_token = np.pad(is_given, [(0, 0), (0, n_reply)], constant_values=True)
         positions = is_token.cumsum(axis=1) - 1
+        from_end = positions - is_given.sum(axis=1, keepdims=True)
         columns = {
             "position": positions,
+            FROM_END: from_end,
             GENERATED: np.broadcast_to(np.arange(length) >= is_given.shape[1], is_token.shape),
-            LAST: is_token & (positions == is_given.sum(axis=1, keepdims=True) - 1),
+            LAST: is_token & (from_end == -1),
         }
         columns = {name: values[:, -n_new:] for name, values in columns.items()}
         if arguments.get("input_ids") is not None:
@@ -127,7 +129,7 @@ class _EditHooks:
         for bit, where in enumerate(self._filters):
             if not {name.lower() for name in where.names} <= columns.keys():
                 raise ActstoreError("An edit's filter names token_id, and the model was called without input_ids.")
-            is_chosen = where.evaluate({name: columns[name.lower()].ravel() for name in where.names})
+            is_chosen = where.evaluate({name: columns[name.lower()].ravel() for name in (*where.names, FROM_END)})
             bits |= is_chosen.astype(np.int64) << bit
         return bits.reshape(shape)
 

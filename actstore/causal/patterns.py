@@ -21,6 +21,7 @@ from actstore.models.text.batching import Batch
 from actstore.models.text.windows import Window, Windows
 from actstore.options import Numbers, parse_numbers
 from actstore.points import are_head_names, head_name, parse_head_names
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ MAX_TEXTS = 1000
 _WORKING_COPIES = 3  # of one layer's pattern, while its softmax is computed
 
 
+@singular_or_plural
 def attention(
     model: Any,
     texts: Data,

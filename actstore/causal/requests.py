@@ -19,6 +19,7 @@ from actstore.models.running.generating import GenerationRequest, rules_of
 from actstore.models.sources import ModelSource
 from actstore.models.text.tokenising import special_ids
 from actstore.query.selecting.units import require_known_names, with_edited_tokens
+from actstore.query.selecting.where import parse_where
 
 _REPLY_COLUMNS = (REPLY_ID, PROMPT_ID, "sample", "stop_reason", "generated_by", GENERATED)
 
@@ -83,6 +84,11 @@ class Requests:
         kind_columns = {"special", *CHAT_COLUMNS} if TURNS in self.prompts.spans else {"special"}
         known = {GENERATED, LAST, "position", *kind_columns, *self.prompts.texts.columns.drop("text")}
         names = require_known_names(filters, known, "While generating")
+        if any(where and where.counts_from_end for where in map(parse_where, filters)):
+            raise ActstoreError(
+                "While generating, a text has no end to count a negative position from. "
+                "Write `last` for the prompt's last token."
+            )
         tokenizer = self._source.tokenizer
         edited = self._edited_with_reply_of(tokenizer(" a", add_special_tokens=False)["input_ids"][-1], filters)
         specials = special_ids(tokenizer)

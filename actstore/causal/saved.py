@@ -14,7 +14,7 @@ from actstore.options import parse_numbers
 from actstore.probes.erasers import Eraser
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.records import FitRecord
-from actstore.probes.saved import SavedProbe, model_settings_for, probe_at, select_curve
+from actstore.probes.saved import SavedProbe, fitted_layers_from_start, model_settings_for, probe_at, select_curve
 from actstore.results.saved import eraser_path, load_arrays
 from actstore.results.view import Results, open_results, without_superseded
 from actstore.store.io.files import Location
@@ -116,7 +116,8 @@ def _choose_layers(
         raise ActstoreError(f"{results.path} holds nothing current to edit with.")
     layers = rows["layer"].tolist()
     if choice.layers is not None:
-        layers = [require_choice("layer", layer, layers) for layer in parse_numbers("layers", choice.layers)]
+        chosen = fitted_layers_from_start(rows, parse_numbers("layers", choice.layers))
+        layers = [require_choice("layer", layer, layers) for layer in chosen]
     return [row for row in rows.to_dict("records") if row["layer"] in layers]
 
 

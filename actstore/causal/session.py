@@ -18,7 +18,7 @@ from actstore.causal.prompts import Prompts
 from actstore.causal.settings import CausalSettings
 from actstore.corpus.load import Data
 from actstore.messages import ActstoreError, notify, without_repeated_notices
-from actstore.models.editing import require_edits_fit
+from actstore.models.editing import fitting_edits
 from actstore.models.edits import Edit, parts_of
 from actstore.models.memory.capacity import Workload
 from actstore.models.settings import HOW_TEXT_IS_READ, how_text_is_read
@@ -146,9 +146,9 @@ def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> Mod
     return source
 
 
-def require_edits_suit(source: ModelSource, edits: Sequence[Edit]) -> None:
-    """Refuse edits that do not fit a model, or that were made for another, as far as that needs no weights."""
-    require_edits_fit(edits, source.architecture, source.backend)
+def suitable_edits(source: ModelSource, edits: Sequence[Edit]) -> list[Edit]:
+    """Return `fitting_edits`, and also refuse any that were made for another model, as far as that needs no weights."""
+    edits = fitting_edits(edits, source.architecture, source.backend)
     for edit in parts_of(edits):
         if edit.source and not edit.source.is_from_array:
             edit.source.require_compute_dtype(source.compute_dtype)
@@ -156,6 +156,7 @@ def require_edits_suit(source: ModelSource, edits: Sequence[Edit]) -> None:
                 raise ActstoreError(
                     f"Cannot {edit}: it was fitted on a model with another tokenizer than {source.label}."
                 )
+    return edits
 
 
 def take_over_from_probes(source: ModelSource, edits: Sequence[Edit]) -> None:

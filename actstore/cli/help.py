@@ -1,13 +1,17 @@
-"""Lays out a command's `--help`, with its flags in titled groups.
+"""Lays out a command's `--help`, with its flags in titled groups, and accepts the spellings that it leaves out.
 
 A setting's flag goes in the group of the class that declares it, so no flag is named here. A flag that is required, or
 that a command declares itself without naming a group, goes in the first group.
 """
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from typer.core import TyperCommand
+
+from actstore.messages import ActstoreError
+from actstore.spellings import own_spelling
 
 MAIN_FLAGS = "Main options"
 WHICH_ACTIVATIONS = "Which activations"
@@ -46,6 +50,17 @@ def group_title(settings_class: type) -> str:
 class GroupedHelpCommand(TyperCommand):
     """A command whose plain help has a section for each `rich_help_panel`, as Typer's own has only with Rich."""
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Parse the arguments, taking the singular of a flag for its plural, and the other way round."""
+        options = {flag.removeprefix("--"): option for option in self.params for flag in option.opts}
+        words = [_respelt_flag(word, options) for word in args]
+        flags = [word.partition("=")[0] for word in words]
+        for flag, word, typed in zip(flags, words, args, strict=True):
+            # Of `--layer 3 --layer 5`, only the last would count.
+            if word != typed and flags.count(flag) > 1 and not options[flag.removeprefix("--")].multiple:
+                raise ActstoreError(f"Give {flag} once. If it takes several values, put commas between them.")
+        return super().parse_args(ctx, words)
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """List what follows the command's name in the usage line, leaving out hidden arguments."""
         pieces = [self.options_metavar] if self.options_metavar else []
@@ -65,6 +80,14 @@ class GroupedHelpCommand(TyperCommand):
             if rows:
                 with formatter.section(title):
                     formatter.write_dl(rows)
+
+
+def _respelt_flag(word: str, known: Collection[str]) -> str:
+    """Respell a word of the command line if it is a flag, such as `--layer` or `--layer=3`."""
+    if not word.startswith("--"):
+        return word
+    name, equals, value = word.removeprefix("--").partition("=")
+    return f"--{own_spelling(name, known)}{equals}{value}"
 
 
 def _section_of(parameter: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from actstore.cli.flags import Command, ProbeKind, ProbeRun, ProbeSeed, ProbeTask, StoreArgument, option, with_flags
 from actstore.cli.help import WHICH_ACTIVATIONS, WHICH_PROBE
 from actstore.messages import ActstoreError, require_choice
+from actstore.points import DEFAULT_COMPONENT
 
 _MOST_QUERIES_PRINTED = 20
 
@@ -76,7 +77,9 @@ def search() -> Command:
             by = "dot" if like is None else "cosine"
         pool = settings.pop("pool", None)
         where = settings.pop("where", None)
-        options = SearchOptions(model, component or "resid", layers, heads, unit, pool, where, top, by, "both")
+        options = SearchOptions(
+            model, component or DEFAULT_COMPONENT, layers, heads, unit, pool, where, top, by, "both"
+        )
         if results is not None:
             which = {"task": task, "probe": probe, "model": model, "component": component, "head": heads}
             saved_probe = load_probe(results, layers or "best", **which, run=run, seed=seed)

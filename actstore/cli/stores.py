@@ -13,6 +13,7 @@ from actstore.cli.flags import AsJson, Command, Data, ModelName, MoreData, Store
 from actstore.cli.help import WHICH_ACTIVATIONS
 from actstore.messages import ActstoreError, format_bytes
 from actstore.options import parse_size
+from actstore.points import DEFAULT_COMPONENT
 
 _LIMITS = "Limits on requests"
 
@@ -197,8 +198,8 @@ def query() -> Command:
             option("A .npy, .safetensors, .parquet or .zarr; or for the texts alone, .csv, .tsv or .jsonl.", "FILE"),
         ],
         component: Annotated[
-            str, typer.Option(help="A stored component.", metavar="NAME", rich_help_panel=WHICH_ACTIVATIONS)
-        ] = "resid",
+            str | None, option("A stored component. Default: resid.", "NAME", group=WHICH_ACTIVATIONS)
+        ] = None,
         heads: Annotated[
             str | None, option("For attn: some heads side by side, or their mean.", "0,3|mean", group=WHICH_ACTIVATIONS)
         ] = None,
@@ -234,7 +235,7 @@ def query() -> Command:
             print(f"Wrote {n_texts:,} texts to {out}.")
             return
         selection = open_store(store).select(
-            component=component, heads=heads, unit=unit, pool=pool, join=join, **settings
+            component=component or DEFAULT_COMPONENT, heads=heads, unit=unit, pool=pool, join=join, **settings
         )
         paths = export(selection, out)
         print(f"Wrote {dict(selection.sizes)} to {' and '.join(map(str, paths))}.")

@@ -23,6 +23,7 @@ from actstore.query.selecting.selection import choose_models
 from actstore.query.selecting.units import UNITS
 from actstore.query.sources.base import FileSource, require_segment
 from actstore.query.store import Store, open_store
+from actstore.spellings import singular_or_plural
 from actstore.store.activations.comparing import holds_values
 from actstore.store.activations.inventory import Inventory
 from actstore.store.activations.partitions import PartitionWriter
@@ -47,6 +48,7 @@ from actstore.store.writer import (
 from actstore.store.zarr_tree import write_tree
 
 
+@singular_or_plural
 def add_activations(
     values: Any,
     store: Location,

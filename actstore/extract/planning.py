@@ -4,7 +4,7 @@ That is what the store lacks, the compute dtype, the sizes of partitions and bat
 then carries the plan out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from actstore.compute.hardware import Hardware
@@ -17,7 +17,7 @@ from actstore.extract.reading import SegmentReader
 from actstore.extract.settings import ExtractSettings
 from actstore.groups import BLENDING_POOLS
 from actstore.messages import ActstoreError
-from actstore.models.editing import require_edits_fit
+from actstore.models.editing import fitting_edits
 from actstore.models.edits import filters_of
 from actstore.models.memory.capacity import MemoryPlan, Workload
 from actstore.models.sources import ModelSource
@@ -71,6 +71,8 @@ class ExtractionPlan:
         hardware: Hardware,
         layouts: Layouts,
     ) -> None:
+        if settings.edits:
+            settings = replace(settings, edits=fitting_edits(settings.edits, source.architecture, source.backend))
         self.files = corpus.files
         self.corpus = corpus
         self.source = source
@@ -83,7 +85,6 @@ class ExtractionPlan:
             source, recipe, corpus.manifest, corpus.staging.read_table, filters_of(settings.edits)
         )
         self.edit_records = [edit.for_the_record() for edit in settings.edits]
-        require_edits_fit(settings.edits, source.architecture, source.backend)
 
         self.on_disk = stored_plan(self.files, source.label)
         self.stored = self._usable_part(self.on_disk) if self.on_disk else None

@@ -16,6 +16,7 @@ from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError, notify, without_repeated_notices
 from actstore.query.selecting.where import parse_where
 from actstore.query.store import Store, open_store
+from actstore.spellings import singular_or_plural
 from actstore.store.activations.plan import read_plan, stored_labels
 from actstore.store.corpus.root import CORPUS_MANIFEST, is_store, read_identity, read_manifest, require_store_or_nothing
 from actstore.store.corpus.staging import Staging, staging_for
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 DEFAULT_STORE = "activations.zarr"
 
 
+@singular_or_plural
 def extract_activations(
     model: Any, data: Data | None = None, store: Location = DEFAULT_STORE, *, tokenizer: Any = None, **settings: Any
 ) -> Store:
@@ -69,6 +71,7 @@ def run_extraction(models: Models, data: Data | None, files: Files, settings: Ex
         _announce_append(pending, estimate.labels)
 
 
+@singular_or_plural
 def estimate_extraction(
     model: Any, data: Data | None = None, store: Location = DEFAULT_STORE, *, tokenizer: Any = None, **settings: Any
 ) -> Estimate:

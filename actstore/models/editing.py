@@ -80,8 +80,12 @@ class BoundEdit:
         return BoundEdit(control, self._binding) if control else None
 
 
-def require_edits_fit(edits: Sequence[Edit], architecture: Architecture, backend: str) -> None:
-    """Refuse edits whose backend, layers, heads or width do not suit a model, as far as its config shows."""
+def fitting_edits(edits: Sequence[Edit], architecture: Architecture, backend: str) -> list[Edit]:
+    """Return the edits with their layers counted from a model's start.
+
+    Refuse any whose backend, layers, heads or width do not suit the model, as far as its config shows.
+    """
+    edits = [edit.in_model_of(architecture.n_layers) for edit in edits]
     if edits and backend != "hf":
         raise ActstoreError("Edits need the hf backend: give a model's name, or a transformers model.")
     for edit in parts_of(edits):
@@ -94,6 +98,7 @@ def require_edits_fit(edits: Sequence[Edit], architecture: Architecture, backend
             raise ActstoreError(f"Cannot {edit}: this model has its layers {format_numbers(layers)}.")
         if edit.component in STREAM_WIDE and edit.neurons is None:
             _require_width(edit, architecture.width)
+    return edits
 
 
 def bind(edits: Sequence[Edit], widths: Mapping[str, int], n_heads: int | None) -> list[BoundEdit]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from actstore.corpus.tables import Corpus
 from actstore.messages import ActstoreError, require_choice
 from actstore.models.settings import HOW_TEXT_IS_READ, how_text_is_read
 from actstore.notebooks import as_html
+from actstore.options import counted_from_start
 from actstore.probes.data.sites import Site
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.fitting.problem import ProbeOutput
@@ -32,6 +34,7 @@ from actstore.results.naming import require_one
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.summary import best_row
 from actstore.results.view import Results, open_results, without_superseded
+from actstore.spellings import respelt, singular_or_plural
 from actstore.store.activations.plan import ModelPlan
 from actstore.store.io.files import Location
 from actstore.tasks.catalogue import plain_task_name
@@ -173,6 +176,7 @@ def stored_model(source: StoreSource, record: ProbeRecord) -> ModelPlan:
     return plan
 
 
+@singular_or_plural
 def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> SavedProbe:
     """Load a saved probe from a results folder, or by the path of either of its two files.
 
@@ -185,7 +189,7 @@ def load_probe(results: Location, layer: int | str = "best", **equal: Any) -> Sa
     path = Path(results)
     if path.suffix in (".json", ".safetensors"):
         return _read_probe(path)
-    return probe_in(open_results(path), layer, equal)
+    return probe_in(open_results(path), layer, respelt(equal, _CHOSEN_BY))
 
 
 def probe_in(results: Results, layer: int | str, equal: dict[str, Any]) -> SavedProbe:
@@ -237,8 +241,18 @@ def _choose_row(scores: pd.DataFrame, layer: int | str, equal: dict[str, Any], r
     scores = scores[scores["test"] == test_set]
     if layer == "best":
         layer = best_row(scores)["layer"]
+    elif re.fullmatch(r"-[0-9]+", str(layer)):
+        (layer,) = fitted_layers_from_start(scores, [int(layer)])
     layers = scores["layer"].astype(str)
     return scores[layers == require_choice("layer", str(layer), layers)].iloc[0]
+
+
+def fitted_layers_from_start(rows: pd.DataFrame, layers: list[int]) -> list[int]:
+    """Replace negative layers by those that they stand for in the model of these rows, if the rows show its depth."""
+    if "depth" not in rows or not rows["depth"].max() > 0:
+        return layers
+    last_layer = round(rows["layer"].max() / rows["depth"].max())
+    return counted_from_start(layers, last_layer)
 
 
 def model_settings_for(record: FitRecord, model: Any, adapter: str | None) -> dict[str, Any]:

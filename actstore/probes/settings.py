@@ -10,7 +10,7 @@ from actstore.compute.placement import Placement
 from actstore.groups import POOLS
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, Numbers, parse_names, parse_numbers
-from actstore.points import layer_and_heads
+from actstore.points import DEFAULT_COMPONENT, layer_and_heads
 from actstore.query.selecting.where import parse_where
 from actstore.results.measures import TITLES
 from actstore.settings import setting
@@ -56,8 +56,10 @@ class Selection(Placement):
     model: Names | None = setting(
         None, "The labels of the stored models to analyse. Default: all.", "LABEL", repeatable=True
     )
-    component: Names = setting("resid", "One or more stored components, such as `resid`.", "NAME")
-    layers: Numbers | None = setting(None, "Layer numbers and inclusive ranges. Default: all that are stored.", "0,4-8")
+    component: Names = setting(DEFAULT_COMPONENT, "One or more stored components, such as `resid`.", "NAME")
+    layers: Numbers | None = setting(
+        None, "Layer numbers and inclusive ranges; -1 is the last. Default: all that are stored.", "0,4-8"
+    )
     heads: Numbers | None = setting(
         None,
         "For `attn`: head numbers, or names such as `9.9`, taken side by side; their `mean`; or `each` in turn.",

@@ -12,7 +12,7 @@ import pandas as pd
 from actstore.messages import ActstoreError
 from actstore.notebooks import as_html
 from actstore.options import Names, Numbers, format_numbers, parse_names
-from actstore.points import layer_and_heads
+from actstore.points import DEFAULT_COMPONENT, layer_and_heads
 from actstore.query.describe import describe
 from actstore.query.reading.batches import Batches, Shuffling
 from actstore.query.reading.batching import (
@@ -27,6 +27,7 @@ from actstore.query.reading.row_index import RowIndex
 from actstore.query.selecting.selection import choose_layer, choose_models
 from actstore.query.sources.base import FileSource, StoreSource
 from actstore.query.texts import texts_of
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location, is_served
 
 if TYPE_CHECKING:
@@ -71,10 +72,11 @@ class Store:
         """Describe the corpus, and each model's settings, provenance and progress, as plain data."""
         return describe(self._source.now())
 
+    @singular_or_plural
     def select(
         self,
         model: Names | None = None,
-        component: str = "resid",
+        component: str = DEFAULT_COMPONENT,
         layers: Numbers | None = None,
         *,
         heads: Numbers | None = None,
@@ -86,9 +88,9 @@ class Store:
         """Return a lazy float32 array with dims `(model, layer, token, dim)`. Values are read only when they are used.
 
         Args:
-            model: One label or several. Default: every stored model.
-            component: A stored component, such as `resid`, `attn` or `mlp_hidden`.
-            layers: Layer numbers, such as `6`, `[0, 6]` or `"0,4-8"`. Default: every stored layer.
+            model: One label or several. Default: every stored model that has the component.
+            component: A stored component, such as `attn` or `mlp_hidden`. Default: `resid`, or a model's only one.
+            layers: Layer numbers, such as `6`, `[0, -1]` or `"0,4-8"`. Default: every stored layer.
             heads: The heads of `attn` to keep, by number or by name, such as `"9.9"`, or `"mean"` for their average.
             unit: `subword`, `word` or `text`. Default: `word`, or `text` if only texts were stored.
             pool: How a unit's tokens make its vector: `last`, `first`, `mean`, `max` or `sum`. Default: `last`, or the
@@ -102,6 +104,7 @@ class Store:
         layers, heads = layer_and_heads(layers, heads)
         return select(self._source.now(), SelectOptions(model, component, layers, heads, unit, pool, where, join))
 
+    @singular_or_plural
     def batches(
         self,
         model: str | None = None,
@@ -109,7 +112,7 @@ class Store:
         batch_size: int = 4096,
         seed: int = 0,
         *,
-        component: str = "resid",
+        component: str = DEFAULT_COMPONENT,
         unit: str | None = None,
         pool: str | None = None,
         where: str | None = None,
@@ -139,7 +142,7 @@ class Store:
         if points is None:
             if columns:
                 raise ActstoreError('columns come with points, as in points=[("resid", 3)].')
-            plan, layer = choose_layer(source, model, component, layer, "batches")
+            plan, component, layer = choose_layer(source, model, component, layer, "batches")
             chosen = {(component, layer): StoredPoint(plan, component, layer)}
         elif layer is not None or component != "resid":
             raise ActstoreError("points name their own components and layers, so leave out component and layer.")
@@ -154,6 +157,7 @@ class Store:
             return Batches(first.reader(source), units, shuffling, start)
         return Batches(aligned_reader(chosen, parse_names(columns or []), choice, units), units, shuffling, start)
 
+    @singular_or_plural
     def top(
         self,
         direction: Any,
@@ -163,7 +167,7 @@ class Store:
         *,
         side: str = "top",
         model: str | None = None,
-        component: str = "resid",
+        component: str = DEFAULT_COMPONENT,
         heads: Numbers | None = None,
         unit: str | None = None,
         pool: str | None = None,

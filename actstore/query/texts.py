@@ -8,7 +8,7 @@ import pandas as pd
 from actstore.corpus.replies import prompt_and_reply
 from actstore.corpus.tables import REPLY_ID, SOURCE_ADDITION, TOKEN_IDS, TURNS
 from actstore.messages import ActstoreError
-from actstore.query.selecting.segments import SegmentTables
+from actstore.query.selecting.segments import SegmentTables, names_to_read
 from actstore.query.selecting.units import Columns
 from actstore.query.selecting.where import parse_where
 from actstore.query.sources.base import StoreSource
@@ -45,7 +45,7 @@ def export_texts(source: StoreSource, path: Path, where: str | None) -> int:
     parsed = parse_where(where)
     if parsed:
         segments = range(len(source.manifest().segments))
-        columns = Columns(SegmentTables(source, segments, parsed.names).corpus(), None, "text")
+        columns = Columns(SegmentTables(source, segments, names_to_read(parsed)).corpus(), None, "text")
         if columns.levels(parsed) != {"text"}:
             raise ActstoreError("Whole texts are written, so --where can name only their own columns.")
         table = table[columns.passing(parsed, text=np.arange(len(table)))]

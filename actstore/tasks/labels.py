@@ -93,6 +93,26 @@ def spell_labels(kind: str, names: list[str], values: np.ndarray) -> pd.Categori
     return pd.Categorical.from_codes(codes.ravel(), pd.Index(spelt, dtype="str"))
 
 
+def type_of_labels(column: Any) -> str:
+    """Say whether a column of labels holds `text`, a `number` or a `boolean`."""
+    if isinstance(column, pd.Categorical):
+        return "text"
+    return "boolean" if pd.api.types.is_bool_dtype(column) else "number"
+
+
+def with_type(spelt: pd.Series, label_type: str) -> pd.Series | None:
+    """Turn labels that are spelt as strings back into numbers or booleans. Return None if one is neither."""
+    present = spelt.where(spelt != "")
+    if label_type == "boolean":
+        values = present.map({"True": True, "False": False})
+    else:
+        values = present.map(lambda label: float(label) if NUMBER.fullmatch(label) else None, na_action="ignore")
+    if values.count() < present.count():
+        return None
+    values = values.convert_dtypes()  # so that whole numbers stay whole beside a missing one
+    return values if values.hasnans else values.astype(values.dtype.numpy_dtype)
+
+
 def looks_continuous(column: Any) -> bool:
     """Tell whether a column holds many different numbers, perhaps with a few other values such as `NA` among them."""
     if not isinstance(column, pd.Categorical):

@@ -10,6 +10,7 @@ import numpy as np
 
 from actstore.messages import ActstoreError
 from actstore.probes.saved import SavedProbe
+from actstore.spellings import singular_or_plural
 
 
 class Monitor:
@@ -21,6 +22,7 @@ class Monitor:
     array of `batch` booleans, the rows that are True stop.
     """
 
+    @singular_or_plural
     def __init__(
         self,
         probes: SavedProbe | Sequence[SavedProbe],

@@ -36,9 +36,11 @@ from actstore.query.store import Store, source_of
 from actstore.report.scored import ENDINGS, write_scored
 from actstore.results import open_results
 from actstore.results.folder import require_no_result_at
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 
+@singular_or_plural
 def score(
     results: Location | SavedProbe,
     data: Data,
@@ -103,9 +105,12 @@ def score(
     else:
         corpus, table = _score_new_text(saved, data, scoring, model, settings)
     notify(f"Scored with {record.probe} for {record.task} on {record.model}, layer {record.layer}.")
+    typed_table = scoring.with_typed_labels(table)
     if out is not None:
-        write_scored(table, corpus.texts["text"], replace(record, threshold=scoring.threshold), Path(out))
-    return table
+        is_page = Path(out).suffix.lower() == ".html"
+        written = table if is_page else typed_table
+        write_scored(written, corpus.texts["text"], replace(record, threshold=scoring.threshold), Path(out))
+    return typed_table
 
 
 def _refuse_to_overwrite_data(out: Location, data: Data, text_column: str | None) -> None:

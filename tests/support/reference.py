@@ -10,6 +10,7 @@ from pathlib import Path
 
 import typer
 
+import actstore
 from actstore.cli.app import build_app
 from actstore.cli.commands import COMMANDS
 from actstore.settings import Settings, declared_in_order
@@ -32,12 +33,14 @@ _COMMANDS = """# Commands
 
 Progress and notices go to stderr, and results to stdout. A mistake gives a short message and a non-zero exit status.
 Running a command again does only what is missing. `extract` is also a program of its own. Without `--data` it uses the
-store's corpus or, for a new store, the bundled sample.
+store's corpus or, for a new store, the bundled sample. The singular and the plural of a flag such as
+`--layers` or `--task` mean the same.
 """
 _API = """# Python API
 
 This is everything public. Settings are keyword arguments of the functions that name them. Mistakes raise
-`ActstoreError`, and notices go to the `actstore` logger.
+`ActstoreError`, and notices go to the `actstore` logger. The singular and the plural of a keyword such as
+`layers`, `tasks` or `model` mean the same.
 """
 
 
@@ -64,7 +67,14 @@ def api():
     parts, seen = [_API], set()
     for package in (import_module(f"actstore{name}") for name in _PACKAGES):
         parts.append(f"## {package.__name__}\n\n{package.__doc__}\n")
-        for name in package.__all__:
+        names = package.__all__
+        if package is actstore:  # its functions are described with the packages that they belong to
+            functions = [name for name in names if name.islower()]
+            parts.append(
+                f"These everyday functions import from here too: {', '.join(map('`{}`'.format, functions))}.\n"
+            )
+            names = [name for name in names if name not in functions]
+        for name in names:
             member = getattr(package, name)
             if member in seen or not callable(member):
                 parts.append(f"`{name}` is {'also here' if member in seen else 'the path of the bundled sample'}.\n")

@@ -12,6 +12,7 @@ from actstore.messages import ActstoreError
 from actstore.models.edits.base import Alternatives, Edit, FittedOn, as_vector
 from actstore.options import Numbers, format_numbers, parse_numbers
 from actstore.points import are_head_names, parse_head_names
+from actstore.spellings import singular_or_plural
 
 
 class Ablate(Edit):
@@ -24,6 +25,7 @@ class Ablate(Edit):
 
     kind = "ablate"
 
+    @singular_or_plural
     def __init__(
         self,
         layer: Numbers | None = None,
@@ -52,6 +54,8 @@ class Ablate(Edit):
             raise ActstoreError(f"These {kind} name their own layers, so leave out `layer`.")
         super().__init__(None, list(chosen) if is_by_layer else layer, component, where, name)
 
+        if self.layers[0] < 0 and (is_by_layer or hasattr(mean, "models") or hasattr(mean, "dims")):
+            raise ActstoreError(f"With a stored mean, or {kind} by layer, count the layers from the start.")
         if is_by_layer:
             self._parts = tuple(self._at_layer(at, kind, parse_numbers(kind, chosen[at])) for at in self.layers)
         elif chosen is not None:

@@ -16,7 +16,7 @@ from actstore.compute.arrays import on_host
 from actstore.messages import ActstoreError, require_choice
 from actstore.models.edits.files import FIRST_CONTROL_LAYER, write_control_vector, write_safetensors
 from actstore.models.identity import Identity
-from actstore.options import Numbers, format_numbers, parse_numbers
+from actstore.options import Numbers, counted_from_start, format_numbers, parse_numbers
 from actstore.points import Point, head_name, require_editable
 
 MAX_FILTERS = 63  # each has a bit of the token column `edited`
@@ -224,6 +224,14 @@ class Edit:
         stronger = self.with_parts([part.scaled(factor) for part in self.parts])
         stronger.strength = self.strength * factor
         return stronger
+
+    def in_model_of(self, n_layers: int) -> Edit:
+        """Return the edit with each negative layer replaced by the one that it stands for in a model of this depth."""
+        if self.layers[0] >= 0:
+            return self
+        other = self.with_parts([part.in_model_of(n_layers) for part in self._parts])
+        other.layers = sorted(counted_from_start(self.layers, n_layers))
+        return other
 
     def with_filter(self, where: str) -> Edit:
         """Return a copy that edits the tokens that pass this filter, in place of its own."""

@@ -11,6 +11,7 @@ from actstore.compute.arrays import on_host
 from actstore.messages import ActstoreError
 from actstore.models.edits.base import Edit, as_matrix, as_vector
 from actstore.options import Numbers
+from actstore.spellings import singular_or_plural
 
 
 class Add(Edit):
@@ -22,6 +23,7 @@ class Add(Edit):
 
     kind = "add"
 
+    @singular_or_plural
     def __init__(
         self,
         vector: Any,
@@ -59,6 +61,7 @@ class Remove(Edit):
 
     kind = "remove"
 
+    @singular_or_plural
     def __init__(
         self,
         directions: Any,
@@ -91,6 +94,7 @@ class Erase(Edit):
 
     kind = "erase"
 
+    @singular_or_plural
     def __init__(
         self,
         eraser: Any,
@@ -123,6 +127,7 @@ class Clamp(Edit):
 
     kind = "clamp"
 
+    @singular_or_plural
     def __init__(
         self,
         direction: Any,

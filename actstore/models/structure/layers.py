@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from actstore.messages import ActstoreError, unknown_choice
 from actstore.models.structure.architecture import Architecture
-from actstore.options import Numbers, format_numbers, parse_numbers
+from actstore.options import Numbers, counted_from_start, format_numbers, parse_numbers
 from actstore.points import COMPONENTS, OUTPUTS, Point, is_path
 
 
@@ -45,13 +45,14 @@ def wanted_points(axes: dict[str, range], layers: Numbers | None) -> list[Point]
     A layer that a component lacks is refused. The exception is layer 0, which is skipped unless nothing else was asked
     for. An output or a module path that has a single layer is always taken.
     """
-    requested = None if layers is None else sorted(parse_numbers("layers", layers))
+    given = None if layers is None else parse_numbers("layers", layers)
     points = []
     for component, axis in axes.items():
         is_always_taken = len(axis) == 1 and component not in COMPONENTS
-        if requested is None or is_always_taken:
+        if given is None or is_always_taken:
             points += [(component, layer) for layer in axis]
             continue
+        requested = sorted(counted_from_start(given, axis.stop - 1))
         absent = [layer for layer in requested if layer not in axis]
         is_single_point = len(axes) == 1 and len(requested) == 1
         if not is_single_point:

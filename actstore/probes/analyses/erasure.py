@@ -38,6 +38,7 @@ from actstore.query.store import Store, source_of
 from actstore.results.saved import eraser_path
 from actstore.results.view import Results
 from actstore.settings import setting
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 # An eraser's splits are planned like those of `mean-diff`. That probe tunes nothing, so no training example is set
@@ -67,6 +68,7 @@ class ErasureSettings(ProbeSettings):
             )
 
 
+@singular_or_plural
 def fit_eraser(store: Store | Location, task: str, layer: int, **settings: Any) -> Eraser:
     """Fit the LEACE eraser of a task's classes at one layer, on the train split. Call it on `(rows, dim)` values.
 

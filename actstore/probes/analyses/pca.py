@@ -32,12 +32,14 @@ from actstore.query.reading.outliers import OUTLIER_FACTOR
 from actstore.query.store import Store
 from actstore.results.saved import components_path
 from actstore.results.view import Results
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 _OUTLIERS_NAMED = 5
 _POINTS_PER_CURVE = 120
 
 
+@singular_or_plural
 def fit_pca(
     store: Store | Location, task: str | None = None, *, out: Location | None = None, **selection: Any
 ) -> Results:

@@ -47,6 +47,7 @@ from actstore.results.folder import ResultsFolder
 from actstore.results.saved import load_arrays, probe_path
 from actstore.results.view import Results
 from actstore.settings import setting
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 _MOST_SHARED_WEIGHTS = 50_000_000  # once the targets of a job have more weights than this, it takes no further ones
@@ -74,6 +75,7 @@ class ProbingSettings(ProbeSettings):
         return replace(super().for_workers(), probes=("ridge",))
 
 
+@singular_or_plural
 def fit_probes(
     store: Store | Location, tasks: Names, probes: Any = ("ridge",), *, out: Location | None = None, **settings: Any
 ) -> Results:

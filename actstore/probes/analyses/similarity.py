@@ -37,6 +37,7 @@ from actstore.query.store import Store
 from actstore.results.tables import OTHER_SIDE
 from actstore.results.view import Results
 from actstore.settings import setting
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 _MOST_SITES_DRAWN = 8
@@ -67,6 +68,7 @@ class _Layer:
 _Pair = tuple[_Layer, _Layer]
 
 
+@singular_or_plural
 def compare(
     store: Store | Location,
     task: str | None = None,

@@ -34,6 +34,7 @@ from actstore.probes.settings import ProbeSettings
 from actstore.query.store import Store
 from actstore.results.view import Results
 from actstore.settings import setting
+from actstore.spellings import singular_or_plural
 from actstore.store.io.files import Location
 
 METHODS = ("contrast", "difference")
@@ -62,6 +63,7 @@ class SteeringSettings(ProbeSettings):
             raise ActstoreError("Steering takes one vector for each example: leave out unit.")
 
 
+@singular_or_plural
 def steer(store: Store | Location, task: str, *, out: Location | None = None, **settings: Any) -> Results:
     """Steer test examples toward every class but their own, by both methods and at every strength.
 

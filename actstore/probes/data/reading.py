@@ -10,7 +10,7 @@ from actstore.corpus.tables import PROMPT_ID, SOURCE_COLUMN, SOURCE_ROW, WORD_CO
 from actstore.messages import with_common_notices, without_repeated_notices
 from actstore.probes.data.filters import ExampleFilters
 from actstore.probes.data.sample import Origin, Sample, column_of
-from actstore.query.selecting.segments import SegmentTables, column_by_group, may_pass, outline_of
+from actstore.query.selecting.segments import SegmentTables, column_by_group, may_pass, names_to_read, outline_of
 from actstore.query.selecting.where import parse_where
 from actstore.query.sources.base import StoreSource
 from actstore.store.activations.plan import ModelPlan
@@ -39,7 +39,7 @@ def read_sample(
     grouping_columns = [group_by] if group_by else []
     names = set(grouping_columns)
     if both_filters:
-        names |= both_filters.names
+        names |= names_to_read(both_filters)
 
     # The first group is always read. It shows what the filters are about, and any mistake in them.
     first_group, *later_groups = _segment_groups(source, definition)

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actstore.messages import ActstoreError
-from actstore.options import parse_names
+from actstore.messages import ActstoreError, notify
 from actstore.probes.settings import Selection
 from actstore.query.reading.features import LayerFeatures
 from actstore.query.reading.kept import KeepingLayer
-from actstore.query.selecting.selection import HeadChoice, choose_heads, choose_layers, choose_models, pool_for
+from actstore.query.selecting.selection import (
+    HeadChoice,
+    choose_heads,
+    choose_layers,
+    choose_models_with,
+    pool_for,
+)
 from actstore.query.sources.base import StoreSource
 from actstore.store.activations.plan import ModelPlan
 
@@ -78,11 +83,12 @@ class Site:
 
 def choose_sites(source: StoreSource, selection: Selection) -> list[Site]:
     """Return a site for each chosen model and component. The choice of heads applies to components that have heads."""
-    components = parse_names(selection.component)
-    if not components:
-        raise ActstoreError("--component is empty. Name at least one, such as resid.")
+    plans, components = choose_models_with(source, selection.model, selection.component)
+    left_out = sorted(set(source.labels()) - {plan.label for plan in plans})
+    if left_out and not selection.model:
+        notify(f"Left out, for lack of {' or '.join(components)}: {', '.join(left_out)}.")
     sites = []
-    for plan in choose_models(source, selection.model):
+    for plan in plans:
         layers = {name: choose_layers(plan, name, selection.layers) for name in components}
         any_has_heads = any(plan.components[name].heads for name in components)
         for name in components:

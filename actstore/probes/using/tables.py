@@ -31,7 +31,7 @@ from actstore.query.selecting.where import parse_where
 from actstore.store.activations.plan import ModelPlan
 from actstore.tasks.catalogue import available_tasks, find_task
 from actstore.tasks.examples import Examples
-from actstore.tasks.labels import spell_labels
+from actstore.tasks.labels import spell_labels, with_type
 
 # The token columns about chat messages, each with the value that it has for a word without a token.
 _MESSAGE_COLUMNS: dict[str, Any] = {"role": "", "turn": -1, GENERATED: False}
@@ -146,6 +146,19 @@ class Scoring:
             table[REPLY_ID] = np.asarray(kept.corpus.texts[REPLY_ID], object)[kept.text]
         self._explain_flags(table)
         return table
+
+    def with_typed_labels(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Give `predicted` and `label` the type that the training labels had, such as integers.
+
+        If the data has a label of another type, both stay text, so that they can still be compared.
+        """
+        label_type = "number" if self.record.kind == "number" else self.record.label_type
+        if label_type == "text":
+            return table
+        columns = {name: with_type(table[name], label_type) for name in ("predicted", "label") if name in table}
+        if any(column is None for column in columns.values()):
+            return table
+        return table.assign(**columns)
 
     def _find_rows(self, sample: Sample, tables: Tables, plan: ModelPlan) -> Subset | TextParts:
         """Return the stored rows to run the probe on: one pooled row for each example, or its subwords or words."""

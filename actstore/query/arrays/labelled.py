@@ -1,6 +1,6 @@
 """Builds the labelled array that `Store.select` returns, from lazy values and their coordinates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,14 +10,14 @@ from actstore.corpus.tables import same_values
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.models.edits import EDITED
-from actstore.options import Names, Numbers, format_numbers, parse_numbers
+from actstore.options import Names, Numbers, counted_from_start, format_numbers, parse_numbers
 from actstore.query.arrays.coordinates import head_coordinates, model_coordinates, token_coordinates
 from actstore.query.arrays.lazy import LazyActivations, ModelRows, StoredVariable, as_dask_array
 from actstore.query.selecting.selection import (
     StoredUnits,
+    choose_component,
     choose_heads,
     choose_layers,
-    choose_models,
     choose_units,
     default_unit,
     pool_for,
@@ -46,7 +46,8 @@ class SelectOptions:
 def select(source: StoreSource, options: SelectOptions) -> xr.DataArray:
     """Return a lazy `(model, layer, token, dim)` array, after checking that the chosen models can share its axes."""
     is_outer = require_choice("join", options.join, ("exact", "outer")) == "outer"
-    plans = choose_models(source, options.model)
+    plans, component_name = choose_component(source, options.model, options.component)
+    options = replace(options, component=component_name)
     layers_by_model = [choose_layers(plan, options.component, options.layers, skip_absent=is_outer) for plan in plans]
     layers = _layer_axis(plans, layers_by_model, options)
     heads_by_model = [choose_heads(plan, options.component, options.heads) for plan in plans]
@@ -109,7 +110,9 @@ def _layer_axis(plans: list[ModelPlan], layers_by_model: list[list[int]], option
     available = sorted({layer for layers in layers_by_model for layer in layers})
     if options.layers is None:
         return available
-    requested = parse_numbers("layers", options.layers)
+    given = parse_numbers("layers", options.layers)
+    last_layers = sorted({plan.components[options.component].last_layer for plan in plans})
+    requested = list(dict.fromkeys(layer for last in last_layers for layer in counted_from_start(given, last)))
     if not available or any(layer not in available for layer in requested if layer != 0):
         stored = {layer for plan in plans for layer in plan.components[options.component].layers}
         raise ActstoreError(

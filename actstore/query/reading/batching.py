@@ -43,7 +43,7 @@ def choose_points(source: StoreSource, model: str | None, points: Any) -> dict[t
     for point in points:
         label = point[0] if len(point) == 3 else model
         component, layer = point[-2:]
-        plan, number = choose_layer(source, label, component, layer, "Each point of batches")
+        plan, component, number = choose_layer(source, label, component, layer, "Each point of batches")
         chosen[tuple(point)] = StoredPoint(plan, component, number)
     first, *others = (point.plan for point in chosen.values())
     for other in others:

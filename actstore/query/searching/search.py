@@ -7,7 +7,7 @@ the store. Each direction and side has a ranking of its own. The bottom is found
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -72,8 +72,9 @@ class Search:
         require_choice("way to score", options.by, MEASURES)
         require_choice("side", options.side, SIDES)
         self.source = source
+        self.plan, component, layer = choose_layer(source, options.model, options.component, options.layer, "A search")
+        options = replace(options, component=component)
         self.options = options
-        self.plan, layer = choose_layer(source, options.model, options.component, options.layer, "A search")
         self.unit = require_choice("unit", options.unit or default_unit(self.plan), UNITS)
         self.pool = choose_pool(self.plan, pool_for(self.plan, options.component, options.pool))
         if str(options.heads) == "each":

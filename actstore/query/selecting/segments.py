@@ -173,6 +173,13 @@ class SegmentTables(Tables):
         return columns
 
 
+def names_to_read(where: Where | None) -> set[str]:
+    """Return the `names` that `SegmentTables` needs for a filter. `STRING` brings the texts' characters."""
+    if where is None:
+        return set()
+    return where.names | {STRING} if where.searches_text else set(where.names)
+
+
 def groups_for(source: StoreSource, plan: ModelPlan) -> list[range]:
     """List the store's groups of segments, split so that the model has either all of a group's texts or none."""
     manifest = source.manifest()
@@ -215,7 +222,7 @@ def is_about_texts(condition: Where, manifest: Manifest) -> bool:
 
 def passing_texts(source: StoreSource, segments: range, conditions: Collection[Where]) -> np.ndarray:
     """Return a mask of the texts of these segments that pass all the conditions, which must be about texts."""
-    names = {name for condition in conditions for name in condition.names}
+    names = {name for condition in conditions for name in names_to_read(condition)}
     corpus = SegmentTables(source, segments, names).corpus()
     columns = Columns(corpus, None, "text")
     texts = np.arange(len(corpus.texts))

@@ -19,8 +19,9 @@ from actstore.messages import (
     with_common_notices,
     without_repeated_notices,
 )
-from actstore.options import Names, Numbers, format_numbers, parse_names, parse_numbers
-from actstore.query.selecting.segments import SegmentTables, Tables, groups_for, may_pass
+from actstore.options import Names, Numbers, counted_from_start, format_numbers, parse_names, parse_numbers
+from actstore.points import DefaultComponent
+from actstore.query.selecting.segments import SegmentTables, Tables, groups_for, may_pass, names_to_read
 from actstore.query.selecting.units import STRING, UNITS, Columns, select_units, tokens_of_ranges
 from actstore.query.selecting.where import parse_where
 from actstore.query.sources.base import StoreSource
@@ -84,6 +85,7 @@ def choose_models(source: StoreSource, model: Names | None) -> list[ModelPlan]:
     """Return the plans of the named models, or of all. Checkpoints of one model come in order of training step."""
     labels = source.labels()
     if not labels:
+        source.format_version()  # which refuses what is no store at all
         raise ActstoreError(f"{source.location} holds no model yet. Run `actstore extract`.")
 
     def sorted_plans(chosen: list[str]) -> list[ModelPlan]:
@@ -95,6 +97,31 @@ def choose_models(source: StoreSource, model: Names | None) -> list[ModelPlan]:
         for plan in sorted_plans(_labels_matching(name, labels)):
             plans[plan.label] = plan
     return list(plans.values()) if plans else sorted_plans(labels)
+
+
+def choose_models_with(source: StoreSource, model: Names | None, component: Names) -> tuple[list[ModelPlan], list[str]]:
+    """Return the models and the components that a user means, if either was left out.
+
+    With no model named, the models are those that have the components. With no component named and no `resid` stored,
+    the component is the models' only one.
+    """
+    plans = choose_models(source, model)
+    components = parse_names(component)
+    if not components:
+        raise ActstoreError("--component is empty. Name at least one, such as resid.")
+    stored = {name for plan in plans for name in plan.components}
+    if isinstance(component, DefaultComponent) and len(stored) == 1:
+        components = list(stored)
+    suitable = [plan for plan in plans if set(components) <= set(plan.components)]
+    return (plans if model or not suitable else suitable), components
+
+
+def choose_component(source: StoreSource, model: Names | None, component: Names) -> tuple[list[ModelPlan], str]:
+    """Do as `choose_models_with` does, for a caller that reads one component."""
+    plans, components = choose_models_with(source, model, component)
+    if len(components) > 1:
+        raise ActstoreError(f"Choose one component at a time, not {' and '.join(components)}.")
+    return plans, components[0]
 
 
 def _checkpoint_order(plan: ModelPlan) -> tuple[str, bool, int]:
@@ -127,7 +154,7 @@ def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, sk
     stored = plan.components[require_choice(f"component of {plan.label}", component, plan.components)]
     if layers is None:
         return stored.layers
-    requested = parse_numbers("layers", layers)
+    requested = counted_from_start(parse_numbers("layers", layers), stored.last_layer)
     if stored.first_layer != 0 and any(layer != 0 for layer in requested):
         # A range such as 0-4 is also accepted for a component whose layers start at 1.
         requested = [layer for layer in requested if layer != 0]
@@ -146,16 +173,16 @@ def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, sk
 
 def choose_layer(
     source: StoreSource, model: str | None, component: str, layer: Numbers | None, caller: str
-) -> tuple[ModelPlan, int]:
-    """Return the one model and layer that are meant. If there are several, raise an error that names `caller`."""
-    plans = choose_models(source, model)
+) -> tuple[ModelPlan, str, int]:
+    """Return the one model, component and layer that are meant. Refuse several, in an error that names `caller`."""
+    plans, component = choose_component(source, model, component)
     layers = choose_layers(plans[0], component, layer)
     if len(plans) > 1:
         choices = ", ".join(plan.label for plan in plans)
     elif len(layers) > 1:
         choices = f"layers {format_numbers(layers)}"
     else:
-        return plans[0], layers[0]
+        return plans[0], component, layers[0]
     raise ActstoreError(f"{caller} reads one layer of one model. Choose among {choices}.")
 
 
@@ -240,8 +267,7 @@ def choose_units(source: StoreSource, plan: ModelPlan, unit: str, pool: str | No
 
 def tables_for(source: StoreSource, group: range, plan: ModelPlan, unit: str, where: str | None) -> SegmentTables:
     """Open a group of segments' tables, with the columns needed to filter a unit, or `span`, and to find its rows."""
-    parsed = parse_where(plan.recipe.where, where)
-    names = set(parsed.names) if parsed else set()
+    names = names_to_read(parse_where(plan.recipe.where, where))
     if unit == "span":
         names.add(STRING)  # which brings each token's range of characters
     word_columns = ["text"] if unit == "word" else []

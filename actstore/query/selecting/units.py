@@ -16,7 +16,7 @@ from actstore.corpus.tables import GENERATED, LAST, Corpus, column_name, overlap
 from actstore.groups import Groups
 from actstore.messages import ActstoreError, unknown_choice
 from actstore.models.edits import EDITED
-from actstore.query.selecting.where import Column, Where, parse_where
+from actstore.query.selecting.where import CHARACTERS, FROM_END, Column, Where, parse_where
 
 UNITS = ("subword", "word", "text")
 STRING = "string"  # the column of a token's own characters, unless users have a column of that name
@@ -46,7 +46,7 @@ class Columns:
         self._tables: dict[str, Any] = {"text": corpus.texts, "word": corpus.words, "subword": tokens, "span": spans}
         names_by_level = {
             "span": [] if spans is None else list(spans),
-            "subword": [] if tokens is None else list(tokens),
+            "subword": [] if tokens is None else [name for name in tokens if name != FROM_END],
             "word": [*corpus.words, "lower"],
             "text": list(corpus.texts),
         }
@@ -82,6 +82,10 @@ class Columns:
         if where is None:
             return np.ones(len(rows_by_level["text"]), bool)
         columns = {name: self.values(name, **rows_by_level) for name in sorted(where.names)}
+        if where.counts_from_end and self.resolve("position")[1] == "subword":
+            columns[FROM_END] = positions_from_end(self._tables["subword"])[rows_by_level["subword"]]
+        if where.searches_text:
+            columns[CHARACTERS] = pd.Categorical(self._corpus.texts["text"])[rows_by_level["text"]]
         return where.evaluate(columns, self._values_in_store)
 
     def _values_in_store(self, name: str) -> pd.Index | None:
@@ -174,6 +178,17 @@ def last_given_tokens(tokens: pd.DataFrame) -> np.ndarray:
     is_last = np.zeros(len(tokens), bool)
     is_last[given[ends_text]] = True
     return is_last
+
+
+def positions_from_end(tokens: pd.DataFrame) -> np.ndarray:
+    """Return each token's position counted from the end of its text, whose last token has -1.
+
+    A table that has tokens beyond its texts' ends, such as those of answers, brings these positions as a column.
+    """
+    if FROM_END in tokens:
+        return tokens[FROM_END].to_numpy()
+    texts = tokens["text"].to_numpy()
+    return np.arange(len(tokens)) - np.searchsorted(texts, texts, side="right")
 
 
 def with_edited_tokens(corpus: Corpus, alignment: Alignment, filters: Sequence[str]) -> Alignment:

@@ -21,9 +21,13 @@ from actstore.options import WrongTypeError
 
 MAX_CHARACTERS = 100_000
 MAX_DEPTH = 32
+# Two further operands of `Where.evaluate`. No column can have these names, since they are not identifiers.
+FROM_END = "position from the end"  # -1 for a text's last token
+CHARACTERS = "characters of the text"  # since the column `text` is a text's number
 
 Column: TypeAlias = np.ndarray | pd.Categorical
 ValuesInStore: TypeAlias = Callable[[str], pd.Index | None]
+_Comparison: TypeAlias = tuple[ast.expr, ast.cmpop, ast.expr]  # left, relation, right
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -34,6 +38,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _LISTS = (ast.List, ast.Tuple, ast.Set)
+_WORDS_FOR_OPERATORS = {ast.BitAnd: ("&", "and"), ast.BitOr: ("|", "or"), ast.Invert: ("~", "not")}
 _EXAMPLE = "Example: upos in ('NOUN', 'VERB') and not start == 0"
 
 
@@ -56,6 +61,21 @@ class Where:
         for operand in self._tree.values:
             conditions.extend(Where(operand).conditions)
         return conditions
+
+    @property
+    def counts_from_end(self) -> bool:
+        """Tell whether the filter has a negative `position`, and so needs the operand `FROM_END`."""
+        return any(_counts_from_end(*comparison) for comparison in self._comparisons())
+
+    @property
+    def searches_text(self) -> bool:
+        """Tell whether the filter looks for a substring in `text`, and so needs the operand `CHARACTERS`."""
+        tests = [comparison for comparison in self._comparisons() if _is_substring_test(*comparison)]
+        return any(ast.unparse(column).lower() == "text" for _, _, column in tests)
+
+    def _comparisons(self) -> list[_Comparison]:
+        chains = [node for node in ast.walk(self._tree) if isinstance(node, ast.Compare)]
+        return [comparison for chain in chains for comparison in _split_chain(chain)]
 
     def evaluate(self, columns: Mapping[str, Column], values_in_store: ValuesInStore = lambda _: None) -> np.ndarray:
         """Return a mask of the rows that pass, given equally long columns for all of `names`.
@@ -116,8 +136,17 @@ def _parse(expression: str) -> ast.expr:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ActstoreError(f"Cannot parse where {expression[:200]!r}: {error}. {_EXAMPLE}") from error
     if needs_check:
+        _refuse_bitwise_operators(tree)
         _check_condition(tree, depth=0)
     return tree
+
+
+def _refuse_bitwise_operators(tree: ast.expr) -> None:
+    """Say which word to write for an operator of pandas. It is not taken as that word, since it binds more tightly."""
+    for node in ast.walk(tree):
+        if type(node) in _WORDS_FOR_OPERATORS:
+            operator_, word = _WORDS_FOR_OPERATORS[type(node)]
+            raise ActstoreError(f"In where, write `{word}` in place of `{operator_}`. {_EXAMPLE}")
 
 
 def _check_condition(node: ast.expr, depth: int) -> None:
@@ -139,17 +168,22 @@ def _check_condition(node: ast.expr, depth: int) -> None:
             raise _not_allowed(node)
 
 
-def _split_chain(node: ast.Compare) -> list[tuple[ast.expr, ast.cmpop, ast.expr]]:
+def _split_chain(node: ast.Compare) -> list[_Comparison]:
     """Split a chain such as `1 < start <= 5` into single comparisons, each as `(left, relation, right)`."""
     sides = pairwise([node.left, *node.comparators])
     return [(left, relation, right) for relation, (left, right) in zip(node.ops, sides, strict=True)]
 
 
 def _check_comparison(left: ast.expr, relation: ast.cmpop, right: ast.expr) -> None:
-    """Raise an error unless this compares a column with a literal or a column, or looks for a column in a list."""
+    """Raise an error unless this compares a column with a literal or a column, or is one of the two kinds of `in`."""
+    if _is_substring_test(left, relation, right):
+        return
     if isinstance(relation, ast.In | ast.NotIn):
         if not (isinstance(left, ast.Name) and isinstance(right, _LISTS)):
-            raise ActstoreError(f"In where, `in` takes a column on its left and a list on its right. {_EXAMPLE}")
+            raise ActstoreError(
+                "In where, `in` takes a column on its left and a list on its right, or tests for a substring, "
+                f"as in 'ing' in form. {_EXAMPLE}"
+            )
         values = right.elts
     else:
         values = [side for side in (left, right) if not isinstance(side, ast.Name)]
@@ -159,6 +193,24 @@ def _check_comparison(left: ast.expr, relation: ast.cmpop, right: ast.expr) -> N
         _literal(value)
     if not isinstance(left, ast.Name) and not isinstance(right, ast.Name):
         raise ActstoreError(f"In where, each comparison needs a column, written without quotes. {_EXAMPLE}")
+
+
+def _is_substring_test(left: ast.expr, relation: ast.cmpop, right: ast.expr) -> bool:
+    """Tell whether a comparison looks for quoted text in a column, as `'ing' in form` does."""
+    is_quoted = isinstance(left, ast.Constant) and isinstance(left.value, str)
+    return is_quoted and isinstance(relation, ast.In | ast.NotIn) and isinstance(right, ast.Name)
+
+
+def _counts_from_end(left: ast.expr, relation: ast.cmpop, right: ast.expr) -> bool:
+    """Tell whether a comparison is of `position` with a negative number, or with a list that has one."""
+    column, other = (left, right) if isinstance(left, ast.Name) else (right, left)
+    if ast.unparse(column).lower() != "position":
+        return False
+    # No token lies after the last, so whoever writes this means the tokens from 0 on.
+    if ast.unparse(other) == "-1" and isinstance(relation, ast.Gt if column is left else ast.Lt):
+        return False
+    values = other.elts if isinstance(other, _LISTS) else [other]
+    return any(isinstance(value, ast.UnaryOp) and _literal(value) for value in values)
 
 
 def _literal(node: ast.expr) -> str | float:
@@ -174,7 +226,7 @@ def _literal(node: ast.expr) -> str | float:
 def _not_allowed(node: ast.AST) -> ActstoreError:
     return ActstoreError(
         "where allows only columns, quoted text, numbers, comparisons, `in`, `and`, `or` and `not`, "
-        f"but this one has a Python `{type(node).__name__}` where none can stand. {_EXAMPLE}"
+        f"but this one has a Python `{type(node).__name__}` where none can stand. {_EXAMPLE} and 'ing' in form"
     )
 
 
@@ -196,11 +248,35 @@ def _evaluate(node: ast.expr, columns: _Operands) -> np.ndarray:
 
 def _compare(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: _Operands) -> np.ndarray:
     """Return a mask of the rows for which one comparison holds. At least one of its sides is a column."""
+    if _is_substring_test(left, relation, right):
+        contains = _contains(ast.unparse(right), str(_literal(left)), columns)
+        return contains if isinstance(relation, ast.In) else ~contains
+    if FROM_END in columns.columns and _counts_from_end(left, relation, right):
+        return _compare_from_end(left, relation, right, columns)
     if not isinstance(left, ast.Name):
         return _compare_with_literals(ast.unparse(right), relation, left, columns, column_is_left=False)
     if not isinstance(right, ast.Name):
         return _compare_with_literals(left.id, relation, right, columns, column_is_left=True)
     return _compare_columns(left.id, relation, right.id, columns)
+
+
+def _contains(name: str, substring: str, columns: _Operands) -> np.ndarray:
+    """Return a mask of the rows whose value in a column of text has this substring."""
+    column = columns[CHARACTERS if name.lower() == "text" else name]
+    if not isinstance(column, pd.Categorical):
+        raise ActstoreError(f"In where, {substring!r} cannot be looked for in {name}: it holds numbers.")
+    has_substring = np.asarray(column.categories.astype("str").str.contains(substring, regex=False), bool)
+    return has_substring[column.codes]
+
+
+def _compare_from_end(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: _Operands) -> np.ndarray:
+    """Compare `position` with a negative number, or with a list that may count from both ends."""
+    name = ast.unparse(left if isinstance(left, ast.Name) else right)
+    from_end = _compare(left, relation, right, _Operands({name: columns[FROM_END]}, columns.values_in_store))
+    if not isinstance(relation, ast.In | ast.NotIn):
+        return from_end
+    from_start = _compare(left, relation, right, _Operands({name: columns[name]}, columns.values_in_store))
+    return from_start | from_end if isinstance(relation, ast.In) else from_start & from_end
 
 
 def _compare_columns(left_name: str, relation: ast.cmpop, right_name: str, columns: _Operands) -> np.ndarray:

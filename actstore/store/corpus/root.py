@@ -25,6 +25,8 @@ def is_store(files: Files) -> bool:
 def read_root(files: Files) -> tuple[int, str]:
     """Return the format version and the corpus's identity. Raise unless this is a store that can be read."""
     if not is_store(files):
+        if files.local_path and files.local_path.is_file():
+            raise ActstoreError(f"{files.location} is a file, and a store is a folder. If it is an archive, unpack it.")
         raise ActstoreError(f"There is no store at {files.location}. Check the path, or run `actstore extract`.")
     try:
         attributes = json.loads(files.read("zarr.json"))["attributes"]["actstore"]

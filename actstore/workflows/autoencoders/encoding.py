@@ -24,6 +24,7 @@ from actstore.points import Point
 from actstore.probes.data.sites import Site, describe_model
 from actstore.query.sources.base import FileSource, Layer
 from actstore.query.store import Store, open_store, source_of
+from actstore.spellings import singular_or_plural
 from actstore.store.activations.inventory import Inventory
 from actstore.store.activations.plan import MODEL_TABLES, Component, ModelPlan, chunk_rows_for
 from actstore.store.activations.provenance import Provenance
@@ -51,6 +52,7 @@ FEATURES = "resid"  # the component that features are stored as, which every com
 _READ_BYTES = 64 << 20
 
 
+@singular_or_plural
 def encode(
     store: Store | Location,
     sae: Any,

@@ -85,7 +85,7 @@ def choose_point(plan: ModelPlan, autoencoder: Autoencoder, component: str | Non
             raise ActstoreError("This autoencoder does not say what it reads. Give --layer, and any --component.")
         component, layer = points[0]
     component = component or "resid"
-    choose_layers(plan, component, [layer])  # which refuses one that is not stored
+    (layer,) = choose_layers(plan, component, [layer])  # which refuses one that is not stored
     _require_width(plan, autoencoder, component)
     return component, layer
 

@@ -25,6 +25,7 @@ from actstore.probes.fitting.problem import TRAIN, FitResult
 from actstore.probes.settings import ProbeSettings
 from actstore.results.folder import ResultsFolder
 from actstore.results.saved import probe_path
+from actstore.tasks.labels import type_of_labels
 
 _MAX_WEIGHTS_SAVED = 2_000_000  # with `--save-probes auto`
 
@@ -147,6 +148,7 @@ class CurveRecorder:
             "shape": data.shape,
             "kind": data.labels.kind,
             "labels": label_names,
+            "label_type": type_of_labels(data.samples[0].examples.labels),
             "positive": scores["positive"] if data.positive is not None else None,
             "threshold": None if np.isnan(scores["threshold"]) else scores["threshold"],
             "pool": [part.pool for part in fold.subsets[TRAIN].parts],
