@@ -37,6 +37,12 @@ class _EitherSpelling(type):
     def __call__(cls, **given: Any) -> Any:
         return super().__call__(**respelt(given, cls.names()))  # type: ignore[attr-defined]
 
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """Show the fields in `help`, and not the `**given` of `__call__`."""
+        _, *parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+        return inspect.Signature(parameters)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(metaclass=_EitherSpelling):
