@@ -4,6 +4,7 @@ Each block of the vocabulary is used while it is in the processor's cache, by up
 model's probabilities `p` and a lens's logits `z`, KL(p || lens) is `logsumexp(z) - E_p[z]`, less the model's own.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from actstore.models.readout import Readout
 from actstore.probes.methods.many_targets import RidgeMap
 from actstore.query.sources.base import Layer
 
+_BITS_PER_NAT = math.log2(math.e)
 _READ_BYTES = 64 << 20
 _STACKED_ROWS = 2048  # of all lenses together, where the vocabulary is taken in blocks
 
@@ -71,9 +73,9 @@ def measure_lenses(
         rows = Groups.of_singles(tokens.rows[block])
         return block, {key: layer.read(rows, "last") for key, layer in layers.items()}
 
-    block_tokens = _READ_BYTES // (4 * readout.width * len(readings))
+    block_tokens = min(_READ_BYTES // (4 * readout.width * len(readings)), _STACKED_ROWS)
     with torch.inference_mode(), progress_bar("Reading through the head", len(tokens), "tokens") as bar:
-        for block, values in prefetched(read, blocks(len(tokens), min(block_tokens, _STACKED_ROWS))):
+        for block, values in prefetched(read, blocks(len(tokens), block_tokens)):
             head_inputs = []
             for index, reading in enumerate(readings):
                 vectors = torch.as_tensor(values[id(reading.layer)], device=readout.device)
@@ -137,9 +139,10 @@ def _predict(head: Head, head_inputs: torch.Tensor, next_ids: torch.Tensor) -> P
         if ids.start:
             weighted = (weighted - rise * total[0]) * rescaling[0]
         logits -= highest[..., None]
-        own_weights = logits[0].exp()
-        weighted += torch.bmm(logits.transpose(0, 1), own_weights[..., None])[..., 0].T
-        total = total * rescaling + logits.exp_().sum(2)
+        logits *= _BITS_PER_NAT  # PyTorch's powers of two are four times as fast as those of e
+        own_weights = logits[0].exp2()
+        weighted += torch.bmm(own_weights[:, None], logits.permute(1, 2, 0))[:, 0].T / _BITS_PER_NAT
+        total = total * rescaling + logits.exp2_().sum(2)
 
     cross_entropy = total.log() - weighted / total[0]
     kl = (cross_entropy - cross_entropy[0]).clamp(min=0)

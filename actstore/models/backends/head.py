@@ -113,6 +113,7 @@ class Head:
             yield slice(0, self._vocabulary_size), self.logits(rows)
             return
         ids_per_block = max(_LOGITS_IN_CPU_CACHE // len(rows), 256)
+        ids_per_block -= ids_per_block % 64  # oneDNN is a sixth slower on a block with a ragged edge
         for ids in blocks(self._vocabulary_size, ids_per_block):
             bias = None if layer.bias is None else layer.bias[ids]
             yield ids, self._cap_and_scale(onednn.linear(rows, layer.weight[ids], bias))
