@@ -67,7 +67,10 @@ def split_tokens(
     train = tokens.take(np.isin(tokens.texts, sample.texts[fold.train]))
     test = tokens.take(np.isin(tokens.texts, sample.texts[is_tested]))
     if len(np.unique(train.texts)) < 2 or not len(test):
-        raise ActstoreError(f"These {len(tokens):,} tokens leave too few texts to fit a map on and to test it on.")
+        raise ActstoreError(
+            f"Of these {len(tokens):,} tokens, {len(train):,} are in training texts and {len(test):,} in test texts, "
+            "which is too few for a map. Choose more texts, or draw the splits with --split-by text."
+        )
     return train, replace(test, groups=data.groups[np.searchsorted(sample.texts, test.texts)])
 
 
