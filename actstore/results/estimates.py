@@ -217,7 +217,8 @@ def _ranking_variance(variance: float, weights: Weights, value: float, degrees_o
         n_trials = weights.fewest_trials
     adjusted = (value * n_trials + 2) / (n_trials + 4)  # Agresti and Coull's proportion
     share_of_least = 4 * adjusted * (1 - adjusted) * min(_FEW_TRIALS / n_trials, 1)
-    raised = variance * (1 + min(11 / weights.effective_groups, 1) ** 3)
+    skew = min(3 * abs(value - 0.5), 1)  # which comes with nearness to 0 or 1
+    raised = variance * (1 + skew * min(11 / weights.effective_groups, 1) ** 3)
     return max(raised, share_of_least * _least_variance(weight, degrees_of_freedom))
 
 

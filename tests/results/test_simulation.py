@@ -134,5 +134,17 @@ def test_noise_from_a_store_to_its_scores(design, store):
     assert (scores["accuracy_low"] > 0.5).mean() <= 0.04
     assert scores["majority_accuracy"].between(0.49, 0.51).all()
     assert results.audit["remedy"].str.startswith("Claim nothing").any()
-    p_values = [results.difference({"layer": n}, {"layer": n + 1}, seed=0)["p"] for n in range(0, n_layers, 2)]
-    assert np.mean(np.array(p_values) < 0.05) <= LIMITS["layers differ"]
+
+    # These layers are too few to measure a rate of differences, so the test is shown to be the one that is simulated.
+    tested = results.predictions.query("seed == 0").sort_values("example")
+    folds = results.examples["split"].factorize()[0] if "folds" in settings else np.zeros(240, int)
+    estimates = []
+    for layer in (0, 1):
+        rows = tested[tested["layer"] == layer]
+        examples = rows["example"].to_numpy()
+        predicted = rows["predicted"].to_numpy().astype(int)
+        predictions = Predictions(speaker[examples] % 2, predicted, rows["score"].to_numpy(), 1, folds[examples])
+        groups = speaker[examples] if "group_by" in settings else np.arange(len(examples))
+        estimates.append(Estimate.of(scores["chosen_by"][0], predictions, groups))
+    found = results.difference({"layer": 0}, {"layer": 1}, seed=0)
+    assert found.tolist() == pytest.approx(estimates[0].less(estimates[1]))
