@@ -55,11 +55,12 @@ def with_common_notices(function: Callable[[S], T], parts: Iterable[S]) -> Itera
 
 
 @contextmanager
-def without_notices() -> Iterator[None]:
-    """Discard notices within the block, for work that repeats some whose notices have been given."""
-    token = _collected_notices.set([])
+def without_notices() -> Iterator[list[str]]:
+    """Hold back the notices within the block, and yield their list. Work that repeats some can discard it."""
+    held: list[str] = []
+    token = _collected_notices.set(held)
     try:
-        yield
+        yield held
     finally:
         _collected_notices.reset(token)
 

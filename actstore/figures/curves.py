@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from actstore.points import head_name
 from actstore.results.summary import main_score
 from actstore.results.tables import KEY
 
@@ -42,6 +43,17 @@ def with_best_heads(summary: pd.DataFrame) -> pd.DataFrame:
     validation_score = heads["validation_score"].fillna(main_score(heads)).fillna(float("-inf"))
     best = validation_score.groupby([heads[name] for name in KEY if name not in ("head", "step")]).idxmax()
     return summary.drop(index=heads.index.difference(best))
+
+
+def name_in_papers(layer: int, head: str) -> str:
+    """Return the name that papers give a single head, or "" if `head` is several, their mean, or all."""
+    return head_name(layer, int(head)) if head.isdecimal() else ""
+
+
+def head_in_words(layer: int, head: str) -> str:
+    """Name the heads of a layer, as in `head 9 (9.9 in papers)` or `heads 0,3`."""
+    name = name_in_papers(layer, head)
+    return f"head {head} ({name} in papers)" if name else f"heads {head}"
 
 
 def base_model(table: pd.DataFrame) -> pd.Series:

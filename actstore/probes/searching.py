@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from actstore.messages import ActstoreError, require_choice
+from actstore.messages import ActstoreError, require_choice, without_notices
 from actstore.probes.fitting.kinds import PROBES
 from actstore.probes.records import ProbeRecord
 from actstore.probes.saved import SavedProbe, stored_model
@@ -43,15 +43,12 @@ class SearchQuery:
     def neighbours(cls, source: StoreSource, options: SearchOptions, token: int | str) -> SearchQuery:
         """Search for the rows that are most like one token's.
 
-        `token` is a row number in the table of the searched unit, or a word, which stands for its first occurrence.
+        `token` is a row number in the table of the searched unit, or a word or subword, for its first occurrence.
         """
         # One more hit is asked for, since the token finds itself.
         search = Search(source, replace(options, k=options.k + 1, side="top"))
         if not str(token).isdecimal():
-            occurrences = choose_units(source, search.plan, "word", search.pool, f"form == {token!r}").with_rows()
-            if search.unit != "word" or not len(occurrences):
-                raise ActstoreError(f"No {search.unit} is {token!r}. Give the number that a search shows as its token.")
-            token = occurrences.items[0]
+            token = _first_occurrence(source, search, str(token))
         return cls(search, search.vector_of_item(int(token))[None], [f"{search.unit} {token}"], itself=int(token))
 
     @classmethod
@@ -61,23 +58,7 @@ class SearchQuery:
         The probe sets the model and the layer. It also sets the unit, pooling and filter, unless `options` has them.
         """
         record = probe.record
-        record.require_one_vector()
-        if not PROBES[record.probe].is_linear:
-            raise ActstoreError(f"A search needs a linear probe, not {record.probe}. `actstore score` runs any.")
-        weight = probe.arrays["weight"].astype(np.float64)
-        bias = probe.arrays["bias"]
-        labels = record.labels
-        if label is None and record.kind == "class":
-            label = record.positive
-        if label is not None:
-            index = labels.index(require_choice(f"label of {record.task}", label, labels))
-            if record.kind == "class" and len(labels) == 2:
-                # Take the margin over the other class, which is the score that `actstore score` gives.
-                weight = weight - weight[::-1]
-                bias = bias - bias[::-1]
-            weight = weight[[index]]
-            bias = bias[[index]]
-            labels = [label]
+        weight, bias, labels = directions_of(probe, label)
         names = [f"{record.task} = {name}" for name in labels] if labels else [record.task]
         options = _options_for_probe(source, options, record)
         return cls(Search(source, options), weight, names, bias if options.by == "dot" else None)
@@ -89,6 +70,44 @@ class SearchQuery:
         if self.itself is not None:
             found = found[found["token"] != self.itself].head(self.search.options.k - 1)
         return found.assign(query=np.array(self.names)[found["query"]]).reset_index(drop=True)
+
+
+def directions_of(probe: SavedProbe, label: str | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Return a linear probe's weights, biases and labels: for `label`, or else its positive class, or else all."""
+    record = probe.record
+    record.require_one_vector()
+    if not PROBES[record.probe].is_linear:
+        raise ActstoreError(f"A search needs a linear probe, not {record.probe}. `actstore score` runs any.")
+    weight = probe.arrays["weight"].astype(np.float64)
+    bias = probe.arrays["bias"]
+    labels = record.labels
+    if label is None and record.kind == "class":
+        label = record.positive
+    if label is not None:
+        index = labels.index(require_choice(f"label of {record.task}", label, labels))
+        if record.kind == "class" and len(labels) == 2:
+            # Take the margin over the other class, which is the score that `actstore score` gives.
+            weight = weight - weight[::-1]
+            bias = bias - bias[::-1]
+        weight = weight[[index]]
+        bias = bias[[index]]
+        labels = [label]
+    return weight, bias, labels
+
+
+def _first_occurrence(source: StoreSource, search: Search, string: str) -> int:
+    """Return the number of the first stored word or subword that is spelt so. A subword may have a space before it."""
+    if search.unit == "text":
+        raise ActstoreError(f"A text is chosen by its number, and not by {string!r}.")
+    where = f"form == {string!r}" if search.unit == "word" else f"string in {(string, ' ' + string)!r}"
+    with without_notices():
+        occurrences = choose_units(source, search.plan, search.unit, search.pool, where).with_rows()
+    if not len(occurrences):
+        advice = "Check spelling and case."
+        if search.unit == "subword":
+            advice = "The tokenizer may cut it into several. Give one of those, or search with the unit word."
+        raise ActstoreError(f"No {search.unit} is {string!r}. {advice}")
+    return int(occurrences.items[0])
 
 
 def _options_for_probe(source: StoreSource, options: SearchOptions, record: ProbeRecord) -> SearchOptions:

@@ -1,14 +1,16 @@
 """Writes a saved probe's predictions for new text: as a table, or as an HTML page of coloured words."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from actstore.figures.curves import head_in_words
+from actstore.figures.scored_text import Mark, ScoredText, lay_out
 from actstore.probes.records import ProbeRecord
 from actstore.query.texts import write_table
 from actstore.report.html import template
@@ -16,9 +18,10 @@ from actstore.store.io.durable import write_durably
 
 ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", ".html")
 MOST_TEXTS_ON_PAGE = 2000
+# `scored_text.css` has a class for each of these colours.
 _MOST_CLASSES_COLOURED = 20
-_GOLDEN_ANGLE = 137.5  # in degrees; stepping by it keeps any number of hues apart
-_GREY = "#e8e8e8"
+_DEEPEST_SHADE = 10
+_GREY = "grey"
 
 
 def write_scored(table: pd.DataFrame, texts: pd.Series, record: ProbeRecord, path: Path) -> None:
@@ -29,6 +32,39 @@ def write_scored(table: pd.DataFrame, texts: pd.Series, record: ProbeRecord, pat
         write_table(table, path)
 
 
+def scored_fragment(table: pd.DataFrame, text: str, record: ProbeRecord) -> str:
+    """Return the HTML of one text's predictions and their legend, for the explorer. `is_hit` marks rows to outline."""
+    table = table.dropna(subset="score")
+    if not len(table):
+        return template("reading.html").render(legend={}, lines=[lay_out(text, [])])
+    colours, legend = _colours(table, record)
+    table = table.assign(colour=colours, note=[_note(row, record.kind) for row in table.to_dict("records")])
+    return template("reading.html").render(legend=legend, lines=_lines(text, table, are_tokens=True))
+
+
+def meaning_of_scores(record: ProbeRecord) -> str:
+    """Say what the numbers beside a probe's predictions are."""
+    if record.kind == "number":
+        return "Each number is a prediction."
+    meaning = "Each predicted label has its score in brackets."
+    if record.positive is not None:
+        meaning += f" That is how far the label “{record.positive}” is ahead, so it is negative where that is behind."
+    return meaning
+
+
+def caveats_of_scores(record: ProbeRecord, unit: str, has_labels: bool) -> list[str]:
+    """List the reasons to distrust a probe's scores on rows of this unit."""
+    caveats = []
+    if record.example_filters:
+        filters = " and ".join(record.example_filters)
+        caveats.append(f"The probe was fitted only where {filters}, so its scores mean little elsewhere.")
+    if record.shape == "word" and record.kind == "class" and not has_labels:
+        caveats.append("Every word gets one of the probe's labels, even a word to which none applies.")
+    if unit not in (record.shape, record.unit):
+        caveats.append(f"The probe was tested on {record.shape}s, so its scores on {unit}s are not calibrated.")
+    return caveats
+
+
 def _page(table: pd.DataFrame, texts: pd.Series, record: ProbeRecord) -> str:
     """Return the HTML page of the first texts, with each scored row coloured and annotated by its prediction."""
     n_unscored = int(table["predicted"].isna().sum())
@@ -37,22 +73,43 @@ def _page(table: pd.DataFrame, texts: pd.Series, record: ProbeRecord) -> str:
     text_numbers = table["text"].unique()
     table = table.assign(colour=colours)[table["text"].isin(text_numbers[:MOST_TEXTS_ON_PAGE])]
     table = table.assign(note=[_note(row, record.kind) for row in table.to_dict("records")])
-    shown = [(text, list(_lines(texts[text], rows))) for text, rows in table.groupby("text", sort=False)]
+    unit = _unit_of(table, record)
+    shown = []
+    for number, rows in table.groupby("text", sort=False):
+        text = texts[number]
+        if unit == "text":
+            whole = Mark(0, len(text), rows["colour"].iloc[0])
+            shown.append((number, rows["note"].iloc[0], [lay_out(text, [whole])]))
+        else:
+            shown.append((number, "", list(_lines(text, rows, are_tokens=unit == "subword"))))
+    site = f"{record.probe} on {record.model} {record.component}, layer {record.layer}"
+    if record.head:
+        site += f", {head_in_words(record.layer, record.head)}"
     return template("scored.html").render(
         record=record,
+        site=site,
+        meaning=meaning_of_scores(record),
+        caveats=caveats_of_scores(record, unit, "label" in table),
         legend=legend,
         texts=shown,
-        direction_of=_direction,
         left_out=len(text_numbers) - len(shown),
         unscored=n_unscored,
-        is_whole="start" not in table,
         has_labels="label" in table,
         has_flags="flagged" in table,
     )
 
 
+def _unit_of(table: pd.DataFrame, record: ProbeRecord) -> str:
+    """Tell from its columns what each row of a table of predictions is about."""
+    if "start" not in table:
+        return "text"
+    if "position" in table:
+        return "subword"
+    return "word" if record.shape == "text" else record.shape
+
+
 def _colours(table: pd.DataFrame, record: ProbeRecord) -> tuple[list[str], dict[str, str]]:
-    """Return a CSS colour for each row, and a legend that maps words to colours.
+    """Return a colour for each row, and a legend that maps words to colours.
 
     A number is orange above the median and blue below it, and two classes are orange and blue likewise. Both deepen
     with the distance from the middle. More classes get a hue each.
@@ -66,7 +123,7 @@ def _colours(table: pd.DataFrame, record: ProbeRecord) -> tuple[list[str], dict[
             f"highest: {high:.3g}": _shade(True, 1),
         }
         return _shades(score >= middle, abs(score - middle)), legend
-    if record.kind == "class" and len(record.labels) == 2:
+    if record.kind == "class" and len(record.labels) == 2 and record.positive is not None:
         legend = {label: _shade(label == record.positive, 0.8) for label in record.labels}
         return _shades(table["predicted"] == record.positive, abs(score)), legend
     return _hue_for_each_label(table["predicted"], record)
@@ -78,12 +135,7 @@ def _hue_for_each_label(predicted: pd.Series, record: ProbeRecord) -> tuple[list
     labels = list(record.labels)
     if record.kind == "set" or len(labels) > _MOST_CLASSES_COLOURED:
         labels = sorted(by_frequency[:_MOST_CLASSES_COLOURED])
-    legend = {}
-    for index, label in enumerate(labels):
-        if label in by_frequency:
-            hue = index * _GOLDEN_ANGLE % 360
-            lightness = 86 - 8 * (index // 8)
-            legend[label] = f"hsl({hue:.0f} 75% {lightness:.0f}%)"
+    legend = {label: f"label{index}" for index, label in enumerate(labels) if label in by_frequency}
     colours = predicted.map(legend).fillna(_GREY).tolist()
     n_grey = len(by_frequency) - len(legend)
     if n_grey > 0:
@@ -97,23 +149,9 @@ def _shades(is_high: pd.Series, distances: pd.Series) -> list[str]:
     return [_shade(high, depth) for high, depth in zip(is_high, depths, strict=True)]
 
 
-def _direction(piece: str) -> str:
-    """Return `ltr` or `rtl` for the writing direction of a piece's first letter, or "" if it has no letter.
-
-    A browser takes an annotated word for one without a direction, and would otherwise reverse phrases.
-    """
-    for character in piece:
-        kind = unicodedata.bidirectional(character)
-        if kind == "L":
-            return "ltr"
-        if kind in ("R", "AL"):
-            return "rtl"
-    return ""
-
-
 def _shade(is_high: bool, depth: float) -> str:
-    """Return a CSS colour that is orange if `is_high` and otherwise blue, from pale at depth 0 to strong at 1."""
-    return f"hsl({20 if is_high else 205} 90% {93 - 25 * depth:.0f}%)"
+    """Return a colour that is orange if `is_high` and otherwise blue, from pale at depth 0 to strong at 1."""
+    return f"{'high' if is_high else 'low'}{round(depth * _DEEPEST_SHADE)}"
 
 
 def _note(row: dict[Any, Any], kind: str) -> str:
@@ -124,7 +162,7 @@ def _note(row: dict[Any, Any], kind: str) -> str:
     if kind != "number":
         parts.append(row["predicted"])
     if not np.isnan(row["score"]):
-        parts.append(f"{row['score']:.3g}")
+        parts.append(f"{row['score']:.3g}" if kind == "number" else f"({row['score']:.3g})")
     label = row.get("label")
     if label and kind == "number":
         is_numeric = re.fullmatch(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?", label)
@@ -134,41 +172,26 @@ def _note(row: dict[Any, Any], kind: str) -> str:
     return " ".join(filter(None, parts))
 
 
-def _lines(text: str, rows: pd.DataFrame) -> Iterator[list[tuple[str, Any]]]:
-    """Yield the lines that show one text's scored rows. Each is the whole text, cut into `(piece, row)` pairs.
-
-    The row is None for a piece that lies between the scored ones.
-    """
-    if "start" not in rows:
-        rows = rows.assign(start=0, end=len(text))
-    if "role" in rows:  # the first row of each turn of a chat shows who speaks
-        rows = rows.assign(opens=rows["role"].where(rows["turn"].diff() != 0, ""))
-    for line in _spans_by_line(rows):
-        pieces = []
-        position = 0
-        for start, end, row in line:
-            pieces += [(text[position:start], None), (text[max(start, position) : end], row)]
-            position = max(position, end)
-        yield [*pieces, (text[position:], None)]
-
-
-def _spans_by_line(rows: pd.DataFrame) -> list[list[tuple[int, int, Any]]]:
-    """Share out the rows' `(start, end, row)` spans among lines, each to the first line where it overlaps no other.
+def _lines(text: str, rows: pd.DataFrame, are_tokens: bool) -> Iterator[ScoredText]:
+    """Lay out the text as often as it takes to show each row on a line where it overlaps no other.
 
     A pair of spans gets a line of its own. Tokens all go on one line, though several can share a character.
     """
-    are_tokens = "position" in rows
-    lines: list[list[tuple[int, int, Any]]] = []
-    for row in rows.sort_values("start", kind="stable").itertuples():
-        span = (row.start, row.end, row)
-        if "start2" in rows:
-            lines.append(sorted([span, (row.start2, row.end2, row)], key=lambda span: span[:2]))
+    if "role" in rows:  # the first row of each turn of a chat shows who speaks
+        rows = rows.assign(opens=rows["role"].where(rows["turn"].diff() != 0, ""))
+    lines: list[list[Mark]] = []
+    for row in rows.sort_values("start", kind="stable").to_dict("records"):
+        mark = Mark(
+            row["start"], row["end"], row["colour"], row["note"], row.get("opens", ""), row.get("is_hit", False)
+        )
+        if "start2" in row:
+            lines.append([mark, replace(mark, start=row["start2"], end=row["end2"])])
             continue
         for line in lines:
-            _, last_end, _ = line[-1]
-            if are_tokens or last_end <= row.start:
-                line.append(span)
+            if are_tokens or line[-1].end <= mark.start:
+                line.append(mark)
                 break
         else:
-            lines.append([span])
-    return lines
+            lines.append([mark])
+    for line in lines:
+        yield lay_out(text, line)

@@ -13,6 +13,7 @@ from fastapi.staticfiles import StaticFiles
 from actstore.messages import ActstoreError, notify
 from actstore.query.sources.connection import ERROR_KINDS
 from actstore.query.sources.remote import TOKEN_VARIABLE
+from actstore.report.html import template
 from actstore.service import catalogue, findings, searches, slices, tree
 from actstore.service.guard import HEALTH, Guard, Limits, Refusal, is_loopback
 from actstore.service.served import Problem, Served
@@ -55,6 +56,7 @@ def create_app(
 
     app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
     app.add_api_route("/docs", lambda: RedirectResponse("./#api"), include_in_schema=False)
+    app.add_api_route("/static/scored_text.css", _scored_text_style, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=_STATIC))
     for error_type in (Refusal, ActstoreError, RequestValidationError):
         app.add_exception_handler(error_type, _error_response)
@@ -85,6 +87,11 @@ def serve(
     with listener:
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
         uvicorn.Server(config).run([listener])
+
+
+def _scored_text_style() -> Response:
+    """Serve the style sheet that the report and the scored page have inline."""
+    return Response(template("scored_text.css").render(), media_type="text/css")
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,5 +1,7 @@
 """Routes that search a layer, or score a stored text with a saved probe, on the server's side."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,21 +12,25 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from actstore.compute.cluster import Cluster
 from actstore.messages import ActstoreError, format_bytes
+from actstore.probes.fitting.kinds import PROBES
+from actstore.probes.records import ProbeRecord
 from actstore.probes.saved import SavedProbe, probe_in, stored_model
-from actstore.probes.searching import SearchQuery
+from actstore.probes.searching import SearchQuery, directions_of
 from actstore.query.searching.contexts import context_pieces, in_context, text_strings
 from actstore.query.searching.search import Search, SearchOptions
 from actstore.query.sources.base import StoreSource
 from actstore.query.sources.remote import MAX_HITS, MAX_QUERIES, MAX_SEARCH_BYTES
+from actstore.report.scored import caveats_of_scores, meaning_of_scores, scored_fragment
 from actstore.service.findings import ResultFilters
 from actstore.service.guard import Refusal
 from actstore.service.served import (
+    MAX_PAGE_ROWS,
     MAX_WHERE_CHARACTERS,
-    Paging,
     Served,
     ServedDependency,
     json_records,
     read_body,
+    with_notices,
 )
 
 router = APIRouter()
@@ -36,15 +42,15 @@ class SearchBody(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    directions: list[list[float]] = Field(min_length=1, max_length=MAX_QUERIES)
-    model: str | None = None
+    directions: list[list[float]] = Field(min_length=1, max_length=MAX_QUERIES, description="A list of vectors.")
+    model: str | None = Field(None, description="The model's label. Needed where there are several.")
     component: str = "resid"
-    layer: int | None = Field(None, ge=0, lt=2**48)
-    heads: str | None = Field(None, max_length=1000)
+    layer: int | None = Field(None, ge=0, lt=2**48, description="Needed where several are stored.")
+    heads: str | None = Field(None, max_length=1000, description="The heads of attn to keep, by number, or mean.")
     unit: Literal["subword", "word", "text"] | None = None
     pool: Literal["last", "first", "mean", "max", "sum"] | None = None
-    where: str | None = Field(None, max_length=MAX_WHERE_CHARACTERS)
-    k: int = Field(20, ge=1)
+    where: str | None = Field(None, max_length=MAX_WHERE_CHARACTERS, description="A filter such as upos == 'VERB'.")
+    k: int = Field(20, ge=1, description="How many rows to return for each direction and side.")
     by: Literal["dot", "cosine"] = "dot"
     side: Literal["top", "bottom", "both"] = "top"
 
@@ -63,8 +69,14 @@ class ContextsParameters(ResultFilters):
     k: int = Field(20, ge=1, le=MAX_CONTEXTS, description="How many neighbours, or rows from each end.")
 
 
-class ReadingParameters(ResultFilters, Paging):
+class ReadingParameters(ResultFilters):
     text: int = Field(ge=0, lt=2**48, description="A stored text's number.")
+    label: str | None = Field(None, description="Give a linear probe's score for this label, as a search does.")
+    start: int | None = Field(
+        None, ge=0, lt=2**48, description="Mark the token at this character. Without `offset`, return its page."
+    )
+    offset: int | None = Field(None, ge=0, le=2**48, description="The number of the first row to return.")
+    limit: int = Field(1000, ge=0, le=MAX_PAGE_ROWS, description="The most rows to return.")
 
 
 # The route parses its own body, so that it can limit its size first. So the schema is declared by hand.
@@ -93,7 +105,8 @@ async def search(served: ServedDependency, request: Request) -> dict[str, list[A
 @router.get("/contexts")
 async def contexts(served: ServedDependency, asked: Annotated[ContextsParameters, Query()]) -> dict[str, Any]:
     """Find a token's neighbours, or the top and bottom of a dimension or a saved probe, as `actstore search` does."""
-    return await served.in_thread(served.cached, ["contexts", asked.model_dump()], lambda: _contexts(served, asked))
+    answer = partial(with_notices, partial(_contexts, served, asked))
+    return await served.in_thread(served.cached, ["contexts", asked.model_dump()], answer)
 
 
 def _contexts(served: Served, asked: ContextsParameters) -> dict[str, Any]:
@@ -155,33 +168,75 @@ def _scored_text(served: Served, asked: ReadingParameters) -> dict[str, Any]:
         raise ActstoreError(f"The store has the texts 0 to {n_texts - 1:,}.")
     selection = _selection_of_text(source, probe, asked.text)
     tokens = served.store.select(**selection)[0, 0]
-    page = tokens[asked.rows]
     text = text_strings(source, np.array([asked.text]))[0]
-    scores = probe.apply(page.values).reshape(len(page), -1) if len(page) else np.zeros((0, 1))
-
     # A row that stands for the whole text has no `start` and `end`.
-    starts = page["start"].values if "start" in page.coords else [0] * len(page)
-    ends = page["end"].values if "end" in page.coords else [len(text)] * len(page)
+    starts = tokens["start"].values if "start" in tokens.coords else np.zeros(len(tokens), int)
+    ends = tokens["end"].values if "end" in tokens.coords else np.full(len(tokens), len(text))
+    is_hit = np.zeros(len(tokens), bool) if asked.start is None else (starts <= asked.start) & (asked.start < ends)
+    offset = asked.offset
+    if offset is None:
+        first_hit = int(is_hit.argmax()) if is_hit.any() else 0
+        offset = first_hit - first_hit % max(asked.limit, 1)
+    page = slice(offset, offset + asked.limit)
+    rows = pd.DataFrame({"start": starts[page], "end": ends[page]})
+
     first = 0
     stop = len(text)
-    if len(page) and asked.offset > 0:
-        first = starts[0]
-    if len(page) and asked.offset + len(page) < len(tokens):
-        stop = ends[-1]
-    rows = pd.DataFrame(
-        {"start": np.subtract(starts, first), "end": np.subtract(ends, first), "score": scores.max(axis=1)}
-    )
-    if not record.has_one_score:
-        rows["label"] = np.array(record.labels)[scores.argmax(axis=1)]
+    if len(rows) and offset > 0:
+        first = rows["start"].iloc[0]
+    if len(rows) and page.stop < len(tokens):
+        stop = rows["end"].iloc[-1]
+    rows -= first
+    rows = rows.assign(**_predictions(probe, tokens[page].values, asked.label))
+    meaning = meaning_of_scores(record)
+    drawn_as = record
+    if asked.label is not None:
+        meaning = f"Each number is the score for the label “{asked.label}”."
+        drawn_as = replace(record, kind="number")
+    elif record.positive is not None:
+        drawn_as = replace(record, labels=[_negative_label(record), record.positive])
+    drawn = rows.assign(is_hit=is_hit[page])
+    rows = rows.drop(columns="predicted")
+    if asked.label is None and not record.has_one_score:
+        rows["label"] = drawn["predicted"]
     return {
         "kind": record.kind,
         "positive": record.positive,
         "shape": record.shape,
+        "labels": record.labels,
+        "is_linear": PROBES[record.probe].is_linear,
         "selection": selection,
         "text": text[first:stop],
         "total": len(tokens),
+        "offset": offset,
         "rows": json_records(rows),
+        "html": scored_fragment(drawn, text[first:stop], drawn_as),
+        "meaning": meaning,
+        "caveats": caveats_of_scores(record, selection["unit"], has_labels=False),
     }
+
+
+def _predictions(probe: SavedProbe, vectors: np.ndarray, label: str | None) -> dict[str, Any]:
+    """Return the columns `score` and `predicted` for some vectors. With a `label`, the score is that label's."""
+    record = probe.record
+    record.require_one_vector()
+    if not len(vectors):
+        return {"score": 0.0, "predicted": ""}
+    if label is not None:
+        weight, bias, _ = directions_of(probe, label)
+        return {"score": vectors @ weight[0] + bias[0], "predicted": ""}
+    scores = probe.apply(vectors)
+    if record.kind == "number":
+        return {"score": scores, "predicted": ""}
+    if record.positive is None:
+        return {"score": scores.max(axis=1), "predicted": np.array(record.labels)[scores.argmax(axis=1)]}
+    return {"score": scores, "predicted": np.where(scores > 0, record.positive, _negative_label(record))}
+
+
+def _negative_label(record: ProbeRecord) -> str:
+    """Name what a probe with a positive class predicts where its score is negative."""
+    others = [label for label in record.labels if label != record.positive]
+    return others[0] if len(others) == 1 else f"not {record.positive}"
 
 
 def _selection_of_text(source: StoreSource, probe: SavedProbe, text: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from actstore.compute.cores import usable_cores
 from actstore.compute.recent import RecentCache
-from actstore.messages import ActstoreError, DamagedStoreError
+from actstore.messages import ActstoreError, DamagedStoreError, without_notices
 from actstore.query.sources.base import FileSource
 from actstore.query.store import Store
 from actstore.results.folder import ResultsFolder
@@ -181,6 +181,16 @@ async def read_body(request: Request, max_bytes: int, limit_in_words: str) -> by
         if len(body) > max_bytes:
             raise Refusal(413, "limit", f"The request is over the limit of {limit_in_words}.")
     return body
+
+
+def with_notices(make_answer: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return an answer with the `notices` that a terminal would have shown. An error gets them in its message."""
+    with without_notices() as notices:
+        try:
+            answer = make_answer()
+        except ActstoreError as error:
+            raise type(error)(" ".join([*dict.fromkeys(notices), str(error)])) from error
+    return answer | {"notices": list(dict.fromkeys(notices))}
 
 
 def json_records(table: pd.DataFrame) -> list[dict[str, Any]]:

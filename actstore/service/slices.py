@@ -1,6 +1,7 @@
 """Routes that give activations, and the coordinates that go with them."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any, Literal
 
@@ -29,12 +30,13 @@ from actstore.service.served import (
     ServedDependency,
     json_records,
     read_body,
+    with_notices,
 )
 
 router = APIRouter()
 _buffers = BufferPool()
 MAX_POINTS = 5000
-_MAX_COLOURS = 13
+_MAX_COLOURS = 20
 _CONTEXT_CHARACTERS = 100  # on each side of a projected token
 _Pool = Literal["last", "first", "mean", "max", "sum"]
 _ARROW = "application/vnd.apache.arrow.stream"
@@ -127,7 +129,7 @@ async def projection(served: ServedDependency, asked: Annotated[ProjectionParame
             "points": json_records(projected.points.assign(context=contexts)),
         }
 
-    return await served.in_thread(served.cached, ["projection", asked.model_dump()], answer)
+    return await served.in_thread(served.cached, ["projection", asked.model_dump()], partial(with_notices, answer))
 
 
 def _commonest_colours(served: Served, asked: ProjectionParameters) -> list[Any]:

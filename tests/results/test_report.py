@@ -168,11 +168,11 @@ def test_the_scored_page_prints_labels_in_colours_that_agree(planted, store, tmp
     results = fit_probes(planted, "label,size:regression", fpr=0.05)
     table = score(results.path, store, tmp_path / "a.html", task="label")
     page = (tmp_path / "a.html").read_text()
-    shown = re.findall(r"<strong>(.*?)</strong>.*?hsl\((\d+)", page, re.DOTALL)
-    assert [hue == "20" for _, hue in shown] == (table["predicted"] == "c0001").tolist()
+    shown = re.findall(r'<strong>(.*?)</strong>.*?<mark class="(high|low)', page, re.DOTALL)
+    assert [side == "high" for _, side in shown] == (table["predicted"] == "c0001").tolist()
     for (note, _), row in zip(shown, table.itertuples(), strict=True):
         truth = "✓" if row.label == row.predicted else f"✗ true {row.label}"
-        assert note == f"{'⚑ ' * bool(row.flagged)}{row.predicted} {row.score:.3g} {truth}"
+        assert note == f"{'⚑ ' * bool(row.flagged)}{row.predicted} ({row.score:.3g}) {truth}"
     assert all(f">{label}</mark>" in page for label in ("c0000", "c0001"))
     score(results.path, store, tmp_path / "a.html", task="size:regression")
     assert not re.search(r"\d\.\d{6}", (tmp_path / "a.html").read_text())

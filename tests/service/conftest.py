@@ -1,14 +1,29 @@
+import os
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+from playwright.sync_api import sync_playwright
 
 from actstore.causal import Add, intervene, patch
 from actstore.probes import compare, fit_pca, fit_probes
 from actstore.store import annotate
 from tests.support.editing import save_with_head
 from tests.support.servers import actstore_serving
+
+_NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = os.environ.get("CHROMIUM") or next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+    )
+    if not program:
+        pytest.skip("needs Chromium on PATH, or its path in CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_NO_NETWORK)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 // Every other kind of result: a chart where one suits it, and always its rows.
-import { heatmap, lines } from "./charts.js";
-import { brief, card, distinct, element, keywords, menu, narrow, note, pager, pick, python, quoted, table } from "./parts.js";
+import { BY_HEAD, heatmap, lines } from "./charts.js";
+import { brief, card, distinct, element, inPapers, keywords, menu, narrow, note, pager, pick, python, quoted, table, wholeNumber } from "./parts.js";
 
 const ROWS = 50;
 const SITE = ["model", "component", "head", "task"];
@@ -20,7 +20,7 @@ function dimensionality(rows) {
 function interventions(rows, asked, everyRow) {
   const plain = everyRow.find((row) => row.edit === "none" && row.model === rows[0].model);
   const measures = ["logit_diff", "kl", "loss"].filter((name) => rows[0][name] != null);
-  const measure = pick(measures, asked.measure, rows[0].p_by);
+  const measure = pick(measures, asked, "measure", rows[0].p_by);
   const points = (control) => rows.filter((row) => row.control === control).sort((a, b) => a.layer - b.layer)
     .map((row) => [row.layer, row[measure], row[`${measure}_low`], row[`${measure}_high`]]);
   const series = [
@@ -32,9 +32,13 @@ function interventions(rows, asked, everyRow) {
 }
 
 function patching(rows) {
-  const across = rows[0].position == null ? "head" : "position";
-  const spell = (place) => (across === "head" ? place : `${rows.find((row) => row.position === place).token} (${place})`);
-  return [...heatmap(rows, { down: "layer", across, value: (row) => row.effect, title: "effect", diverging: true, spell }), note("0 is the corrupted run, and 1 the clean one.")];
+  const isDirect = rows[0].method === "direct";
+  const scale = { value: (row) => row.effect, title: isDirect ? "effect in logits" : "effect", diverging: true };
+  const token = (position) => `${rows.find((row) => row.position === position).token} (${position})`;
+  let axes = { down: "layer", across: "position", spell: token };
+  if (rows[0].position == null) axes = rows[0].head ? BY_HEAD : { down: "layer", across: "component" };
+  const meaning = isDirect ? "What each part adds to logit_diff through the final norm alone." : "0 is the corrupted run, and 1 the clean one.";
+  return [...heatmap(rows, { ...axes, ...scale }), note(meaning)];
 }
 
 const KINDS = {
@@ -43,7 +47,7 @@ const KINDS = {
     by: [...SITE, "other_model", "other_component", "other_head"],
     draw: (rows) => heatmap(rows, { down: "layer", across: "other_layer", value: (row) => row.cka, title: "CKA" }),
   },
-  interventions: { by: ["model", "edit", "component", "task", "strength"], among: (row) => row.edit !== "none", draw: interventions },
+  interventions: { by: ["model", "edit", "where", "component", "task", "strength"], among: (row) => row.edit !== "none", draw: interventions },
   patching: { by: ["model", "component"], draw: patching },
   erasure: {
     by: [...SITE, "seed"],
@@ -59,10 +63,12 @@ const KINDS = {
 
 export function analysisCards({ run, runMenu, name, rows: everyRow, opening }, asked) {
   const { by = ["model"], among = () => true, draw = () => [] } = KINDS[name] ?? {};
-  const { rows, chosen, menus } = narrow(everyRow.filter(among), by, asked, { offset: null });
+  const { rows: found, chosen, menus } = narrow(everyRow.filter(among), by, asked, { offset: null });
+  const isOfOneHead = (row) => /^\d+$/.test(row.head ?? "");
+  const rows = found.map((row) => (isOfOneHead(row) ? { layer: row.layer, "head in papers": inPapers(row.layer, row.head), ...row } : row));
   const columns = distinct(rows.flatMap(Object.keys)).filter((column) =>
     !OF_THE_RUN.includes(column) && !by.includes(column) && rows.some((row) => row[column] != null && row[column] !== ""));
-  const offset = Number(asked.offset ?? 0);
+  const offset = wholeNumber(asked, "offset", 0);
   const spell = (value) => (typeof value === "number" && !Number.isInteger(value) ? brief(value) : String(value ?? "–"));
   const filters = Object.entries(chosen).map(([column, value]) => `(rows[${quoted(column)}] == ${quoted(value)})`).join(" & ");
   return [

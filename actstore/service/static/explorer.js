@@ -1,6 +1,7 @@
 import { current } from "./address.js";
 import { apiView } from "./api.js";
-import { card, element, get, note, problem } from "./parts.js";
+import { card, caveat, element, get, missingFrom, note, problem, sayMissing } from "./parts.js";
+import { lastAddressOf, redraw, restorePlace, revealSince, revealedKeys, savePlace } from "./place.js";
 import { projectionView } from "./projection.js";
 import { resultsView } from "./results.js";
 import { searchView } from "./search.js";
@@ -10,6 +11,8 @@ import { textView } from "./text.js";
 const VIEWS = { store: storeView, results: resultsView, projection: projectionView, search: searchView, text: textView, api: apiView };
 const place = document.getElementById("view");
 let latest = 0;
+let shownView = null;
+let isDrawn = false;  // whether the page shows the current address
 
 function tokenForm() {
   const input = element("input", { type: "password", name: "token", required: true, autocomplete: "off" });
@@ -23,36 +26,59 @@ function tokenForm() {
   return [card("This store needs its token", form, sessionStorage.getItem("token") ? wrong : note("It is the ACTSTORE_TOKEN of whoever started the service."))];
 }
 
-// The control that had the focus keeps it, and details that were just opened come into sight.
-function replace(content) {
-  const focused = place.contains(document.activeElement) && document.activeElement.getAttribute("name");
-  const revealed = place.querySelector("[data-reveal]")?.dataset.reveal;
-  place.replaceChildren(...content);
-  [...place.querySelectorAll("[name]")].find((control) => control.getAttribute("name") === focused)?.focus({ preventScroll: true });
-  const opened = place.querySelector("[data-reveal]");
-  if (opened && opened.dataset.reveal !== revealed && opened.getBoundingClientRect().top > innerHeight - 300) opened.scrollIntoView({ block: "center" });
-}
-
-async function show() {
-  const [own, { view, asked }] = [++latest, current()];
-  const name = Object.hasOwn(VIEWS, view) ? view : "store";
+function markLinks(name) {
   for (const link of document.querySelectorAll("nav a")) {
-    if (link.hash === `#${name}`) link.setAttribute("aria-current", "page");
+    const view = link.hash.slice(1).split("?")[0];
+    link.href = (view !== name && lastAddressOf(view)) || `#${view}`;
+    if (view === name) link.setAttribute("aria-current", "page");
     else link.removeAttribute("aria-current");
   }
-  place.setAttribute("aria-busy", "true");
-  let content;
+}
+
+async function contentOf(name, asked) {
   try {
     const catalogue = await get("v1/catalogue");
     document.getElementById("corpus").textContent = catalogue.corpus.name;
-    content = await VIEWS[name](catalogue, asked);
+    return await VIEWS[name](catalogue, asked);
   } catch (error) {
-    content = error.status === 401 ? tokenForm() : [problem(error)];
+    return error.status === 401 ? tokenForm() : [problem(error)];
   }
+}
+
+async function show() {
+  const own = ++latest;
+  const { view, asked } = current();
+  const name = Object.hasOwn(VIEWS, view) ? view : "store";
+  if (view && view !== name) sayMissing(asked, `There is no view “${view}”, so this shows the store.`);
+  const isReturn = history.state === "seen";  // by Back, Forward or a reload
+  history.replaceState("seen", "");
+  isDrawn = false;
+  markLinks(name);
+  place.setAttribute("aria-busy", "true");
+  const content = await contentOf(name, asked);
   if (own !== latest) return;  // a later view has overtaken this one
-  replace(content);
+
+  const missing = missingFrom(asked);
+  const isOtherView = name !== shownView;
+  const opened = revealedKeys();
+  redraw([...(missing.length ? [element("section", { class: "card", role: "note" }, missing.map(caveat))] : []), ...content]);
+  if (!((isReturn || isOtherView) && restorePlace(location.hash))) {
+    if (isOtherView) scrollTo(0, 0);
+    revealSince(opened);
+  }
+  shownView = name;
+  isDrawn = true;
   place.setAttribute("aria-busy", "false");
 }
 
-addEventListener("hashchange", show);
+history.scrollRestoration = "manual";  // the browser would scroll before the view has been drawn
+addEventListener("hashchange", ({ oldURL }) => {
+  if (isDrawn) savePlace(new URL(oldURL).hash);
+  show();
+});
+addEventListener("pagehide", () => isDrawn && savePlace(location.hash));
+addEventListener("retry", () => {
+  savePlace(location.hash);
+  show();
+});
 show();

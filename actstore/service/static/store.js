@@ -1,5 +1,5 @@
 import { address } from "./address.js";
-import { card, count, element, get, link, openStore, pager, python, table } from "./parts.js";
+import { card, count, element, get, link, openStore, pager, python, table, wholeNumber } from "./parts.js";
 
 const [TEXTS, CHARACTERS] = [10, 300];
 const opening = (text) => ([...text].length > CHARACTERS ? `${[...text].slice(0, CHARACTERS).join("")}…` : text);
@@ -24,7 +24,7 @@ function modelRow([label, model]) {
 }
 
 export async function storeView({ corpus, models, tasks }, asked) {
-  const offset = Number(asked.offset ?? 0);
+  const offset = wholeNumber(asked, "offset", 0);
   const texts = await get("v1/texts", { offset, limit: TEXTS });
   const textRows = texts.rows.map((row, index) => [link(address("text", { text: offset + index }), count(offset + index)), row.split, opening(row.text)]);
   const figures = {

@@ -1,58 +1,63 @@
 // One stored text, with a saved probe's score on each token.
-import { hueOf, legend } from "./charts.js";
-import { brief, card, count, distinct, element, field, get, keywords, note, openStore, orProblem, pager, python } from "./parts.js";
-import { chooseProbe } from "./site.js";
+import { card, caveat, count, element, field, get, headInWords, inContext, keywords, menu, note, openStore, orProblem, pager, problem, python, revealed, wholeNumber } from "./parts.js";
+import { chooseProbe, probePart } from "./site.js";
 
 const TOKENS = 1000;
-const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufeff\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
-const tone = (isHigh, depth) => `hsl(${isHigh ? 20 : 205} 90% ${Math.round(93 - 25 * Math.min(depth, 1))}%)`;
 
-// Of its first letter. A browser takes an annotated word for one without a direction, and would reverse phrases.
-function direction(piece) {
-  const letter = piece.match(/\p{L}/u)?.[0];
-  return letter && (RIGHT_TO_LEFT.test(letter) ? "rtl" : "ltr");
+// The service draws the text as it does for the report, from a template that escapes it.
+function scored(html, key) {
+  const reading = element("div", { class: "reading" });
+  reading.innerHTML = html;
+  const hit = reading.querySelector(".hit");
+  if (hit) revealed(hit, key);
+  return reading;
 }
 
-function colouring({ rows, positive }) {
-  if (rows.some((row) => row.label != null)) {
-    return { colourOf: (row) => hueOf(row.label, 84), entries: distinct(rows.map((row) => row.label)).sort().map((label) => [label, hueOf(label, 84)]) };
+function code(reply, label) {
+  const vectors = `store.select(${keywords(reply.selection)})[0, 0].values`;
+  if (label == null) return `scores = probe.apply(${vectors})`;
+  const part = (name) => probePart(name, reply, reply.labels.indexOf(label));
+  return `scores = ${vectors} @ (${part("weight")})\nscores += ${part("bias")}`;
+}
+
+async function withProbe(controls, text, start, asked) {
+  const { probe, menus, code: opening } = await chooseProbe(asked, { label: null });
+  controls.append(...menus.filter(Boolean));
+  const reply = await get("v1/reading", { ...probe, label: asked.label || null, text, start, offset: wholeNumber(asked, "offset", null), limit: TOKENS });
+  if (reply.is_linear && reply.labels.length) {
+    controls.append(menu("label", ["", ...reply.labels], asked.label ?? "", { spell: (label) => label || "the predicted one" }));
   }
-  const scores = rows.map((row) => row.score).filter((score) => score != null).sort((a, b) => a - b);
-  const middle = positive == null ? (scores[scores.length >> 1] ?? 0) : 0;
-  const reach = Math.max(middle - scores[0], scores.at(-1) - middle) || 1;
-  const names = positive == null ? [`above ${brief(middle)}`, "below"] : [positive, `not ${positive}`];
-  return { colourOf: ({ score }) => tone(score > middle, Math.abs(score - middle) / reach), entries: names.map((name, index) => [name, tone(!index, 0.8)]) };
+  const site = `${probe.probe} on ${probe.model} ${probe.component}, layer ${probe.layer}${probe.head ? `, ${headInWords(probe.layer, probe.head)}` : ""}`;
+  const pages = pager("offset", reply.offset, TOKENS, reply.total, `${reply.selection.unit}s`);
+  return [
+    card(`${probe.task} in text ${count(text)}`, note(`${site}. ${reply.meaning}`), reply.caveats.map(caveat), pages, scored(reply.html, [text, start])),
+    python(`${opening}\n${openStore()}\n${code(reply, asked.label || null)}`),
+  ];
 }
 
-function scored(found) {
-  const [letters, { colourOf, entries }] = [[...found.text], colouring(found)];  // offsets count code points
-  let place = 0;
-  const pieces = found.rows.filter((row) => row.score != null).flatMap((row) => {
-    const [between, own] = [letters.slice(place, row.start), letters.slice(Math.max(place, row.start), row.end)].map((some) => some.join(""));
-    place = Math.max(place, row.end);
-    const said = [row.label, brief(row.score)].filter((part) => part != null).join(" ");
-    const annotated = element("ruby", {}, element("mark", { style: { background: colourOf(row) } }, own), element("rt", {}, said));
-    return [between, element("span", { class: direction(own) }, annotated)];
-  });
-  return element("div", { class: "plot" }, element("p", { class: "reading", dir: "auto" }, pieces, letters.slice(place).join("")), legend(entries));
+// The text alone, with the word at the character `start` marked.
+function plain(string, start) {
+  const letters = [...string];  // offsets count code points
+  if (start == null) return string;
+  const first = letters.slice(0, start).findLastIndex((letter) => /\s/.test(letter)) + 1;
+  const stop = [...letters, " "].findIndex((letter, place) => place > start && /\s/.test(letter));
+  return inContext([[0, first], [first, stop], [stop, letters.length]].map(([from, to], index) => [letters.slice(from, to).join(""), index % 2]));
 }
 
 export async function textView({ corpus }, asked) {
-  const [text, offset] = [Number(asked.text ?? 0), Number(asked.offset ?? 0)];
-  const controls = element("div", { class: "card controls" }, field("text", text, { title: `text, from 0 to ${count(corpus.texts - 1)}`, resets: { offset: null }, inputmode: "numeric" }));
-  const found = await orProblem(async () => {
-    const { probe, menus, code } = await chooseProbe(asked);
-    controls.append(...menus.filter(Boolean));
-    const reply = await get("v1/reading", { ...probe, text, offset, limit: TOKENS });
-    const { unit } = reply.selection;
-    const caveat = reply.shape === unit ? null : note(`This probe was tested on whole ${reply.shape}s, so its scores on single ${unit}s are not calibrated.`);
-    return [
-      card(`${probe.task} in text ${count(text)}`, pager("offset", offset, TOKENS, reply.total, `${unit}s`), scored(reply), caveat),
-      python(`${code}\n${openStore()}\nscores = probe.apply(store.select(${keywords(reply.selection)})[0, 0].values)`),
-    ];
-  });
-  if (found.length > 1 || !Number.isInteger(text) || text < 0) return [controls, ...found];
-  const { rows } = await get("v1/texts", { offset: text, limit: 1 });
-  const plain = rows.map((row) => card(`Text ${count(text)}`, element("p", { class: "whole", dir: "auto" }, row.text)));
-  return [controls, ...plain, ...found, python(`${openStore()}\nstore.texts["text"].get(${text})`)];
+  const title = `text, from 0 to ${count(corpus.texts - 1)}`;
+  const controls = element("div", { class: "card controls" }, field("text", asked.text ?? 0, { title, resets: { offset: null, start: null }, inputmode: "numeric" }));
+  return [controls, ...await orProblem(async () => {
+    const text = wholeNumber(asked, "text", 0);
+    const start = wholeNumber(asked, "start", null);
+    if (text >= corpus.texts) throw new Error(`The store has the texts 0 to ${count(corpus.texts - 1)}.`);
+    try {
+      return await withProbe(controls, text, start, asked);
+    } catch (error) {
+      if (error.status === 401 || error.mayPass) throw error;
+      const { rows } = await get("v1/texts", { offset: text, limit: 1 });
+      const shown = card(`Text ${count(text)}`, element("p", { class: "whole", dir: "auto" }, plain(rows[0].text, start)));
+      return [shown, problem(error), python(`${openStore()}\nstore.texts["text"].get(${text})`)];
+    }
+  })];
 }
