@@ -260,7 +260,7 @@ def _compute(missing: Mapping[Analysis, Sequence[PlannedResult]], folder: Result
             for source in analysis.sources:
                 cluster.require_on_workers(source.presence_check(), source.location)
             planned_jobs += analysis.jobs(results, cluster)
-        jobs, recorders = zip(*join_by_layer(planned_jobs, cluster.n_workers), strict=True)
+        jobs, recorders = zip(*join_by_layer(planned_jobs, cluster), strict=True)
         title = ", ".join(dict.fromkeys(analysis.title for analysis in missing))
         with progress_bar(title, len(jobs), "jobs") as bar, OutputWriter(folder) as writer:
 

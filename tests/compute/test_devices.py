@@ -76,7 +76,7 @@ def test_rows_stay_on_a_device_that_has_room(probe, halves, monkeypatch):
     monkeypatch.setattr(ridge, "_KEPT_VALIDATION_BYTES", 0)
     monkeypatch.setattr(ridge, "_MOST_WEIGHTS_TOGETHER", 0)
     monkeypatch.setattr(logistic, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(kept, "MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(kept, "free_memory", lambda: 0)
     rows_read, read = [], LayerReader.read
     monkeypatch.setattr(LayerReader, "read", lambda *a: (rows_read.append(len(a[1])), read(*a))[1])
     gpu = strict_cupy.install(monkeypatch)

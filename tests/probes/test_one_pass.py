@@ -62,7 +62,7 @@ def test_each_row_is_read_once(settings, planted, rows_read):
 def test_folds_that_share_a_pass_predict_as_scikit_learn_does(condition, planted, rows_read, monkeypatch):
     opened, x, table = planted
     if condition == "little memory":
-        monkeypatch.setattr(kept, "MOST_KEPT_BYTES", 30_000)
+        monkeypatch.setattr(kept, "MOST_KEPT_BYTES", 60_000)
         monkeypatch.setattr(overlaps, "MOST_SHARED_BYTES", 1_000_000)
     if condition == "gpu":
         strict_cupy.install(monkeypatch, float64_slowdown=64)

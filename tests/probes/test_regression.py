@@ -14,7 +14,8 @@ from actstore.extract import add_activations
 from actstore.probes import fit_probes, open_results, regress
 from actstore.probes.fitting.variables import HeldVariable
 from actstore.probes.methods import many_targets
-from actstore.probes.methods.many_targets import RidgeProblem, fit_ridge_map
+from actstore.probes.methods.many_targets import RidgeProblem, fit_batch, fit_ridge_map
+from actstore.probes.methods.target_scores import METRICS, Cells, score_targets
 from actstore.results.saved import load_arrays, regression_path
 from tests.support import strict_cupy
 from tests.support.data import given_splits, text_store
@@ -149,6 +150,26 @@ def test_a_map_on_all_rows_chooses_its_penalties_between_groups():
         by_row = fit_ridge_map(backend, problem, np.arange(100))
     assert by_row.alpha[0] < 1 < by_group.alpha[0]  # the first target can only be memorised
     np.testing.assert_allclose(by_group.weight, Ridge(by_group.alpha).fit(x, y).coef_, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group_size", [1, 8])
+def test_intervals_under_folds_seldom_exclude_zero_on_noise(group_size):
+    random = np.random.default_rng(0)
+    groups = np.arange(200) // group_size
+    folds = groups % 5
+    cells = Cells.of(folds, groups)
+    training_sets = [tuple(part for part in range(5) if part != fold) for fold in range(5)]
+    lows = []
+    for _ in range(200):
+        x, y, covariate = (random.normal(size=(200, n))[groups] + random.normal(size=(200, n)) for n in (8, 3, 1))
+        problem = RidgeProblem(HeldVariable(x), HeldVariable(y), covariate)
+        with array_backend(None) as backend:
+            fits = fit_batch(backend, problem, slice(0, 3), folds, training_sets, problem.penalties(np.arange(200)))
+            scores = score_targets(backend, problem, slice(0, 3), fits, cells)
+        lows.append([scores.mean(metric, cells)[f"{metric}_low"] for metric in METRICS])
+    assert np.isfinite(lows).all()
+    assert (np.array(lows) > 0).mean(axis=0).max() <= 0.035
 
 
 def test_the_command_resumes_and_notices_other_targets(store, tmp_path, capsys, notices):

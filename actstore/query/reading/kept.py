@@ -20,7 +20,7 @@ from actstore.query.sources.base import Layer
 from actstore.query.sources.pooling import only_picks
 
 MOST_KEPT_BYTES = 512 << 20
-_SHARE_OF_FREE_MEMORY = 1 / 8
+_MOST_KEPT_BYTES_FOR_GPU = 8 << 30  # a GPU waits for the disk, where a CPU is busy with its products
 _BYTES_AT_ONCE = 64 << 20
 _INDEX_BYTES = 48  # for each kept vector, which counts where the vectors are narrow
 
@@ -60,16 +60,16 @@ class KeepingLayer:
 
 
 @contextmanager
-def keeping(reads: Sequence[LayerReads]) -> Iterator[None]:
+def keeping(reads: Sequence[LayerReads], on_gpu: bool = False) -> Iterator[None]:
     """Keep what these jobs, which run in turn on one layer, read after the first pass, as far as it fits."""
     layer = reads[0].reader.layer
-    bytes_left = int(min(MOST_KEPT_BYTES, _SHARE_OF_FREE_MEMORY * free_memory()))
+    bytes_left = _budget(on_gpu)
     kept = {}
-    for pool, groups in _wanted_later(reads).items():
+    for pool, groups in _wanted_later(reads, bytes_left).items():
         dtype = _dtype_for(layer, groups, pool)
         vector_bytes = layer.width * dtype.itemsize + _INDEX_BYTES
         n_kept = min(len(groups), bytes_left // vector_bytes)
-        if n_kept:
+        if n_kept and 2 * n_kept >= len(groups):  # a smaller share would save too little for its memory
             kept[pool] = _KeptVectors(layer, groups.take(np.arange(n_kept)), pool, dtype)
             bytes_left -= n_kept * vector_bytes
     try:
@@ -81,10 +81,10 @@ def keeping(reads: Sequence[LayerReads]) -> Iterator[None]:
             job_reads.reader.kept = {}
 
 
-def bytes_kept(reads: Sequence[LayerReads]) -> int:
+def bytes_kept(reads: Sequence[LayerReads], on_gpu: bool) -> int:
     """Return the most memory that `keeping` takes for these jobs."""
     n_vectors = sum(len(subset) * len(subset.parts) for subset in _later_subsets(reads))
-    return min(MOST_KEPT_BYTES, 4 * reads[0].reader.width * n_vectors)
+    return min(_budget(on_gpu), 4 * reads[0].reader.width * n_vectors)
 
 
 class _KeptVectors:
@@ -135,6 +135,13 @@ class _KeptVectors:
             self._is_filled[filled] = True
 
 
+def _budget(on_gpu: bool) -> int:
+    """Return the bytes of host memory that one layer's vectors may take. Several layers may be in progress at once."""
+    free = free_memory()
+    usual = min(MOST_KEPT_BYTES, free // 8)
+    return max(usual, min(_MOST_KEPT_BYTES_FOR_GPU, free // 32)) if on_gpu else usual
+
+
 def _later_subsets(reads: Sequence[LayerReads]) -> list[Subset]:
     """List the analysed store's subsets that follow the first pass. Held-out ones lead, since they are read most."""
     subsets = [subset for job_reads in reads for subset in job_reads.later]
@@ -142,10 +149,10 @@ def _later_subsets(reads: Sequence[LayerReads]) -> list[Subset]:
     return [subset for subset in subsets if subset.store == 0]
 
 
-def _wanted_later(reads: Sequence[LayerReads]) -> dict[str, Groups]:
+def _wanted_later(reads: Sequence[LayerReads], most_bytes: int) -> dict[str, Groups]:
     """Return, by pooling, the distinct groups of rows that follow the first pass, in the order of their subsets."""
     wanted: dict[str, Groups] = {}
-    most_vectors = MOST_KEPT_BYTES // (reads[0].reader.width + _INDEX_BYTES)  # more cannot fit, in any type
+    most_vectors = 2 * most_bytes // (reads[0].reader.width + _INDEX_BYTES)  # of more, not even half can fit
     for subset in _later_subsets(reads):
         for groups, pool in map(_simplified, subset.parts):
             if pool in wanted:

@@ -12,7 +12,7 @@ import numpy as np
 from actstore.probes.data.leaks import find_leaks
 from actstore.probes.fitting.evaluation.scoring import TestSet
 from actstore.probes.fitting.evaluation.shortcuts import group_by_length, group_by_word
-from actstore.probes.fitting.problem import TRAIN, VALIDATION, FitResult
+from actstore.probes.fitting.problem import VALIDATION, FitResult
 from actstore.results.audit import FEWEST_IN_TEST, FEWEST_IN_TRAIN
 from actstore.results.estimates import Estimate
 
@@ -27,7 +27,7 @@ class Checks:
         self._test = test
         self._test_name = test_name
         self._data = test.experiment.design.data
-        self._train_by_fold = [fold.positions[TRAIN] for fold in test.experiment.rounds]
+        self._train_by_fold = [fold.fitted_on for fold in test.experiment.rounds]
 
     def row(self, real: Sequence[FitResult], control: Sequence[FitResult]) -> dict[str, Any]:
         """Return one layer's row, from each fold's result for the task and for its control task.
