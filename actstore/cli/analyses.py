@@ -3,10 +3,6 @@
 A function that returns a `Command` builds one whose flags come from classes of settings. The others are commands.
 """
 
-import shlex
-import shutil
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -245,19 +241,6 @@ def report(results: Annotated[str, typer.Argument(metavar="RESULTS", help="A res
 
     page = write_report(results, full=True)
     print(f"Report: {page}\nFigures: {page.parent / 'figures'}")
-
-
-def demo(out: Annotated[str, typer.Option(help="The folder to write to.", metavar="DIR")] = "actstore-demo") -> None:
-    """Run the demo, show its results, and print the command that opens the explorer on them."""
-    from actstore.workflows import run_demo
-
-    _show(run_demo(out), full=True)
-    folder = Path(out)
-    program = "actstore"
-    if Path(sys.argv[0]).name == "actstore" and not shutil.which("actstore"):
-        program = sys.argv[0]  # it is not on the PATH, so the user needs the path that they ran it by
-    command = shlex.join([program, "serve", str(folder / "activations.zarr"), "--results", str(folder / "results")])
-    print(f"To open the explorer, run this and go to http://localhost:8000:\n  {command}")
 
 
 def _show_first_prompt(model: Any, data: Any, settings: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from actstore.cli import analyses, search, stores
+from actstore.cli import analyses, demo, search, stores
 from actstore.cli.flags import Command
 from actstore.registry import ANALYSES
 
@@ -23,7 +23,7 @@ _STORE_ANALYSES = {
 }
 GROUPS = {
     "Getting started": {
-        "demo": Entry(lambda: analyses.demo, "Extract, probe and report GPT-2 on the bundled sample."),
+        "demo": Entry(lambda: demo.demo, "Run a small study of GPT-2 on the bundled sample, and write its report."),
         "doctor": Entry(stores.doctor, "Say what will run where, and what to install for a GPU that cannot be used."),
         "models": Entry(lambda: stores.models, "List the short model names. Any Hub id or local folder works too."),
     },

@@ -146,6 +146,13 @@ def test_models_lists_the_short_names(run):
 
 @pytest.mark.slow
 def test_the_demo(run, tmp_path):
-    assert run("demo", "--out", "here")[0] == 0
-    assert open_results("here/results").summary.set_index("task")["accuracy"]["upos"] > 0.9
+    status, printed, *_ = run("demo", "--out", "here")
+    assert status == 0
+    assert len(printed.splitlines()) <= 24
+    results = open_results("here/results")
+    assert results.summary.set_index("task")["accuracy"]["upos"] > 0.9
+    findings = results.audit[~results.audit["passed"]]
+    assert findings[["task", "check"]].values.tolist() == [["Number", "layer 0"]]
+    plain, early, late = results.table("interventions").query("control == ''")["logit_diff"]
+    assert early < 0 < late < plain
     assert len(open_store("here/activations.zarr").texts) == SAMPLE.read_text().count("# text =")
