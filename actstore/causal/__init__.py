@@ -2,6 +2,7 @@
 
 `intervening.py`, `patching.py`, `live_edits.py` and `patterns.py` have the public functions. `interventions.py` and
 `steered_replies.py` are the two analyses of `intervene`, and `edit_sweeps.py` has what those share.
+`clamps.py` has the one edit that is not in `models/edits`, and `edit_files.py` loads saved edits.
 
 `prompts.py` reads the data. `answers.py`, `inputs.py` and `requests.py` turn it into token ids, and `session.py` runs
 those through a loaded model. `measures.py`, `direct.py` and `passes.py` do the work on each batch.
@@ -9,8 +10,10 @@ those through a loaded model. `measures.py`, `direct.py` and `passes.py` do the 
 
 from typing import TYPE_CHECKING
 
+from actstore.causal.clamps import Clamp
+from actstore.causal.edit_files import load_edit
 from actstore.exports import on_first_use
-from actstore.models.edits import Ablate, Add, Clamp, Erase, Remove, Together, load_edit
+from actstore.models.edits import Ablate, Add, Erase, Remove, Together
 
 if TYPE_CHECKING:
     from actstore.causal.intervening import intervene

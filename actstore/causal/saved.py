@@ -4,11 +4,12 @@ from typing import Any
 
 import pandas as pd
 
+from actstore.causal.edit_files import load_edit
 from actstore.causal.intervening import intervene
 from actstore.causal.settings import SavedEditSettings, parse_strengths
 from actstore.corpus.load import Data
 from actstore.messages import ActstoreError, notify, require_choice
-from actstore.models.edits import Add, Edit, Erase, Remove, load_edit
+from actstore.models.edits import Add, Edit, Erase, Remove
 from actstore.models.settings import HOW_TEXT_IS_READ
 from actstore.options import parse_numbers
 from actstore.probes.erasers import Eraser

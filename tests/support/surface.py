@@ -10,7 +10,7 @@ import typer
 PACKAGES = ["", ".corpus", ".extract", ".query", ".store", ".probes", ".results", ".report", ".workflows", ".service"]
 PACKAGES += [".causal"]
 _NOT_MADE_BY_USERS = ("Store", "Results", "Errors", "Batches")
-_MADE_BY_USERS = ("Ablate", "Add", "Erase", "Remove", "Monitor")
+_MADE_BY_USERS = ("Ablate", "Add", "Clamp", "Erase", "Remove", "Together", "Monitor")
 
 
 def names():

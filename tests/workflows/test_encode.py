@@ -12,12 +12,13 @@ from actstore import ActstoreError, UnfinishedStoreError, open_store
 from actstore.cli import main
 from actstore.corpus import SAMPLE
 from actstore.extract import extract_activations
+from actstore.models.autoencoders import loading
+from actstore.models.autoencoders.hook_names import PLAINLY_ADDING, place_of
 from actstore.probes import fit_probes, load_probe
 from actstore.query import copy_store
 from actstore.store import verify_store
 from actstore.workflows import Monitor, encode, score
-from actstore.workflows.autoencoders import inputs, loading
-from actstore.workflows.autoencoders.hook_names import PLAINLY_ADDING, place_of
+from actstore.workflows.autoencoders import inputs
 from tests.support.architectures import TEXTS, build, by_hooks
 from tests.support.models import byte_level_tokenizer, relative_error
 

@@ -130,6 +130,8 @@ class Edit:
     ) -> None:
         """If `source` is a saved probe or an eraser, take the default layer, component and heads from it."""
         description = getattr(source, "description", None)
+        if description and description["origin"].get("autoencoder"):
+            raise ActstoreError("This was fitted on an autoencoder's features, so it has no direction in the model.")
         self.source = FittedOn.of(description) if description else None  # a saved probe or an eraser
         self.heads: list[int] | None = None
         self.neurons: list[int] | None = None
@@ -203,6 +205,7 @@ class Edit:
         parts = []
         arrays: dict[str, np.ndarray] = {}
         for number, part in enumerate(self.parts):
+            part._require_savable()
             source = part.source.as_description() if part.source else None
             parts.append(
                 part.for_the_record() | {"name": part.name, "array_names": list(part.arrays), "source": source}
@@ -256,6 +259,12 @@ class Edit:
     def _control_among(self, random: np.random.Generator, others: Alternatives) -> Edit | None:
         """Return a simple edit's random control, which may take any of these other heads and neurons."""
         return self.control(random, self.width or 0)
+
+    def _require_savable(self) -> None:
+        """Refuse to save a simple edit that could not be loaded again."""
+
+    def _finish_loading(self) -> None:
+        """Load whatever a simple edit needs beyond the arrays and options in its file."""
 
     def _with_arrays(self, **arrays: np.ndarray) -> Self:
         """Return a copy of the edit in which these arrays replace those of the same names."""

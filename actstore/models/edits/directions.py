@@ -1,4 +1,4 @@
-"""The edits that act along directions: `Add`, `Remove`, `Erase` and `Clamp`."""
+"""The edits that act along directions: `Add`, `Remove` and `Erase`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Add(Edit):
     def control(self, random: np.random.Generator, width: int) -> Edit:
         """Return an edit that adds a random vector of the same length."""
         length = np.linalg.norm(self.arrays["vector"])
-        return self._with_arrays(vector=length * _random_basis(random, 1, width)[0])
+        return self._with_arrays(vector=length * random_basis(random, 1, width)[0])
 
 
 class Remove(Edit):
@@ -86,7 +86,7 @@ class Remove(Edit):
 
     def control(self, random: np.random.Generator, width: int) -> Edit:
         """Return an edit that projects out a random subspace of the same rank."""
-        return self._with_arrays(basis=_random_basis(random, len(self.arrays["basis"]), width))
+        return self._with_arrays(basis=random_basis(random, len(self.arrays["basis"]), width))
 
 
 class Erase(Edit):
@@ -115,65 +115,10 @@ class Erase(Edit):
 
     def control(self, random: np.random.Generator, width: int) -> Edit:
         """Return an edit that projects out a random subspace of the same rank, around the same mean."""
-        basis = _random_basis(random, len(self.arrays["read"]), width)
+        basis = random_basis(random, len(self.arrays["read"]), width)
         return self._with_arrays(read=basis, write=basis)
 
 
-class Clamp(Edit):
-    """Holds the activations' value along a direction between `low` and `high`. Either bound may be left out.
-
-    The direction is a vector or a saved probe, and is scaled to length 1. Equal bounds set the value.
-    """
-
-    kind = "clamp"
-
-    @singular_or_plural
-    def __init__(
-        self,
-        direction: Any,
-        layer: Numbers | None = None,
-        low: float | None = None,
-        high: float | None = None,
-        *,
-        component: str | None = None,
-        where: str | None = None,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(direction, layer, component, where, name)
-        self.options = _checked_bounds(low, high)
-        unit = _unit_vector(getattr(direction, "direction", direction))
-        self.arrays = {"read": unit, "write": unit}
-
-    def changed(self, rows: Any, arrays: dict[str, Any]) -> Any:
-        """Move each row along `write` by as much as its value along `read` is out of bounds."""
-        values = rows @ arrays["read"]
-        excess = values - values.clamp(self.options["low"], self.options["high"])
-        return rows - excess[..., None] * arrays["write"]
-
-    def control(self, random: np.random.Generator, width: int) -> Edit:
-        """Return an edit that moves the same tokens just as far, but along a random direction."""
-        return self._with_arrays(write=_random_basis(random, 1, width)[0])
-
-
-def _checked_bounds(low: Any, high: Any) -> dict[str, float | None]:
-    """Return a clamp's bounds by name, with None for one that is left out or infinite."""
-    try:
-        lowest = -np.inf if low is None else float(low)
-        highest = np.inf if high is None else float(high)
-    except (TypeError, ValueError) as error:
-        raise ActstoreError(f"A clamp's bounds must be numbers, not {low!r} and {high!r}.") from error
-    if not lowest <= highest or not (np.isfinite(lowest) or np.isfinite(highest)):
-        raise ActstoreError("A Clamp needs `low`, `high` or both, and `low` cannot be above `high`.")
-    return {"low": lowest if np.isfinite(lowest) else None, "high": highest if np.isfinite(highest) else None}
-
-
-def _unit_vector(values: Any) -> np.ndarray:
-    vector = as_vector(values).astype(np.float64)
-    if not vector.any():
-        raise ActstoreError("A direction to clamp is all zeros.")
-    return (vector / np.linalg.norm(vector)).astype(np.float32)
-
-
-def _random_basis(random: np.random.Generator, rank: int, width: int) -> np.ndarray:
+def random_basis(random: np.random.Generator, rank: int, width: int) -> np.ndarray:
     """Return `(rank, width)` orthonormal rows that span a random subspace, by QR of a Gaussian matrix."""
     return np.linalg.qr(random.normal(size=(width, rank)))[0].T

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from actstore.messages import ActstoreError, notify
+from actstore.models.autoencoders.hook_names import place_of
 from actstore.points import Point
 from actstore.query.sources.base import StoreSource
 from actstore.query.store import Store
 from actstore.store.activations.plan import ModelPlan
-from actstore.workflows.autoencoders.hook_names import place_of
 from actstore.workflows.autoencoders.inputs import Encoder, input_place
 
 _SAMPLED_ROWS = 16384
@@ -83,7 +83,7 @@ def _is_own_point(plan: ModelPlan, point: Point, encoder: Encoder) -> bool:
         place = input_place(plan, encoder.autoencoder)
     except ActstoreError:
         return True
-    return point == (place.stored_in(plan), place.layer)
+    return point == (place.stored_in(plan.components), place.layer)
 
 
 def _target_point(plan: ModelPlan, point: Point, encoder: Encoder) -> Point | None:
@@ -99,7 +99,7 @@ def _target_point(plan: ModelPlan, point: Point, encoder: Encoder) -> Point | No
         notify("The variance explained is not known, since the transcoder does not say what it predicts.")
         return None
     place = place_of(hook_name, plan.provenance.model_type)
-    component = place.stored_in(plan)
+    component = place.stored_in(plan.components)
     if component is None:
         notify(f"To measure the variance explained, store the transcoder's target: `actstore extract {place.flags}`.")
         return None

@@ -45,8 +45,8 @@ from actstore.store.writer import (
 from actstore.store.zarr_tree import write_tree
 
 if TYPE_CHECKING:
+    from actstore.models.autoencoders.libraries import Autoencoder
     from actstore.workflows.autoencoders.inputs import Encoder
-    from actstore.workflows.autoencoders.libraries import Autoencoder
 
 FEATURES = "resid"  # the component that features are stored as, which every command selects by default
 _READ_BYTES = 64 << 20
@@ -83,9 +83,9 @@ def encode(
     if not isinstance(source, FileSource):
         raise ActstoreError("A served store is read-only. Run encode where its files are.")
     # These import PyTorch, which a mistake above need not wait for.
+    from actstore.models.autoencoders.loading import load_autoencoder
     from actstore.workflows.autoencoders.checking import measure_fit, warn_of_other_settings
     from actstore.workflows.autoencoders.inputs import Encoder, choose_model, choose_point
-    from actstore.workflows.autoencoders.loading import load_autoencoder
 
     chosen_gpus = local_gpus(Placement(gpus=gpus), "torch")[:1]
     autoencoder = load_autoencoder(sae)
@@ -183,7 +183,7 @@ def _with_saved_copy(files: Files, plan: ModelPlan, autoencoder: Autoencoder) ->
 
     Return the plan as it is if the autoencoder has a location already, or if its library cannot save and load it there.
     """
-    from actstore.workflows.autoencoders.loading import load_autoencoder
+    from actstore.models.autoencoders.loading import load_autoencoder
 
     if (plan.provenance.autoencoder or {}).get("location") or files.local_path is None:
         return plan

@@ -7,13 +7,13 @@ from scipy import sparse
 
 from actstore.groups import BLENDING_POOLS
 from actstore.messages import ActstoreError
+from actstore.models.autoencoders.hook_names import Place, place_of
+from actstore.models.autoencoders.libraries import Autoencoder
 from actstore.models.finding.names import default_label, hub_id, is_untrained
 from actstore.points import STREAM_WIDE, Point
 from actstore.query.selecting.selection import choose_layers, choose_models
 from actstore.query.sources.base import StoreSource
 from actstore.store.activations.plan import ModelPlan
-from actstore.workflows.autoencoders.hook_names import Place, place_of
-from actstore.workflows.autoencoders.libraries import Autoencoder
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def input_place(plan: ModelPlan, autoencoder: Autoencoder) -> Place:
 
 def _stored_component(plan: ModelPlan, place: Place, hook_name: str) -> str:
     """Return the component under which a place is stored, or refuse with the command that would store it."""
-    component = place.stored_in(plan)
+    component = place.stored_in(plan.components)
     if component is None:
         raise ActstoreError(
             f"This autoencoder reads {hook_name}, which is {place.components[0]} layer {place.layer}, and {plan.label} "

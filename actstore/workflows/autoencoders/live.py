@@ -3,9 +3,9 @@
 from typing import Any
 
 from actstore.messages import ActstoreError
+from actstore.models.autoencoders.loading import load_autoencoder
 from actstore.probes.records import ProbeRecord
 from actstore.workflows.autoencoders.inputs import Encoder
-from actstore.workflows.autoencoders.loading import load_autoencoder
 
 
 def encoder_for(record: ProbeRecord, sae: Any = None) -> Encoder | None:

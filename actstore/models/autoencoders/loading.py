@@ -14,8 +14,8 @@ from typing import Any
 import huggingface_hub
 
 from actstore.messages import ActstoreError, first_line
+from actstore.models.autoencoders.libraries import Autoencoder, SaeLensAutoencoder, SparsifyAutoencoder, Training
 from actstore.models.finding.hub import explaining_hub_errors
-from actstore.workflows.autoencoders.libraries import Autoencoder, SaeLensAutoencoder, SparsifyAutoencoder, Training
 
 _SAE_LENS_WEIGHTS = "sae_weights.safetensors"
 _SPARSIFY_WEIGHTS = "sae.safetensors"

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from actstore.causal.clamps import Clamp
 from actstore.messages import ActstoreError
 from actstore.models.edits.ablation import Ablate
 from actstore.models.edits.base import Edit, FittedOn, Together, as_matrix, require_edit_ending
-from actstore.models.edits.directions import Add, Clamp, Erase, Remove
+from actstore.models.edits.directions import Add, Erase, Remove
 from actstore.models.edits.files import read_control_vector, read_safetensors
 
 _KINDS: dict[str, Any] = {kind.kind: kind for kind in (Ablate, Add, Clamp, Erase, Remove)}
@@ -53,6 +54,7 @@ def _restored(record: dict[str, Any], arrays: dict[str, np.ndarray]) -> Edit:
     part.options = record.get("options", {})
     part.strength = float(record["strength"])
     part.source = FittedOn.of(record["source"]) if record["source"] else None
+    part._finish_loading()
     return part
 
 

@@ -74,6 +74,10 @@ class Autoencoder(ABC):
     def _reconstruct(self, rows: torch.Tensor) -> torch.Tensor:
         """Return its prediction of the rows or, for a transcoder, of their targets."""
 
+    @abstractmethod
+    def _decode(self, strengths: torch.Tensor) -> torch.Tensor:
+        """Return the rows that `(rows, features)` strengths stand for. Refuse if those depend on more than that."""
+
     @property
     def has_decoder(self) -> bool:
         return self.module.W_dec is not None
@@ -105,6 +109,24 @@ class Autoencoder(ABC):
         if not np.isfinite(features.data).all():
             raise ActstoreError("The autoencoder gives NaN or infinity. Check its weights, or load it in float32.")
         return features
+
+    def strengths_of(self, feature: int, rows: torch.Tensor) -> torch.Tensor:
+        """Return one feature's float32 strength for each of `(rows, input_width)` values on its own device."""
+        rows = rows.to(self._weight.dtype)
+        with torch.no_grad():
+            return torch.cat([self._encode(rows[block])[:, feature].float() for block in self._blocks(len(rows))])
+
+    def decoder_step(self, feature: int) -> np.ndarray:
+        """Return what one more unit of a feature's strength adds to the reconstruction."""
+        if self.is_transcoder or not self.has_decoder:
+            raise ActstoreError("Only an autoencoder that decodes to where it reads can have a feature clamped.")
+        if not 0 <= feature < self.n_features:
+            raise ActstoreError(f"There is no feature {feature}. This autoencoder has 0-{self.n_features - 1}.")
+        strengths = self._weight.new_zeros((2, self.n_features))
+        strengths[1, feature] = 1
+        with torch.no_grad():
+            without, with_feature = self._decode(strengths).float().cpu().numpy()
+        return with_feature - without
 
     def reconstruct(self, rows: np.ndarray) -> np.ndarray:
         """Return its float32 prediction of `(rows, input_width)` values or, for a transcoder, of their targets."""
@@ -184,6 +206,12 @@ class SaeLensAutoencoder(Autoencoder):
             return self.module(rows).flatten(1)
         return self.module.decode(self.module.encode(rows)).flatten(1)
 
+    def _decode(self, strengths: torch.Tensor) -> torch.Tensor:
+        if self.module.cfg.normalize_activations != "none":
+            raise ActstoreError("This autoencoder rescales its inputs, so a feature has no one direction in the model.")
+        self._encode(strengths.new_zeros((1, self.input_width)))  # from which it learns the shape to give back
+        return self.module.decode(strengths).flatten(1)
+
     def _with_head_axis(self, rows: torch.Tensor) -> torch.Tensor:
         """Give the rows an axis of one head if the autoencoder expects one, since it puts heads side by side again."""
         return rows[:, None] if self.module.hook_z_reshaping_mode and not self.is_transcoder else rows
@@ -216,8 +244,11 @@ class SparsifyAutoencoder(Autoencoder):
         strengths, columns, _ = self.module.encode(rows)
         return strengths.new_zeros((len(rows), self.n_features)).scatter_(1, columns, strengths)
 
-    def _reconstruct(self, rows: torch.Tensor) -> torch.Tensor:
+    def _decode(self, strengths: torch.Tensor) -> torch.Tensor:
         # Where Triton is installed, the library's own decoder runs only on a GPU.
+        return strengths @ self.module.W_dec + self.module.b_dec
+
+    def _reconstruct(self, rows: torch.Tensor) -> torch.Tensor:
         module = self.module
-        predicted = self._encode(rows) @ module.W_dec + module.b_dec
+        predicted = self._decode(self._encode(rows))
         return predicted if module.W_skip is None else predicted + rows @ module.W_skip.mT

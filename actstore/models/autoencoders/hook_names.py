@@ -5,11 +5,11 @@ as `layers.3.mlp`. Both count blocks from 0, and a store counts them from 1.
 """
 
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from actstore.messages import ActstoreError
 from actstore.points import dotted
-from actstore.store.activations.plan import ModelPlan
 
 # By the name of a hook within a block, the component that is the same.
 _HOOKS = {
@@ -35,10 +35,10 @@ class Place(NamedTuple):
     layer: int
     needs_transformer_lens: bool = False
 
-    def stored_in(self, plan: ModelPlan) -> str | None:
-        """Return the name under which a model has this place stored, or None if it does not."""
+    def stored_in(self, components: Mapping[str, Any]) -> str | None:
+        """Return the name under which a stored model's `components` have this place, or None."""
         for wanted in self.components:
-            for name, stored in plan.components.items():
+            for name, stored in components.items():
                 path = dotted(name).removesuffix(".output")
                 # A whole path may be spelt from the model or from its base, as `transformer.h.3` or `h.3`.
                 is_whole_path = bool(re.search(r"\.[0-9]+(\.|$)", path) and re.search(r"\.[0-9]+(\.|$)", wanted))
