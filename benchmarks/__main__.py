@@ -25,6 +25,7 @@ ON_REQUEST = [
     "segments",
     "int8",
     "causal",
+    "calls",
     "generation",
     "steering",
     "sequences",

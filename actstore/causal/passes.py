@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,8 +21,6 @@ from actstore.models.backends.replay import Replay
 from actstore.models.backends.runner import HEAD_INPUT
 from actstore.models.text.batching import Batch, Change, ChangeToRows
 from actstore.points import Point
-
-_replay_works: WeakKeyDictionary[HookRunner, bool] = WeakKeyDictionary()
 
 
 class TargetTokens(NamedTuple):
@@ -152,10 +149,8 @@ def _unchanged_blocks(change: Change) -> int:
 
 
 def _can_replay(runner: HookRunner) -> bool:
-    """Tell whether this model's blocks can be replayed. It is tested once for each runner."""
-    if runner not in _replay_works:
-        _replay_works[runner] = _test_replay(runner)
-    return _replay_works[runner]
+    """Tell whether this model's blocks can be replayed. It is tested only once."""
+    return runner.proved("replay", lambda: _test_replay(runner))
 
 
 def _test_replay(runner: HookRunner) -> bool:

@@ -15,6 +15,7 @@ from actstore.causal.figures import attention_figure
 from actstore.causal.settings import CausalSettings
 from actstore.corpus.load import Data, apply_context_and_limit, read_corpus
 from actstore.messages import ActstoreError, format_bytes, require_choice, without_repeated_notices
+from actstore.models.choosing import one_model
 from actstore.models.memory.capacity import Workload
 from actstore.models.structure.layers import wanted_points
 from actstore.models.text.batching import Batch
@@ -68,10 +69,9 @@ def attention(
             raise ActstoreError(
                 f"attention takes at most {MAX_TEXTS:,} texts, not {len(corpus.texts):,}. Give `limit`."
             )
-        from actstore.models.opening import open_model
-        from actstore.models.sources import one_model
-
         source = one_model(model, options, tokenizer)
+        from actstore.models.opening import open_model  # not before now, since it imports PyTorch
+
         if source.backend != "hf" or not source.architecture.heads:
             raise ActstoreError("attention needs a transformers model that has attention heads.")
         all_heads = range(source.architecture.heads)

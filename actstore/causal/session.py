@@ -18,6 +18,7 @@ from actstore.causal.prompts import Prompts
 from actstore.causal.settings import CausalSettings
 from actstore.corpus.load import Data
 from actstore.messages import ActstoreError, notify, without_repeated_notices
+from actstore.models.choosing import one_model
 from actstore.models.editing import fitting_edits
 from actstore.models.edits import Edit, parts_of
 from actstore.models.memory.capacity import Workload
@@ -139,8 +140,6 @@ class Session:
 
 def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> ModelSource:
     """Find a model without loading its weights, and refuse it if it has no output head."""
-    from actstore.models.sources import one_model
-
     source = one_model(model, settings, tokenizer)
     source.require_head()
     return source

@@ -99,6 +99,7 @@ def run_plan_trial(plan: ExtractionPlan, model: OpenModel) -> Trial:
         layers=plan.settings.layers,
         points=points,
         may_be_longer=len(plan.unfinished_segments(plan.points)) > 1,
+        needs_peaks=plan.recipe.dtype == "auto",
     )
     if plan.edit_records:
         trial = _with_edits(plan, trial)

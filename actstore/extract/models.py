@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from actstore.compute.cluster import Cluster
 from actstore.compute.hardware import Hardware
 from actstore.corpus.replies import Vocabulary
+from actstore.models.choosing import find_models
 from actstore.models.memory.capacity import MemoryPlan, Workload
 from actstore.models.settings import ModelSettings
 from actstore.store.io.files import LOCKS, Files
@@ -39,8 +40,6 @@ class Models(ExitStack):
     @cached_property
     def sources(self) -> list[ModelSource]:
         """Find the model's revisions, without loading their weights."""
-        from actstore.models.sources import find_models
-
         return find_models(self._model, self._settings, self._tokenizer)
 
     @cached_property

@@ -163,10 +163,10 @@ def plan_extraction(
 ) -> list["ExtractionPlan"]:
     """Read the data, and return a plan for each revision of the model. No weights are loaded."""
     pending = prepare_corpus(staging, data, settings, models.vocabulary)
-    # Imported only now, so that a bad file is refused without waiting for torch.
+    pending.merge_labels(_without_revision(models.sources[0].label))
+    # Imported only now, so that a bad file or name is refused without waiting for torch.
     from actstore.extract.planning import ExtractionPlan, Layouts
 
-    pending.merge_labels(_without_revision(models.sources[0].label))
     layouts: Layouts = {}
     plans = []
     for source in models.sources:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from actstore.messages import ActstoreError, notify
+from actstore.models.choosing import one_model
 from actstore.models.identity import Identity
 from actstore.models.loaded import LoadedModel
 from actstore.models.memory.capacity import Workload
 from actstore.models.opening import IN_THIS_PROCESS, open_model
 from actstore.models.readout import Readout, copy_without_blocks, digest_of_weights, replace_blocks
 from actstore.models.settings import ModelSettings
-from actstore.models.sources import ModelSource, SavedModel, one_model
+from actstore.models.sources import ModelSource, SavedModel
 from actstore.models.weights.loading import load_part
 from actstore.store.activations.plan import ModelPlan
 

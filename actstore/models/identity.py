@@ -18,6 +18,7 @@ import numpy as np
 from actstore.corpus.tables import digest_of
 from actstore.points import Point
 
+FIXED_IDS = np.array([311, 1290, 57, 8443, 902, 20011, 17, 4680])  # stored sketches are of these
 _SKETCH_WIDTH = 8
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-9}  # the relative error that each layer adds
 _WORST_ROW_FACTOR = 25  # how many times the tolerance a single row may be off by

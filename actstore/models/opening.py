@@ -43,14 +43,23 @@ class OpenModel:
         layers: Numbers | None = None,
         points: Sequence[Point] = (),
         may_be_longer: bool = False,
+        needs_peaks: bool = False,
     ) -> Trial:
         """Run the trial on the windows that hold a few of `tokens`, which are rows of the table of tokens.
 
         It checks these `layers` of these `components`, and any further `points`. `may_be_longer` says that texts longer
-        than these windows will be run too.
+        than these windows will be run too. `needs_peaks` says that its `peaks` must be those of these very texts.
         """
         return try_model(
-            self.source, self.engine, windows, tokens, components, layers, points, may_be_longer=may_be_longer
+            self.source,
+            self.engine,
+            windows,
+            tokens,
+            components,
+            layers,
+            points,
+            may_be_longer=may_be_longer,
+            needs_peaks=needs_peaks,
         )
 
     def batching(self, trial: Trial, buffer_bytes_per_token: float = 0) -> Batching:

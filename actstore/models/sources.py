@@ -5,17 +5,16 @@ Commands plan their work from a `ModelSource`, which needs no weights, and then 
 
 import gc
 import hashlib
-import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from typing import Any, cast
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 
@@ -53,12 +52,16 @@ from actstore.models.text.windows import Windows
 from actstore.models.weights import loading
 from actstore.models.weights.adapters import add_adapter, require_peft, without_wrapper
 from actstore.models.weights.fingerprints import fingerprints
+from actstore.models.weights.remembering import remembering_proofs
 from actstore.points import OUTPUTS, STREAM_WIDE, is_path
 
 _RUNNERS: dict[str, Callable[..., Runner]] = {"hf": HookRunner, "transformer-lens": LensRunner, "nnsight": TraceRunner}
 _loaded_weights: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # those that are not yet freed
+# The tokenizers that were loaded for users' models, each with the stamp of its files.
+_loaded_tokenizers: WeakKeyDictionary[torch.nn.Module, tuple[str, Any]] = WeakKeyDictionary()
 BEING_EDITED: WeakSet[torch.nn.Module] = WeakSet()  # users' models on which `editing` has edits in force
 _FIXED_TEXT = "The Cat sat on a mat, and then she slept."
+_installed_version = cache(version)  # each look-up searches the disk
 
 
 class ModelSource(ABC):
@@ -190,7 +193,7 @@ class ModelSource(ABC):
         names = ["torch", "transformers", "tokenizers"]
         if self.backend != "hf":
             names.append(self.backend)
-        return {name: version(name) for name in names}
+        return {name: _installed_version(name) for name in names}
 
     @abstractmethod
     def modules(self) -> torch.nn.Module:
@@ -415,14 +418,23 @@ class CallersModel(ModelSource):
         return Architecture.of(self.config, first_position_in(self._module))
 
     def load_tokenizer(self) -> Any:
-        """Return the tokenizer that came with the model, or else load the one that its name leads to."""
+        """Return the tokenizer that came with the model, or else the one that its name leads to.
+
+        That one is loaded again only if its files have changed.
+        """
         if self._given_tokenizer is not None and self.backend != "transformer-lens":
             return self._given_tokenizer
         # A bridge's tokenizer has been changed to add a BOS, which here is for `bos` to decide.
         name = getattr(self._given_tokenizer, "name_or_path", None) or self.config.name_or_path
         if not name:
             raise ActstoreError("This model does not say where its tokenizer is. Pass it as `tokenizer`.")
-        return loading.load_tokenizer(find_checkpoints(name, None)[0], self.config, self.settings.trust_remote_code)
+        checkpoint = find_checkpoints(name, None)[0]
+        stamp = checkpoint.stamp
+        earlier_stamp, tokenizer = _loaded_tokenizers.get(self._module, (None, None))
+        if stamp != earlier_stamp:
+            tokenizer = loading.load_tokenizer(checkpoint, self.config, self.settings.trust_remote_code)
+            _loaded_tokenizers[self._module] = (stamp, tokenizer)
+        return tokenizer
 
     def generation_config(self) -> Any:
         return getattr(self._module, "generation_config", None)
@@ -460,31 +472,18 @@ class CallersModel(ModelSource):
 
     @contextmanager
     def loaded(self, memory: MemoryPlan) -> Iterator[LoadedModel]:
-        """Yield the model in evaluation mode, and restore each module's own mode afterwards."""
+        """Yield the model in evaluation mode, with the proofs that still hold. Then restore each module's own mode."""
         modes = {module: module.training for module in self._module.modules()}
         if self._module in BEING_EDITED:
             raise ActstoreError("actstore cannot run a model within `editing`. Give the edits to the command instead.")
         self._module.eval()  # dropout would make every value random
         try:
             runner = _RUNNERS[self.backend](self._model, self.architecture, self.settings.final_norm)
-            yield LoadedModel(runner, fingerprints(self._module))
+            hashes = fingerprints(self._module)
+            with ExitStack() as remembering:
+                if self.backend == "hf":  # the other backends put code of their own on the model
+                    remembering.enter_context(remembering_proofs(cast(HookRunner, runner), hashes))
+                yield LoadedModel(runner, hashes)
         finally:
             for module, training in modes.items():
                 module.training = training
-
-
-def find_models(model: Any, settings: ModelSettings, tokenizer: Any) -> list[ModelSource]:
-    """Return a source for each checkpoint that a name or path stands for, or one for a loaded model."""
-    if not isinstance(model, str | os.PathLike):
-        return [CallersModel(model, settings, tokenizer)]
-    name = os.fspath(model)
-    checkpoints = find_checkpoints(name, settings.revisions, settings.adapter)
-    return [SavedModel(name, checkpoint, settings, tokenizer) for checkpoint in checkpoints]
-
-
-def one_model(model: Any, settings: ModelSettings, tokenizer: Any) -> ModelSource:
-    """Return the source of a model as `find_models` does, but refuse a name that has several checkpoints."""
-    source, *others = find_models(model, settings, tokenizer)
-    if others:
-        raise ActstoreError(f"{model} has {1 + len(others)} checkpoints. Name one with --revisions.")
-    return source

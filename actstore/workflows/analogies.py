@@ -10,6 +10,7 @@ from actstore.analysis.driver import run_analysis
 from actstore.corpus.datafile import DataFile
 from actstore.extract.settings import ExtractSettings
 from actstore.messages import ActstoreError
+from actstore.models.choosing import find_models
 from actstore.probes.analyses.analogies import WORDS, Analogies, EmbeddingModel
 from actstore.results.view import Results
 from actstore.store.io.files import Location
@@ -34,7 +35,6 @@ def rank_analogies(
         out: A results folder to add to. Default: a temporary one.
         **settings: `name`, `revisions`, `trust_remote_code` or `encoding`, as in `ExtractSettings`.
     """
-    from actstore.models.sources import find_models
 
     options = ExtractSettings(**settings)
     analogies = _read_analogies(DataFile(Path(data), options))

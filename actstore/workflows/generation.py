@@ -79,8 +79,6 @@ class _Generation:
     def __init__(self, models: Models, data: Data, files: Files, settings: GenerateSettings) -> None:
         require_store_or_nothing(files)
         prompts = apply_context_and_limit(read_corpus(data, settings, settings.limit), "text", settings.limit)
-        from actstore.workflows.replies import ReplyRequests
-
         self._models = models
         self._files = files
         self._settings = replace(settings, limit=None)  # the limit was for the prompts, and not for their replies
@@ -88,6 +86,8 @@ class _Generation:
         if others:
             raise ActstoreError(f"This model has {1 + len(others)} checkpoints. Name one with --revisions.")
         self.label = self._source.label
+        from actstore.workflows.replies import ReplyRequests  # not before now, since it imports PyTorch
+
         self._asked = ReplyRequests(prompts, self._source, settings.decoding, filters_of(settings.edits))
         self._source.require_head()
         self._fingerprint: str | None = None  # known once the model has been loaded

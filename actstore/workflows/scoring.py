@@ -162,12 +162,13 @@ def _score_new_text(
         corpus = with_words_split(corpus, record.word_rules)
     examples = scoring.examples_in(corpus)
     _require_same_kind_of_text(record, corpus)
+    source = models.sources[0]
     # Not before now, so that a mistake does not wait for torch.
     from actstore.workflows.autoencoders.live import encoder_for
     from actstore.workflows.live import score_live
 
     encoder = encoder_for(probe.record, sae)
-    return corpus, score_live(probe, models.sources[0], options, examples, scoring, encoder)
+    return corpus, score_live(probe, source, options, examples, scoring, encoder)
 
 
 def _as_store(data: Data) -> StoreSource | None:

@@ -12,11 +12,11 @@ from actstore.compute import cluster
 from actstore.compute.hardware import Hardware
 from actstore.extract import ExtractSettings, models
 from actstore.extract.run import plan_extraction
+from actstore.models.choosing import one_model
 from actstore.models.memory.capacity import Workload, plan_memory
 from actstore.models.memory.footprint import Quantisation
 from actstore.models.running import engines
 from actstore.models.settings import ModelSettings
-from actstore.models.sources import one_model
 from actstore.models.structure import classes
 from actstore.models.structure.architecture import Architecture
 from actstore.store.corpus.staging import staging_for

@@ -7,8 +7,8 @@ import pytest
 from actstore import ActstoreError
 from actstore.corpus import load_corpus
 from actstore.extract import extract_activations
+from actstore.models.choosing import one_model
 from actstore.models.settings import ModelSettings
-from actstore.models.sources import one_model
 from actstore.probes import fit_probes, load_probe
 from actstore.workflows import score
 from tests.support.chats import STYLES, TOOLS, chat_tokenizer

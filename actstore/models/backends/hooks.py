@@ -231,19 +231,22 @@ class HookRunner(Runner):
         inputs["attention_mask"] = mask[:, None]
         return inputs
 
-    @cached_property
+    @property
     def blocks(self) -> list[Block]:
         """Return a block for each layer. The first use traces a forward pass to find them."""
-        return dissect(self.root, self.inputs(self.small_batch), self.architecture)
+        return self.proved("blocks", lambda: dissect(self.root, self.inputs(self.small_batch), self.architecture))
 
-    @cached_property
+    @property
     def head(self) -> Head:
         """Return the model's output head. The first use runs a forward pass to check it."""
-        return Head(self.model, self.inputs(self.small_batch))
+        return self.proved("head", lambda: Head(self.model, self.inputs(self.small_batch)))
 
-    @cached_property
+    @property
     def _calls(self) -> ModuleCalls:
         """Return what resolves module paths. The first use runs a forward pass."""
+        return self.proved("calls", self._trace_calls)
+
+    def _trace_calls(self) -> ModuleCalls:
         module = self.root if self.model.config.is_encoder_decoder else self.model
         return ModuleCalls(self.model, self.base, self.blocks, partial(module, **self.inputs(self.small_batch)))
 

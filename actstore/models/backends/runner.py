@@ -1,8 +1,8 @@
 """Defines `Runner`, the interface that every backend implements, and the helpers that the backends share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,6 +20,7 @@ PROJECTED = {"attn": "attention's output", "mlp_hidden": "the MLP's output"}
 MID_READ = "the MLP's input"  # `resid_mid` as a module reads it, which the trial compares with the sum that is stored
 HEAD_INPUT = "head's input"  # what the output head reads, at the last layer
 Emit = Callable[[Point, torch.Tensor], None]  # receives a point's values during a forward pass
+T = TypeVar("T")
 
 
 class EnoughCaptured(Exception):
@@ -39,6 +40,14 @@ class Runner(ABC):
         self.dtype = weights[0].dtype
         # Offloaded weights are on the meta device, and accelerate moves inputs to wherever they run.
         self.device = next((weight.device for weight in weights if not weight.is_meta), torch.device("cpu"))
+        # What forward passes have shown about the model. `weights/remembering.py` pickles it for later calls.
+        self.proofs: dict[Hashable, Any] = {}
+
+    def proved(self, name: str, prove: Callable[[], T]) -> T:
+        """Return the proof of this name, and call `prove` for it only if there is none yet."""
+        if name not in self.proofs:
+            self.proofs[name] = prove()
+        return self.proofs[name]
 
     @abstractmethod
     def run(self, batch: Batch, points: Collection[Point], emit: Emit) -> None:

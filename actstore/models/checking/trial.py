@@ -1,13 +1,15 @@
 """Runs the trial: a few small forward passes, made once a model is loaded.
 
 They find which points the model has, whether each is what it claims (`components.py`), how texts may be batched
-(`neighbours.py`), and the model's identity.
+(`neighbours.py`), and the model's identity. A trial is kept among the runner's proofs, and serves again for the same
+points and for texts that are no longer.
 """
 
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from actstore.models.checking.components import Values, check_components, points
 from actstore.models.checking.neighbours import NeighbourTrial, pack_widths, points_to_compare
 from actstore.models.editing import BoundEdit, bind
 from actstore.models.edits import Edit, FittedOn, parts_of
-from actstore.models.identity import Identity, sketch, sketch_name
+from actstore.models.identity import FIXED_IDS, Identity, sketch, sketch_name
 from actstore.models.loaded import LoadedModel
 from actstore.models.running.engines import Engine
 from actstore.models.sources import ModelSource
@@ -30,7 +32,7 @@ from actstore.points import Point
 _TEXTS = 7
 _TOKENS_PER_TEXT = 16
 _TEXTS_IN_FLOAT32 = 2  # the rest only show how large 16-bit values get
-_FIXED_IDS = np.array([311, 1290, 57, 8443, 902, 20011, 17, 4680])  # stored sketches are of these
+_FEWEST_DISTINCT_TOKENS = 3  # a text of one repeated token can have the same values however it is batched
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class Trial:
     notices: list[str]
 
 
+class _KeptTrial(NamedTuple):
+    """A trial's passes at some points, with what limits their use for other texts."""
+
+    trial: Trial
+    length: int  # of the longest text that it covers, up to that of a packed row
+    ids: list[list[int]]  # of the texts that its peaks are of
+
+
 def try_model(
     source: ModelSource,
     engine: Engine,
@@ -60,18 +70,20 @@ def try_model(
     further: Sequence[Point] = (),
     *,
     may_be_longer: bool = False,
+    needs_peaks: bool = False,
 ) -> Trial:
     """Run the trial on the windows that hold a few of `tokens`, and show the user its notices.
 
     It checks these `layers` of these `components`, and the `further` points. `may_be_longer` says that texts longer
-    than these windows will be run too. Weights that lack the fingerprint in the settings are refused.
+    than these windows will be run too. Unless `needs_peaks` is set, `peaks` and `in_float16` may be those of an earlier
+    call's texts. Weights that lack the fingerprint in the settings are refused.
     """
     evenly_spaced = np.linspace(0, len(tokens) - 1, _TEXTS + 1).astype(int)
     sample = windows.holding(tokens[evenly_spaced])
     longest = windows.window(int(windows.lengths.argmax()))
     if may_be_longer:
         longest = Window(np.resize(longest.ids, source.max_length), np.arange(source.max_length))
-    trial = engine.call(partial(_run_trial, components, layers, further, sample, longest))
+    trial = engine.call(partial(_recall_or_run_trial, components, layers, further, sample, longest, needs_peaks))
     if source.settings.fingerprint not in (None, *trial.identity.fingerprints):
         raise _different_weights_error(source, trial.identity, str(source.settings.fingerprint))
     for notice in trial.notices:
@@ -118,24 +130,50 @@ def _different_weights_error(
     )
 
 
-def _run_trial(
+def _recall_or_run_trial(
     components: Sequence[str],
     layers: Numbers | None,
     further: Sequence[Point],
     sample: Sequence[Window],
     longest: Window,
+    needs_peaks: bool,
     model: LoadedModel,
 ) -> Trial:
-    """Do the work of `try_model` in the process that has the model, on the openings of the `sample` windows."""
+    """Do the work of `try_model` in the process that has the model. An earlier trial serves if it covers this one."""
     runner = model.runner
     axes = {name: runner.layers_of(name) for name in components}
     requested = wanted_points(axes, layers)
+    row_widths = pack_widths(model) or (PACK_WIDTH,)
+    n_texts = _TEXTS if runner.dtype.itemsize < 4 else _TEXTS_IN_FLOAT32
+    texts = _trial_windows(sample, n_texts, row_widths[0])
+    ids = [text.ids.tolist() for text in texts]
+    length = min(len(longest), row_widths[-1])
+
+    key = ("trial", tuple(axes), tuple(requested), frozenset(further), runner.final_norm)
+    kept = runner.proofs.get(key)
+    if kept and kept.length >= length and (kept.ids == ids or not needs_peaks):
+        return kept.trial
+    trial = _run_trial(model, axes, requested, further, texts, longest)
+    if len(set(ids[-1])) >= _FEWEST_DISTINCT_TOKENS:
+        runner.proofs[key] = _KeptTrial(trial, length, ids)
+    return trial
+
+
+def _run_trial(
+    model: LoadedModel,
+    axes: dict[str, range],
+    requested: list[Point],
+    further: Sequence[Point],
+    texts: Sequence[Window],
+    longest: Window,
+) -> Trial:
+    """Check the `requested` and the `further` points on these short texts, of which the last is the test text."""
+    runner = model.runner
     absent, notices = _absent_layers(runner, requested, further)
     available = without_absent(requested, absent)
     points = sorted({*available, *further})
 
-    n_texts = _TEXTS if runner.dtype.itemsize < 4 else _TEXTS_IN_FLOAT32
-    *others, text = _trial_windows(sample, n_texts, min(pack_widths(model), default=PACK_WIDTH))
+    *others, text = texts
     compared = points_to_compare(model, points)
     batch = Batch.of([[text]])
     alone = model.capture(batch, {*compared, *points_for_checks(runner, points)})
@@ -249,7 +287,7 @@ def _head_shape(runner: Runner, layer: int) -> tuple[int | None, int]:
 
 def _measure_identity(model: LoadedModel, points: Collection[Point]) -> Identity:
     """Run a fixed input, and return the model's fingerprints with a sketch of its values at each point."""
-    ids = _FIXED_IDS % model.runner.architecture.vocabulary
+    ids = FIXED_IDS % model.runner.architecture.vocabulary
     values = model.capture(Batch.of([[Window(ids, np.arange(len(ids)))]]), points)
     return Identity(model.fingerprints, {sketch_name(point): sketch(values[point]) for point in sorted(points)})
 

@@ -85,6 +85,7 @@ class Checkpoint:
         tokenizer_folder = Path(self.tokenizer_location)
         if tokenizer_folder != self.folder:
             paths += tokenizer_folder.glob("tokenizer*")
+            paths += tokenizer_folder.glob("chat_template*")
         files = sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
         return hashlib.sha256(repr((str(self.folder), files)).encode()).hexdigest()[:40]
 

@@ -6,6 +6,7 @@ several to a row, where the model allows that. In this module, a row is always a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ PACK_WIDTH = 128  # wider rows waste attention on other texts; narrower ones fit
 # A batch may be padded by this share of its size, or by this many tokens if that is more.
 _MAX_PADDING_SHARE = 0.1
 _FREE_PADDING = 128
+_MOST_ROWS_TO_EVEN = 4  # more rows gain little, and pack less tightly when they are narrower
 # Buckets are left a little short. Packing is not perfect, and a batch for the few rows left over would be slow.
 _SLACK_SHARE = 0.02
 _MIN_SLACK = 96
@@ -142,7 +144,7 @@ class Batching:
         packable = [window for window in longest_first if len(window) <= max_width]
         if packable:
             narrowest_width = next(width for width in widths if len(packable[0]) <= width)
-            rows = _pack(packable, narrowest_width)
+            rows = _pack_evenly(packable, narrowest_width)
             yield from self._batch_rows(sorted(rows, key=_row_length, reverse=True))
 
     def _batch_rows(self, longest_first: list[list[Window]]) -> Iterator[Batch]:
@@ -195,6 +197,19 @@ def cut_into_buckets(lengths: Iterable[int], batch_tokens: int, lookahead: int) 
 
 def _row_length(row: Sequence[Window]) -> int:
     return sum(map(len, row))
+
+
+def _pack_evenly(longest_first: list[Window], width: int) -> list[list[Window]]:
+    """Pack windows into rows of at most `width`. Rows that would leave much padding are made shorter and more even."""
+    rows = _pack(longest_first, width)
+    mean_length = math.ceil(_row_length(longest_first) / len(rows))
+    if mean_length >= (1 - _MAX_PADDING_SHARE) * width or len(rows) > _MOST_ROWS_TO_EVEN:
+        return rows
+    for narrower in range(max(mean_length, len(longest_first[0])), width):
+        evener = _pack(longest_first, narrower)
+        if len(evener) <= len(rows):
+            return evener
+    return rows
 
 
 def _pack(longest_first: list[Window], width: int) -> list[list[Window]]:

@@ -1,1 +1,1 @@
-"""Loads a checkpoint's config, tokenizer, weights and adapter, and hashes the weights."""
+"""Loads a checkpoint's config, tokenizer, weights and adapter, hashes the weights, and notices a changed model."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection
 
+import numpy as np
 import torch
 from accelerate.utils import align_module_device
 
@@ -44,6 +45,10 @@ def weight_checksums(model: torch.nn.Module) -> dict[str, int]:
             continue
         with align_module_device(module):
             for name, weight in module.named_parameters(prefix=path, recurse=False):
-                flat = weight.detach().cpu().contiguous().reshape(-1)
-                checksums[name] = checksum(flat.view(torch.uint8).numpy())
+                checksums[name] = checksum(tensor_bytes(weight))
     return checksums
+
+
+def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """Return a tensor's bytes as a flat array on the host."""
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
