@@ -4,12 +4,16 @@ A few stored rows are computed again, and must come out the same. That notices a
 hook, and a library that now computes something else.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from actstore.extract.planning import ExtractionPlan
 from actstore.extract.writing import stored_row_format
 from actstore.groups import Groups
-from actstore.models.identity import are_alike
+from actstore.models.identity import are_alike, rounding_at
 from actstore.models.running.engines import Engine
 from actstore.models.running.gathering import RowFormat, RowRequest, gather_in_memory
 from actstore.models.text.batching import Batching
@@ -55,11 +59,14 @@ def first_changed_point(plan: ExtractionPlan, batching: Batching, engine: Engine
             chosen = first_rows_with_tokens(rows, segment.windows)
             points_by_layer = sorted(record, key=lambda point: (point[1], point[0]))
             request = RowRequest(0, points_by_layer, rows.take(chosen))
-            computed = compute_rows(engine, request, segment.windows, stored_row_format(stored), batching)
-            for point, values in computed.items():
+            compute = partial(compute_rows, engine, request, segment.windows, stored_row_format(stored))
+            for point, values in compute(batching).items():
                 shard = Shard(plan.files, stored, *point, partition)
                 stored_values = shard.read_rows(record[point], row_numbers[chosen] % size)
-                if not _matches_stored(stored, point, values, stored_values):
+                if _matches_stored(stored, point, values, stored_values):
+                    continue
+                is_16_bit = stored.recipe.compute_dtype != "float32"
+                if not (is_16_bit and _rounding_explains(point, values, stored_values, compute, batching)):
                     return point
             return None
     return None
@@ -84,6 +91,28 @@ def _matches_stored(plan: ModelPlan, point: Point, values: np.ndarray, stored_va
         round_trip = scaling.unpack(scaling.pack(values))
         packing_tolerance = 3 * mean_error(values, round_trip)
     return are_alike(values, stored_values, plan.recipe.compute_dtype, layer, packing_tolerance)
+
+
+def _rounding_explains(
+    point: Point,
+    values: np.ndarray,
+    stored_values: np.ndarray,
+    compute: Callable[[Batching], dict[Point, np.ndarray]],
+    batching: Batching,
+) -> bool:
+    """Tell whether this model magnifies rounding enough to move its values as far as they are from the stored ones."""
+    from actstore.models.checking import neighbours  # not before now, since it imports PyTorch
+
+    if values.shape != stored_values.shape:
+        return False
+    error = neighbours.typical_error(values, stored_values)
+    if error < rounding_at("bfloat16", point[1]):  # so only a few rows are far off, and their median cannot judge them
+        return False
+    for nudge in neighbours.last_bit_nudges(point[1]):
+        nudged = compute(replace(batching, changes=[*batching.changes, nudge]))[point]
+        if error < neighbours.MOST_TIMES_MEASURED_ROUNDING * neighbours.typical_error(nudged, values):
+            return True
+    return False
 
 
 def first_rows_with_tokens(

@@ -26,7 +26,8 @@ _EXACT = rounding_at("float32", 0)  # a relative error below this counts as no c
 _NARROWEST_ROW = 8
 _LONG_TRIAL_LAYERS = 6  # a model with local attention has some among its first layers
 _LONG_TRIAL_TOKENS = 3  # the last ones, which a window would cut off from the first
-_MOST_TIMES_MEASURED_ROUNDING = 2
+MOST_TIMES_MEASURED_ROUNDING = 2
+_N_NUDGES = 3  # since in such a model, one can move a vector several times as far as the next
 _MOST_MOVED_BY_ANOTHER_EXPERT = 0.25  # rounding can send a token to another expert
 
 
@@ -129,19 +130,23 @@ class NeighbourTrial:
         `batched` may hold only the text's last tokens.
         """
         model = self._model
-        errors = {point: _typical_error(values, alone[point][-len(values) :]) for point, values in batched.items()}
+        errors = {point: typical_error(values, alone[point][-len(values) :]) for point, values in batched.items()}
         suspicious = [point for point in errors if errors[point] >= rounding_at(model.compute_dtype, point[1])]
         if not suspicious:
             return True
         if not _has_sixteen_bits(model):
             return False
         # Some models magnify rounding far more than is usual, so measure how much this one does.
-        nudge = _NudgeLastBit([("resid", layer) for layer in range(max(layer for _, layer in suspicious))])
-        nudged = model.capture(replace(Batch.of([[text]]), changes=[nudge]), suspicious)
-        return all(
-            errors[point] < _MOST_TIMES_MEASURED_ROUNDING * _typical_error(nudged[point], alone[point])
-            for point in suspicious
-        )
+        for nudge in last_bit_nudges(max(layer for _, layer in suspicious)):
+            nudged = model.capture(replace(Batch.of([[text]]), changes=[nudge]), suspicious)
+            suspicious = [
+                point
+                for point in suspicious
+                if errors[point] >= MOST_TIMES_MEASURED_ROUNDING * typical_error(nudged[point], alone[point])
+            ]
+            if not suspicious:
+                return True
+        return False
 
     def _capture(self, batch: Batch) -> Values:
         """Run a batch and return its values at the compared points, refusing any whose width has changed."""
@@ -168,12 +173,20 @@ class _NudgeLastBit:
     """A change that moves each value by about its last bit, as summing in another order can."""
 
     points: Sequence[Point]
+    seed: int
 
     def applied(self, point: Point, values: Any, batch: Batch) -> Any:
         """Multiply each value by one plus a seeded random number within its type's epsilon."""
-        steps = np.random.default_rng(point[1]).uniform(-1, 1, values.shape) * torch.finfo(values.dtype).eps
+        steps = np.random.default_rng([point[1], self.seed]).uniform(-1, 1, values.shape)
+        steps *= torch.finfo(values.dtype).eps
         exact = values.float()
         return (exact * (1 + exact.new_tensor(steps))).to(values.dtype)
+
+
+def last_bit_nudges(layer: int) -> list[_NudgeLastBit]:
+    """Return a few changes that each round the residual stream below a layer in another way."""
+    points = [("resid", below) for below in range(layer)]
+    return [_NudgeLastBit(points, seed) for seed in range(_N_NUDGES)]
 
 
 def pack_widths(model: LoadedModel) -> tuple[int, ...]:
@@ -193,7 +206,7 @@ def pack_widths(model: LoadedModel) -> tuple[int, ...]:
     return tuple(sorted({int(min(width, widest)) for width in widths}))
 
 
-def _typical_error(values: np.ndarray, reference: np.ndarray) -> float:
+def typical_error(values: np.ndarray, reference: np.ndarray) -> float:
     """Return the median token's relative error, since one with massive activations would hide the rest."""
     return float(np.median(relative_errors(values, reference)))
 
