@@ -6,7 +6,7 @@ what is already in the results folder, runs the jobs, and records their output.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -18,8 +18,10 @@ from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.compute.placement import Placement
 from actstore.corpus.tables import repeated
+from actstore.figures.curves import names_in_papers
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing, number
+from actstore.messages import notify
 from actstore.query.sources.base import StoreSource
 from actstore.results.folder import ResultsFolder
 from actstore.results.ledger import slot_of
@@ -130,6 +132,16 @@ class Analysis(ABC, Generic[T]):
         """Yield one run's plots and tables for the report. With `in_full`, include those that are slow to draw."""
 
     @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        """Yield what one run's rows of the main table show, in a few sentences that open the report."""
+        return iter(())
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
+        """Yield whatever could mislead in one run's rows, for the terminal and the report. `settings` are the run's."""
+        return iter(())
+
+    @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
         """Format one run's rows of the main table for the terminal and the report.
 
@@ -140,7 +152,8 @@ class Analysis(ABC, Generic[T]):
             label_columns = ["layer", "head"] if site_rows["head"].ne("").any() else ["layer"]
             numbers = site_rows[numeric_columns].map(lambda value: number(value, ".4g"))
             caption = f"{task} examples" if task else ""
-            yield Listing(f"{cls.title} of {model} {component}", caption, site_rows[label_columns].join(numbers))
+            cells = site_rows[label_columns].assign(**names_in_papers(site_rows)).join(numbers)
+            yield Listing(f"{cls.title} of {model} {component}", caption, cells)
 
     def prepare(self, folder: ResultsFolder, planned: Sequence[PlannedResult[T]]) -> None:
         """Write whatever the results share. The driver calls this once they have their runs, and before any job."""
@@ -158,6 +171,11 @@ class Analysis(ABC, Generic[T]):
 
     def remark_on(self, results: Results) -> None:
         """Tell the user of anything in the finished results that could mislead."""
+        caveats: list[str] = []
+        for run, rows in results.table(self.table).groupby("run", sort=False):
+            caveats += self.caveats(rows, results.runs[str(run)]["settings"])
+        for caveat in dict.fromkeys(caveats):
+            notify(caveat)
 
 
 def table_with_key(key: dict[str, Any], columns: dict[str, Any]) -> pd.DataFrame:

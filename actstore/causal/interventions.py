@@ -6,7 +6,7 @@ The results go to `interventions.csv`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import pandas as pd
 
 from actstore.analysis.base import Analysis, JobAndRecorder, Output
 from actstore.causal.edit_sweeps import UNEDITED_COLUMNS, PlannedEdits, controls_of, edit_columns, plan_edits
-from actstore.causal.figures import intervention_figures, intervention_listings
+from actstore.causal.figures import interval_caveats, intervention_figures, intervention_listings, intervention_verdicts
 from actstore.causal.inputs import ModelInput, digest_of_inputs
 from actstore.causal.prompts import Prompts
 from actstore.causal.session import Session
@@ -24,12 +24,11 @@ from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
-from actstore.messages import notify
 from actstore.models.editing import BoundEdit
 from actstore.models.edits import Edit
 from actstore.results.bootstrap import Bootstrap
 from actstore.results.measures import SIGNIFICANCE
-from actstore.results.view import Results
+from actstore.results.view import Results, current_results
 
 METRICS = ("logit_diff", "kl", "loss")  # in the order that `measure_edits` gives them
 _LOGIT_DIFF, _KL, _LOSS = range(len(METRICS))
@@ -79,22 +78,29 @@ class Interventions(Analysis[list[BoundEdit]]):
         for group in groups:
             yield Job(partial(self._measure, group), uses_every_core=True), self._record
 
-    def remark_on(self, results: Results) -> None:
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        return intervention_verdicts(rows)
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
         """Warn of edits that broke the model, and of having too few controls for any edit to be significant."""
-        table = results.table(self.table)
-        broken = table[table["broken"].astype(bool) & (table["control"] == "")]
+        broken = rows[rows["broken"].astype(bool) & (rows["control"] == "")]
         if len(broken):
             worst = broken.loc[broken["loss"].fillna(np.inf).idxmax()]
-            notify(
+            yield (
                 f"Warning: {len(broken)} edits raise the loss by over {BROKEN_LOSS:g}, most of all {worst['edit']} at "
                 f"layer {worst['layer']}. They have broken the model, so their effect says little of the concept."
             )
-        if 0 < self.settings.controls < 1 / SIGNIFICANCE:
-            notify(f"With {self.settings.controls} controls, p cannot fall below {SIGNIFICANCE}. That takes 20.")
+        controls = settings.get("controls", 0)
+        if 0 < controls < 1 / SIGNIFICANCE:
+            yield f"With {controls} controls, p cannot fall below {SIGNIFICANCE}. That takes 20."
+        yield from interval_caveats(rows[rows["control"] == ""], rows["p_by"].iloc[0])
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
-        return intervention_figures(results.table(cls.table, run=run), results.scores)
+        probe_scores = current_results(results).scores  # which are of other runs than these results
+        return intervention_figures(results.table(cls.table, run=run), probe_scores)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:

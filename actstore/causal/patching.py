@@ -8,7 +8,7 @@ text, are found for heads and MLPs alike. All the results go to `patching.csv`.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ import pandas as pd
 
 from actstore.analysis.base import Analysis, JobAndRecorder, Output, PlannedResult
 from actstore.analysis.driver import run_analysis
-from actstore.causal.figures import patching_figures, patching_listings
+from actstore.causal.figures import interval_caveats, patching_figures, patching_listings, patching_verdicts
 from actstore.causal.inputs import ModelInput, PairedInput, digest_of_inputs, make_inputs, require_chosen_tokens
 from actstore.causal.prompts import Prompts
 from actstore.causal.session import Session, model_with_head, open_session
@@ -121,6 +121,19 @@ class Patching(Analysis[Point]):
         yield job, partial(self._record, missing)
 
     @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        return patching_verdicts(rows)
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
+        """Warn if the texts hardly differ in `logit_diff`, or if their positions may not hold the same words."""
+        if "gap_low" in rows and ((rows["gap_low"] <= 0) & (rows["gap_high"] >= 0)).any():
+            yield "Warning: logit_diff hardly differs between clean and corrupted texts, so effects are mostly noise."
+        if rows.loc[rows["position"].fillna(-1) >= 0, "n_texts"].nunique() > 1:
+            yield "The pairs differ in length, and positions count from the start, so one may hold different words."
+        yield from interval_caveats(rows, "effect")
+
+    @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
         return patching_figures(results.table(cls.table, run=run))
 
@@ -161,8 +174,10 @@ class Patching(Analysis[Point]):
         """
         clean, corrupted, *changes = logit_diffs
         gap = clean - corrupted
-        self._check_gap(gap, clean)
+        if not _is_gap(gap, clean):  # effects are shares of it
+            raise ActstoreError("The clean and corrupted texts give the same logit_diff, so no effect is defined.")
         groups = self._session.prompts.groups
+        gap_low, gap_high = Bootstrap(groups, 0).mean_interval(gap)
         has_site = np.zeros((self._longest.n_text_tokens, len(gap)), bool)
         has_heads = np.zeros(len(gap), bool)
         for model_input in self._inputs:
@@ -181,17 +196,7 @@ class Patching(Analysis[Point]):
                 rows.append(
                     row | {"clean": clean[texts].mean(), "corrupted": corrupted[texts].mean(), "n_texts": texts.sum()}
                 )
-        return Output({self.table: [pd.DataFrame(rows)]})
-
-    def _check_gap(self, gap: np.ndarray, clean: np.ndarray) -> None:
-        """Refuse a mean gap of zero, because effects are shares of it. Warn if the gap's interval includes zero."""
-        if not _is_gap(gap, clean):
-            raise ActstoreError("The clean and corrupted texts give the same logit_diff, so no effect is defined.")
-        low, high = Bootstrap(self._session.prompts.groups, 0).mean_interval(gap)
-        if low <= 0 <= high:
-            notify(
-                "Warning: logit_diff hardly differs between clean and corrupted texts, so the effects are mostly noise."
-            )
+        return Output({self.table: [pd.DataFrame(rows).assign(gap_low=gap_low, gap_high=gap_high)]})
 
     def _token_label(self, position: int) -> str:
         """Return the token at this position of the longest pair, as `clean / corrupted` if the two differ."""

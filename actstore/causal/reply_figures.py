@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from actstore.causal.figures import with_filters_in_names
 from actstore.figures.drawing import Plot, legend_below, panels
 from actstore.figures.listing import Listing, number
 from actstore.figures.styles import line_styles
@@ -17,7 +18,7 @@ _LOSS_CAPTION = "A reply's loss is its mean per token under the plain model. A h
 
 def reply_figures(table: pd.DataFrame) -> Iterator[Plot | Listing]:
     """Yield each edit's replies beside the plain and the control's, and then a plot of their loss by strength."""
-    for model, rows in table.groupby("model", sort=False):
+    for model, rows in with_filters_in_names(table).groupby("model", sort=False):
         plain = rows[rows["edit"] == "none"]
         edited = rows[rows["edit"] != "none"]
         if not len(plain) or not len(edited):
@@ -28,9 +29,31 @@ def reply_figures(table: pd.DataFrame) -> Iterator[Plot | Listing]:
             yield _plot_losses(model, plain, edited)
 
 
+def reply_verdicts(table: pd.DataFrame) -> Iterator[str]:
+    """Say how many replies each edit changes at its largest strength, and what it does to their loss."""
+    for model, rows in with_filters_in_names(table).groupby("model", sort=False):
+        plain = rows[rows["edit"] == "none"].set_index("text")
+        if not len(plain):
+            continue
+        for _, edit_rows in rows[rows["edit"] != "none"].groupby(_EDIT, sort=False):
+            strength = max(edit_rows["strength"], key=lambda strength: (abs(strength), strength))
+            strongest = edit_rows[edit_rows["strength"] == strength]
+            is_changed = strongest["reply"] != strongest["text"].map(plain["reply"])
+            is_own = strongest["control"] == ""
+            verdict = (
+                f"{model}: {_title(strongest.iloc[0])}, strength {strength:g}, changes {is_changed[is_own].sum():,} of "
+                f"{len(plain):,} replies, and their loss from {number(plain['loss'].mean(), '.2f')} "
+                f"to {number(strongest.loc[is_own, 'loss'].mean(), '.2f')}."
+            )
+            if not is_own.all():
+                control_loss = number(strongest.loc[~is_own, "loss"].mean(), ".2f")
+                verdict += f" Its random control changes {is_changed[~is_own].sum():,}, with a loss of {control_loss}."
+            yield verdict
+
+
 def reply_listings(table: pd.DataFrame) -> Iterator[Listing]:
     """Yield a table for each model, with a row for each edit and strength: its mean loss, and its first reply."""
-    for model, rows in table.groupby("model", sort=False):
+    for model, rows in with_filters_in_names(table).groupby("model", sort=False):
         lines = []
         for _, edit_rows in rows.groupby([*_EDIT, "strength"], sort=False):
             own = edit_rows[edit_rows["control"] == ""]

@@ -17,7 +17,7 @@ import pandas as pd
 from actstore.analysis.base import Analysis, JobAndRecorder, Output
 from actstore.causal.edit_sweeps import UNEDITED_COLUMNS, PlannedEdits, controls_of, edit_columns, plan_edits
 from actstore.causal.inputs import ModelInput
-from actstore.causal.reply_figures import reply_figures, reply_listings
+from actstore.causal.reply_figures import reply_figures, reply_listings, reply_verdicts
 from actstore.causal.session import Session
 from actstore.causal.settings import InterventionSettings
 from actstore.compute.cluster import Cluster
@@ -83,6 +83,10 @@ class SteeredReplies(Analysis[list[BoundEdit]]):
             groups[-1] += self._variants(result)
         for variants in groups:
             yield Job(partial(self._write_replies, variants), uses_every_core=True), self._record
+
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        return reply_verdicts(rows)
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot | Listing]:

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from actstore.figures.curves import main_curves, over_seeds, quantity, series_names
+from actstore.figures.curves import main_curves, over_seeds, plotted, quantity, series_names
 from actstore.figures.drawing import Plot, heatmap, label_layer_axes, legend_below, panels
+from actstore.figures.layout import inches
 from actstore.figures.styles import line_styles
 from actstore.results.summary import model_correlations
 
@@ -27,7 +28,7 @@ def mixing_figures(mixing: pd.DataFrame, scores: pd.DataFrame) -> Iterator[Plot]
     cumulative = cumulative.assign(series=series_names(cumulative))
     styles = line_styles(full_mix)
     tasks = full_mix.groupby("task", sort=False)
-    figure, axes_list = panels(2 * len(tasks), columns=2, width=4.8, height=2.4)
+    figure, axes_list = panels(2 * len(tasks), columns=2)
     for weight_axes, gain_axes, (task, rows) in zip(axes_list[::2], axes_list[1::2], tasks, strict=False):
         label_layer_axes(weight_axes, f"{task}: weights of the full mix", "weight")
         label_layer_axes(gain_axes, f"{task}: gain from adding a layer", f"change in {quantity(cumulative)}")
@@ -46,7 +47,11 @@ def mixing_figures(mixing: pd.DataFrame, scores: pd.DataFrame) -> Iterator[Plot]
             gain_axes.bar(gains["layer"] + shift, gains["delta"], bar_width, **bar_style)
         gain_axes.set_xlim(weight_axes.get_xlim())
     legend_below(figure)
-    yield Plot("mixing", "Scalar mixing", "A mix at a layer uses that layer and all below it.", figure, mixing)
+    site = ["model", "component", "head", "task", "probe"]
+    mean_weights = full_mix.groupby([*site, "mixed_layer"], as_index=False, sort=False)["weight"].mean()
+    gains_by_layer = cumulative[[*site, "layer", "delta"]]
+    numbers = mean_weights.rename(columns={"mixed_layer": "layer"}).merge(gains_by_layer, how="outer")
+    yield Plot("mixing", "Scalar mixing", "A mix at a layer uses that layer and all below it.", figure, numbers)
 
 
 def transfer_figures(summaries: pd.DataFrame, settings: Mapping[str, str]) -> Iterator[Plot]:
@@ -72,14 +77,15 @@ def transfer_figures(summaries: pd.DataFrame, settings: Mapping[str, str]) -> It
     for series, rows in table.groupby("series", sort=False):
         maps += [(series, rows, column) for column in ("score", "auroc") if rows[column].notna().any()]
     width = max(5.0, 2 + 0.6 * table["tested"].nunique())
-    height = 2.0 + 0.4 * table["trained"].nunique()
+    height = 1.4 + 0.4 * table["trained"].nunique()
     figure, axes_list = panels(len(maps), columns=2, width=width, height=height)
     for axes, (series, rows, column) in zip(axes_list, maps, strict=False):
         cells = rows.set_index(["trained", "tested"]).rename_axis(["trained on", "tested on"])
         notes = ("layer " + cells["best_layer"].astype(str)).unstack()
         label = quantity(rows) if column == "score" else "AUROC"
         heatmap(axes, cells[column].unstack(), str(series), label, notes=notes, vmin=0, vmax=1)
-    yield Plot("transfer", "Transfer", "Each probe at its best layer, with its first seed.", figure, table)
+    numbers = plotted(table, "trained", "tested", "best_layer", "accuracy", "r2", "auroc")
+    yield Plot("transfer", "Transfer", "Each probe at its best layer, with its first seed.", figure, numbers)
 
 
 def correlation_figures(scores: pd.DataFrame) -> Iterator[Plot]:
@@ -89,8 +95,10 @@ def correlation_figures(scores: pd.DataFrame) -> Iterator[Plot]:
     maps = [(series, rows) for series, rows in comparable if rows["model"].nunique() > 1]
     if not maps or scores["task"].nunique() < 2:
         return
-    side = 2.4 + 0.2 * table["model"].nunique()
-    figure, axes_list = panels(len(maps), columns=2, width=side + 1.5, height=side)
+    side = min(1.6 + 0.2 * table["model"].nunique(), 6)
+    figure, axes_list = panels(
+        len(maps), columns=2, width=side + 1 + max(map(inches, table["model"].unique())), height=side
+    )
     for axes, (series, rows) in zip(axes_list, maps, strict=False):
         grid = rows.pivot(index="model", columns="other_model", values="pearson").rename_axis(index=None, columns=None)
         heatmap(axes, grid, series, "Pearson's r", cmap="RdBu_r", vmin=-1, vmax=1)

@@ -50,6 +50,34 @@ def name_in_papers(layer: int, head: str) -> str:
     return head_name(layer, int(head)) if head.isdecimal() else ""
 
 
+def names_in_papers(table: pd.DataFrame, layer: str = "layer") -> dict[str, pd.Series]:
+    """Return a listing's column of the names that papers give the rows' single heads, or no column if none is one."""
+    if not table["head"].str.isdecimal().any():
+        return {}
+    return {"in papers": pd.Series(map(name_in_papers, table[layer], table["head"]), table.index)}
+
+
+def heads_in_papers(table: pd.DataFrame) -> str:
+    """Say in a sentence what papers call the table's single heads, or return "" if it has none."""
+    single = table[table["head"].astype(str).str.isdecimal()]
+    if not len(single):
+        return ""
+    last = single.loc[single["layer"] == single["layer"].max()].iloc[0]
+    name = head_name(int(last["layer"]), int(last["head"]))
+    return f"Papers count blocks from 0, so head {last['head']} of layer {last['layer']} is their {name}."
+
+
+def by_layer_in_papers(grid: pd.DataFrame) -> pd.DataFrame:
+    """Label the layers of a grid of layers by heads so that they also give the heads' names in papers."""
+    return grid.set_axis(pd.Index([f"{layer} ({layer - 1}.x)" for layer in grid.index], name="layer (in papers)"))
+
+
+def plotted(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """Return a figure's numbers: the columns that identify the table's rows, and those of `columns` with any value."""
+    keys = [name for name in (*KEY, "layer") if name in table]
+    return table[[*keys, *(name for name in columns if name in table and table[name].notna().any())]]
+
+
 def head_in_words(layer: int, head: str) -> str:
     """Name the heads of a layer, as in `head 9 (9.9 in papers)` or `heads 0,3`."""
     name = name_in_papers(layer, head)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from actstore.figures.curves import series_names
-from actstore.figures.layout import inches, tick_labels, wrapped
+from actstore.figures.layout import PAGE_INCHES, inches, tick_labels, wrapped
+from actstore.figures.listing import number
 from actstore.figures.styles import faint, line_styles
 
 if TYPE_CHECKING:
@@ -20,15 +22,15 @@ if TYPE_CHECKING:
     from matplotlib.image import AxesImage
 
 STYLE: Any = {
-    "font.size": 9,
-    "axes.titlesize": 9.5,
+    "font.size": 8,
+    "axes.titlesize": 8.5,
     "axes.axisbelow": True,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "#e4e4e4",
     "legend.frameon": False,
-    "lines.linewidth": 1.5,
-    "lines.markersize": 3.5,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 3,
     "text.parse_math": False,  # labels are users' text
     "font.family": ["DejaVu Sans", "sans-serif"],
     "svg.fonttype": "none",
@@ -37,8 +39,11 @@ STYLE: Any = {
 }
 MOST_PANELS = 48
 ROW_SERIES = ("model", "component", "head", "task")
+SMALLEST_TEXT = 7  # in points
 _MOST_TICK_LABELS = 80
-_MOST_NUMBERS_ACROSS = 17  # side by side in one panel
+_MOST_NUMBERED_ROWS = 17
+_TICK_INCHES = 0.11  # what a label takes that is turned on its side
+_DIGIT_INCHES = 0.062
 _MOST_WRITTEN_CELLS = 280
 _LUMA_WEIGHTS = (0.3, 0.59, 0.11)  # of red, green and blue
 
@@ -51,25 +56,35 @@ class Plot:
     title: str
     caption: str
     figure: Figure
-    numbers: pd.DataFrame | None = None  # what it shows, if that is not its run's main table
+    numbers: pd.DataFrame | None = None  # the values that it plots, if those are not its run's main table
 
 
-def panels(count: int, *, columns: int = 3, width: float = 3.5, height: float = 2.7) -> tuple[Figure, list[Axes]]:
-    """Return a new figure with a grid of `count` panels, each `width` by `height` inches, and the panels' axes.
+def panels(
+    count: int, *, columns: int = 3, width: float = 2.15, height: float = 2.1, page: float = PAGE_INCHES
+) -> tuple[Figure, list[Axes]]:
+    """Return a new figure with a grid of `count` panels, and the panels' axes.
 
-    At most `MOST_PANELS` are made, and the figure then says so.
+    The figure is at most `page` inches wide, so that a paper can print it at its own size. It has as many columns, up
+    to `columns`, as leave each panel `width` inches. At most `MOST_PANELS` are made, and the figure then says so.
     """
     from matplotlib.figure import Figure
 
     n_drawn = min(count, MOST_PANELS)
     if n_drawn == 4 and columns == 3:
         columns = 2  # a square looks better than three and one
-    columns = min(columns, n_drawn)
+    columns = max(1, min(columns, n_drawn, int(page / width)))
     rows = math.ceil(n_drawn / columns)
-    figure = Figure(figsize=(max(width * columns, 4.8), height * rows + 0.3), layout="constrained")
+    figure_width = min(columns * max(width, PAGE_INCHES / 2), page)
+    figure = Figure(figsize=(max(figure_width, 4.2), height * rows + 0.3), layout="constrained")
     if count > n_drawn:
-        figure.suptitle(f"The first {n_drawn} of {count:,} panels. The table has them all.", size=9)
+        figure.suptitle(f"The first {n_drawn} of {count:,} panels. The table has them all.", size=8)
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(n_drawn)]
+
+
+def head_map_size(table: pd.DataFrame) -> dict[str, Any]:
+    """Return the options of `panels` for heatmaps of a table's layers by its heads."""
+    width = min(1.7 + 0.3 * table["head"].nunique(), PAGE_INCHES)
+    return {"columns": 2, "width": max(width, PAGE_INCHES / 2), "height": 0.9 + 0.18 * table["layer"].nunique()}
 
 
 def shade(colour_map: str, share: Any) -> Any:
@@ -103,6 +118,14 @@ def lines_by_layer(table: pd.DataFrame, titles: Mapping[str, str], quantity: str
     return figure
 
 
+def draw_band(axes: Axes, x: Any, low: Any, high: Any, colour: str, alpha: float = 0.18, **options: Any) -> None:
+    """Shade the band between two curves. At a single point, where a band would have no width, draw a thick bar."""
+    if len(x) == 1:
+        axes.vlines(x, low, high, color=colour, alpha=alpha, linewidth=9, **options)
+    else:
+        axes.fill_between(x, low, high, color=colour, alpha=alpha, linewidth=0, **options)
+
+
 def add_legend_entry(axes: Axes, label: str, **style: Any) -> None:
     """Add an entry to the legend without drawing anything, for a kind of line that every series has."""
     axes.plot([], [], label=label, **style)
@@ -127,9 +150,9 @@ def legend_below(figure: Figure) -> None:
         return
     labels = [wrapped(label, figure.get_figwidth() - 0.9) for label in handles]
     lines = [line for label in labels for line in label.splitlines()]
-    column_width = 0.75 + max(map(inches, lines))
+    column_width = 0.65 + max(map(inches, lines))
     columns = min(len(labels), max(1, int(figure.get_figwidth() / column_width)))
-    figure.set_figheight(figure.get_figheight() + 0.2 * (len(lines) // columns))
+    figure.set_figheight(figure.get_figheight() + 0.18 * (len(lines) // columns))
     figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns, handlelength=2.6)
 
 
@@ -153,27 +176,39 @@ def heatmap(
     drawn = axes.imshow(values, **{"cmap": "viridis", **image}, aspect="auto", interpolation="none")
     axes.figure.colorbar(drawn, ax=axes, label=quantity, aspect=30, pad=0.02)
     axes.set(title=title, xlabel=table.columns.name or "", ylabel=table.index.name or "")
-    for axis, names in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
-        labels = tick_labels(names)
-        is_rotated = axis is axes.xaxis and max(map(len, labels)) > 3
-        are_numbers = all(label.isdecimal() for label in labels)
-        stride = math.ceil(len(labels) / (_MOST_NUMBERS_ACROSS if are_numbers else _MOST_TICK_LABELS))
-        axis.set_ticks(range(0, len(labels), stride), labels[::stride], rotation=90 if is_rotated else 0, fontsize=8)
+    grid: Any = axes.get_subplotspec()
+    figure: Any = axes.figure
+    row_labels = tick_labels(table.index)
+    column_labels = tick_labels(table.columns)
+    room = max(figure.get_figwidth() / grid.get_geometry()[1] - 1 - max(map(inches, row_labels)), 1.5)
+    cell_inches = room / len(column_labels)
+    label_inches = max(map(inches, column_labels)) + 0.05
+    are_numbers = all(label.isdecimal() for label in column_labels)
+    is_rotated = not are_numbers and label_inches > cell_inches
+    stride = math.ceil((_TICK_INCHES if is_rotated else label_inches) / cell_inches)
+    places = range(0, len(column_labels), stride)
+    axes.set_xticks(places, column_labels[::stride], rotation=90 if is_rotated else 0, fontsize=SMALLEST_TEXT)
+    most_rows = _MOST_NUMBERED_ROWS if all(label.isdecimal() for label in row_labels) else _MOST_TICK_LABELS
+    stride = math.ceil(len(row_labels) / most_rows)
+    axes.set_yticks(range(0, len(row_labels), stride), row_labels[::stride], fontsize=SMALLEST_TEXT)
     axes.spines[:].set_visible(False)
-    if write and values.size <= _MOST_WRITTEN_CELLS and values.shape[1] <= _MOST_NUMBERS_ACROSS:
-        _write_cells(axes, drawn, values, digits, notes)
+    if write and values.size <= _MOST_WRITTEN_CELLS:
+        _write_cells(axes, drawn, values, digits, notes, int(cell_inches / _DIGIT_INCHES))
 
 
-def _write_cells(axes: Axes, image: AxesImage, values: np.ndarray, digits: int, notes: pd.DataFrame | None) -> None:
-    """Write each finite value, and its note, in its cell of a heatmap: in white on dark cells, and else in black."""
-    for (row, column), value in np.ndenumerate(values):
-        if not np.isfinite(value):
-            continue
-        text = f"{value:.{digits}f}"
-        if digits and values.shape[1] > 8:
-            text = text.removeprefix("0")  # the cells are narrow
+def _write_cells(
+    axes: Axes, image: AxesImage, values: np.ndarray, digits: int, notes: pd.DataFrame | None, most_characters: int
+) -> None:
+    """Write each finite value, and its note, in its cell of a heatmap, unless some value would not fit."""
+    texts = {place: number(value, f".{digits}f") for place, value in np.ndenumerate(values) if np.isfinite(value)}
+    if any(len(text) > most_characters for text in texts.values()):
+        texts = {place: re.sub(r"^(-?)0\.", r"\1.", text) for place, text in texts.items()}
+    if any(len(text) > most_characters for text in texts.values()):
+        return
+    for (row, column), text in texts.items():
+        value = values[row, column]
         if notes is not None:
             text += f"\n{notes.iloc[row, column]}"
         is_dark = np.dot(image.to_rgba(value)[:3], _LUMA_WEIGHTS) < 0.5
         colour = "white" if is_dark else "black"
-        axes.text(column, row, text, ha="center", va="center", size=6.5, color=colour, in_layout=False)
+        axes.text(column, row, text, ha="center", va="center", size=SMALLEST_TEXT, color=colour, in_layout=False)

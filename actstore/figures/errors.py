@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from actstore.figures.curves import is_earlier_checkpoint
-from actstore.figures.drawing import Plot, heatmap, label_layer_axes, legend_below, panels
-from actstore.figures.layout import shortened, tick_labels
+from actstore.figures.curves import heads_in_papers, is_earlier_checkpoint
+from actstore.figures.drawing import SMALLEST_TEXT, Plot, heatmap, label_layer_axes, legend_below, panels
+from actstore.figures.layout import PAGE_INCHES, inches, shortened, tick_labels, width_beside
 from actstore.figures.listing import Listing
+from actstore.figures.scored_text import Mark, ScoredText, lay_out
 from actstore.figures.styles import colours, marker
 from actstore.results import Results
-from actstore.results.errors import FATES, ONE_OF_EACH, Errors
+from actstore.results.errors import FATES, ONE_OF_EACH, Errors, with_contexts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,6 +58,9 @@ def error_items(results: Results, scores: pd.DataFrame) -> Iterator[Plot | Listi
 
 def _one_analysis(results: Results, rows: pd.DataFrame, name: str, title: str) -> Iterator[Plot | Listing]:
     """Yield the error figures and listings for these rows of scores. `name` and `title` start those of each item."""
+    head = rows["head"].iloc[0]
+    if head.isdecimal():
+        yield Listing(f"{title}: errors", heads_in_papers(rows), pd.DataFrame())
     errors = results.errors(**{column: rows[column].iloc[0] for column in ONE_OF_EACH})
     fates = errors.fates()
     every_model = [model for model in fates["model"].unique() if model in set(rows["model"])]
@@ -67,19 +71,20 @@ def _one_analysis(results: Results, rows: pd.DataFrame, name: str, title: str) -
     yield _f1_by_class(errors, models, name, title)
     yield _scores_by_group(errors, models, name, title)
     yield _mistakes(errors, fates, models, name, title)
-    yield _examples(fates, models[0], title)
+    yield _examples(errors, fates, models[0], title)
     shared = errors.shared().round(1).rename(columns=lambda column: column.replace("_", " "))
     if len(shared):
         caption = f"Each model at its best layer: {min(len(shared), _MOST_MODEL_PAIRS)} of {len(shared):,} pairs."
         yield Listing(f"{title}: errors that models share", caption, shared.head(_MOST_MODEL_PAIRS))
 
 
-def _examples(fates: pd.DataFrame, model: str, title: str) -> Listing:
+def _examples(errors: Errors, fates: pd.DataFrame, model: str, title: str) -> Listing:
     """List a few random examples of each fate in which a model's prediction changes between layers."""
     changing = fates[(fates["model"] == model) & fates["fate"].isin(_CHANGING_FATES)]
     shown = changing.sample(frac=1, random_state=0).groupby("fate").head(_EXAMPLES_PER_FATE)
     shown = shown.sort_values("fate", kind="stable")
     shown["path"] = shown["path"].str.replace("-", "−")  # as wide as a plus
+    shown["context"] = [_marked(pieces) for pieces in with_contexts(errors, shown)["pieces"]]
     return Listing(
         f"{title}: examples in {model}",
         f"Up to {_EXAMPLES_PER_FATE} of each fate, drawn at random, with a + for each layer that is right.",
@@ -87,11 +92,25 @@ def _examples(fates: pd.DataFrame, model: str, title: str) -> Listing:
     )
 
 
+def _marked(pieces: list[tuple[str, int]]) -> ScoredText:
+    """Lay out an example's context, as `context_pieces` cuts it, with the example marked."""
+    marks = []
+    start = 0
+    for piece, ranges in pieces:
+        if ranges:
+            marks.append(Mark(start, start + len(piece), "marked"))
+        start += len(piece)
+    return lay_out("".join(piece for piece, _ in pieces), marks)
+
+
 def _f1_by_class(errors: Errors, models: list[str], name: str, title: str) -> Plot:
     """Draw a heatmap for each model, of the F1 of the most frequent classes at each layer."""
     f1 = errors.f1()
     frequent = f1.groupby("label")["examples"].max().nlargest(_MOST_CLASSES).index
-    figure, axes_list = panels(len(models), columns=2, width=5.4, height=1.1 + 0.2 * len(frequent))
+    width = 1.2 + max(map(inches, tick_labels(frequent))) + 0.27 * f1["layer"].nunique()
+    figure, axes_list = panels(
+        len(models), columns=2, width=max(width, PAGE_INCHES / 2), height=0.9 + 0.17 * len(frequent)
+    )
     for axes, model in zip(axes_list, models, strict=True):
         grid = f1[f1["model"] == model].pivot(index="label", columns="layer", values="f1").loc[frequent]
         heatmap(axes, grid.rename_axis(index=None), model, "F1", vmin=0, vmax=1)
@@ -104,7 +123,7 @@ def _f1_by_class(errors: Errors, models: list[str], name: str, title: str) -> Pl
         f"{title}: F1 by class",
         caption,
         figure,
-        f1,
+        f1.loc[f1["model"].isin(models) & f1["label"].isin(frequent), ["model", "layer", "label", "f1"]],
     )
 
 
@@ -131,7 +150,7 @@ def _scores_by_group(errors: Errors, models: list[str], name: str, title: str) -
         tables["part of speech"] = by_tag[by_tag["group"].isin(sizes.nlargest(_MOST_TAGS).index)]
         if len(sizes) > _MOST_TAGS:
             caption += f" The {_MOST_TAGS} most frequent of {len(sizes)} parts of speech are drawn."
-    figure, axes_list = panels(len(models) * len(tables), columns=2, width=5.0, height=2.4)
+    figure, axes_list = panels(len(models) * len(tables), columns=2, height=2.5)
     for axes, (model, heading) in zip(axes_list, product(models, tables), strict=True):
         label_layer_axes(axes, f"{model}: {heading}", "F1" if "F1" in heading else "accuracy")
         curves = tables[heading][tables[heading]["model"] == model].groupby("group", observed=True)
@@ -139,23 +158,25 @@ def _scores_by_group(errors: Errors, models: list[str], name: str, title: str) -
             axes.plot(
                 curve["layer"], curve["score"], marker=marker(index), color=colour, label=shortened(str(group), 24)
             )
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.27), ncols=3, fontsize=SMALLEST_TEXT, columnspacing=1)
     return Plot(
         f"{name}-groups",
         f"{title}: by kind of example",
         caption,
         figure,
-        pd.concat(tables, names=["panel"]).reset_index(0),
+        pd.concat(tables, names=["panel"]).reset_index(0).query("model in @models"),
     )
 
 
 def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str, title: str) -> Plot:
     """Draw two bar charts for each model: its commonest confusions, and how many examples have each fate."""
-    confusions = errors.confusions()
-    figure, axes_list = panels(2 * len(models), columns=2, width=5.0, height=2.5)
+    confusions = errors.confusions().query("model in @models").groupby("model").head(_MOST_CONFUSIONS)
+    figure, axes_list = panels(2 * len(models), columns=2, width=width_beside(_confusion_labels(confusions)))
+    numbers = [confusions]
     for left, right, model in zip(axes_list[::2], axes_list[1::2], models, strict=True):
-        _draw_confusions(left, confusions[confusions["model"] == model].head(_MOST_CONFUSIONS), model)
+        _draw_confusions(left, confusions[confusions["model"] == model], model)
         counts = fates.loc[fates["model"] == model, "fate"].value_counts().reindex(FATES, fill_value=0)
+        numbers.append(pd.DataFrame({"model": model, "fate": FATES, "examples": counts.to_numpy()}))
         right.bar_label(right.barh(FATES, counts, color="#98a2ad"), padding=2, size=8)
         right.set(title=f"{model}: from first to last layer", xlabel="examples", xlim=(0, counts.max() * 1.15))
         right.invert_yaxis()
@@ -166,8 +187,13 @@ def _mistakes(errors: Errors, fates: pd.DataFrame, models: list[str], name: str,
         f"Up to {_MOST_CONFUSIONS} confusions are drawn. "
         "Lost: right somewhere, but wrong at the end. Relearned: right, wrong, then right.",
         figure,
-        confusions,
+        pd.concat(numbers, ignore_index=True).rename(columns={"layer": "parted_at"}),
     )
+
+
+def _confusion_labels(confusions: pd.DataFrame) -> list[str]:
+    pairs = zip(confusions["label"], confusions["predicted"], strict=True)
+    return [f"{shortened(label, 36)} as {shortened(predicted, 36)}" for label, predicted in pairs]
 
 
 def _draw_confusions(axes: Axes, confusions: pd.DataFrame, model: str) -> None:
@@ -176,9 +202,7 @@ def _draw_confusions(axes: Axes, confusions: pd.DataFrame, model: str) -> None:
     earlier_colour, later_colour = colours(2)
     axes.barh(places - 0.2, confusions["before"], 0.4, color=earlier_colour, hatch="", label="earlier layers")
     axes.barh(places + 0.2, confusions["after"], 0.4, color=later_colour, hatch="///", label="later layers")
-    pairs = zip(confusions["label"], confusions["predicted"], strict=True)
-    labels = [f"{shortened(label, 36)} as {shortened(predicted, 36)}" for label, predicted in pairs]
-    axes.set_yticks(range(len(confusions)), tick_labels(labels, 80))
+    axes.set_yticks(range(len(confusions)), tick_labels(_confusion_labels(confusions), 80))
     title = f"{model}: confusions"
     if len(confusions):
         title += f" before and after layer {confusions['layer'].iloc[0]:g}"

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from matplotlib.text import Text
 
-_LETTER_INCHES = 0.075  # the width of a lower-case letter
-_LINE_INCHES = 0.17  # the height of a line
+PAGE_INCHES = 6.5  # the width of a paper's text, which a figure is drawn for
+_NARROWEST_PANEL = 1.6  # in inches, without its labels
+_LETTER_INCHES = 0.067  # the width of a lower-case letter
+_LINE_INCHES = 0.15  # the height of a line
 _LONGEST_LABEL = 48  # in characters
 _LONGEST_TITLE = 200
 _LAST_LATIN = 0x17F  # the default font has every character up to here
@@ -70,7 +72,7 @@ def fix_layout(figure: Figure) -> set[str]:
 
 
 def _make_room(figure: Figure) -> None:
-    """Wrap long titles, and enlarge the figure by the room that they and long tick labels take from its panels."""
+    """Wrap long titles, and enlarge the figure where they and long tick labels leave its panels too little room."""
     panels = [axes for axes in figure.axes if axes.get_subplotspec()]  # which leaves out colour bars
     grid: Any = panels[0].get_subplotspec()
     rows, columns, *_ = grid.get_geometry()
@@ -78,19 +80,33 @@ def _make_room(figure: Figure) -> None:
     extra_width = 0.0  # for each panel, in inches
     extra_height = 0.0
     for axes in panels:
-        margin = 1.4 if axes.images else 0.9
-        room_across = max(width / columns - margin, 1.5)
+        beside = _longest_line(axes.get_yticklabels()) if _has_named_ticks(axes) else 0.3
+        margin = beside + (0.9 if axes.images else 0.25)
+        room_across = max(width / columns - margin, _NARROWEST_PANEL)
         room_down = max((height - 0.3) / rows - 0.9, 1.2)
-        title = wrapped(axes.get_title(), room_across)
+        title = wrapped(axes.get_title(), 0.92 * room_across)  # a title has larger letters
         xlabel = wrapped(axes.get_xlabel(), room_across)
         ylabel = wrapped(axes.get_ylabel(), room_down)
         axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
         rotated = [label for label in axes.get_xticklabels() if label.get_rotation()] if axes.images else []
         below = _longest_line(rotated)
-        beside = _longest_line(axes.get_yticklabels())
-        extra_width = max(extra_width, max(beside - 0.7, 0) + _LINE_INCHES * ylabel.count("\n"))
+        needed = _NARROWEST_PANEL + margin + _LINE_INCHES * ylabel.count("\n")
+        extra_width = max(extra_width, needed - width / columns)
         extra_height = max(extra_height, max(below - 0.5, 0) + _LINE_INCHES * (title + xlabel).count("\n"))
     figure.set_size_inches(width + columns * extra_width, height + rows * extra_height)
+
+
+def _has_named_ticks(axes: Any) -> bool:
+    """Tell whether a panel's rows have names, as those of a heatmap or of bars do, and not a scale of numbers."""
+    from matplotlib.ticker import FixedLocator
+
+    return isinstance(axes.yaxis.get_major_locator(), FixedLocator)
+
+
+def width_beside(labels: Iterable[str]) -> float:
+    """Return the width for panels whose rows have these names: half the page, or all of it if they are long."""
+    longest = max(map(inches, labels), default=0)
+    return PAGE_INCHES / 2 if longest + _NARROWEST_PANEL + 0.25 <= PAGE_INCHES / 2 else PAGE_INCHES
 
 
 def _longest_line(labels: Iterable[Text]) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from actstore.figures.curves import is_per_head, over_seeds, series_names, with_best_heads
+from actstore.figures.curves import is_per_head, names_in_papers, over_seeds, series_names, with_best_heads
 from actstore.figures.listing import Listing, format_intervals, number
 from actstore.results import Results
 from actstore.results.measures import TITLES
@@ -51,6 +51,7 @@ def score_listings(scores: pd.DataFrame) -> Iterator[Listing]:
 def _score_cells(rows: pd.DataFrame, key_columns: list[str]) -> pd.DataFrame:
     """Format the key columns, the main score with its interval, and every other measure that some row has."""
     cells = {name: rows[name].astype(str) for name in key_columns}
+    cells |= names_in_papers(rows)
     score_heading = "R2" if rows["accuracy"].isna().all() else "accuracy"
     cells[score_heading] = rows["score"].map(number)
     cells["95% interval"] = format_intervals(rows["low"], rows["high"])
@@ -85,6 +86,7 @@ def summary_listing(summary: pd.DataFrame) -> Listing:
         "task": rows["task"],
         "model": series_names(rows, ("model", "component", "head", "probe", "test", "seed")),
         "best layer": rows["best_layer"].astype(str) + rows["best_by"].map({"validation": "", "test": "*"}),
+        **names_in_papers(rows, "best_layer"),
         "tied layers": rows["tied_layers"],
         **chosen_cells(rows),
         "majority": rows["majority_accuracy"].map(number),
@@ -97,7 +99,7 @@ def summary_listing(summary: pd.DataFrame) -> Listing:
         caption += " Of single heads, only the best is listed."
     if (rows["best_by"] == "test").any():
         caption += " * Chosen on test, as there are no validation rows, so its score is too high."
-    return Listing("Summary", caption, pd.DataFrame(cells))
+    return Listing("Summary", caption, pd.DataFrame(cells), is_folded=True)
 
 
 def further_listings(results: Results, run: str) -> Iterator[Listing]:
@@ -106,13 +108,13 @@ def further_listings(results: Results, run: str) -> Iterator[Listing]:
     if len(baselines):
         cells = {"task": baselines["task"], "baseline": series_names(baselines, ("baseline", "test", "seed"))}
         cells |= chosen_cells(baselines)
-        yield Listing("Baselines", "They see the text, and no activations.", pd.DataFrame(cells))
+        yield Listing("Baselines", "They see the text, and no activations.", pd.DataFrame(cells), is_folded=True)
     sparsity = results.table("sparsity", run=run)
     if len(sparsity):
         best = with_best_heads(results.table("summary", run=run)).rename(columns={"best_layer": "layer"})
         rows = sparsity.merge(best[[*KEY, "layer"]])
         cells = {"task": rows["task"], "model": series_names(rows, ("model", "component", "head", "test", "seed"))}
-        cells |= {"layer": rows["layer"], "k": rows["k"], **chosen_cells(rows)}
+        cells |= {"layer": rows["layer"], **names_in_papers(rows), "k": rows["k"], **chosen_cells(rows)}
         cells["dimensions"] = rows["dimensions"].str.replace(r"^((?:\d+,){4}).+", r"\1…", regex=True)  # the first four
         yield Listing("Sparse probes", "On the k best dimensions of the best layer.", pd.DataFrame(cells))
 

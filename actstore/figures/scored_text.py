@@ -46,13 +46,13 @@ class Word:
     direction: str = ""  # `ltr` or `rtl` within the word, or "" to follow the line
     side: str = ""  # the direction that it counts as among its neighbours
     cells: list[Cell] = field(default_factory=list)
+    is_sign: bool = False  # whether it only stands for a token of white space
 
 
 @dataclass(frozen=True)
 class ScoredText:
     """A text that has been laid out."""
 
-    text: str
     direction: str
     words: list[Word]
 
@@ -88,7 +88,7 @@ def lay_out(text: str, marks: Iterable[Mark]) -> ScoredText:
             word.cells = _cells(text, start, end, own, inside_marks)
         words.append(word)
         last_direction = _direction_of(string[::-1]) or last_direction
-    return ScoredText(text, _direction_of(text) or "ltr", words)
+    return ScoredText(_direction_of(text) or "ltr", words)
 
 
 def _without_spaces(text: str, mark: Mark) -> Mark:
@@ -107,7 +107,7 @@ def _blank_words(spaces: str, marks: Sequence[Mark]) -> list[Word]:
     for mark in marks:
         sign = {"\n": "↵", "\t": "⇥", "": "∅"}.get(spaces[mark.start : mark.start + 1], "␣")
         words.append(Word(spaces[place : mark.start]))
-        words.append(Word(sign, cells=[Cell([(sign, mark.colour)], [(sign, mark)])]))
+        words.append(Word(sign, cells=[Cell([(sign, mark.colour)], [(sign, mark)])], is_sign=True))
         place = mark.start
     return [*words, Word(spaces[place:])]
 

@@ -55,11 +55,14 @@ def marker(index: int) -> str:
 def line_styles(table: pd.DataFrame) -> dict[Any, dict[str, Any]]:
     """Return Matplotlib's line options for each value of the table's `series` column.
 
-    The series of one `model` share its colour, and differ in their dashes and markers.
+    A `model`'s first series has its colour. Its others differ in their dashes and markers and, if the figure has few,
+    take colours that no model has.
     """
     series = table.drop_duplicates("series")
     models = list(dict.fromkeys([*_models.get(), *series["model"]]))
-    palette = colours(len(models))
+    palette = colours(len(models) + len(series))
+    spare_colours = iter(palette[len(models) :])
+    has_few_series = len(series) <= len(_COLOUR_BLIND_SAFE)
     variants = series.groupby("model").cumcount()  # each series' index among those of its model
     marker_spacing = math.ceil(table["layer"].nunique() / _MOST_MARKERS_PER_LINE) if "layer" in table else 1
     styles = {}
@@ -69,7 +72,7 @@ def line_styles(table: pd.DataFrame) -> dict[Any, dict[str, Any]]:
         # Once the markers repeat, the dashes change.
         dashes = _DASHES[(variant + marker_index // len(_MARKERS)) % len(_DASHES)]
         styles[name] = {
-            "color": palette[model_index],
+            "color": next(spare_colours) if variant and has_few_series else palette[model_index],
             "marker": marker(marker_index),
             "linestyle": dashes,
             "markevery": marker_spacing,

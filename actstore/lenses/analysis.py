@@ -20,7 +20,7 @@ from actstore.compute.jobs import Job
 from actstore.figures.drawing import Plot
 from actstore.figures.listing import Listing
 from actstore.groups import BLENDING_POOLS
-from actstore.lenses.figures import lens_figures, lens_listings
+from actstore.lenses.figures import lens_figures, lens_listings, lens_verdicts
 from actstore.lenses.tokens import Tokens, split_tokens
 from actstore.messages import ActstoreError, require_choice
 from actstore.options import Names, parse_names
@@ -157,6 +157,10 @@ class Lens(Analysis[_LayerLens]):
             layers = [result.subject for result in results]
             measure = partial(_measure, layers, self._maps, self.settings.seed, cluster.gpu)
             yield Job(measure, uses_every_core=True), partial(self._record, results)
+
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        return lens_verdicts(rows)
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:

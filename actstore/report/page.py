@@ -17,13 +17,12 @@ from actstore.figures.listing import Listing
 from actstore.figures.styles import with_models
 from actstore.options import format_numbers
 from actstore.registry import ANALYSES, analysis_named
-from actstore.report.answers import answers_of
+from actstore.report.answers import answers_of, audit_of
 from actstore.report.figures import models_in_order
 from actstore.report.html import template
 from actstore.report.naming import distinct_titles, run_subject, run_title, unusual_settings
-from actstore.report.sections import FIGURES, Content, Section, SectionCache
+from actstore.report.sections import FIGURES, Content, Opening, Section, SectionCache
 from actstore.results import Results, open_results
-from actstore.results.audit import audit_lines
 from actstore.results.folder import REPORT
 from actstore.results.ledger import digest
 from actstore.results.naming import date_of, describe_settings
@@ -35,6 +34,7 @@ from actstore.store.io.locks import FolderLock
 from actstore.version import VERSION
 
 _MOST_LISTINGS = 200
+_MOST_VERDICTS = 6
 
 
 def write_report(results: Results | Location, *, full: bool | None = None) -> Path:
@@ -132,9 +132,22 @@ def _content(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFra
         "Settings": describe_settings(entry["settings"]),
         "Seeds": f"{format_numbers(seeds)}. Curves and their tables are means over these." if len(seeds) > 1 else "",
     }
-    answers = answers_of(results, run) if analysis.table == "scores" else []
-    audit = list(audit_lines(results.audit)) if answers else []
-    return Content(facts, analysis.figures(results, run, in_full), rows, details, answers, audit)
+    return Content(facts, analysis.figures(results, run, in_full), rows, details, _opening(results, run, entry, rows))
+
+
+def _opening(results: Results, run: str, entry: dict[str, Any], rows: pd.DataFrame) -> Opening:
+    """Gather what the top of the report says about a run."""
+    analysis = analysis_named(entry["analysis"])
+    if analysis.table == "scores":
+        return Opening(answers=answers_of(results, run), remarks=audit_of(results))
+    verdicts = list(analysis.verdicts(rows))
+    if len(verdicts) > _MOST_VERDICTS:
+        verdicts[_MOST_VERDICTS - 1 :] = [f"Its section has {len(verdicts) - _MOST_VERDICTS + 1:,} more."]
+    remarks = []
+    for caveat in analysis.caveats(rows, entry["settings"]):
+        kind = "failed" if caveat.startswith("Warning: ") else "caveat"
+        remarks.append((caveat.removeprefix("Warning: "), kind))
+    return Opening(entry.get("asked", ""), verdicts=verdicts, remarks=remarks)
 
 
 def _digest_of(rows: pd.DataFrame) -> str:

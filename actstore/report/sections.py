@@ -1,5 +1,6 @@
 """Draws the sections of the report, and caches each in the results folder until what it shows has changed."""
 
+import base64
 import io
 import json
 import warnings
@@ -11,17 +12,29 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
+from actstore.figures.curves import heads_in_papers, names_in_papers
 from actstore.figures.drawing import Plot
 from actstore.figures.layout import fix_layout
 from actstore.figures.listing import Listing
 from actstore.messages import notify
 from actstore.report.html import template
 from actstore.report.naming import slug
-from actstore.results.tables import write_csv
+from actstore.results.tables import as_csv, write_csv
 from actstore.store.io.durable import write_durably
 
 FIGURES = "figures"
 _CACHE_FOLDER = ".report"
+_PIXELS_PER_INCH = 130  # on the page, where a figure's text is then about as large as the page's own
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What the top of the report says about one run."""
+
+    asked: str = ""  # its prompts, answers and edits, if it ran a model
+    answers: list[dict[str, Any]] = field(default_factory=list)  # for probes, a table
+    verdicts: list[str] = field(default_factory=list)  # for any other analysis
+    remarks: list[tuple[str, str]] = field(default_factory=list)  # each with its kind: `failed`, `caveat` or `passed`
 
 
 @dataclass(frozen=True)
@@ -32,8 +45,7 @@ class Content:
     items: Iterable[Plot | Listing]
     rows: pd.DataFrame  # the numbers of any figure that has none of its own
     details: Sequence[Listing] = ()  # folded away at its end
-    answers: list[dict[str, Any]] = field(default_factory=list)  # its entries in the table that opens the report
-    audit: list[tuple[str, bool]] = field(default_factory=list)  # the lines below those, from `audit_lines`
+    opening: Opening = field(default_factory=Opening)
 
 
 @dataclass(frozen=True)
@@ -44,8 +56,7 @@ class Section:
     run: str
     title: str
     html: str
-    answers: list[dict[str, Any]]
-    audit: list[tuple[str, bool]]
+    opening: dict[str, Any]  # the fields of `Opening`
     files: list[str]  # in `figures/`
 
 
@@ -88,22 +99,32 @@ class SectionCache:
     def _draw(self, run: str, title: str, subject: str, key: str, content: Content) -> Section:
         """Render a section as HTML with its figures inline. In a full report, also save each figure's files."""
         items: list[Any] = []
+        folded: list[Listing] = []
         files: list[str] = []
         without_font: set[str] = set()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # said below
             for item in content.items:
                 if not isinstance(item, Plot):
-                    items.append(item)
+                    (folded if item.is_folded else items).append(item)
                     continue
                 without_font |= fix_layout(item.figure)
-                stem = None
+                numbers = _as_table(content.rows if item.numbers is None else item.numbers)
+                stem = "-".join(filter(None, [slug(f"{item.name} {subject}"), run]))
                 if self._in_full:
-                    stem = "-".join(filter(None, [slug(f"{item.name} {subject}"), run]))
                     if f"{stem}.pdf".lower() in map(str.lower, files):  # some file systems ignore case
                         stem += f"-{len(items)}"
-                    files += self._save(item, stem, content.rows)
-                items.append({"title": item.title, "caption": item.caption, "svg": _inline_svg(item), "stem": stem})
+                    files += self._save(item, stem, numbers)
+                items.append(
+                    {
+                        "title": item.title,
+                        "caption": f"{item.caption} {heads_in_papers(numbers) if 'in_papers' in numbers else ''}",
+                        "svg": _inline_svg(item),
+                        "pixels": round(item.figure.get_figwidth() * _PIXELS_PER_INCH),
+                        "stem": stem,
+                        "inline_csv": "" if self._in_full else base64.b64encode(as_csv(numbers)).decode(),
+                    }
+                )
         facts = dict(content.facts)
         if without_font and self._in_full:
             facts["Fonts"] = (
@@ -112,14 +133,18 @@ class SectionCache:
                 f"Matplotlib's fontlist cache and {FIGURES}/, and run `actstore report`."
             )
             notify(facts["Fonts"])
-        html = template("section.html").render(run=run, title=title, facts=facts, items=items, details=content.details)
-        return Section(key, run, title, html, content.answers, content.audit, files)
+        opening = asdict(content.opening)
+        details = [*folded, *content.details]
+        html = template("section.html").render(
+            run=run, title=title, facts=facts, items=items, details=details, **opening
+        )
+        return Section(key, run, title, html, opening, files)
 
-    def _save(self, plot: Plot, stem: str, rows: pd.DataFrame) -> list[str]:
-        """Save a figure as PDF and PNG, and its numbers or else `rows` as CSV. Return the files' names."""
+    def _save(self, plot: Plot, stem: str, numbers: pd.DataFrame) -> list[str]:
+        """Save a figure as PDF and PNG, and its numbers as CSV. Return the files' names."""
         for suffix in ("pdf", "png"):
             write_durably(self._folder / FIGURES / f"{stem}.{suffix}", [_rendered(plot, suffix)])
-        write_csv(self._folder / FIGURES / f"{stem}.csv", rows if plot.numbers is None else _as_table(plot.numbers))
+        write_csv(self._folder / FIGURES / f"{stem}.csv", numbers)
         return [f"{stem}.{suffix}" for suffix in ("pdf", "png", "csv")]
 
 
@@ -130,13 +155,13 @@ def _inline_svg(plot: Plot) -> Markup:
 
 
 def _as_table(numbers: pd.DataFrame) -> pd.DataFrame:
-    """Prepare a figure's numbers for `write_csv`: categories become text, and a fractional `layer` is renamed.
-
-    The table of confusions has such a layer, since it is split at a depth that may lie between two.
-    """
-    numbers = numbers.astype(dict.fromkeys(numbers.select_dtypes("category"), str))
-    is_between = "layer" in numbers and (numbers["layer"].astype(float) % 1).any()
-    return numbers.rename(columns={"layer": "parted_at"}) if is_between else numbers
+    """Prepare a figure's numbers for CSV: categories become text, and single heads get their names in papers."""
+    numbers = numbers.astype(dict.fromkeys(numbers.select_dtypes("category"), str)).reset_index(drop=True)
+    if "head" not in numbers or "layer" not in numbers:
+        return numbers
+    numbers = numbers.assign(head=numbers["head"].fillna("").astype(str))
+    names = names_in_papers(numbers)
+    return numbers.assign(in_papers=names["in papers"]) if names else numbers
 
 
 def _read(path: Path) -> Section | None:

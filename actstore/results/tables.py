@@ -89,10 +89,15 @@ def read_csv(path: Path) -> pd.DataFrame:
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    """Write a table atomically, and escape any text that a spreadsheet would run as a formula."""
+    """Write a table atomically, as `as_csv` spells it."""
+    write_durably(path, [as_csv(table)])
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    """Spell a table as CSV, and escape any text that a spreadsheet would run as a formula."""
     table = with_standard_dtypes(table)
     escaped = {name: as_text(table[name]) for name in _text_columns(table)}
-    write_durably(path, [table.assign(**escaped).to_csv(index=False).encode()])
+    return table.assign(**escaped).to_csv(index=False).encode()
 
 
 def _text_columns(table: pd.DataFrame) -> list[str]:

@@ -46,7 +46,7 @@ def page_of_texts():
     twice = [mark for mark in marks_on(ARABIC, r"\S") for _ in range(1 + (ARABIC[mark.start] > "z"))]
     lines = [lay_out(ARABIC, twice), lay_out(LONG, marks_on(LONG, r" ?\w{1,5}|[,.]"))]
     style = template("scored_text.css").render()
-    style += "body { width: 700px } .scored[dir=rtl] { width: 4000px }"
+    style += "body { width: 700px } .scored[dir=rtl] { width: 8000px }"
     drawn = template("reading.html").render(legend={}, lines=lines)
     return f'<!doctype html><meta charset="utf-8"><style>{style}</style><body>{drawn}'
 
@@ -80,6 +80,7 @@ def test_chromium_keeps_words_whole_and_letters_joined(browser):
     page = browser.new_page()
     page.set_content(page_of_texts())
     assert page.locator(".unscored").all_inner_texts() == [ARABIC]
+    assert page.locator(".unscored [dir=ltr]").all_inner_texts() == ["<b>", "New", "York", "2024"]
     assert_well_drawn(*page.evaluate(MEASURE))
     page.close()
 

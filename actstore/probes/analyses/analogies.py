@@ -78,11 +78,22 @@ class Analogies(Analysis[EmbeddingModel]):
             yield Job(partial(rank, result.subject), uses_every_core=True), partial(record, result)
 
     @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        """Give each model's median ranks, over the analogies that have both."""
+        for model, model_rows in rows.groupby("model", sort=False):
+            both = model_rows.dropna(subset=list(_RANK_TITLES))
+            if not len(both):
+                yield f"{model}: no analogy has both ranks."
+                continue
+            medians = " and ".join(f"{both[column].median():g} with {title}" for column, title in _RANK_TITLES.items())
+            yield f"{model}: over {len(both):,} analogies, the answer's median rank is {medians}."
+
+    @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
         """Draw a scatter plot of each analogy's rank with subwords against its rank with whole words."""
         table = results.table(cls.table, run=run).dropna(subset=list(_RANK_TITLES))
         styles = line_styles(table.assign(series=table["model"]))
-        figure, (axes,) = panels(1, width=5, height=4)
+        figure, (axes,) = panels(1, width=4.2, height=3)
         for model, rows in table.groupby("model", sort=False):
             style: dict[str, Any] = styles[model] | {"linestyle": "", "markersize": 5, "alpha": 0.7}
             axes.plot(rows["rank_whole_words"], rows["rank_subwords"], label=model, **style)
@@ -92,7 +103,8 @@ class Analogies(Analysis[EmbeddingModel]):
             axis.set_major_formatter("{x:,.0f}")
         axes.minorticks_off()
         legend_below(figure)
-        yield Plot("analogies", "Analogies", "Above the line, averaging subwords ranks the answer worse.", figure)
+        caption = "Above the line, averaging subwords ranks the answer worse."
+        yield Plot("analogies", "Analogies", caption, figure, table[["model", *WORDS, *_RANK_TITLES]])
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:

@@ -5,7 +5,7 @@ probes on the erased activations, and saves the erasers for `actstore intervene`
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -132,11 +132,26 @@ class Erasure(SupervisedAnalysis):
         return [eraser_path(key)]
 
     def remark_on(self, results: Results) -> None:
-        """Say so if an MLP still recovers the concept, and name the command that measures the cost to the model."""
-        table = results.table(self.table)
-        if (table["mlp_accuracy_after"] > table["majority_accuracy"] + _RECOVERY_MARGIN).any():
-            notify("An MLP still recovers the concept: LEACE erases only what is linear.")
+        """Give the caveats, and name the command that measures the cost to the model."""
+        super().remark_on(results)
         notify(f"For the cost to the model: actstore intervene {results.path} --edit erase --data FILE")
+
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        """Give each site's accuracies, averaged over seeds, at the layer where there was most to erase."""
+        for series, site_rows in rows.groupby(series_names(rows, ROW_SERIES), sort=False):
+            means = site_rows.groupby("layer")[list(_ACCURACY_TITLES)].mean()
+            layer = means["accuracy_before"].idxmax()
+            before, after, mlp_after, majority = map(number, means.loc[layer])
+            yield (
+                f"{series}, layer {layer}: erasing {site_rows['task'].iloc[0]} takes ridge from {before} to {after}. "
+                f"An MLP then gets {mlp_after}, and the majority class {majority}."
+            )
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
+        if (rows["mlp_accuracy_after"] > rows["majority_accuracy"] + _RECOVERY_MARGIN).any():
+            yield "An MLP still recovers the concept: LEACE erases only what is linear."
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
@@ -152,7 +167,9 @@ class Erasure(SupervisedAnalysis):
             for column, line_format, colour in zip(_ACCURACY_TITLES, line_formats, line_colours, strict=True):
                 axes.plot(means[column], line_format, label=_ACCURACY_TITLES[column], color=colour)
         legend_below(figure)
-        yield Plot("erasure", "What is left after erasure", "Probes fitted anew on erased rows, and tested.", figure)
+        numbers = table.groupby([*ROW_SERIES, "layer"], as_index=False, sort=False)[list(_ACCURACY_TITLES)].mean()
+        caption = "Probes fitted anew on erased rows, and tested."
+        yield Plot("erasure", "What is left after erasure", caption, figure, numbers)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:

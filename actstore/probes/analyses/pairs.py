@@ -16,7 +16,7 @@ import pandas as pd
 from actstore.compute.jobs import Job
 from actstore.corpus.tables import SOURCE_ADDITION, SOURCE_COLUMN, SOURCE_ROW, digest_of
 from actstore.figures.drawing import Plot
-from actstore.figures.listing import Listing, format_intervals, number
+from actstore.figures.listing import Listing, format_intervals, number, with_interval
 from actstore.messages import ActstoreError
 from actstore.probes.data.pieces import Population
 from actstore.probes.data.sites import Site
@@ -79,6 +79,12 @@ class Pairs(LayerAnalysis):
         subset, example_numbers = piece.load()
         texts = self._texts.iloc[rows.population.places(example_numbers)["text"]]
         return Job(partial(_compare_texts, rows.features, subset, texts))
+
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        for _, row in rows.iterrows():
+            accuracy = with_interval(row, "accuracy")
+            yield f"{row['model']} prefers {row['preferred']} with accuracy {accuracy}, over {row['n_pairs']:,} pairs."
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot | Listing]:

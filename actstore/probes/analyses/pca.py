@@ -4,7 +4,7 @@ ID50, ID70 and ID90 are the fewest components that explain 50%, 70% and 90% of t
 `OUTLIER_FACTOR` times the median norm. `probes/fitting/statistics/spectra.py` does the decomposition itself.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,18 @@ import pandas as pd
 from actstore.analysis.base import Output, PlannedResult, SavedArrays, table_with_key
 from actstore.analysis.driver import analyse_store
 from actstore.compute.jobs import Job
-from actstore.figures.curves import is_per_head, main_curves, series_names
-from actstore.figures.drawing import ROW_SERIES, Plot, heatmap, lines_by_layer, panels
+from actstore.figures.curves import (
+    by_layer_in_papers,
+    head_in_words,
+    is_per_head,
+    main_curves,
+    names_in_papers,
+    plotted,
+    series_names,
+)
+from actstore.figures.drawing import ROW_SERIES, Plot, head_map_size, heatmap, lines_by_layer, panels
 from actstore.figures.listing import Listing
-from actstore.messages import ActstoreError, notify
+from actstore.messages import ActstoreError
 from actstore.options import format_numbers
 from actstore.probes.data.pieces import Piece
 from actstore.probes.data.sites import describe_model
@@ -111,20 +119,32 @@ class Pca(LayerAnalysis):
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         return [components_path(key)]
 
-    def remark_on(self, results: Results) -> None:
-        """Tell the user of each model and component that has outlier rows."""
-        table = results.dimensionality
-        for (model, component), rows in table[table["outlier_rows"] > 0].groupby(["model", "component"]):
-            worst = rows.loc[rows["outlier_rows"].idxmax()]
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        """Give the range of each site's dimensionality."""
+        for series, site_rows in rows.groupby(series_names(rows, ("model", "component", "task")), sort=False):
+            ends = []
+            for index in (site_rows["id90"].idxmin(), site_rows["id90"].idxmax()):
+                row = site_rows.loc[index]
+                head = f", {head_in_words(row['layer'], row['head'])}" if row["head"] else ""
+                ends.append(f"{row['id90']:,} at layer {row['layer']}{head}")
+            width = site_rows["width"].iloc[0]
+            yield f"{series}: of {width:,} components, 90% of the variance takes {', and '.join(dict.fromkeys(ends))}."
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
+        """Tell of each model and component that has outlier rows."""
+        for (model, component), found in rows[rows["outlier_rows"] > 0].groupby(["model", "component"]):
+            worst = found.loc[found["outlier_rows"].idxmax()]
             message = (
-                f"{model} {component} layers {format_numbers(set(rows['layer']))}: up to {worst['outlier_rows']:,} of "
+                f"{model} {component} layers {format_numbers(set(found['layer']))}: up to {worst['outlier_rows']:,} of "
                 f"{worst['n_rows']:,} rows have over {OUTLIER_FACTOR} times the median norm "
                 f"({worst['outlier_examples']}). Figures without them are given too."
             )
             share_first = worst["outliers_first_in_text"]
             if share_first > 0.5:
                 message += f" {share_first:.0%} of them open their text: extracting with --bos avoids that."
-            notify(message)
+            yield message
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
@@ -135,7 +155,8 @@ class Pca(LayerAnalysis):
         if len(layer_rows):
             figure = lines_by_layer(layer_rows, {f"id{percent}": f"ID{percent}" for percent in PERCENTS}, "components")
             caption = "Components for 50%, 70% and 90% of the variance. Outliers have over ten times the median norm."
-            yield Plot("dimensionality", "Intrinsic dimensionality by layer", caption, figure)
+            numbers = plotted(layer_rows, *layer_rows.filter(regex="^id[0-9]").columns)
+            yield Plot("dimensionality", "Intrinsic dimensionality by layer", caption, figure, numbers)
             yield _plot_variance(main_curves(table), results.table("variance", run=run))
         if len(head_rows):
             yield _plot_heads(head_rows)
@@ -144,11 +165,11 @@ class Pca(LayerAnalysis):
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
         """List the dimensionality by layer for each model, component and task, and also without any outliers."""
         for (model, component, task), site_rows in rows.groupby(["model", "component", "task"], sort=False):
-            headings = {"layer": "layer"}
+            cells = {"layer": site_rows["layer"].astype(str)}
             if site_rows["head"].ne("").any():
-                headings["head"] = "head"
-            headings |= {"id50": "ID50", "id70": "ID70", "id90": "ID90", "outlier_rows": "outlier rows"}
-            cells = {heading: site_rows[column].astype(str) for column, heading in headings.items()}
+                cells |= {"head": site_rows["head"], **names_in_papers(site_rows)}
+            headings = {"id50": "ID50", "id70": "ID70", "id90": "ID90", "outlier_rows": "outlier rows"}
+            cells |= {heading: site_rows[column].astype(str) for column, heading in headings.items()}
             if site_rows["outlier_rows"].any():
                 without_outliers = site_rows[[f"id{percent}_without_outliers" for percent in PERCENTS]]
                 cells["without them"] = without_outliers.astype(str).agg(" / ".join, axis=1)
@@ -204,11 +225,12 @@ def _plot_heads(head_rows: pd.DataFrame) -> Plot:
     """Draw a heatmap of ID90 by layer and head, for each model and task."""
     series_of_rows = series_names(head_rows, ("model", "task"))
     groups = head_rows.assign(head=head_rows["head"].astype(int)).groupby(series_of_rows, sort=False)
-    figure, axes_list = panels(len(groups), columns=2, width=5.2, height=3.8)
+    figure, axes_list = panels(len(groups), **head_map_size(head_rows))
     for axes, (series, rows) in zip(axes_list, groups, strict=False):
         grid = rows.pivot(index="layer", columns="head", values="id90")[::-1]
-        heatmap(axes, grid, series, "ID90", digits=0)
-    return Plot("head-dimensionality", "Dimensionality of each head", "Components for 90% of the variance.", figure)
+        heatmap(axes, by_layer_in_papers(grid), series, "ID90", digits=0)
+    caption = "Components for 90% of the variance."
+    return Plot("head-dimensionality", "Dimensionality of each head", caption, figure, plotted(head_rows, "id90"))
 
 
 def _plot_variance(dimensionality: pd.DataFrame, variance: pd.DataFrame) -> Plot:
@@ -223,15 +245,18 @@ def _plot_variance(dimensionality: pd.DataFrame, variance: pd.DataFrame) -> Plot
     named = dimensionality.assign(series=series_names(dimensionality, ROW_SERIES))
     sites = named[[*ROW_SERIES, "series"]].drop_duplicates()
     groups = variance.merge(sites).groupby("series", sort=False)
-    figure, axes_list = panels(len(groups))
+    figure, axes_list = panels(len(groups), columns=2)
+    numbers = []
     for axes, (series, rows) in zip(axes_list, groups, strict=False):
         layer_colours = ScalarMappable(Normalize(rows["layer"].min(), max(rows["layer"].max(), 1)), "viridis")
         # The axis is logarithmic, so evenly spaced points on it are enough.
         drawn_counts = np.geomspace(1, rows["n_components"].max(), _POINTS_PER_CURVE).round()
-        for layer, curve in rows[rows["n_components"].isin(drawn_counts)].groupby("layer"):
+        drawn = rows[rows["n_components"].isin(drawn_counts)]
+        numbers.append(plotted(drawn, "n_components", "cumulative"))
+        for layer, curve in drawn.groupby("layer"):
             axes.plot(curve["n_components"], curve["cumulative"], color=layer_colours.to_rgba(layer), linewidth=1)
         axes.set(title=series, xscale="log", xlabel="components", ylabel="share of variance", ylim=(0, 1.02))
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.minorticks_off()
         figure.colorbar(layer_colours, ax=axes, label="layer", ticks=MaxNLocator(integer=True), aspect=30)
-    return Plot("variance", "Variance explained", "Cumulative, with all rows.", figure)
+    return Plot("variance", "Variance explained", "Cumulative, with all rows.", figure, pd.concat(numbers))

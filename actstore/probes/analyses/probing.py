@@ -251,8 +251,8 @@ class Probing(SupervisedAnalysis):
         scores = results.table("scores", run=run)
         summary = results.table("summary", run=run)
         yield summary_listing(summary)
+        yield from probe_figures(scores, summary, results.table("baselines", run=run))
         yield from further_listings(results, run)
-        yield from probe_figures(scores, summary)
         yield from mixing_figures(results.table("mixing", run=run), scores)
         yield from correlation_figures(scores)
         if in_full:

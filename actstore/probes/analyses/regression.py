@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,9 @@ from actstore.compute.arrays import array_backend
 from actstore.compute.cluster import Cluster
 from actstore.compute.jobs import Job
 from actstore.corpus.tables import digest_of
-from actstore.figures.curves import series_names
-from actstore.figures.drawing import ROW_SERIES, Plot, label_layer_axes, legend_below, panels
-from actstore.figures.listing import Listing, format_intervals, number
+from actstore.figures.curves import plotted, series_names
+from actstore.figures.drawing import ROW_SERIES, Plot, draw_band, label_layer_axes, legend_below, panels
+from actstore.figures.listing import Listing, format_intervals, number, with_interval
 from actstore.figures.styles import line_styles
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.options import Names, Numbers, parse_names
@@ -193,12 +193,9 @@ class Regression(Analysis[_LayerRegression]):
         return [result for site in self._choose_sites() for result in self._plan_site(site, key_maker)]
 
     def prepare(self, folder: ResultsFolder, planned: Sequence[PlannedResult[_LayerRegression]]) -> None:
-        """Warn of texts that are in both train and test, and write the splits that the folder lacks."""
+        """Write the splits that the folder lacks."""
         results_by_design = {(result.run, result.subject.design): result for result in planned}
         for (run, design), result in results_by_design.items():
-            for what, leak in find_leaks(design, next(iter(design.folds[0].tests))).items():
-                if leak.distinct:
-                    notify(f"Warning: {leak.distinct:,} identical {what} are both trained on and in test.")
             key: dict[str, list] = {"run": [run], "task": [design.data.task.name], "seed": [design.seed]}
             if result.is_lost or not len(folder.read("splits", key, categorical=True)):
                 validates = np.zeros((len(design.split), len(design.folds)), bool)
@@ -219,11 +216,32 @@ class Regression(Analysis[_LayerRegression]):
     def saved_files(self, key: dict[str, Any]) -> list[Path]:
         return [regression_path(key)]
 
-    def remark_on(self, results: Results) -> None:
-        """Say how many targets have no scores, because they do not vary."""
-        n_constant = results.table(self.table)["n_constant_targets"].max()
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        """Give each site's highest mean R², at its first seed."""
+        rows = rows[rows["seed"] == rows["seed"].min()].dropna(subset="r2")
+        for series, site_rows in rows.groupby(series_names(rows, ROW_SERIES), sort=False):
+            best = site_rows.loc[site_rows["r2"].idxmax()]
+            verdict = f"{series}, layer {best['layer']}: mean R² {with_interval(best, 'r2')}"
+            verdict += f" over the {best['n_targets']:,} targets of {best['onto']}."
+            if pd.notna(best["r2_gain"]):
+                verdict += f" Its gain over the covariates is {with_interval(best, 'r2_gain')}."
+            if len(site_rows) > 1:
+                verdict += (
+                    f" It is the best of {len(site_rows)} layers on the same test examples, so a little too high."
+                )
+            yield verdict
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
+        """Warn of texts that are in both train and test, and of targets that do not vary."""
+        for what in ("texts", "groups"):
+            n_leaked = rows[f"n_leaked_{what}"].fillna(0).max() if f"n_leaked_{what}" in rows else 0
+            if n_leaked:
+                yield f"Warning: {n_leaked:,} identical {what} are both trained on and in test."
+        n_constant = rows["n_constant_targets"].max()
         if n_constant:
-            notify(f"{n_constant:,} targets do not vary over the test examples, and are left out of the means.")
+            yield f"{n_constant:,} targets do not vary over the test examples, and are left out of the means."
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
@@ -232,25 +250,30 @@ class Regression(Analysis[_LayerRegression]):
         table = table.assign(series=series_names(table, ROW_SERIES))
         styles = line_styles(table)
         metrics = _metrics_in(table)
-        figure, axes_list = panels(len(metrics) + 1)
-        for axes, metric in zip(axes_list, metrics, strict=False):
+        columns = [f"{metric}{suffix}" for metric in metrics for suffix in ("", "_low", "_high")]
+        means = table.groupby(["series", *ROW_SERIES, "layer"], as_index=False, sort=False)[columns].mean()
+        figure, axes_list = panels(len(metrics))
+        for axes, metric in zip(axes_list, metrics, strict=True):
             label_layer_axes(axes, f"Mean {_TITLES[metric]}", _TITLES[metric])
-            for series, rows in table.groupby("series", sort=False):
-                means = rows.groupby("layer")[[metric, f"{metric}_low", f"{metric}_high"]].mean()
-                (line,) = axes.plot(means[metric], label=series, **styles[series])
-                bounds = (means[f"{metric}_low"], means[f"{metric}_high"])
-                axes.fill_between(means.index, *bounds, color=line.get_color(), alpha=0.15, linewidth=0)
-
-        axes = axes_list[-1]
-        axes.set(title="Targets at the best layer", xlabel="share of targets, best first", ylabel="R²")
-        shares = np.linspace(0, 1, 101)
-        for series, rows in table.dropna(subset="r2").groupby("series", sort=False):
-            best = rows.loc[rows["r2"].idxmax(), ["run", *ROW_SERIES, "seed", "layer"]]
-            r2 = results.table("regression_targets", **best)["r2"]
-            axes.plot(shares, r2.quantile(1 - shares), color=styles[series]["color"])
+            for series, rows in means.sort_values("layer", kind="stable").groupby("series", sort=False):
+                axes.plot(rows["layer"], rows[metric], label=series, **styles[series])
+                draw_band(axes, rows["layer"], rows[f"{metric}_low"], rows[f"{metric}_high"], styles[series]["color"])
         legend_below(figure)
         caption = "Scores on held-out examples, as means over the targets, with 95% intervals."
-        yield Plot("regression", f"Regression onto {table['onto'].iloc[0]}", caption, figure)
+        yield Plot("regression", f"Regression onto {table['onto'].iloc[0]}", caption, figure, plotted(means, *columns))
+
+        figure, (axes,) = panels(1)
+        axes.set(xlabel="share of targets, best first", ylabel="R²")
+        shares = np.linspace(0, 1, 101)
+        numbers = []
+        for series, rows in table.dropna(subset="r2").groupby("series", sort=False):
+            best = rows.loc[rows["r2"].idxmax(), ["run", *ROW_SERIES, "seed", "layer"]]
+            r2 = results.table("regression_targets", **best)["r2"].quantile(1 - shares).to_numpy()
+            axes.plot(shares, r2, color=styles[series]["color"], label=f"{series}, layer {best['layer']}")
+            numbers.append(pd.DataFrame({**best, "share": shares, "r2": r2}))
+        legend_below(figure)
+        if numbers:
+            yield Plot("targets", "Targets at the best layer", "How R² is spread.", figure, pd.concat(numbers))
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
@@ -334,12 +357,14 @@ class Regression(Analysis[_LayerRegression]):
                 row |= scores.mean(metric, folds.cells)
                 by_target[metric] = values
         by_target["alpha"] = ridge_map.alpha
+        leaks = find_leaks(subject.design, next(iter(subject.design.folds[0].tests)))
         training_sizes = [np.isin(folds.parts, train).sum() for train in folds.training_sets[: folds.n_folds]]
         row |= {
             "n_targets": len(ridge_map.alpha),
             "n_constant_targets": int(np.isnan(by_target["r2"]).sum()),
             "n_train": round(np.mean(training_sizes)),
             "n_test": int(np.count_nonzero(folds.cells.of_example >= 0)),
+            **{f"n_leaked_{what}": leak.distinct for what, leak in leaks.items()},
             "extraction_where": subject.site.plan.recipe.where,
         }
         output = Output({self.table: [pd.DataFrame([row])], "regression_targets": [table_with_key(key, by_target)]})

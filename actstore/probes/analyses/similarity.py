@@ -4,7 +4,7 @@ For two layers with centred `(rows, dim)` activations X and Y, CKA is `|X'Y|² /
 A job computes one squared norm, and a pair's CKA is recorded once all three of its norms are known.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import combinations_with_replacement
@@ -141,11 +141,37 @@ class Similarity(Analysis[_Pair]):
             yield job, partial(recorder.record, (first, second))
 
     @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        """Name the most and the least alike layers of every two sites. No layer is compared with itself."""
+        for task, table in rows.groupby("task", sort=False):
+            for site, other_site, grid in _cka_grids(table):
+                cka: Any = grid.stack().dropna()
+                if site == other_site:
+                    cka = cka[[layer < other_layer for layer, other_layer in cka.index]]
+                if not len(cka):
+                    continue
+                ends = [f"{cka[pair]:.2f} for layers {pair[0]} and {pair[1]}" for pair in (cka.idxmin(), cka.idxmax())]
+                sites = f"within {site}" if site == other_site else f"between {site} and {other_site}"
+                span = f"runs from {ends[0]} to {ends[1]}" if len(cka) > 1 else f"is {ends[0]}"
+                yield f"CKA {sites}{f', on {task} examples,' if task else ''} {span}."
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
+        """Warn of each model that has outlier rows. The first two releases did not record those."""
+        if "outlier_rows" not in rows:
+            return
+        for model in rows.loc[rows["outlier_rows"].fillna(0) > 0, "model"].unique():
+            yield (
+                f"{model} has rows with over {OUTLIER_FACTOR} times the median norm, which "
+                "decide CKA. Leave out first words with --where 'start > 0', or extract with --bos."
+            )
+
+    @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
         """Draw a figure for each task, with a heatmap of CKA by layer for every two sites."""
         for task, table in results.table(cls.table, run=run).groupby("task", sort=False):
             grids = list(_cka_grids(table, _MOST_SITES_DRAWN))
-            figure, axes_list = panels(len(grids), width=3.7, height=3.1)
+            figure, axes_list = panels(len(grids), columns=2, height=2.5)
             for axes, (site, other_site, grid) in zip(axes_list, grids, strict=False):
                 grid = grid[::-1].rename_axis(index=f"layer of {site}", columns=f"layer of {other_site}")
                 heatmap(axes, grid, "", "CKA", write=False, cmap="magma", vmin=0, vmax=1)
@@ -217,16 +243,14 @@ class _CkaRecorder:
         self._table = table
         self._waiting = {result.subject: result for result in missing}
         self._squared_norms: dict[_Pair, float] = {}
+        self._n_outliers: dict[_Layer, int] = {}
 
     def record(self, pair: _Pair, returned: tuple[float, int]) -> Output:
         """Take what `_squared_cross_norm` returned for a pair, and return the rows of the results that it completes."""
         squared_norm, n_outliers = returned
         self._squared_norms[pair] = squared_norm
-        if n_outliers:
-            notify(
-                f"{pair[0].site.plan.label} has rows with over {OUTLIER_FACTOR} times the median norm, which "
-                "decide CKA. Leave out first words with --where 'start > 0', or extract with --bos."
-            )
+        if pair[0] is pair[1]:
+            self._n_outliers[pair[0]] = n_outliers
         # A layer's own norm may be the last that several pairs were waiting for.
         candidates = list(self._waiting) if pair[0] is pair[1] else [pair]
         rows = []
@@ -244,7 +268,11 @@ class _CkaRecorder:
         scale = np.sqrt(self._squared_norms[first, first] * self._squared_norms[second, second])
         cka = self._squared_norms[first, second] / scale if scale else np.nan
         columns = {"cka": cka, "n_rows": len(first.subset), "extraction_where": first.site.plan.recipe.where}
-        return [{**key, **columns} for key in result.keys]
+        rows = []
+        for key in result.keys:
+            own = first if all(key[name] == first.place[name] for name in _LAYER_COLUMNS) else second
+            rows.append({**key, **columns, "outlier_rows": self._n_outliers[own]})
+        return rows
 
 
 def _sort_key(layer: _Layer) -> list[Any]:

@@ -23,7 +23,7 @@ from actstore.figures.curves import is_per_head, series_names
 from actstore.figures.drawing import ROW_SERIES, Plot, label_layer_axes, legend_below, panels, shade
 from actstore.figures.listing import Listing, number
 from actstore.figures.styles import marker
-from actstore.messages import ActstoreError, notify
+from actstore.messages import ActstoreError
 from actstore.probes.data.splits import random_for
 from actstore.probes.fitting.bases.supervised import Curve, SupervisedAnalysis, by_curve
 from actstore.probes.fitting.experiments.experiment import Experiment
@@ -105,8 +105,21 @@ class Steering(SupervisedAnalysis):
                 job = Job(partial(_train_and_steer, layer_group, truth), uses_every_core=True)
                 yield job, partial(self._record, results_by_layer)
 
-    def remark_on(self, results: Results) -> None:
-        notify(_MODEL_IS_NOT_RUN)
+    @classmethod
+    def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
+        """Give each site's highest flip rate at the lowest strength, averaged over seeds."""
+        gentle = rows[rows["strength"] == rows["strength"].min()].dropna(subset="flip_rate")
+        for (series, task), site_rows in gentle.groupby([series_names(gentle), "task"], sort=False):
+            means: Any = site_rows.groupby(["layer", "method"])["flip_rate"].mean()
+            layer, method = means.idxmax()
+            yield (
+                f"{series}: at strength {site_rows['strength'].iloc[0]:g}, steering flips at most {means.max():.0%} of "
+                f"a perceptron's predictions of {task}, at layer {layer} by {method}."
+            )
+
+    @classmethod
+    def caveats(cls, rows: pd.DataFrame, settings: Mapping[str, Any]) -> Iterator[str]:
+        yield _MODEL_IS_NOT_RUN
 
     @classmethod
     def figures(cls, results: Results, run: str, in_full: bool) -> Iterator[Plot]:
@@ -116,13 +129,15 @@ class Steering(SupervisedAnalysis):
         if not len(table):
             return
         groups = table.groupby([series_names(table, ROW_SERIES), "method"], sort=False)
-        figure, axes_list = panels(2 * len(groups), columns=4, width=2.7, height=2.4)
+        figure, axes_list = panels(2 * len(groups), columns=2, height=1.9)
         for left, right, ((series, method), rows) in zip(axes_list[::2], axes_list[1::2], groups, strict=False):
             _draw_by_strength(left, rows, "probability_change", f"{series}: {method}")
             _draw_by_strength(right, rows, "flip_rate", f"{series}: {method}")
         legend_below(figure)
-        caption = "Of the class steered toward, as judged by a perceptron on the same layer. " + _MODEL_IS_NOT_RUN
-        yield Plot("steering", "Steering", caption, figure)
+        caption = "Of the class steered toward, as judged by a perceptron on the same layer."
+        keys = [*ROW_SERIES, "method", "layer", "strength"]
+        numbers = table.groupby(keys, as_index=False, sort=False)[["probability_change", "flip_rate"]].mean()
+        yield Plot("steering", "Steering", caption, figure, numbers)
 
     @classmethod
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:

@@ -48,6 +48,7 @@ const KINDS = {
     draw: (rows) => heatmap(rows, { down: "layer", across: "other_layer", value: (row) => row.cka, title: "CKA" }),
   },
   interventions: { by: ["model", "edit", "where", "component", "task", "strength"], among: (row) => row.edit !== "none", draw: interventions },
+  replies: { by: ["model"], shown: ["edit", "layers", "where", "strength", "control", "prompt", "reply", "loss"] },
   patching: { by: ["model", "component"], draw: patching },
   erasure: {
     by: [...SITE, "seed"],
@@ -62,11 +63,11 @@ const KINDS = {
 };
 
 export function analysisCards({ run, runMenu, name, rows: everyRow, opening }, asked) {
-  const { by = ["model"], among = () => true, draw = () => [] } = KINDS[name] ?? {};
+  const { by = ["model"], among = () => true, draw = () => [], shown } = KINDS[name] ?? {};
   const { rows: found, chosen, menus } = narrow(everyRow.filter(among), by, asked, { offset: null });
-  const isOfOneHead = (row) => /^\d+$/.test(row.head ?? "");
+  const isOfOneHead = (row) => /^\d+$/.test(row.head ?? "") && !row.name;
   const rows = found.map((row) => (isOfOneHead(row) ? { layer: row.layer, "head in papers": inPapers(row.layer, row.head), ...row } : row));
-  const columns = distinct(rows.flatMap(Object.keys)).filter((column) =>
+  const columns = (shown ?? distinct(rows.flatMap(Object.keys))).filter((column) =>
     !OF_THE_RUN.includes(column) && !by.includes(column) && rows.some((row) => row[column] != null && row[column] !== ""));
   const offset = wholeNumber(asked, "offset", 0);
   const spell = (value) => (typeof value === "number" && !Number.isInteger(value) ? brief(value) : String(value ?? "–"));

@@ -56,7 +56,7 @@ export const BY_HEAD = { down: "layer", across: "head", corner: "layer (in paper
 
 // Each series has a `name` and `points` of [x, y], or of [x, y, low, high] for a band.
 export function lines(series, across, up) {
-  const [width, height, left, bottom] = [760, 320, 64, 42];
+  const [width, height, left, bottom] = [760, 320, 80, 42];
   const points = series.flatMap((one) => one.points);
   const [xs, ys] = [points.map(([x]) => x), points.flatMap(([, ...values]) => values).filter((value) => value != null)];
   const [x, y, [low, high]] = [scale(xs, left + 12, width - 14), scale(ys, height - bottom - 8, 12), range(ys)];
