@@ -115,6 +115,45 @@ def test_an_edit_counts_layers_and_positions_from_the_end(tiny, store, last_laye
         generate(tiny("gpt2"), TEXTS, store.with_name("replies"), edits=[from_end], name="edited", max_new_tokens=2)
 
 
+@pytest.mark.parametrize("negated", ["", "not "])
+def test_a_list_of_positions_from_both_ends_leaves_an_answer_alone(tiny, negated):
+    prompts = pd.DataFrame({"text": TEXTS, "answer": " a big dog", "distractor": " the old cat"})
+    filters = [f"position {negated}in (0, 1, -1)", f"{negated}(position < 2 or last)"]
+    edits = [Ablate(1, "mlp_out", where=where, name=str(number)) for number, where in enumerate(filters)]
+    _, in_list, spelt_out = intervene(tiny("gpt2"), prompts, edits, controls=0).table("interventions")["logit_diff"]
+    assert in_list == spelt_out
+
+
+def test_a_mean_of_something_else_is_refused(tiny_store):
+    store = open_store(tiny_store)
+    whole = store.select("gpt2", "attn", 1, where="text < 3")
+    own = Ablate(1, heads=[0, 2], mean=store.select("gpt2", "attn", 1, heads=[0, 2], where="text < 3"))
+    expected = whole.values[0, 0].mean(axis=0)[np.isin(whole["head"], [0, 2])]
+    assert np.allclose(own.parts[0].arrays["mean"], expected, atol=1e-6)
+    wrong_means = {
+        "of the heads": [store.select("gpt2", "attn", 1, heads=heads) for heads in ([2, 0], [1, 3], [0, 1])],
+        "selection of resid": [store.select("gpt2")],
+        "pooled by sum": [store.select("gpt2", "attn", pool="sum")],
+        "without layer 1": [store.select("gpt2", "attn").sel(layer=2)],
+        "Open the store": [tiny_store],
+    }
+    for message, means in wrong_means.items():
+        for mean in means:
+            with pytest.raises(ActstoreError, match=message):
+                Ablate(1, heads=[0, 2], mean=mean)
+
+
+def test_a_list_of_answers_is_refused(tiny):
+    prompts = [{"text": "The capital is", "answer": ["Paris", "paris"]}]
+    with pytest.raises(ActstoreError, match="answer of text 0 is a list"):
+        intervene(tiny("gpt2"), prompts, [Ablate(1)])
+    tables = [
+        intervene(tiny("gpt2"), data, [Ablate(1)], **settings).table("interventions")["logit_diff"].tolist()
+        for data, settings in ((prompts, {"columns": "answer=answer.0"}), ([prompts[0] | {"answer": "Paris"}], {}))
+    ]
+    assert tables[0] == tables[1]
+
+
 @pytest.mark.parametrize(
     ("where", "passes"),
     [
@@ -190,3 +229,12 @@ def test_scored_labels_keep_their_type(tiny, store, tmp_path, labels, kind):
     assert set(scored["predicted"]) == set(labels)
     assert scored["predicted"].dtype.kind == scored["label"].dtype.kind == kind
     assert pd.read_parquet(tmp_path / "scored.parquet")["predicted"].tolist() == scored["predicted"].tolist()
+
+
+def test_booleans_keep_their_type_beside_an_empty_cell_and_in_an_earlier_probe(tiny, store, tmp_path):
+    table = pd.DataFrame({"text": [f"cat {n}" for n in range(41)], "y": [False, True] * 20 + [None]})
+    extract_activations(tiny("gpt2"), table, store, layers=1)
+    probe = load_probe(fit_probes(store, "y", out=tmp_path / "out").path)
+    assert score(probe, store)["label"][:40].tolist() == table["y"][:40].tolist()
+    del probe.description["label_type"]
+    assert score(probe, store)["predicted"].dtype == bool

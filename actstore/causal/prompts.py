@@ -16,7 +16,7 @@ from actstore.corpus.formats.chats import is_chat_cell
 from actstore.corpus.formats.rows import CHAT_CONTEXT
 from actstore.corpus.joining import Portion
 from actstore.corpus.load import Data, combine_portions, load_corpus, read_portions
-from actstore.corpus.tables import TURNS, Corpus
+from actstore.corpus.tables import TURNS, Corpus, parse_set
 from actstore.messages import ActstoreError, without_notices
 
 ANSWER_SIGNS = {"answer": 1, "distractor": -1}  # the columns that hold answers, and their signs in `logit_diff`
@@ -52,6 +52,8 @@ class Prompts:
         if not len(cells.columns):
             cells = pd.DataFrame(index=corpus.texts.index)
         _check_cells(cells, corpus, needed)
+        if not settings.exact_answers:
+            _refuse_lists(cells)
         n_texts = min(settings.limit or len(cells), len(cells))
         return cls(
             corpus.texts_between(0, n_texts),
@@ -105,6 +107,18 @@ def _check_cells(cells: pd.DataFrame, corpus: Corpus, needed: Sequence[str]) -> 
         if len(empty_rows):
             text = empty_rows[0]
             raise ActstoreError(f"The {name} of text {text} ({corpus.texts['text'][text][:60]!r}) is empty.")
+
+
+def _refuse_lists(cells: pd.DataFrame) -> None:
+    """Refuse an answer that is a list of alternatives, which would be read with its brackets and quotes."""
+    for name in cells.filter(list(ANSWER_SIGNS)):
+        for text, cell in enumerate(cells[name]):
+            has_quotes = '"' in cell or "'" in cell
+            if has_quotes and parse_set(cell.strip()):
+                raise ActstoreError(
+                    f"The {name} of text {text} is a list, {_shorten(cell)}. Give one string, as --columns "
+                    f"{name}={name}.0 does, or add --exact-answers if the model is to write that list."
+                )
 
 
 def _cell_to_text(cell: Any) -> str:

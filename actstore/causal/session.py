@@ -150,6 +150,12 @@ def suitable_edits(source: ModelSource, edits: Sequence[Edit]) -> list[Edit]:
     edits = fitting_edits(edits, source.architecture, source.backend)
     for edit in parts_of(edits):
         if edit.source and not edit.source.is_from_array:
+            is_last_resid = ("resid", source.architecture.n_layers) in edit.points
+            if is_last_resid and edit.source.extraction["final_norm"] and not source.settings.final_norm:
+                raise ActstoreError(
+                    f"Cannot {edit}: it was fitted after the final norm, and that layer is edited before the norm. "
+                    "Extract it without --final-norm, and fit again."
+                )
             edit.source.require_compute_dtype(source.compute_dtype)
             if not edit.source.has_tokenizer(source.token_sketch):
                 raise ActstoreError(

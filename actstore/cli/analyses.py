@@ -80,7 +80,7 @@ def intervene() -> Command:
             str | None, option("Add or remove a probe's direction, or apply an eraser.", "add|remove|erase")
         ] = None,
         vector: Annotated[
-            str | None, option("A saved edit or a control vector, in place of RESULTS and --edit.", "FILE")
+            list[str] | None, option("A saved edit or a control vector, in place of RESULTS and --edit.", "FILE")
         ] = None,
         model: Annotated[
             str | None, option("The model to edit. With RESULTS: its label, or where its weights are now.", "NAME")
@@ -96,8 +96,10 @@ def intervene() -> Command:
         from actstore.causal import intervene
         from actstore.causal.saved import edits_from_file, edits_from_results
 
+        if vector and len(vector) > 1:
+            raise ActstoreError("Give one --vector a command. Each adds its rows to the same results folder.")
         if vector:
-            weights, edits, settings = edits_from_file(vector, model, **settings)
+            weights, edits, settings = edits_from_file(vector[0], model, **settings)
         else:
             weights, edits, settings = edits_from_results(results or "", model, **settings)
         if dry_run:

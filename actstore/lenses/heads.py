@@ -41,10 +41,15 @@ class StoredHead:
         if is_plain_checkpoint and origin.stamp and origin.stamp == source.origin()["stamp"]:
             return cls(source, origin.stamp)
 
-        notify(f"Reading all the weights of {plan.label}, since only their fingerprint can show that they are its own.")
+        notify(f"Reading all the weights of {plan.label}, to compare their fingerprint with the stored one.")
         source.with_gradients = True  # which keeps PyTorch's own kernels, so that its layers can be copied
         with open_model(source, Workload(source.architecture.width, 0), cluster=IN_THIS_PROCESS) as opened:
             without_blocks = opened.engine.call(lambda loaded: _copy_if_stored(loaded, plan))
+        if weights is not None and not _has_tied_head(without_blocks):
+            notify(
+                "Warning: this model's head has weights of its own, which the fingerprint does not cover. "
+                f"The lens is right only if that head is {plan.label}'s."
+            )
         return cls(source, digest_of_weights(without_blocks), without_blocks)
 
     def load(self, gpu: int | None) -> Readout:
@@ -71,6 +76,11 @@ def _model_settings(plan: ModelPlan, weights: Any, trust_remote_code: bool) -> M
         trust_remote_code=trust_remote_code,
         gpus="none",
     )
+
+
+def _has_tied_head(model: Any) -> bool:
+    """Tell whether a model's output head has the weights of its input embeddings."""
+    return bool(getattr(model.config.get_text_config(), "tie_word_embeddings", False))
 
 
 def _copy_if_stored(loaded: LoadedModel, plan: ModelPlan) -> Any:

@@ -58,7 +58,7 @@ class ProbeRecord(FitRecord):
     word_rules: WordRules | None  # how to split new text into words as its corpus was split
     pairs: bool = False  # whether the texts of its corpus were pairs
     width: int | None = None  # of the vectors that it reads
-    label_type: str = "text"  # of the column that its labels came from: `text`, `number` or `boolean`
+    label_type: str | None = None  # of the column that its labels came from: `text`, `number` or `boolean`
 
     # Only a probe that was fitted with `unit` has these.
     unit: str | None = None

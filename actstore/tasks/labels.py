@@ -95,8 +95,8 @@ def spell_labels(kind: str, names: list[str], values: np.ndarray) -> pd.Categori
 
 def type_of_labels(column: Any) -> str:
     """Say whether a column of labels holds `text`, a `number` or a `boolean`."""
-    if isinstance(column, pd.Categorical):
-        return "text"
+    if isinstance(column, pd.Categorical):  # which is also how booleans with an empty cell among them are stored
+        return "boolean" if set(column.categories) <= {"True", "False", ""} else "text"
     return "boolean" if pd.api.types.is_bool_dtype(column) else "number"
 
 

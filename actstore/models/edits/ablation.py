@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,8 +67,10 @@ class Ablate(Edit):
 
     def _take_mean(self, mean: Any, kind: str) -> None:
         """Give each layer its mean. That takes a part for each layer, unless one vector serves them all."""
+        if isinstance(mean, str | os.PathLike):
+            raise ActstoreError("Open the store that has the mean, as in mean=open_store(path).")
         is_store = hasattr(mean, "models")
-        if not is_store and {"layer", "token"}.isdisjoint(getattr(mean, "dims", ())):
+        if not is_store and not hasattr(mean, "dims"):
             for edit in (self, *self.parts):
                 edit.arrays = {"mean": as_vector(mean)}
             return
@@ -77,7 +80,9 @@ class Ablate(Edit):
             where = "not special" if unit == "subword" else None
             mean = mean.select(self.source.model, self.component, self.layers, unit=unit, where=where)
         parts = self._parts or tuple(self._at_layer(layer, kind, getattr(self, kind)) for layer in self.layers)
+        _require_mean_of(mean, self.component)
         for part in parts:
+            _require_heads_of(mean, part.heads)
             part.source = self.source
             part.arrays = {"mean": _mean_at(mean, part.layers[0])}
         self._parts = parts
@@ -132,11 +137,31 @@ def _model_of(store: Any, component: str) -> FittedOn:
     return FittedOn.of({**place, "task": "", "seed": 0, "origin": model["provenance"], "recipe": model["recipe"]})
 
 
+def _require_mean_of(selection: Any, component: str) -> None:
+    """Refuse a selection of another component, or whose rows are on another scale than a token's."""
+    selected = selection.attrs.get("component", component)
+    if selected != component:
+        raise ActstoreError(f"The mean is a selection of {selected}, and {component} is ablated. Select that.")
+    pool = selection.attrs.get("pool")
+    if pool in ("sum", "max"):
+        raise ActstoreError(f"Rows that are pooled by {pool} do not give a token's mean. Use --unit subword.")
+
+
+def _require_heads_of(selection: Any, heads: list[int] | None) -> None:
+    """Refuse a selection of heads unless they are the ablated ones in their order, or all from 0 on."""
+    if "head" not in selection.coords:
+        return
+    selected = list(dict.fromkeys(np.ravel(selection["head"].values).tolist()))
+    may_be_all = selected == list(range(len(selected))) and set(heads or ()) <= set(selected)
+    if selected != heads and not (may_be_all and len(selected) > len(heads or ())):
+        raise ActstoreError(f"The mean is of the heads {selected}, not {heads or 'all'}. Select it without `heads`.")
+
+
 def _mean_at(values: Any, layer: int) -> np.ndarray:
     """Return the mean of a selection's rows at one layer."""
+    if "layer" in values.coords and layer not in np.ravel(values["layer"].values):
+        raise ActstoreError(f"The mean is a selection without layer {layer}.")
     if "layer" in values.dims:
-        if layer not in values["layer"].values:
-            raise ActstoreError(f"The mean is a selection without layer {layer}.")
         values = values.sel(layer=layer)
     if "token" in values.dims:
         values = values.astype(np.float64).mean("token")

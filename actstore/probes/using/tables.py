@@ -153,6 +153,10 @@ class Scoring:
         If the data has a label of another type, both stay text, so that they can still be compared.
         """
         label_type = "number" if self.record.kind == "number" else self.record.label_type
+        if label_type is None:  # an earlier release did not record it
+            label_type = "boolean" if set(self.record.labels) <= {"True", "False"} else "number"
+            if with_type(pd.Series(self.record.labels), label_type) is None:
+                return table
         if label_type == "text":
             return table
         columns = {name: with_type(table[name], label_type) for name in ("predicted", "label") if name in table}

@@ -165,7 +165,8 @@ def choose_layers(plan: ModelPlan, component: str, layers: Numbers | None, *, sk
             f"Valid choices: {format_numbers(stored.layers)}."
         )
         not_in_model = plan.provenance.absent_layers.get(component, ())
-        if all(stored.first_layer <= layer <= stored.last_layer and layer not in not_in_model for layer in absent):
+        in_model = [stored.first_layer <= layer <= stored.last_layer and layer not in not_in_model for layer in absent]
+        if all(in_model) and plan.recipe.backend != "array":
             message += f" Add it with `actstore extract --layers {format_numbers(absent)}`."
         raise ActstoreError(message)
     return [layer for layer in requested if layer in stored.layers]

@@ -272,10 +272,16 @@ def _contains(name: str, substring: str, columns: _Operands) -> np.ndarray:
 def _compare_from_end(left: ast.expr, relation: ast.cmpop, right: ast.expr, columns: _Operands) -> np.ndarray:
     """Compare `position` with a negative number, or with a list that may count from both ends."""
     name = ast.unparse(left if isinstance(left, ast.Name) else right)
-    from_end = _compare(left, relation, right, _Operands({name: columns[FROM_END]}, columns.values_in_store))
+    positions = np.asarray(columns[FROM_END])
+
+    def compare_as(values: Column) -> np.ndarray:
+        return _compare(left, relation, right, _Operands({name: values}, columns.values_in_store))
+
     if not isinstance(relation, ast.In | ast.NotIn):
-        return from_end
-    from_start = _compare(left, relation, right, _Operands({name: columns[name]}, columns.values_in_store))
+        return compare_as(positions)
+    # The tokens after a text's end count from 0 again, and must not match the list's positions from the start.
+    from_end = compare_as(np.where(positions < 0, positions, np.nan))
+    from_start = compare_as(columns[name])
     return from_start | from_end if isinstance(relation, ast.In) else from_start & from_end
 
 

@@ -10,6 +10,7 @@ from actstore.messages import ActstoreError
 from actstore.models.autoencoders.hook_names import Place, place_of
 from actstore.models.autoencoders.libraries import Autoencoder
 from actstore.models.finding.names import default_label, hub_id, is_untrained
+from actstore.options import counted_from_start
 from actstore.points import STREAM_WIDE, Point
 from actstore.query.selecting.selection import choose_layers, choose_models
 from actstore.query.sources.base import StoreSource
@@ -73,6 +74,8 @@ def choose_model(source: StoreSource, autoencoder: Autoencoder, model: str | Non
 
 def choose_point(plan: ModelPlan, autoencoder: Autoencoder, component: str | None, layer: int | None) -> Point:
     """Return the component and layer to encode: any that are given, and otherwise those of the autoencoder's hook."""
+    if layer is not None:
+        (layer,) = counted_from_start([layer], max(stored.last_layer for stored in plan.components.values()))
     if autoencoder.training.hook_name and (component is None or layer is None):
         place = input_place(plan, autoencoder)
         place = place._replace(layer=place.layer if layer is None else layer)
@@ -85,7 +88,7 @@ def choose_point(plan: ModelPlan, autoencoder: Autoencoder, component: str | Non
             raise ActstoreError("This autoencoder does not say what it reads. Give --layer, and any --component.")
         component, layer = points[0]
     component = component or "resid"
-    (layer,) = choose_layers(plan, component, [layer])  # which refuses one that is not stored
+    choose_layers(plan, component, [layer])  # which refuses one that is not stored
     _require_width(plan, autoencoder, component)
     return component, layer
 
