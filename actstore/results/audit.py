@@ -284,6 +284,8 @@ def _check_chance(best: pd.Series, checks: pd.Series, at_chance: bool) -> Verdic
     if at_chance:
         chance = checks.get("chance", 0 if metric == "r2" else best["majority_accuracy"])
         finding = f"{_describe_best(best)} {_not_better(best[metric], chance)} {check} ({chance:.3f})."
+        if best.get("p_chance", 1) < SIGNIFICANCE:
+            finding += f" Its p of {best['p_chance']:.3f} is multiplied by the layers that it was chosen among."
         remedy = "Claim nothing from this probe. Try more examples, another --pool or another --component."
         return Verdict(check, finding, remedy)
     # Format 1 has no p-values, and is judged by its intervals.

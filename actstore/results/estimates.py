@@ -24,6 +24,7 @@ _FEWEST_EFFECTIVE_GROUPS = 3.0
 _FEW_DEGREES_OF_FREEDOM = 10
 # The least margin of a difference, in examples. Four disagreements all go one way by luck once in eight times.
 _LEAST_MARGIN = 4.1
+_MOST_ALIKE = 5  # times the design effect: the most examples of a group that are taken to disagree as one
 _FEW_TRIALS = 30
 _FEW_GROUPS = 15
 _ROUNDING = 1e-28  # a smaller variance is nothing but rounding error
@@ -81,6 +82,7 @@ class Estimate:
     weights: Weights
     inflation: float = 1.0  # the factor on the variance under cross-validation
     is_biased: bool = False  # whether the sample's value is too far from the population's for an interval
+    design_effect: float = np.nan  # how many of a group's examples fare alike, in effect. NaN if all fare the same
 
     @classmethod
     def of(cls, metric: str, predictions: Predictions, groups: np.ndarray) -> Estimate:
@@ -98,7 +100,10 @@ class Estimate:
         # If the examples of every group fare exactly alike, as copies of a text do, each group is a single trial.
         if np.allclose(measured.influence, (influence / np.bincount(groups))[groups], rtol=1e-9, atol=0):
             weights = replace(weights, most_trials=weights.fewest_trials * trials_per_example)
-        return cls(metric, measured.value, influence, weights, variance_inflation(predictions.n_folds), is_biased)
+        squares = measured.influence @ measured.influence
+        design_effect = max(float(influence @ influence / squares), 1) if squares > _ROUNDING else np.nan
+        inflation = variance_inflation(predictions.n_folds)
+        return cls(metric, measured.value, influence, weights, inflation, is_biased, design_effect)
 
     @classmethod
     def of_proportion(cls, holds: np.ndarray, among: np.ndarray, groups: np.ndarray, n_folds: int = 1) -> Estimate:
@@ -125,6 +130,10 @@ class Estimate:
         has_enough_groups = len(self.influence) >= _fewest_groups(self.metric)
         if np.isnan(difference) or not has_enough_groups or not weights.effective_groups >= _FEWEST_EFFECTIVE_GROUPS:
             return Difference(difference, np.nan, np.nan, np.nan)
+        # The examples of a large group, such as a speaker's, show for themselves that they do not all fare alike.
+        design_effect = np.fmax(self.design_effect, other.design_effect)
+        of_alike_examples = _MOST_ALIKE * design_effect * weights.of_example
+        weights = replace(weights, of_group=float(np.fmin(weights.of_group, of_alike_examples)))
         variance, degrees_of_freedom = _variance(self.influence - other.influence, weights)
         if self.metric in RANKING:
             variance = _ranking_variance(variance, weights, min(self.value, other.value), degrees_of_freedom)

@@ -15,6 +15,7 @@ from actstore.results.measures import FEWEST_GROUPS, RANKING, Predictions, varia
 
 SHUFFLES = 4999
 MOST_OF_RARE_CLASS = 20  # a class with more test examples than this is not rare
+_LARGE_GROUP = 10  # examples, on average
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,30 @@ def independence_p(metric: str, predictions: Predictions, groups: np.ndarray) ->
         z = -ndtri(agreement.shuffled_p)
         if from_groups > 1e-9 * agreement.variance:
             z = min(z, terms.sum() / np.sqrt(agreement.variance + from_groups))
-    return float(min(2 * ndtr(-z / np.sqrt(variance_inflation(predictions.n_folds))), 1))
+    inflation = variance_inflation(predictions.n_folds)
+    p = min(2 * ndtr(-z / np.sqrt(inflation)), 1)
+    if agreement.shuffled_p is None and len(groups) >= _LARGE_GROUP * n_groups:
+        p = min(p, _p_over_large_groups(agreement, groups, inflation))
+    return float(p)
+
+
+def _p_over_large_groups(agreement: _Agreement, groups: np.ndarray, inflation: float) -> float:
+    """Return the p-value of Student's t-test on the groups' sums, which are near normal if the groups are large.
+
+    The other test counts the effect itself as variance, so with a few speakers it could not find even a perfect probe.
+    """
+    from scipy.special import stdtr
+
+    terms = agreement.terms
+    sizes = np.bincount(groups)
+    effective_groups = sizes.sum() ** 2 / (sizes @ sizes)
+    if effective_groups < 2:
+        return 1.0
+    deviations = np.bincount(groups, weights=terms - terms.mean())
+    observed = deviations @ deviations * (effective_groups / (effective_groups - 1)) ** 2
+    by_shuffling = max(agreement.variance, terms @ terms) * max(agreement.design_effect, 1)
+    t = terms.sum() / np.sqrt(max(observed, by_shuffling) * inflation)
+    return float(2 * stdtr(effective_groups - 1, -t))
 
 
 def _agreement(metric: str, predictions: Predictions, groups: np.ndarray) -> _Agreement:

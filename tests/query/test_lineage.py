@@ -12,6 +12,7 @@ from actstore.probes.data.stores import Stores
 from actstore.query import copy_store
 from actstore.query.store import source_of
 from actstore.store import annotate, verify_store
+from tests.support.data import text_store
 from tests.support.servers import actstore_serving
 
 QUESTIONS = [
@@ -145,3 +146,22 @@ def test_a_regression_keeps_its_splits_too(whole, tmp_path):
     copy = copy_store(whole, tmp_path / "copy.zarr", where="n >= 40")
     before, after = (regress(store, onto="size").examples["split"].tolist() for store in (whole, copy))
     assert after == before[40:]
+
+
+@pytest.mark.parametrize("column", ["speaker:class", "time", "vector"])
+def test_many_numbered_classes_and_targets_with_gaps_keep_their_splits(column, store, tmp_path):
+    random = np.random.default_rng(0)
+    number = np.arange(200)
+    has_target = random.random(200) < 0.8
+    times = np.where(has_target, random.random(200), np.nan)
+    vectors = [str(random.random(2).tolist()) if has else "" for has in has_target]
+    values = random.normal(size=(1, 200, 4))
+    original = text_store(store, values, number=number, speaker=number % 25, time=times, vector=vectors)
+    copy = copy_store(original, tmp_path / "copy", where="number >= 5")
+
+    def splits_in(opened):
+        results = fit_probes(opened, column) if ":" in column else regress(opened, column)
+        table = results.table("splits").merge(results.examples[["example", "text"]])
+        return dict(zip(opened.texts["number"][table["text"]], table["split"], strict=True))
+
+    assert splits_in(copy).items() < splits_in(original).items()

@@ -10,6 +10,7 @@ from actstore.results.bootstrap import Bootstrap
 from actstore.results.chance import against_chance
 from actstore.results.estimates import Estimate
 from actstore.results.measures import TITLES, Predictions
+from tests.support import simulation
 from tests.support.data import given_splits, text_store
 from tests.support.simulation import GRID, LIMITS, NOISE, SIGNAL, Cell, error_rates, powers, rates_in
 
@@ -148,3 +149,25 @@ def test_noise_from_a_store_to_its_scores(design, store):
         estimates.append(Estimate.of(scores["chosen_by"][0], predictions, groups))
     found = results.difference({"layer": 0}, {"layer": 1}, seed=0)
     assert found.tolist() == pytest.approx(estimates[0].less(estimates[1]))
+
+
+@pytest.mark.parametrize("clustering", ["sentences", "speakers"])
+@pytest.mark.parametrize("design", ["given splits", "one group a fold"])
+@pytest.mark.parametrize("n_groups", [6, pytest.param(12, marks=slow)])
+def test_noise_in_a_few_large_groups_is_seldom_significant(n_groups, design, clustering, monkeypatch):
+    monkeypatch.setattr(simulation, "GROUP_SIZE", 20)
+    rates, _ = error_rates(Cell(design, clustering, 20 * n_groups, 10 * n_groups), "accuracy", NOISE)
+    assert all(rate <= LIMITS[figure] for figure, rate in rates.items()), rates
+
+
+def test_a_probe_that_is_right_for_each_of_a_few_speakers_beats_chance_and_noise(store):
+    label = np.arange(600) % 2
+    values = np.random.default_rng(0).normal(size=(2, 600, 4))
+    values[1, :, 0] += 4 * label
+    opened = text_store(store, values, label=label, speaker=np.arange(600) // 100)
+    results = fit_probes(opened, "label", "mean-diff", group_by="speaker", folds=6)
+    noise, signal = results.scores["p_chance"]
+    assert signal < 0.001
+    assert noise > 0.05
+    difference = results.difference({"layer": 1}, {"layer": 0})
+    assert 0.3 < difference["low"] < difference["high"] < 0.7

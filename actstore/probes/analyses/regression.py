@@ -378,7 +378,8 @@ def _draw_designs(source: StoreSource, data: RegressionData, settings: Regressio
     """Split the examples under each seed, as a probe's would be if all had one label."""
     for_splits = settings.for_splits()
     no_labels = Labels("class", [""], np.zeros(len(data.targets), np.int32))
-    task_data = TaskData(data.task, [data.sample], no_labels, None, grouping_column(data.sample, for_splits))
+    grouping = grouping_column(data.sample, for_splits)
+    task_data = TaskData(data.task, [data.sample], no_labels, None, grouping, data.examples_of)
     for seed in for_splits.seed_list:
         design = Design.of(task_data, Stores.of(source, for_splits), for_splits, seed)
         if design.folds[0].validation.any():

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from actstore.corpus.tables import digest_of, parse_set
+from actstore.corpus.tables import digest_of, parse_set, strays_among_numbers
 from actstore.messages import ActstoreError, require_choice, unknown_choice
 from actstore.options import format_numbers
 from actstore.probes.data.reading import read_sample
@@ -82,6 +82,7 @@ class RegressionData:
     targets: Variable
     covariates: HeldVariable
     covariate_names: list[str]  # one for each of their columns
+    examples_of: str  # the task or column that chose the examples, or nothing if they are every word or text
 
     @classmethod
     def read(
@@ -117,7 +118,8 @@ class RegressionData:
         tables = [_covariate_table(source, sample, named, selection.pool) for named in covariates]
         table = pd.concat([pd.DataFrame(index=range(len(targets))), *tables], axis=1)
         _require_few("--covariates", table.shape[1])
-        return cls(task, sample, targets, HeldVariable(table.to_numpy(np.float64)), list(table.columns))
+        examples_of = onto.name if is_own_task else task.name
+        return cls(task, sample, targets, HeldVariable(table.to_numpy(np.float64)), list(table.columns), examples_of)
 
     @property
     def digest(self) -> str:
@@ -139,6 +141,12 @@ def _covariate_table(source: StoreSource, sample: Sample, named: Named, pool: st
         column = sample.column(named.name).remove_unused_categories()
         numbers = _parse_numbers(named.name, column)
         if numbers is None:
+            strays = strays_among_numbers(column.categories.tolist())
+            if strays:
+                raise ActstoreError(
+                    f"The covariate {named.name} holds numbers, but also {strays[0]!r}. Leave such cells empty, or "
+                    f"leave their examples out with --where."
+                )
             _require_few(named.name, len(column.categories))
             indicators = pd.get_dummies(pd.Series(column), dtype=float).drop(columns="", errors="ignore")
             indicators[np.asarray(column == "")] = np.nan

@@ -43,6 +43,7 @@ class TaskData:
     labels: Labels
     positive: int | None  # the index of the class to detect, if there is one
     group_by: str | None  # the column whose groups splits must keep whole
+    examples_of: str = ""  # if the task has no name, any column whose examples these are
 
     @classmethod
     def of(cls, stores: Stores, name: str, plan: ModelPlan, settings: ProbeSettings) -> TaskData:
@@ -248,7 +249,7 @@ def _split_probed_store(data: TaskData, stores: Stores, settings: ProbeSettings,
     if settings.split_by != "example":
         is_stratified = data.labels.names != [""]  # `regress` has no labels to stratify by
         original = original_draw_inputs(
-            stores.probed, data.task.name, settings.group_by, sample.texts, inputs, is_stratified
+            stores.probed, data.examples_of or data.task.name, settings.group_by, sample.texts, inputs, is_stratified
         )
     return split_examples(
         sample.column("split"),

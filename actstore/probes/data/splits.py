@@ -140,7 +140,7 @@ def _use_given_splits(
     notify(f"Splits as given: {roles}, testing on {' and '.join(test_names)}.")
     n_unused = np.count_nonzero(~given.isin([train_name, validation_name, *test_names, *reserved]))
     if n_unused:
-        notify(f"{n_unused:,} examples are in none of those splits and are not used. --test adds a split by name.")
+        notify(f"{n_unused:,} examples are in none of those splits and are not used. `probe --test` adds a split.")
     names = np.asarray(given, object)
     test_masks = {name: names == name for name in test_names}
     return Splits(names, [_make_fold(names == train_name, names == validation_name, test_masks, draw_spare)])

@@ -14,7 +14,7 @@ import numpy as np
 from actstore.compute.arrays import ArrayBackend
 from actstore.probes.fitting.statistics.moments import add_class_sums
 from actstore.probes.methods.many_targets import RidgeFit, RidgeProblem
-from actstore.results.estimates import jackknife_interval
+from actstore.results.estimates import FEWEST_GROUPS_FOR_R2, jackknife_interval
 from actstore.results.measures import variance_inflation
 
 METRICS = ("r2", "correlation", "r2_gain")
@@ -69,6 +69,12 @@ class TargetScores:
         influence = (without.mean() - without) * (len(without) - 1) / len(without)
         by_bundle = np.bincount(cells.bundle, weights=influence)
         low, high = jackknife_interval(value, by_bundle, variance_inflation(len(np.unique(cells.fold))))
+        if metric != "correlation" and len(by_bundle) < FEWEST_GROUPS_FOR_R2:
+            low = high = np.nan
+        if metric == "correlation":
+            low = float(np.maximum(low, -1))
+        if metric != "r2_gain":
+            high = float(np.minimum(high, 1))
         return {metric: value, f"{metric}_low": low, f"{metric}_high": high}
 
 

@@ -18,7 +18,7 @@ from actstore.query.sources.base import StoreSource
 from actstore.store.corpus.manifest import LINEAGE
 from actstore.tasks.catalogue import available_tasks
 from actstore.tasks.examples import Examples
-from actstore.tasks.labels import Labels
+from actstore.tasks.labels import Labels, looks_continuous
 
 # The columns are `text`, which is the text's number in the copy, `addition`, and those that start with these.
 STRATA = "strata:"  # and a task's name
@@ -136,12 +136,17 @@ def _task_strata(source: StoreSource, additions: np.ndarray) -> Iterator[tuple[s
         table = stack_tables(of_task)
         texts = table["text"].to_numpy()
         is_in_mixed_addition = np.isin(additions[texts], additions[texts[table["is_mixed"]]])
-        for typed, suffix in ((None, ""), ("regression", ":regression")):
-            with suppress(ActstoreError):  # the labels are not of that type
-                labels = Labels.of(name, [table["label"].array], typed)
-                strata = np.full(len(additions), ABSENT)
+        column = table["label"].array
+        for typed, suffix in (("class" if looks_continuous(column) else None, ""), ("regression", ":regression")):
+            strata = np.full(len(additions), ABSENT)
+            try:
+                labels = Labels.of(name, [column], typed)
                 strata[texts] = np.where(is_in_mixed_addition, 0, labels.strata(additions[texts]))
-                yield f"{STRATA}{name}{suffix}", strata
+            except ActstoreError:
+                if suffix:  # the labels are no numbers
+                    continue
+                strata[texts] = 0  # they are vectors, of which `regress` needs to know only which texts have one
+            yield f"{STRATA}{name}{suffix}", strata
 
 
 def _label_of_each_text(examples: Examples) -> pd.DataFrame:
