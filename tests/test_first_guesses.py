@@ -236,5 +236,7 @@ def test_booleans_keep_their_type_beside_an_empty_cell_and_in_an_earlier_probe(t
     extract_activations(tiny("gpt2"), table, store, layers=1)
     probe = load_probe(fit_probes(store, "y", out=tmp_path / "out").path)
     assert score(probe, store)["label"][:40].tolist() == table["y"][:40].tolist()
+    as_numbers = table[:4].assign(y=[0, 1, 0, 1])
+    assert score(probe, as_numbers)["label"].tolist() == [False, True, False, True]
     del probe.description["label_type"]
     assert score(probe, store)["predicted"].dtype == bool

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import copy
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from actstore.messages import ActstoreError
 from actstore.models.autoencoders.hook_names import place_of
 from actstore.models.edits.base import Edit, as_vector
 from actstore.models.edits.directions import random_basis
-from actstore.options import Numbers
+from actstore.options import Numbers, parse_numbers
 from actstore.points import STREAM_WIDE
 from actstore.spellings import singular_or_plural
 
@@ -54,7 +54,9 @@ class Clamp(Edit):
             return
 
         autoencoder = _load(direction)
-        feature = operator.index(feature)
+        feature, *others = parse_numbers("features", feature)
+        if others:
+            raise ActstoreError("A Clamp takes one feature. For several, put a Clamp of each in a Together.")
         step = autoencoder.decoder_step(feature)
         layer, component = _place_of(autoencoder, layer, component)
         super().__init__(None, layer, component, where, name or f"clamp feature {feature}")
@@ -98,7 +100,8 @@ class Clamp(Edit):
 def _load(sae: Any) -> Autoencoder:
     from actstore.models.autoencoders.loading import load_autoencoder  # not before now, since it imports PyTorch
 
-    return load_autoencoder(sae)
+    # A loaded one is copied, so that further training cannot change an edit behind its digest.
+    return load_autoencoder(copy.deepcopy(sae))
 
 
 def _place_of(autoencoder: Autoencoder, layer: Numbers | None, component: str | None) -> tuple[Any, str | None]:

@@ -122,15 +122,24 @@ def patching_verdicts(table: pd.DataFrame) -> Iterator[str]:
     for (model, component), rows in _patch_groups(table.dropna(subset="effect")):
         largest = rows.loc[rows["effect"].abs().nlargest(_PATCHES_NAMED).index]
         first, *others = (row for _, row in largest.iterrows())
-        named = [f"{_site_in_words(first)} with {with_interval(first, 'effect')}"]
-        named += [f"{_site_in_words(row)} with {number(row['effect'])}" for row in others]
         widest = rows.loc[rows["n_texts"].idxmax()]
+        named = [f"{_site_in_words(first)} with {with_interval(first, 'effect')}{_own_gap(first, widest)}"]
+        named += [f"{_site_in_words(row)} with {number(row['effect'])}{_own_gap(row, widest)}" for row in others]
         whole = f"{model}: {_METRICS['logit_diff']} is {number(widest['clean'])}"
         if component:
             whole += f" clean and {number(widest['corrupted'])} corrupted."
             yield f"{whole} The largest shares of that gap, by patching: {'; '.join(named)}."
         else:
             yield f"{whole}. The largest direct effects, in logits: {'; '.join(named)}."
+
+
+def _own_gap(row: pd.Series, widest: pd.Series) -> str:
+    """Say what a site's effect is a share of, if only some of the texts have that site."""
+    if row["n_texts"] == widest["n_texts"]:
+        return ""
+    return (
+        f" of the gap in the {row['n_texts']:,} texts that have it, which is {number(row['clean'] - row['corrupted'])}"
+    )
 
 
 def interval_caveats(rows: pd.DataFrame, name: str) -> Iterator[str]:

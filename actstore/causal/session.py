@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -128,14 +128,21 @@ class Session:
         """Return what identifies the model in `runs.json`: its weights' fingerprints, and how it computes.
 
         For a checkpoint, that is known from its files and the libraries' versions. A model that was passed in as an
-        object has no files, so a sketch of its last layer's activations stands for them.
+        object has no files, so its settings and a sketch of its last layer's activations stand for them.
         """
         identity = self.trial.identity
         record = {"fingerprints": list(identity.fingerprints), "compute_dtype": self.compute_dtype}
         stamp = self.source.origin()["stamp"]
         if stamp:
             return {**record, "stamp": stamp, **self.source.library_versions()}
-        return {**record, "sketch": identity.sketches[f"resid/{self.source.architecture.n_layers}"]}
+        sketch = identity.sketches[f"resid/{self.source.architecture.n_layers}"]
+        return {**record, "sketch": sketch, "settings": self._digest_of_settings}
+
+    @cached_property
+    def _digest_of_settings(self) -> str:
+        from actstore.models.weights.remembering import digest_of_settings  # not before now, since it imports PyTorch
+
+        return self.engine.call(lambda model: digest_of_settings(model.runner))
 
 
 def model_with_head(model: Any, settings: CausalSettings, tokenizer: Any) -> ModelSource:

@@ -34,7 +34,7 @@ class Bootstrap:
         """Return the interval of `numerators.sum() / denominators.sum()`."""
         tops = np.bincount(self._groups, weights=numerators)
         bottoms = np.bincount(self._groups, weights=denominators)
-        if self._n_groups < FEWEST_GROUPS or bottoms.sum() == 0 or not np.isfinite(tops.sum()):
+        if self._n_groups < FEWEST_GROUPS or bottoms.sum() == 0 or not np.isfinite(tops.sum() + bottoms.sum()):
             return np.nan, np.nan
         ratio = float(tops.sum() / bottoms.sum())
         residuals = tops - ratio * bottoms

@@ -104,8 +104,9 @@ def with_type(spelt: pd.Series, label_type: str) -> pd.Series | None:
     """Turn labels that are spelt as strings back into numbers or booleans. Return None if one is neither."""
     present = spelt.where(spelt != "")
     if label_type == "boolean":
-        values = present.map({"True": True, "False": False})
+        values = present.map({"True": True, "False": False, "1": True, "0": False})
     else:
+        present = present.replace({"True": "1", "False": "0"})
         values = present.map(lambda label: float(label) if NUMBER.fullmatch(label) else None, na_action="ignore")
     if values.count() < present.count():
         return None

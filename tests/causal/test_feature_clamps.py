@@ -68,6 +68,8 @@ def test_a_clamped_feature_equals_a_plain_hook(library, model_and_ids, tiny, tmp
 def test_what_cannot_be_clamped_or_saved_is_refused(tmp_path):
     with pytest.raises(ActstoreError, match="no feature 96"):
         Clamp(sae_lens_sae(), high=0, feature=96)
+    with pytest.raises(ActstoreError, match="one feature"):
+        Clamp(sae_lens_sae(), high=0, feature=[1, 2])
     with pytest.raises(ActstoreError, match="which `feature`"):
         Clamp(sae_lens_sae(), 1, high=0)
     with pytest.raises(ActstoreError, match="rescales its inputs"):

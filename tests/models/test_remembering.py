@@ -16,7 +16,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from actstore import ActstoreError
-from actstore.causal import Add, editing, intervene, patch
+from actstore.causal import Ablate, Add, editing, intervene, patch
 from actstore.corpus import SAMPLE, load_corpus
 from actstore.extract import extract_activations
 from actstore.models.memory.capacity import Workload
@@ -313,3 +313,22 @@ for call in (
 """
     offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, "-c", script, results], cwd=tmp_path, env=offline, check=True)
+
+
+@pytest.mark.parametrize("change", ["hook", "epsilon", "cap"])
+def test_a_used_folder_notices_a_change_after_the_last_block(change, tmp_path):
+    model = tiny_model("llama", model_type="gemma2", head_dim=8)
+    texts = [f"The dog number {number} barks" for number in range(6)]  # enough for intervals, and without answers
+
+    def loss(out):
+        results = intervene(model, texts, [Ablate(1)], tokenizer=byte_level_tokenizer(), out=out)
+        return results.table("interventions")["loss"].tolist()
+
+    before = loss(tmp_path / "used")
+    if change == "hook":
+        model.model.norm.register_forward_hook(lambda _module, _inputs, output: 2 * output)
+    elif change == "epsilon":
+        model.model.norm.eps = 1.0
+    else:
+        model.config.final_logit_softcapping = 0.1
+    assert loss(tmp_path / "used") == loss(tmp_path / "empty") != before

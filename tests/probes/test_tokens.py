@@ -46,7 +46,7 @@ def test_a_probe_of_subwords_is_ridge_on_every_token_and_is_tested_by_text(short
     assert row["auroc"] == pytest.approx(roc_auc_score(labels[splits == "test"], expected[splits == "test"]))
     assert row["accuracy"] > 0.9 > 0.7 > row["control_accuracy"]
     scored = score(results.path, store)[splits == "test"]
-    assert scored["predicted"].tolist() == results.table("predictions")["predicted"].tolist()
+    assert scored["predicted"].tolist() == results.table("predictions")["predicted"].astype(int).tolist()
     other = fit_probes(store, "label", unit="subword", alpha=1, out=results.path, **PLANTED).scores
     assert other["auroc"].item() < row["auroc"]
 
@@ -98,7 +98,7 @@ def test_every_threshold_keeps_its_rate_and_none_is_borrowed(tiny, tmp_path, not
     store, _, _ = planted_texts(tiny("gpt2"), tmp_path / "s.zarr", lengths, split=splits)
 
     def rate(results, **settings):
-        table = score(results.path, store, where="split == 'test'", **settings).query("label == '0'")
+        table = score(results.path, store, where="split == 'test'", **settings).query("label == 0")
         return table["flagged"].mean() if "flagged" in table else None
 
     for unit, other in (("subword", "word"), ("word", "subword")):

@@ -94,7 +94,7 @@ def test_stores_that_differ_are_not_joined(change, message, tiny, tmp_path, stor
         ({"where": "upos == 'NOUN'"}, "whole texts"),
         ({"where": "text < 0"}, "No text passes"),
         ({"where": "txet < 3"}, "Did you mean 'text'"),
-        ({"layer": 1}, "Did you mean 'layers'"),
+        ({"laiers": 1}, "Did you mean 'layers'"),
     ],
 )
 def test_mistakes(settings, message, tiny_store, store):

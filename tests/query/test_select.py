@@ -125,7 +125,7 @@ def test_unequal_models_are_refused_or_padded(tiny, store, tmp_path):
         ({"model": "gpt"}, "Valid choices: bert, gpt2"),
         ({"layers": [4]}, "Valid choices: 0-3"),
         ({"layers": "last"}, "such as 0,4-8"),
-        ({"component": "attn"}, "component of bert 'attn'. Valid choices: resid"),
+        ({"model": "bert,gpt2", "component": "attn"}, "component of bert 'attn'. Valid choices: resid"),
         ({"unit": "subword"}, "different subwords"),
         ({"heads": [0]}, "resid has no heads"),
         ({"where": "pos == 'X'"}, "Did you mean 'upos'"),

@@ -8,6 +8,7 @@ read a state that no such description shows, so nothing is remembered about a mo
 import hashlib
 import inspect
 import io
+import json
 import pickle
 import sys
 from collections.abc import Iterator
@@ -49,6 +50,25 @@ def remembering_proofs(runner: HookRunner, fingerprints: tuple[str, ...]) -> Ite
     yield
     if state:
         _remembered[model] = _Remembered(state, _ProofsPickler(model).dumps(runner.proofs))
+
+
+def digest_of_settings(runner: Any) -> str:
+    """Hash what decides a loaded model's logits beside its weights, in a way that holds from one process to the next.
+
+    That is its config and its modules' plain attributes. A user's hook or `forward` shows in a fixed input's logits.
+    """
+    model = runner.model
+    described: list[Any] = [model.config.to_dict()]
+    has_users_code = False
+    for module in model.modules():
+        attributes = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+        described.append({name: value for name, value in attributes.items() if isinstance(value, int | float | str)})
+        has_users_code |= bool(module._forward_hooks or module._forward_pre_hooks or "forward" in attributes)
+    if has_users_code:
+        ids = torch.tensor(FIXED_IDS[None] % runner.architecture.vocabulary, device=runner.device)
+        with torch.inference_mode():
+            described.append(checksum(tensor_bytes(leading_tensor(model(input_ids=ids)))))
+    return hashlib.sha256(json.dumps(described, default=str).encode()).hexdigest()[:20]
 
 
 def _digest_of_state(runner: HookRunner, fingerprints: tuple[str, ...]) -> str | None:

@@ -143,9 +143,10 @@ class Erasure(SupervisedAnalysis):
             means = site_rows.groupby("layer")[list(_ACCURACY_TITLES)].mean()
             layer = means["accuracy_before"].idxmax()
             before, after, mlp_after, majority = map(number, means.loc[layer])
+            of_seeds = ", as a mean over seeds" if site_rows["seed"].nunique() > 1 else ""
             yield (
-                f"{series}, layer {layer}: erasing {site_rows['task'].iloc[0]} takes ridge from {before} to {after}. "
-                f"An MLP then gets {mlp_after}, and the majority class {majority}."
+                f"{series}, layer {layer}{of_seeds}: erasing {site_rows['task'].iloc[0]} takes ridge "
+                f"from {before} to {after}. An MLP then gets {mlp_after}, and the majority class {majority}."
             )
 
     @classmethod

@@ -218,12 +218,15 @@ class Regression(Analysis[_LayerRegression]):
 
     @classmethod
     def verdicts(cls, rows: pd.DataFrame) -> Iterator[str]:
-        """Give each site's highest mean R², at its first seed."""
-        rows = rows[rows["seed"] == rows["seed"].min()].dropna(subset="r2")
-        for series, site_rows in rows.groupby(series_names(rows, ROW_SERIES), sort=False):
+        """Give each site's highest mean R², with each layer at its first seed."""
+        rows = rows.dropna(subset="r2").sort_values("seed", kind="stable")
+        for series, all_seeds in rows.groupby(series_names(rows, ROW_SERIES), sort=False):
+            site_rows = all_seeds.drop_duplicates("layer")
             best = site_rows.loc[site_rows["r2"].idxmax()]
             verdict = f"{series}, layer {best['layer']}: mean R² {with_interval(best, 'r2')}"
             verdict += f" over the {best['n_targets']:,} targets of {best['onto']}."
+            if all_seeds["seed"].nunique() > 1:
+                verdict += f" That is under seed {best['seed']}, whereas the figures average the seeds."
             if pd.notna(best["r2_gain"]):
                 verdict += f" Its gain over the covariates is {with_interval(best, 'r2_gain')}."
             if len(site_rows) > 1:
