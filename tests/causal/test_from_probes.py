@@ -44,6 +44,7 @@ def test_an_eraser_is_the_dense_solution_and_leaves_the_classes_one_mean(count, 
     assert np.linalg.norm(after - after.mean()) < 1e-4 * np.linalg.norm(before - before.mean())
 
 
+@pytest.mark.slow
 def test_an_erasers_memory_does_not_grow_with_rows(tmp_path):
     peaks = []
     for count in (12_000, 48_000):

@@ -96,6 +96,7 @@ def test_bfloat16_is_stored_as_floats_that_plain_xarray_reads(corpus, store, pea
     )
 
 
+@pytest.mark.slow
 def test_peak_memory_does_not_grow_with_the_number_of_partitions(tmp_path):
     model, peaks = tiny_model("gpt2", hidden_size=256, num_hidden_layers=2), []
     for run, count in enumerate((1, 40)):  # the first run loads modules

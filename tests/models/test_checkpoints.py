@@ -177,6 +177,7 @@ print(json.dumps([[[e.tokens, e.disk_bytes, e.download_bytes] for e in (one, bot
 """
 
 
+@pytest.mark.slow
 def test_hub_revisions_and_hub_errors(hub, tiny, store, tmp_path):
     environment = {
         **os.environ,

@@ -152,7 +152,7 @@ def words(tmp_path_factory):
     return add_activations(values, tmp_path_factory.mktemp("words") / "s.zarr", name="m", data=table, pool="mean")
 
 
-@pytest.mark.parametrize("probe", ["mix", "bilstm-mix"])
+@pytest.mark.parametrize("probe", ["mix", pytest.param("bilstm-mix", marks=pytest.mark.slow)])
 def test_mixing_finds_the_layer_that_holds_the_signal(probe, words):
     results = fit_probes(words, "signal", probe, hidden=8, epochs=12, control="none")
     assert results.table("mixing", layer=3).set_index("mixed_layer")["weight"].idxmax() == 2

@@ -51,6 +51,7 @@ def test_a_probe_of_subwords_is_ridge_on_every_token_and_is_tested_by_text(short
     assert other["auroc"].item() < row["auroc"]
 
 
+@pytest.mark.slow
 def test_max_and_attention_find_three_tokens_among_two_thousand(short, tiny, tmp_path):
     long, values, labels = planted_texts(tiny("gpt2"), tmp_path / "long.zarr", [2000] * 40, seed=1)
     results = fit_probes(short[0], "label", "max,attention,logistic", pool="mean", test=[long], **PLANTED)

@@ -328,7 +328,8 @@ def test_a_used_folder_answers_as_an_empty_one(histories):
     run_state_machine_as_test(History, settings=seeded)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
 def test_the_histories_of_all_commands_can_be_interleaved(seed):
     """Two histories drawn at random use few rules twice, so here each command has a short history of its own."""
     history, probed = History(), ({"layers": 1}, "mood", "ridge", {})

@@ -68,6 +68,7 @@ def test_a_later_probe_keeps_the_earlier_figures_and_each_links_to_its_numbers(t
     np.testing.assert_allclose(numbers["accuracy"], scores["accuracy"])
 
 
+@pytest.mark.slow
 def test_the_error_figures_say_what_they_leave_out(tiny_store, tmp_path):
     results = fit_probes(tiny_store, "upos,Number", model="gpt2", layers="1-2", out=tmp_path)
     page = text_of(write_report(results, full=True).read_text())
@@ -78,6 +79,7 @@ def test_the_error_figures_say_what_they_leave_out(tiny_store, tmp_path):
     assert page.count(f"{results.scores['accuracy_low'][0]:.3f} to {results.scores['accuracy_high'][0]:.3f}")
 
 
+@pytest.mark.slow
 def test_only_what_has_changed_is_drawn_again(planted, tmp_path, monkeypatch):
     out, drawn, rendered = tmp_path / "out", [], sections._rendered
     monkeypatch.setattr(sections, "_rendered", lambda plot, kind: (drawn.append(plot.name), rendered(plot, kind))[1])
@@ -145,6 +147,7 @@ def test_a_model_that_has_no_peer_gets_no_map_of_correlations(planted):
     assert not list(correlation_figures(scores.query("layer == 0")))
 
 
+@pytest.mark.slow
 def test_labels_stay_apart_and_a_missing_font_is_named(store, monkeypatch, notices):
     values, labels = planted_classes(300, 6, 3)
     names = {"c0000": "card_payment_fee_charged", "c0001": "card_payment_not_recognised", "c0002": "银行卡"}

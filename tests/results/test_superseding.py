@@ -96,6 +96,7 @@ def test_more_results_leave_earlier_predictions_as_they_are(planted, out):
     assert len(pd.read_parquet(out / "predictions.parquet")) == 4 * 60
 
 
+@pytest.mark.slow
 def test_commands_share_a_new_folder(planted, store, out):
     commands = [["probe", "--tasks", "label"], ["probe", "--tasks", "other,label"], ["pca"]]
     running = [subprocess.Popen([sys.executable, "-m", "actstore", *words, store, "--out", out]) for words in commands]

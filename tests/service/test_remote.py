@@ -231,6 +231,7 @@ def test_a_running_service_follows_an_append_and_earlier_selections_go_on(tiny, 
         np.testing.assert_array_equal(copy_store(url, tmp_path / "copy").select(), open_store(store).select())
 
 
+@pytest.mark.slow
 def test_clients_that_come_and_go_leave_no_memory_behind(store):
     planted = text_store(store, np.ones((3, 5000, 512)))
 

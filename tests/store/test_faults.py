@@ -65,6 +65,7 @@ def test_one_writer_per_model_and_a_dead_one_blocks_nobody(tiny, store):
     assert extract_activations(tiny("gpt2"), None, store).select("gpt2").sizes["layer"] == 4
 
 
+@pytest.mark.slow
 def test_different_models_are_extracted_into_one_new_store_at_once(tiny, tiny_store, store):
     command = [
         sys.executable,

@@ -59,6 +59,7 @@ def test_plain_xarray_reads_the_same_values(tiny_store, component):
         np.testing.assert_array_equal(plain[name], selected[name])
 
 
+@pytest.mark.slow
 def test_many_short_texts_make_few_files_and_a_layer_reads_only_its_own(tiny, store, monkeypatch):
     opened = extract_activations(tiny("gpt2"), ["a", "the"] * 50_000, store)
     assert sum(path.is_file() for path in store.rglob("*")) < 60

@@ -43,6 +43,7 @@ def stored(results, **equal):
     return results.table("predictions", **equal).merge(results.examples, on=["run", "task", "example"])
 
 
+@pytest.mark.slow
 def test_a_probe_reloaded_in_a_new_process_gives_the_stored_predictions(results, tmp_path):
     command = [
         sys.executable,
