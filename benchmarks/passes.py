@@ -50,7 +50,7 @@ def reads_and_folds(bench: Bench) -> None:
 
 def small_results(bench: Bench) -> None:
     layers = bench.size(40, 2)
-    store = _words(bench.work / "small.zarr", layers, 600, 8)
+    store = _words(bench.work / "few-words.zarr", layers, 600, 8)
     n_results = layers * len(TASKS)
 
     def measure(clock: object) -> float:
