@@ -31,7 +31,7 @@ def test_an_extraction_that_is_cut_short_resumes(moments, tiny, tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr
     expected = {fault: [SURVIVED] * len(moments) for fault in ("kill", "full disk", "ctrl-c")}
-    appended = {"the earlier store read": True, "resumed to the clean values": True}
+    appended = {"read as its manifest says": True, "resumed to the clean values": True}
     expected["append"] = [{"failed": True, **appended, "files written by a second rerun": 0}] * len(moments)
     assert json.loads(done.stdout.splitlines()[-1]) == expected, done.stderr
 

@@ -106,11 +106,16 @@ def aftermath_of_appends(model, folder, moments):
 
     (_, n_steps), before = append(anew=True), reads(Path(folder, "clean.zarr"))
     after = reads(store)
+    assert after not in (None, before)
+    earlier_manifest = Path(folder, "clean.zarr", "corpus/manifest.json").read_bytes()
     for moment in moments:
-        status, _ = append("kill", 1 + int(moment * (n_steps - 5)), anew=True)  # before the manifest is in place
+        status, _ = append("kill", 1 + int(moment * (n_steps - 2)), anew=True)
+        is_committed = (store / "corpus/manifest.json").read_bytes() != earlier_manifest
+        # Zarr's own metadata is written after the manifest, so until the rerun it may lag.
+        problems = [line for line in verify_store(store).problems if not (is_committed and "plain xarray" in line)]
         yield {
             "failed": status == -signal.SIGKILL,
-            "the earlier store read": reads(store) == before != after and verify_store(store).ok,
+            "read as its manifest says": reads(store) == (after if is_committed else before) and not problems,
             "resumed to the clean values": append()[0] == 0 and reads(store) == after and verify_store(store).ok,
             "files written by a second rerun": append()[1],
         }
