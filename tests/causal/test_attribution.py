@@ -134,7 +134,7 @@ def test_direct_effects_of_gpt2_are_those_of_transformer_lens():
     row = {"text": text, "answer": " Mary", "distractor": " John"}
     table = patch("gpt2", [row], method="direct", bos=True).table("patching")
     lens = TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
-    lens.enable_compatibility_mode()
+    lens.enable_compatibility_mode(fold_value_biases=False)  # which would move each head's bias out of it
     with torch.no_grad():
         _, cache = lens.run_with_cache(text)
         direction = lens.W_U[:, lens.to_single_token(" Mary")] - lens.W_U[:, lens.to_single_token(" John")]

@@ -81,8 +81,15 @@ def test_all_commands_read_the_ids_of_transformers(style, habit, tmp_path):
     table = intervene(model, prompts, [Add(np.ones(WIDTH), 1)], controls=0, tokenizer=tokenizer).table("interventions")
     assert table["logit_diff"][0] == pytest.approx(mean_preference(opened), abs=1e-3)
 
+    def n_tokens(letter):
+        return [len(ids_of(tokenizer, text)) for text in (f"{letter} ", f" {letter} ")]
+
+    other = next(letter for letter in "IBCDEFGHJK" if n_tokens(letter) == n_tokens("A"))
+
     def corrupt(messages):
-        return [{**m, "content": m["content"].replace("A ", "I ")} if m["role"] == "user" else m for m in messages]
+        return [
+            {**m, "content": m["content"].replace("A ", f"{other} ")} if m["role"] == "user" else m for m in messages
+        ]
 
     pairs = [row | {"corrupted": corrupt(row["messages"])} for row in prompts]
     corrupted = [rendered(tokenizer, chat | {"conversation": corrupt(chat["conversation"])}, True) for chat in served]
