@@ -214,7 +214,7 @@ _ON_A_CUT_OFF_NODE = """
 import json, socket, sys
 import huggingface_hub.constants as hub
 from actstore.extract import extract_activations
-from actstore.models import hub as ours
+from actstore.models.finding import hub as ours
 
 def extract(name, model="lab/tiny", **settings):
     return extract_activations(model, ["The cat"], sys.argv[1], name=name, **settings).models
