@@ -27,7 +27,7 @@ _EFFECT_CAPTION = "Grey is the middle 95% of the random controls, and bars are 9
 
 
 def with_filters_in_names(table: pd.DataFrame) -> pd.DataFrame:
-    """Where a table's edits differ in `where`, name them by it, and not by the number that tells their rows apart."""
+    """Name a table's edits by their `where` if they differ in it, and not by the number that tells them apart."""
     is_edit = table["edit"] != "none"
     if "where" not in table or table.loc[is_edit, "where"].nunique() < 2:
         return table

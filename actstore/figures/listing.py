@@ -1,5 +1,6 @@
 """Defines the small tables of text that the terminal and the report show, and formats their numbers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,15 @@ def with_interval(row: pd.Series, name: str) -> str:
     if pd.isna(row[f"{name}_low"]):
         return number(row[name])
     return f"{number(row[name])} (95% interval {number(row[f'{name}_low'])} to {number(row[f'{name}_high'])})"
+
+
+def cells_by_layer(rows: pd.DataFrame, measures: Iterable[str]) -> pd.DataFrame:
+    """Return each row's layer, followed by each of these measures and its interval as text."""
+    cells = {"layer": rows["layer"]}
+    for measure in measures:
+        cells[measure] = rows[measure].map(number)
+        cells[f"{measure} 95%"] = format_intervals(rows[f"{measure}_low"], rows[f"{measure}_high"])
+    return pd.DataFrame(cells)
 
 
 def format_intervals(low: pd.Series, high: pd.Series) -> pd.Series:

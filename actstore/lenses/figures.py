@@ -8,7 +8,7 @@ import pandas as pd
 from actstore.figures.curves import plotted, series_names
 from actstore.figures.drawing import SMALLEST_TEXT, Plot, draw_band, label_layer_axes, legend_below, panels, shade
 from actstore.figures.layout import PAGE_INCHES
-from actstore.figures.listing import Listing, format_intervals, number
+from actstore.figures.listing import Listing, cells_by_layer
 from actstore.figures.styles import line_styles
 
 _SERIES = ("model", "component", "map")
@@ -66,13 +66,9 @@ def _share(row: pd.Series) -> str:
 def lens_listings(table: pd.DataFrame) -> Iterator[Listing]:
     """List, for each model, component and map, every layer's measures with their intervals."""
     for series, rows in table.groupby(series_names(table, _SERIES), sort=False):
-        cells = {"layer": rows["layer"]}
-        for measure in _measures_in(rows):
-            cells[measure] = rows[measure].map(number)
-            cells[f"{measure} 95%"] = format_intervals(rows[f"{measure}_low"], rows[f"{measure}_high"])
         first = rows.iloc[0]
         caption = f"Means over {first['n_tokens']:,} tokens of {first['n_texts']:,} texts, with the map {first['map']}."
-        yield Listing(f"Lens of {series}", caption, pd.DataFrame(cells))
+        yield Listing(f"Lens of {series}", caption, cells_by_layer(rows, _measures_in(rows)))
 
 
 def _token_grid(name: str, title: str, rows: pd.DataFrame) -> Plot:

@@ -36,7 +36,7 @@ class Reading:
     is_normed: bool = False  # its vectors, after any map, come after the final norm
 
 
-class Predictions(NamedTuple):
+class TokenPredictions(NamedTuple):
     """Some lenses' predictions for some tokens. Each array is `(lenses, tokens)`."""
 
     kl: np.ndarray
@@ -102,7 +102,7 @@ def _linear(vectors: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> 
     return multiply(vectors, weight, bias)
 
 
-def _predict_in_pieces(head: Head, head_inputs: torch.Tensor, next_ids: torch.Tensor) -> Predictions:
+def _predict_in_pieces(head: Head, head_inputs: torch.Tensor, next_ids: torch.Tensor) -> TokenPredictions:
     """Apply `_predict` a few tokens at a time. `head_inputs` are `(lenses, tokens, width)`, the model's own first."""
     n_lenses, n_tokens, _ = head_inputs.shape
     stacked_rows = _STACKED_ROWS
@@ -111,10 +111,10 @@ def _predict_in_pieces(head: Head, head_inputs: torch.Tensor, next_ids: torch.Te
     pieces = [
         _predict(head, head_inputs[:, piece], next_ids[piece]) for piece in blocks(n_tokens, stacked_rows // n_lenses)
     ]
-    return Predictions(*map(np.hstack, zip(*pieces, strict=True)))
+    return TokenPredictions(*map(np.hstack, zip(*pieces, strict=True)))
 
 
-def _predict(head: Head, head_inputs: torch.Tensor, next_ids: torch.Tensor) -> Predictions:
+def _predict(head: Head, head_inputs: torch.Tensor, next_ids: torch.Tensor) -> TokenPredictions:
     """Go through the vocabulary once, and return each lens's predictions for these tokens."""
     shape = head_inputs.shape[:2]
     highest = head_inputs.new_full(shape, -torch.inf)
@@ -148,4 +148,4 @@ def _predict(head: Head, head_inputs: torch.Tensor, next_ids: torch.Tensor) -> P
     kl = (cross_entropy - cross_entropy[0]).clamp(min=0)
     loss = (highest - next_logits + total.log()) * (next_ids >= 0)
     results = (kl, (likeliest == likeliest[0]).double(), loss, likeliest, 1 / total)
-    return Predictions(*(result.cpu().numpy() for result in results))
+    return TokenPredictions(*(result.cpu().numpy() for result in results))

@@ -115,7 +115,7 @@ class Erasure(SupervisedAnalysis):
         return self.work(planned.subject, [layer], experiment.rounds[0].subsets, targets, cluster, spread)
 
     def jobs(self, missing: Sequence[PlannedResult[Curve]], cluster: Cluster) -> Iterator[JobAndRecorder]:
-        """For each result, yield a job that fits the eraser and the probes, and the function that records it."""
+        """Yield for each result a job that fits the eraser and the probes, and the function that records it."""
         spread = math.ceil(cluster.n_workers / len(missing))
         for result in missing:
             work = self.work_for(result, cluster, spread)

@@ -22,7 +22,7 @@ from actstore.compute.jobs import Job
 from actstore.corpus.tables import digest_of
 from actstore.figures.curves import plotted, series_names
 from actstore.figures.drawing import ROW_SERIES, Plot, draw_band, label_layer_axes, legend_below, panels
-from actstore.figures.listing import Listing, format_intervals, number, with_interval
+from actstore.figures.listing import Listing, cells_by_layer, with_interval
 from actstore.figures.styles import line_styles
 from actstore.messages import ActstoreError, notify, require_choice
 from actstore.options import Names, Numbers, parse_names
@@ -282,13 +282,10 @@ class Regression(Analysis[_LayerRegression]):
     def listings(cls, rows: pd.DataFrame) -> Iterator[Listing]:
         """List, for each site and seed, every layer's mean scores with their intervals."""
         for series, site_rows in rows.groupby(series_names(rows, (*ROW_SERIES, "seed")), sort=False):
-            cells = {"layer": site_rows["layer"]}
-            for metric in _metrics_in(rows):
-                cells[metric] = site_rows[metric].map(number)
-                cells[f"{metric} 95%"] = format_intervals(site_rows[f"{metric}_low"], site_rows[f"{metric}_high"])
+            cells = cells_by_layer(site_rows, _metrics_in(rows))
             first = site_rows.iloc[0]
             caption = f"Means over {first['n_targets']:,} targets, on {first['n_test']:,} held-out examples."
-            yield Listing(f"Regression from {series} onto {first['onto']}", caption, pd.DataFrame(cells))
+            yield Listing(f"Regression from {series} onto {first['onto']}", caption, cells)
 
     def _choose_sites(self) -> list[Site]:
         """Return the sites to regress from. Unless models are named, those of the targets and covariates are not."""

@@ -150,7 +150,7 @@ class Scoring:
     def with_typed_labels(self, table: pd.DataFrame) -> pd.DataFrame:
         """Give `predicted` and `label` the type that the training labels had, such as integers.
 
-        If the data has a label of another type, both stay text, so that they can still be compared.
+        If a label cannot be given that type, both stay text, so that they can still be compared.
         """
         label_type = "number" if self.record.kind == "number" else self.record.label_type
         if label_type is None:  # an earlier release did not record it

@@ -12,7 +12,7 @@ from actstore.messages import ActstoreError, notify, require_choice
 from actstore.models.edits import EDITED
 from actstore.options import Names, Numbers, counted_from_start, format_numbers, parse_numbers
 from actstore.query.arrays.coordinates import head_coordinates, model_coordinates, token_coordinates
-from actstore.query.arrays.lazy import LazyActivations, ModelRows, StoredVariable, as_dask_array
+from actstore.query.arrays.lazy import LazyActivations, LazyVariable, ModelRows, as_dask_array
 from actstore.query.selecting.selection import (
     StoredUnits,
     choose_component,
@@ -93,13 +93,13 @@ def select(source: StoreSource, options: SelectOptions) -> xr.DataArray:
 
 
 def _as_data_array(lazy: LazyActivations, coordinates: dict, attributes: dict[str, str]) -> xr.DataArray:
-    """Wrap lazy activations in a `DataArray` whose variable is a `StoredVariable`.
+    """Wrap lazy activations in a `DataArray` whose variable is a `LazyVariable`.
 
     The usual constructor would make that a plain variable. So it only prepares the coordinates for the fast path.
     """
     data = as_dask_array(lazy)
     plain = xr.DataArray(data, coordinates, DIMS)
-    variable = StoredVariable(DIMS, data, attributes)
+    variable = LazyVariable(DIMS, data, attributes)
     return xr.DataArray(
         variable, dict(plain.coords.variables), name="activations", indexes=dict(plain.xindexes), fastpath=True
     )

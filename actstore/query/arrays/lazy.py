@@ -1,7 +1,7 @@
 """The lazy array behind `Store.select`.
 
 `LazyActivations` reads rows only when it is indexed. A Dask array wraps it, so that xarray can compute with it.
-`StoredVariable` bypasses Dask for plain indexing and loading, where Dask would read or hold more than is needed.
+`LazyVariable` bypasses Dask for plain indexing and loading, where Dask would read or hold more than is needed.
 """
 
 from __future__ import annotations
@@ -142,7 +142,7 @@ def lazy_behind(array: Any) -> LazyActivations | None:
     return _lazy_by_dask_name.get(array.name) if isinstance(array, da.Array) else None
 
 
-class StoredVariable(xr.Variable):
+class LazyVariable(xr.Variable):
     """An xarray variable that hands indexing to the store, so that scattered rows do not cost whole Dask blocks.
 
     It has no state of its own. Its data is a plain Dask array, and once that has changed it acts as a plain variable.

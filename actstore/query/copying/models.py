@@ -140,7 +140,10 @@ class ModelCopy:
             if number in missing
         )
         with progress_bar(f"Copying {self.label}", len(missing), "partitions") as bar:
-            while next_jobs := list(islice(jobs, _JOBS_PER_WORKER * cluster.n_workers)):
+            while True:
+                next_jobs = list(islice(jobs, _JOBS_PER_WORKER * cluster.n_workers))
+                if not next_jobs:
+                    break
                 run_jobs(cluster, next_jobs, lambda *_: bar.update())
 
     def _write_plan(self, files: Files, manifest: Manifest) -> ModelPlan:

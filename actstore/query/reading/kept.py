@@ -120,7 +120,7 @@ class _KeptVectors:
         return out
 
     def _fetch(self, groups: Groups, positions: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
-        """In one pass over the store, read the groups at `positions` into `out`, and fill the `slots`."""
+        """Read the groups at `positions` into `out`, and fill the `slots`, in one pass over the store."""
         wanted = Groups.joined([groups.take(positions), self._groups.take(slots)])
         stored_order = np.argsort(wanted.ends("first"), kind="stable")
         dtype = _dtype_for(self._layer, wanted, self._pool)
